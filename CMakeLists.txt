@@ -31,7 +31,7 @@ target_compile_definitions(kachel_private INTERFACE KACHEL_VERSION="${PROJECT_VE
 
 # Kernels compile at run time, against a copy of the device headers that travels inside the library.
 file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS include/kachel/*.hpp)
-list(REMOVE_ITEM device_headers "${PROJECT_SOURCE_DIR}/include/kachel/kachel.hpp")
+list(FILTER device_headers EXCLUDE REGEX "/include/kachel/(kachel\\.hpp|host/[^/]*)$")
 set(embedded_headers "${PROJECT_BINARY_DIR}/generated/embedded_headers.cpp")
 add_custom_command(
   OUTPUT "${embedded_headers}"
@@ -41,7 +41,7 @@ add_custom_command(
   COMMENT "Embedding the device headers"
   VERBATIM)
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/runtime/*.cpp src/sim/*.cpp src/gemm/*.cpp)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/runtime/*.cpp src/sim/*.cpp src/gemm/*.cpp src/ops/*.cpp)
 add_library(kachel STATIC ${library_sources} "${embedded_headers}")
 add_library(kachel::kachel ALIAS kachel)
 target_compile_features(kachel PUBLIC cxx_std_20)

@@ -1,0 +1,63 @@
+// Products of operands that are not packed.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kachel/core/activation.hpp"
+#include "kachel/host/types.hpp"
+
+namespace kachel {
+
+/// Products of one shape, whose matrices lie these many elements apart. A stride of 0 shares an input among them all.
+struct Batch {
+  std::int64_t count = 1;
+  std::int64_t a_stride = 0;
+  std::int64_t b_stride = 0;
+  std::int64_t out_stride = 0;
+};
+
+struct MatmulOptions {
+  /// [N] of fp32, fp16 or bf16, the same for a whole batch.
+  std::optional<ConstVector> bias = {};
+  Activation activation = Activation::none;
+  float alpha = 1;
+  float beta = 0;  ///< with 0, out is not read
+  /// Allows tf32 for fp32, and sums of fp8 products in the tensor cores' own, shorter format.
+  bool fast_math = false;
+  Batch batch = {};
+  /// As in LinearOptions.
+  std::string config = {};
+  Stream stream = nullptr;
+  /// Scratch on the arrays' device, aligned to 16 bytes, which the call uses in its stream's order. With less than
+  /// matmul_workspace_bytes asks for, or none, the call takes a slower way.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  /// As in PackOptions.
+  std::string target = {};
+};
+
+/// out[M, N] = activation(alpha * a[M, K] * b[K, N] + beta * out + bias), for any strides. a and b are both bf16, fp16,
+/// fp32 or int8, or each of them is fp8 or bf8. out is bf16, fp16 or fp32; or for int8 also int32, which is exact
+/// (modulo 2^32) and takes no alpha, beta, bias or activation. It never waits for the GPU, and may be captured.
+void matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options = {});
+
+/// How much scratch makes that call fastest: room for aligned copies of large, unaligned inputs, and otherwise 0.
+std::size_t matmul_workspace_bytes(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out,
+                                   const MatmulOptions& options = {});
+
+/// One product of grouped_matmul.
+struct Group {
+  ConstMatrix a = {};
+  ConstMatrix b = {};
+  Matrix out = {};
+  std::optional<ConstVector> bias = {};
+};
+
+/// matmul for each group, with sizes of its own that may be zero. Groups of one type, layout and alignment share a
+/// launch, up to 24 of them. No out may overlap another group's arrays. The options have no bias and no batch, and
+/// their workspace is not used. On a GPU it needs CUDA 12.1 or later.
+void grouped_matmul(std::span<const Group> groups, const MatmulOptions& options = {});
+
+}  // namespace kachel
