@@ -33,6 +33,7 @@ class Cluster final : public Machine, private Program {
   void sync_threads(int id, int threads) override;
   void sync_warp() override;
   u32 shuffle(u32 value, int source) override;
+  u32 ballot(bool vote) override;
   void load_global(u32* words, const char* address, int bytes) override;
   void store_global(char* address, const u32* words, int bytes) override;
   void atomic_min(u64* address, u64 value) override;
@@ -46,13 +47,18 @@ class Cluster final : public Machine, private Program {
   u32 round_to_pair(Type type, float first, float second) override;
   float widen_fp16(u32 code) override;
   float exp2(float value) override;
+  float log2(float value) override;
+  float reciprocal_root(float value) override;
   void warp_mma(Type type, void* c, const u32* a, const u32* b) override;
+  void warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) override;
 
   void hint(Hint hint) override;
   void wait_for_previous_kernel() override;
   bool elect_lane() override;
   void set_register_count() override;
   void store_matrices(SharedAddress row, const u32* words, bool transpose) override;
+  u32 round_to_fp8_pair(Type type, float first, float second) override;
+  u32 widen_fp8_pair(u32 codes) override;
   void cluster_arrive() override;
   void cluster_wait() override;
   ClusterAddress in_block(SharedAddress address, int rank) override;

@@ -1,5 +1,6 @@
 // The instructions of arch/sm80.hpp.
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -27,6 +28,16 @@ void shuffle_lanes(const Warp& warp) {
     const ShuffleOperands* from = operands(static_cast<std::size_t>(to->source) % kWarpLanes);
     to->result = from != nullptr ? from->value : 0x01010101U * kPoison;
   }
+}
+
+/// Each lane's operand is its bit or 0, and becomes the bits of all.
+void count_votes(const Warp& warp) {
+  const auto word = [&](LaneMask lanes) -> u32& {
+    return *static_cast<u32*>(warp.lanes[static_cast<std::size_t>(std::countr_zero(lanes))].operands);
+  };
+  u32 votes = 0;
+  for (LaneMask rest = warp.alive; rest != 0; rest &= rest - 1) votes |= word(rest);
+  for (LaneMask rest = warp.alive; rest != 0; rest &= rest - 1) word(rest) = votes;
 }
 
 }  // namespace
@@ -69,6 +80,12 @@ u32 Cluster::shuffle(u32 value, int source) {
   ShuffleOperands operands{value, source};
   if (scheduler_.meet_warp("shuffle", &operands)) shuffle_lanes(own_warp());
   return operands.result;
+}
+
+u32 Cluster::ballot(bool vote) {
+  u32 votes = vote ? static_cast<u32>(scheduler_.current().bit) : 0;
+  if (scheduler_.meet_warp("ballot", &votes)) count_votes(own_warp());
+  return votes;
 }
 
 // ---- Loads and stores
@@ -144,10 +161,17 @@ u32 Cluster::round_to_pair(Type type, float first, float second) {
 float Cluster::widen_fp16(u32 code) { return widen(Type::fp16, code & 0xffffU); }
 
 float Cluster::exp2(float value) { return std::exp2(value); }
+float Cluster::log2(float value) { return std::log2(value); }
+float Cluster::reciprocal_root(float value) { return 1 / std::sqrt(value); }
 
 void Cluster::warp_mma(Type type, void* c, const u32* a, const u32* b) {
   MmaOperands operands{.c = c, .a = a, .b = b};
   if (meet_whole_warp("warp_mma", &operands)) multiply(type, operands_of_lanes<MmaOperands>());
+}
+
+void Cluster::warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) {
+  MmaOperands operands{.c = c, .a = a, .b = b, .metadata = metadata};
+  if (meet_whole_warp("warp_sparse_mma", &operands)) multiply_sparse(type, selector, operands_of_lanes<MmaOperands>());
 }
 
 }  // namespace kachel::sim

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "sim/arithmetic.hpp"
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
@@ -30,7 +31,7 @@ std::string_view name_of(Hint hint) {
 
 bool is_same_form(const WgmmaForm& one, const WgmmaForm& other) {
   return one.n == other.n && one.a == other.a && one.b == other.b && one.a_mn_major == other.a_mn_major &&
-         one.b_mn_major == other.b_mn_major;
+         one.b_mn_major == other.b_mn_major && one.sparse == other.sparse && one.selector == other.selector;
 }
 
 bool is_same_instruction(const WarpgroupMma& one, const WarpgroupMma& other) {
@@ -81,6 +82,19 @@ void Cluster::store_matrices(SharedAddress row, const u32* words, bool transpose
   MatrixRow operands{own_block().shared.at(row.value, 16, 16, "store_matrices")};
   std::memcpy(operands.words.data(), words, sizeof operands.words);
   if (meet_whole_warp("store_matrices", &operands)) write_matrices(operands_of_lanes<MatrixRow>(), transpose);
+}
+
+// ---- Pairs of fp8 or bf8
+
+u32 Cluster::round_to_fp8_pair(Type type, float first, float second) {
+  require_sm90("round_to_fp8_pair or narrow_fp16_pair");
+  return encode(type, second) << 8 | encode(type, first);
+}
+
+u32 Cluster::widen_fp8_pair(u32 codes) {
+  require_sm90("widen_fp8_pair");
+  const auto widened = [](u32 code) { return narrow(Type::fp16, decode(Type::fp8, code & 0xffU)); };
+  return widened(codes >> 8) << 16 | widened(codes);
 }
 
 // ---- Clusters
@@ -257,7 +271,7 @@ void Cluster::warpgroup_mma(const WarpgroupMma& operands) {
   WarpgroupMma own = operands;
   if (!meet_in_warpgroup("warpgroup_mma", &own)) return;
   const WgmmaSlice slice = gather_wgmma();
-  check_descriptors(slice, own_block().shared);
+  check_operands(slice, own_block().shared);
   if (late_) {
     wgmmas_[own_warp().id].add(slice);
   } else {
@@ -279,6 +293,7 @@ WgmmaSlice Cluster::gather_wgmma() const {
       fail("lanes 0 and {} give warpgroup_mma different descriptors, shapes or flags", lane);
     }
     slice.c[lane] = lanes[lane]->c;
+    slice.metadata[lane] = lanes[lane]->metadata;
     if (slice.a_in_registers) std::copy_n(lanes[lane]->a_registers, 4, slice.a_registers[lane].begin());
   }
   return slice;

@@ -31,6 +31,14 @@ Descriptor::Descriptor(u64 bits, bool mn_major)
   }
 }
 
+Descriptor Descriptor::second_run() const {
+  if (width_ == sizeof(BytesAlongK))
+    fail("the simulator does not model a sparse wgmma's B under a swizzle of 32 bytes");
+  Descriptor next = *this;
+  next.start_ += 2 * (width_ == 0 ? leading_ : kChunkBytes);
+  return next;
+}
+
 inline u32 Descriptor::k_major_offset(u32 row, u32 half) const {
   if (width_ == 0) return (row / 8 * stride_) + (row % 8 * kChunkBytes) + (half * leading_);
   return (row / 8 * stride_) + (row % 8 * width_) + (half * kChunkBytes);

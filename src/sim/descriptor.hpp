@@ -8,7 +8,8 @@
 
 namespace kachel::sim {
 
-/// A row of A or a column of B. Every matrix instruction goes over 32 bytes of K, whatever its type.
+/// A row of A or a column of B. A dense instruction goes over 32 bytes of K whatever its type, a sparse one over two
+/// such runs of B.
 using BytesAlongK = std::array<u8, 32>;
 using EightRows = std::array<BytesAlongK, 8>;
 
@@ -16,6 +17,9 @@ class Descriptor {
  public:
   /// An MN-major operand has elements of 16 bits.
   Descriptor(u64 bits, bool mn_major);
+
+  /// The next 32 bytes along K of a K-major operand.
+  Descriptor second_run() const;
 
   /// `first` is a multiple of 8.
   void read_rows(SharedMemory& shared, u32 first, EightRows& rows) const;

@@ -5,6 +5,7 @@
 
 #include "sim/arithmetic.hpp"
 #include "sim/descriptor.hpp"
+#include "sim/fault.hpp"
 
 namespace kachel::sim {
 namespace {
@@ -79,6 +80,52 @@ auto matrix_of(const RowsOfA& rows) {
   return a;
 }
 
+/// The places of the two values that a row keeps of the four from k = 4 * quad: two bits each, the first lowest.
+u32 kept_places(const PerLane<u32>& metadata, Type type, int selector, std::size_t row, std::size_t quad) {
+  const std::size_t in_group =
+      is_half(type) ? (2 * static_cast<std::size_t>(selector)) + (quad / 4) : (2 * (quad / 8)) + (row / 8);
+  const std::size_t lane = (4 * (row % 8)) + in_group;
+  const std::size_t nibble = is_half(type) ? (4 * (row / 8)) + (quad % 4) : quad % 8;
+  const u32 places = (metadata[lane] >> (4 * nibble)) & 0xfU;
+  if (places % 4 >= places / 4) {
+    fail("nibble {} of lane {}'s sparse metadata {:#010x} is {}: its two places must ascend, as in 4, 8, 9, c, d and e",
+         nibble, lane, metadata[lane], places % 4 == places / 4 ? "undefined" : "out of order");
+  }
+  return places;
+}
+
+/// A sparse A. The instruction picks B's values by the metadata, so a NaN in B that is not picked does no harm.
+template <Type T>
+class SparseA {
+ public:
+  SparseA(const RowsOfA& rows, const PerLane<u32>& metadata, int selector) : values_(matrix_of<T>(rows)) {
+    for (std::size_t row = 0; row < kRows; ++row) {
+      for (std::size_t quad = 0; quad < kKept / 2; ++quad) {
+        const u32 places = kept_places(metadata, T, selector, row, quad);
+        k_[2 * quad][row] = static_cast<u8>((4 * quad) + (places % 4));
+        k_[(2 * quad) + 1][row] = static_cast<u8>((4 * quad) + (places / 4));
+      }
+    }
+  }
+
+  template <Type B>
+  ColumnValues times(const BytesAlongK& first_run, const BytesAlongK& second_run) const {
+    const auto b =
+        std::bit_cast<std::array<float, 2 * kKept>>(std::array{values_of<B>(first_run), values_of<B>(second_run)});
+    ColumnValues sum{};
+    for (std::size_t kept = 0; kept < kKept; ++kept) {
+      for (std::size_t row = 0; row < kRows; ++row) sum[row] += values_[kept][row] * b[k_[kept][row]];
+    }
+    return sum;
+  }
+
+ private:
+  static constexpr std::size_t kKept = 8 * sizeof(BytesAlongK) / bits_of(T);
+
+  MatrixA<kKept> values_;
+  std::array<std::array<u8, kRows>, kKept> k_ = {};
+};
+
 /// Exact for int8, whose 32 products sum to at most 2^19.
 template <std::size_t Depth>
 ColumnValues times_column(const MatrixA<Depth>& a, const std::array<float, Depth>& b) {
@@ -129,6 +176,22 @@ void multiply_fragments(const PerLane<MmaOperands*>& lanes) {
   for (std::size_t i = 0; i < b.size(); ++i) accumulate<T>(c, i, times_column(a, values_of<T>(b[i])), true);
 }
 
+template <Type T>
+void multiply_sparse_fragments(int selector, const PerLane<MmaOperands*>& lanes) {
+  RowsOfA rows{};
+  std::array<EightRows, 2> b{};
+  PerLane<u32> metadata{};
+  PerLane<void*> c{};
+  for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {
+    place_a_fragment(rows, lane, lanes[lane]->a);
+    for (std::size_t j = 0; j < 4; ++j) place_word(b[j / 2][group_of(lane)], lane, j % 2, lanes[lane]->b[j]);
+    metadata[lane] = lanes[lane]->metadata;
+    c[lane] = lanes[lane]->c;
+  }
+  const SparseA<T> a(rows, metadata, selector);
+  for (std::size_t i = 0; i < b[0].size(); ++i) accumulate<T>(c, i, a.template times<T>(b[0][i], b[1][i]), true);
+}
+
 RowsOfA read_a(const WgmmaSlice& slice, SharedMemory& shared) {
   if (!slice.a_in_registers) {
     const Descriptor a(slice.a, slice.form.a_mn_major);
@@ -142,8 +205,29 @@ RowsOfA read_a(const WgmmaSlice& slice, SharedMemory& shared) {
   return rows;
 }
 
+template <Type A, Type B>
+void multiply_sparse_slice(const WgmmaSlice& slice, SharedMemory& shared) {
+  const SparseA<A> a(read_a(slice, shared), slice.metadata, slice.form.selector);
+  const Descriptor descriptor(slice.b, false);
+  const auto columns = static_cast<u32>(slice.form.n);
+  std::array<EightRows, 2> b{};
+  for (u32 first = 0; first < columns; first += 8) {
+    descriptor.read_rows(shared, first, b[0]);
+    descriptor.second_run().read_rows(shared, first, b[1]);
+    for (std::size_t i = 0; i < b[0].size(); ++i) {
+      accumulate<A>(slice.c, first + i, a.template times<B>(b[0][i], b[1][i]), slice.add);
+    }
+  }
+}
+
 template <Type A, Type B = A>
 void multiply_slice(const WgmmaSlice& slice, SharedMemory& shared) {
+  if constexpr (is_half(A) || is_fp8(A)) {
+    if (slice.form.sparse) {
+      multiply_sparse_slice<A, B>(slice, shared);
+      return;
+    }
+  }
   const auto a = matrix_of<A>(read_a(slice, shared));
   const Descriptor descriptor(slice.b, slice.form.b_mn_major);
   const auto columns = static_cast<u32>(slice.form.n);
@@ -207,9 +291,24 @@ void multiply(Type type, const PerLane<MmaOperands*>& lanes) {
   }
 }
 
-void check_descriptors(const WgmmaSlice& slice, SharedMemory& shared) {
+void multiply_sparse(Type type, int selector, const PerLane<MmaOperands*>& lanes) {
+  if (type == Type::fp16) {
+    multiply_sparse_fragments<Type::fp16>(selector, lanes);
+  } else {
+    multiply_sparse_fragments<Type::bf16>(selector, lanes);
+  }
+}
+
+void check_operands(const WgmmaSlice& slice, SharedMemory& shared) {
   if (!slice.a_in_registers) Descriptor(slice.a, slice.form.a_mn_major).check_rows(shared, slice.first_row, kRows);
-  Descriptor(slice.b, slice.form.b_mn_major).check_rows(shared, 0, static_cast<u32>(slice.form.n));
+  const Descriptor b(slice.b, slice.form.b_mn_major);
+  b.check_rows(shared, 0, static_cast<u32>(slice.form.n));
+  if (!slice.form.sparse) return;
+  b.second_run().check_rows(shared, 0, static_cast<u32>(slice.form.n));
+  const std::size_t quads = is_half(slice.form.a) ? 8 : 16;
+  for (std::size_t i = 0; i < kRows * quads; ++i) {
+    kept_places(slice.metadata, slice.form.a, slice.form.selector, i / quads, i % quads);
+  }
 }
 
 void multiply(const WgmmaSlice& slice, SharedMemory& shared) {

@@ -29,9 +29,13 @@ struct MmaOperands {
   void* c = nullptr;  ///< floats, or for int8 words
   const u32* a = nullptr;
   const u32* b = nullptr;
+  u32 metadata = 0;
 };
 
 void multiply(Type type, const PerLane<MmaOperands*>& lanes);
+
+/// Fails for metadata that is undefined or out of order.
+void multiply_sparse(Type type, int selector, const PerLane<MmaOperands*>& lanes);
 
 /// One warp's 16 rows of a wgmma.
 struct WgmmaSlice {
@@ -42,11 +46,12 @@ struct WgmmaSlice {
   u64 a = 0;
   u64 b = 0;
   PerLane<std::array<u32, 4>> a_registers = {};
+  PerLane<u32> metadata = {};
   PerLane<void*> c = {};
 };
 
-/// Fails unless the operands lie in shared memory.
-void check_descriptors(const WgmmaSlice& slice, SharedMemory& shared);
+/// Fails unless the operands lie in shared memory, and the metadata of a sparse A is valid.
+void check_operands(const WgmmaSlice& slice, SharedMemory& shared);
 
 void multiply(const WgmmaSlice& slice, SharedMemory& shared);
 

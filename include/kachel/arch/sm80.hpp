@@ -56,6 +56,15 @@ KACHEL_DEVICE u32 shuffle(u32 value, int source) {
   return result;
 }
 
+/// Bit l is what lane l passes, or 0 if it has ended.
+KACHEL_DEVICE u32 ballot(bool vote) {
+  u32 result = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.ballot.b32 %0, p, 0xffffffff;}"
+               : "=r"(result)
+               : "r"(vote ? 1 : 0));
+  return result;
+}
+
 // ---- Global memory
 
 #define KACHEL_LOAD_IF(load)                                                                        \
@@ -190,7 +199,8 @@ KACHEL_DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
   return result;
 }
 
-/// Byte i of the result is the byte of (high, low) that nibble i of the selector names. Nibbles must be below 8.
+/// Byte i of the result is the byte of (high, low) that the low three bits of the selector's nibble i name. If the
+/// nibble's top bit is set, that byte's sign is spread over all eight bits: the result is 0x00 or 0xff.
 KACHEL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   u32 result = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -239,6 +249,19 @@ KACHEL_DEVICE float reciprocal(float value) {
   return result;
 }
 
+/// Near 1 the error is absolute, at about 2^-22.
+KACHEL_DEVICE float log2(float value) {
+  float result = 0;
+  asm("lg2.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+KACHEL_DEVICE float reciprocal_root(float value) {
+  float result = 0;
+  asm("rsqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 // ---- Tensor cores
 
 #define KACHEL_MMA(shape, types, sum)                   \
@@ -265,5 +288,36 @@ KACHEL_DEVICE void warp_mma(Sum* c, const u32* a, const u32* b) {
 }
 
 #undef KACHEL_MMA
+
+// CUDA 12.5 brought the promise that the indices ascend, without which later GPUs are slow.
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205
+#define KACHEL_SPARSE_VARIANT "sp::ordered_metadata"
+#else
+#define KACHEL_SPARSE_VARIANT "sp"
+#endif
+
+#define KACHEL_SPARSE_MMA(types)                                                                               \
+  asm("mma." KACHEL_SPARSE_VARIANT ".sync.aligned.m16n8k32.row.col." types                                     \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                   \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(metadata), \
+        "n"(Selector))
+
+/// mma.sp of 16 x 8 x 32 in fp16 or bf16. a[0..3] has the two kept values of every four along K, laid out as
+/// warp_mma's A, and b[0..3] is two of warp_mma's B. A nibble of `metadata` has the places of the two among their four,
+/// the lesser in its low bits. Lane 4 g + 2 Selector + h gives the four nibbles from k = 16 h: of row g in the low half
+/// of the word, and of row g + 8 in the high half. The other lanes' metadata is ignored.
+template <Type T, int Selector>
+KACHEL_DEVICE void warp_sparse_mma(float* c, const u32* a, const u32* b, u32 metadata) {
+  static_assert(is_half(T) && (Selector == 0 || Selector == 1), "mma.sp takes fp16 or bf16, and a selector of 0 or 1");
+  if constexpr (T == Type::fp16) {
+    KACHEL_SPARSE_MMA("f32.f16.f16.f32");
+  } else {
+    KACHEL_SPARSE_MMA("f32.bf16.bf16.f32");
+  }
+}
+
+#undef KACHEL_SPARSE_MMA
+#undef KACHEL_SPARSE_VARIANT
 
 }  // namespace kachel::arch

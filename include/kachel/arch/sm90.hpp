@@ -45,6 +45,40 @@ KACHEL_DEVICE void store_matrices(SharedAddress row, const Packet<16>& packet) {
   }
 }
 
+// ---- Pairs of fp8 or bf8, in the low 16 bits of a word with the first lowest. Narrowing rounds to nearest even,
+// stops at the largest finite value, also for an infinity, and gives 0x7f for NaN.
+
+template <Type T>
+KACHEL_DEVICE u32 narrow_fp16_pair(u32 pair) {
+  static_assert(is_fp8(T), "narrow_fp16_pair gives fp8 or bf8");
+  u16 result = 0;
+  if constexpr (T == Type::fp8) {
+    asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(result) : "r"(pair));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f16x2 %0, %1;" : "=h"(result) : "r"(pair));
+  }
+  return result;
+}
+
+template <Type T>
+KACHEL_DEVICE u32 round_to_fp8_pair(float first, float second) {
+  static_assert(is_fp8(T), "round_to_fp8_pair gives fp8 or bf8");
+  u16 result = 0;
+  if constexpr (T == Type::fp8) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(result) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(result) : "f"(second), "f"(first));
+  }
+  return result;
+}
+
+/// Two fp8 (e4m3) as a pair of fp16, exactly. The upper half of `codes` is ignored.
+KACHEL_DEVICE u32 widen_fp8_pair(u32 codes) {
+  u32 result = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<u16>(codes)));
+  return result;
+}
+
 // ---- Clusters. Block b of the grid has rank b % (cluster size).
 
 /// The two halves of a barrier over all threads of the cluster that have not ended. It orders their accesses to shared

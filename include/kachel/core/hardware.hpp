@@ -48,6 +48,8 @@ struct WgmmaForm {
   Type b = a;
   bool a_mn_major = false;  ///< in shared memory, M (or N) is the contiguous dimension and not K. Only for 16-bit types
   bool b_mn_major = false;
+  bool sparse = false;  ///< A holds two of every four values along K, and K is twice as long
+  int selector = 0;     ///< of a sparse 16-bit A: whether lanes 0 and 1, or 2 and 3, of every four give the metadata
 };
 
 /// Tells the copy engine (TMA) about an array in global memory, and the box that one copy moves. The target fills it.

@@ -26,6 +26,7 @@ struct WarpgroupMma {
   u64 a = 0;
   u64 b = 0;
   bool add = false;
+  u32 metadata = 0;
 };
 
 /// Each function acts for the GPU thread that calls it, and is described under the same name in arch/. One that finds
@@ -50,6 +51,7 @@ class Machine {
   virtual void sync_threads(int id, int threads) = 0;
   virtual void sync_warp() = 0;
   virtual u32 shuffle(u32 value, int source) = 0;
+  virtual u32 ballot(bool vote) = 0;
 
   virtual void load_global(u32* words, const char* address, int bytes) = 0;
   virtual void store_global(char* address, const u32* words, int bytes) = 0;
@@ -67,7 +69,10 @@ class Machine {
   virtual u32 round_to_pair(Type type, float first, float second) = 0;
   virtual float widen_fp16(u32 code) = 0;
   virtual float exp2(float value) = 0;
+  virtual float log2(float value) = 0;
+  virtual float reciprocal_root(float value) = 0;
   virtual void warp_mma(Type type, void* c, const u32* a, const u32* b) = 0;
+  virtual void warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) = 0;
 
   // ---- sm90
 
@@ -76,6 +81,8 @@ class Machine {
   virtual bool elect_lane() = 0;
   virtual void set_register_count() = 0;
   virtual void store_matrices(SharedAddress row, const u32* words, bool transpose) = 0;
+  virtual u32 round_to_fp8_pair(Type type, float first, float second) = 0;
+  virtual u32 widen_fp8_pair(u32 codes) = 0;
 
   virtual void cluster_arrive() = 0;
   virtual void cluster_wait() = 0;

@@ -24,6 +24,7 @@ inline char* opaque(char* value) { return value; }
 
 inline void sync_warp() { sim::current_machine->sync_warp(); }
 inline u32 shuffle(u32 value, int source) { return sim::current_machine->shuffle(value, source); }
+inline u32 ballot(bool vote) { return sim::current_machine->ballot(vote); }
 
 // ---- Global memory
 
@@ -108,6 +109,8 @@ inline float widen_fp16(u32 code) { return sim::current_machine->widen_fp16(code
 
 inline float exp2(float value) { return sim::current_machine->exp2(value); }
 inline float reciprocal(float value) { return 1 / value; }
+inline float log2(float value) { return sim::current_machine->log2(value); }
+inline float reciprocal_root(float value) { return sim::current_machine->reciprocal_root(value); }
 
 // ---- Tensor cores
 
@@ -123,6 +126,12 @@ void warp_mma(Sum* c, const u32* a, const u32* b) {
   static_assert(is_half(T) || T == Type::fp32 || T == Type::int8, "arch/sm80.hpp has no mma.sync of this type");
   static_assert(detail::is_sum_for(T, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
   sim::current_machine->warp_mma(T, c, a, b);
+}
+
+template <Type T, int Selector>
+void warp_sparse_mma(float* c, const u32* a, const u32* b, u32 metadata) {
+  static_assert(is_half(T) && (Selector == 0 || Selector == 1), "mma.sp takes fp16 or bf16, and a selector of 0 or 1");
+  sim::current_machine->warp_sparse_mma(T, Selector, c, a, b, metadata);
 }
 
 }  // namespace kachel::arch

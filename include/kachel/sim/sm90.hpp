@@ -32,6 +32,21 @@ void store_matrices(SharedAddress row, const Packet<16>& packet) {
   sim::current_machine->store_matrices(row, packet.words, Transpose);
 }
 
+// ---- Pairs of fp8 or bf8
+
+template <Type T>
+u32 round_to_fp8_pair(float first, float second) {
+  static_assert(is_fp8(T), "a pair can be narrowed to fp8 or bf8");
+  return sim::current_machine->round_to_fp8_pair(T, first, second);
+}
+
+template <Type T>
+u32 narrow_fp16_pair(u32 pair) {
+  return round_to_fp8_pair<T>(widen_fp16(pair), widen_fp16(pair >> 16));
+}
+
+inline u32 widen_fp8_pair(u32 codes) { return sim::current_machine->widen_fp8_pair(codes); }
+
 // ---- Clusters
 
 inline void cluster_arrive() { sim::current_machine->cluster_arrive(); }
@@ -117,9 +132,7 @@ inline void pin(u32& /*value*/) {}
 
 namespace detail {
 
-constexpr bool is_wgmma_width(int n) {
-  return n == 8 || n == 16 || n == 32 || n == 48 || n == 64 || n == 96 || n == 128 || n == 192 || n == 256;
-}
+constexpr bool is_wgmma_width(int n) { return n == 8 || n == 16 || n == 48 || (n >= 32 && n <= 256 && n % 32 == 0); }
 
 constexpr bool are_wgmma_types(Type a, Type b) {
   return is_fp8(a) ? is_fp8(b) : a == b && (is_half(a) || a == Type::fp32 || a == Type::int8);
@@ -127,25 +140,29 @@ constexpr bool are_wgmma_types(Type a, Type b) {
 
 template <WgmmaForm F>
 void set_a(sim::WarpgroupMma& operands, const u32* registers) {
-  static_assert(is_half(F.a), "arch/wgmma.hpp takes A from registers only in 16-bit types");
+  static_assert(is_half(F.a) || (is_fp8(F.a) && !F.sparse), "wgmma takes this A only from shared memory");
   static_assert(!F.a_mn_major, "only an A in shared memory can be MN-major");
   operands.a_registers = registers;
 }
 
 template <WgmmaForm F>
 void set_a(sim::WarpgroupMma& operands, u64 descriptor) {
+  static_assert(!F.sparse || is_fp8(F.a), "a sparse A in shared memory must be fp8 or bf8");
   operands.a = descriptor;
 }
 
 }  // namespace detail
 
 template <WgmmaForm F, class Sum, class A>
-void warpgroup_mma(Sum* c, A a, u64 b, bool add) {
+void warpgroup_mma(Sum* c, A a, u64 b, bool add, u32 metadata = 0) {
   static_assert(detail::is_wgmma_width(F.n), "arch/wgmma.hpp has no instruction of this width");
   static_assert(detail::are_wgmma_types(F.a, F.b), "wgmma does not multiply these types");
-  static_assert(is_half(F.a) || !(F.a_mn_major || F.b_mn_major), "only 16-bit types can be MN-major");
+  static_assert((is_half(F.a) && !F.sparse) || !(F.a_mn_major || F.b_mn_major),
+                "only dense fp16 and bf16 can be MN-major");
+  static_assert(F.selector == 0 || (F.selector == 1 && F.sparse && is_half(F.a)),
+                "the selector is 0, or for sparse fp16 and bf16 also 1");
   static_assert(detail::is_sum_for(F.a, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
-  sim::WarpgroupMma operands{.form = F, .c = c, .b = b, .add = add};
+  sim::WarpgroupMma operands{.form = F, .c = c, .b = b, .add = add, .metadata = metadata};
   detail::set_a<F>(operands, a);
   sim::current_machine->warpgroup_mma(operands);
 }
