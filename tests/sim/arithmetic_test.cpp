@@ -48,6 +48,28 @@ KACHEL_DEVICE void reciprocals(const Arguments& a) {
   apply(a, [](u32 x, u32, u32) { return bit_cast<u32>(reciprocal(bit_cast<float>(x))); });
 }
 
+KACHEL_DEVICE void logarithms(const Arguments& a) {
+  apply(a, [](u32 x, u32, u32) { return bit_cast<u32>(arch::log2(bit_cast<float>(x))); });
+}
+
+KACHEL_DEVICE void roots(const Arguments& a) {
+  apply(a, [](u32 x, u32, u32) { return bit_cast<u32>(reciprocal_root(bit_cast<float>(x))); });
+}
+
+template <Type T>
+KACHEL_DEVICE void narrows(const Arguments& a) {
+  apply(a, [](u32 x, u32, u32) { return narrow_fp16_pair<T>(x); });
+}
+
+template <Type T>
+KACHEL_DEVICE void rounds_to_fp8(const Arguments& a) {
+  apply(a, [](u32 x, u32 y, u32) { return round_to_fp8_pair<T>(bit_cast<float>(x), bit_cast<float>(y)); });
+}
+
+KACHEL_DEVICE void widens_fp8(const Arguments& a) {
+  apply(a, [](u32 x, u32, u32) { return widen_fp8_pair(x); });
+}
+
 // GPUs do not promise a NaN's payload.
 KACHEL_DEVICE void widens(const Arguments& a) {
   apply(a, [](u32 x, u32, u32) {
@@ -64,7 +86,13 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 Kernels kernels() {
   return {kText,
           {"masks", "picks", "fused<Type::fp16>", "fused<Type::bf16>", "rounds<Type::fp16>", "rounds<Type::bf16>",
-           "widens", "powers", "reciprocals"}};
+           "widens", "powers", "reciprocals", "logarithms", "roots"}};
+}
+
+Kernels fp8_kernels() {
+  return {kText,
+          {"narrows<Type::fp8>", "narrows<Type::bf8>", "rounds_to_fp8<Type::fp8>", "rounds_to_fp8<Type::bf8>",
+           "widens_fp8"}};
 }
 
 Call call_of(const std::string& name, const Words& triples) {
@@ -77,11 +105,12 @@ Call call_of(const std::string& name, const Words& triples) {
           .output_words = count};
 }
 
-void expect_results(const std::string& name, const Words& triples, const std::function<u32(u32, u32, u32)>& result) {
+void expect_results(const std::string& name, const Words& triples, const std::function<u32(u32, u32, u32)>& result,
+                    Arch arch = Arch::sm80) {
   Words expected;
   for (std::size_t i = 0; i < triples.size(); i += 3)
     expected.push_back(result(triples[i], triples[i + 1], triples[i + 2]));
-  expect_output(Arch::sm80, kernels(), call_of(name, triples), expected);
+  expect_output(arch, arch == Arch::sm90 ? fp8_kernels() : kernels(), call_of(name, triples), expected);
 }
 
 std::string for_type(const std::string& name, Type type) { return name + "<Type::" + name_of(type) + ">"; }
@@ -138,8 +167,9 @@ Words edge_triples(Type type) {
 }
 
 /// To within four units in the last place, which covers the error that PTX allows.
-void expect_near(const std::string& name, std::vector<float> values, const std::function<double(double)>& exact) {
-  values.insert(values.end(), {0.0F, -0.0F, kInfinity, -kInfinity});
+void expect_near(const std::string& name, std::vector<float> values, const std::function<double(double)>& exact,
+                 std::initializer_list<float> limits = {0.0F, -0.0F, kInfinity, -kInfinity}) {
+  values.insert(values.end(), limits);
   Words triples;
   for (const float value : values) append(triples, {std::bit_cast<u32>(value), 0, 0});
   on_targets(Arch::sm80, [&](detail::Target& target) {
@@ -148,6 +178,18 @@ void expect_near(const std::string& name, std::vector<float> values, const std::
       ASSERT_FLOAT_EQ(std::bit_cast<float>(output[i]), static_cast<float>(exact(values[i]))) << "at " << values[i];
     }
   });
+}
+
+/// The finite code nearest to a value, found by a walk over the midpoints.
+u32 nearest_fp8(Type type, float value) {
+  if (std::isnan(value)) return 0x7f;
+  const u32 largest = type == Type::fp8 ? 0x7e : 0x7b;
+  u32 code = 0;
+  for (; code < largest; ++code) {
+    const float midpoint = (decode(type, code) + decode(type, code + 1)) / 2;
+    if (std::fabs(value) < midpoint || (std::fabs(value) == midpoint && code % 2 == 0)) break;
+  }
+  return code | (std::signbit(value) ? 0x80 : 0);
 }
 
 TEST(Arithmetic, Exp2GoesFromUnderflowToOverflow) {
@@ -162,6 +204,51 @@ TEST(Arithmetic, ReciprocalTakesEveryBinade) {
     for (const float mantissa : {1.0F, -1.1F, 1.37F, -1.999F}) values.push_back(std::ldexp(mantissa, exponent));
   }
   expect_near("reciprocals", values, [](double value) { return 1 / value; });
+}
+
+TEST(Arithmetic, Log2AndReciprocalRootTakeEveryBinade) {
+  std::vector<float> values;
+  for (int exponent = -149; exponent <= 127; ++exponent) {
+    for (const float mantissa : {1.0F, 1.1F, 1.37F, 1.999F}) values.push_back(std::ldexp(mantissa, exponent));
+  }
+  expect_near("roots", values, [](double value) { return 1 / std::sqrt(value); }, {0.0F, -0.0F, kInfinity});
+  // From 0.5 to 2, PTX bounds only the logarithm's absolute error.
+  std::erase_if(values, [](float value) { return value > 0.5F && value < 2; });
+  expect_near("logarithms", values, [](double value) { return std::log2(value); }, {0.0F, -0.0F, kInfinity});
+}
+
+TEST(Arithmetic, NarrowFp16PairTakesEveryCode) {
+  Words triples;
+  for (u32 code = 0; code <= 0x7fff; ++code) append(triples, {code | (0xffff - code) << 16, 0, 0});
+  for (const Type type : {Type::fp8, Type::bf8}) {
+    const auto nearest = [type](u32 code) { return nearest_fp8(type, decode(Type::fp16, code & 0xffffU)); };
+    expect_results(
+        for_type("narrows", type), triples,
+        [&](u32 pair, u32, u32) { return nearest(pair) | nearest(pair >> 16) << 8; }, Arch::sm90);
+  }
+}
+
+TEST(Arithmetic, RoundToFp8PairTakesMidpointsToEvenAndSaturates) {
+  for (const Type type : {Type::fp8, Type::bf8}) {
+    Words triples = random_words(3000);
+    append(triples, {0x7f800000, 0xff800000, 0, 0x80000000, 0, 0, 0xffc00001, 0x7f7fffff, 0});
+    for (u32 code = 0; is_finite(decode(type, code + 1)); ++code) {
+      const auto midpoint = std::bit_cast<u32>((decode(type, code) + decode(type, code + 1)) / 2);
+      append(triples, {midpoint, midpoint | 1U << 31, 0, midpoint - 1, midpoint + 1, 0});
+    }
+    const auto nearest = [type](u32 bits) { return nearest_fp8(type, std::bit_cast<float>(bits)); };
+    expect_results(
+        for_type("rounds_to_fp8", type), triples,
+        [&](u32 first, u32 second, u32) { return nearest(first) | nearest(second) << 8; }, Arch::sm90);
+  }
+}
+
+TEST(Arithmetic, WidenFp8PairTakesEveryCodeFromTheLowHalf) {
+  Words triples;
+  for (u32 code = 0; code <= 0xff; ++code) append(triples, {code | (0xff - code) << 8 | 0xabcd0000U, 0, 0});
+  const auto wide = [](u32 code) { return nearest_to_sum(Type::fp16, decode(Type::fp8, code & 0xffU), -0.0); };
+  expect_results(
+      "widens_fp8", triples, [&](u32 codes, u32, u32) { return wide(codes) | wide(codes >> 8) << 16; }, Arch::sm90);
 }
 
 TEST(Arithmetic, MaskAndSet) {

@@ -141,6 +141,17 @@ std::vector<Fault> engine_faults() {
        "warpgroup_mma<WgmmaForm{.n = 8, .b_mn_major = true}>(c, r, 1ULL << 62 | 0x100ULL << 32 | 0x40, true);",
        "wgmma's read .* 0x1400 is out of bounds", 128},
       {"WgmmaDescriptorsDiffer", wgmma("0x40ULL + lane()"), "lanes 0 and 1 give warpgroup_mma different", 128},
+      {"UndefinedMetadata",
+       "float c[4] = {}; u32 r[4] = {}; warp_sparse_mma<Type::fp16, 1>(c, r, r, lane() == 6 ? 0x44444a44 : "
+       "0x44444444);",
+       "nibble 2 of lane 6's sparse metadata 0x44444a44 is undefined"},
+      {"UnorderedMetadata",
+       "float c[4] = {}; warpgroup_mma<WgmmaForm{.a = Type::fp8, .sparse = true}>(c, 0x40ULL, 0x40, true, 0x14444444);",
+       "nibble 7 of lane 0's sparse metadata 0x14444444 is out of order", 128},
+      {"SparseWgmmaUnderANarrowSwizzle",
+       "float c[4] = {}; warpgroup_mma<WgmmaForm{.a = Type::fp8, .sparse = true}>(c, 0x40ULL, 3ULL << 62 | 0x40, true, "
+       "0x44444444);",
+       "does not model a sparse wgmma's B under a swizzle of 32", 128},
       {"WgmmaBaseOffset", wgmma("1ULL << 49 | 0x40"), "base offset", 128},
   };
 }
@@ -150,6 +161,7 @@ std::vector<Fault> sm80_faults() {
                                           "wait_for_previous_kernel()",
                                           "elect_lane()",
                                           "store_matrices<false>(SHARED, {})",
+                                          "widen_fp8_pair(0)",
                                           "cluster_arrive()",
                                           "in_block(SHARED, 0)",
                                           "barrier_init(BARRIER, 1)",

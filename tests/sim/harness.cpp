@@ -192,6 +192,37 @@ Factor random_factor(Type type, std::size_t rows, std::size_t depth, u32 seed) {
   return {type, depth, codes};
 }
 
+SparseFactor pruned(const Factor& factor) {
+  constexpr std::array<u32, 6> kAscendingPairs = {0x4, 0x8, 0x9, 0xc, 0xd, 0xe};
+  SparseFactor sparse{factor, {factor.type, factor.depth / 2, {}}, random_words(factor.codes.size() / 4, 3)};
+  std::ranges::fill(sparse.dense.codes, 0);
+  for (std::size_t quad = 0; quad < sparse.places.size(); ++quad) {
+    u32& nibble = sparse.places[quad];
+    nibble = kAscendingPairs[nibble % kAscendingPairs.size()];
+    for (const std::size_t index : {(4 * quad) + (nibble % 4), (4 * quad) + (nibble / 4)}) {
+      sparse.dense.codes[index] = factor.codes[index];
+      sparse.kept.codes.push_back(factor.codes[index]);
+    }
+  }
+  return sparse;
+}
+
+u32 SparseFactor::metadata(std::size_t row, std::size_t k, std::size_t lane, int selector) const {
+  const auto sixteen = [&](std::size_t own_row, std::size_t first) {
+    u32 bits = 0;
+    for (std::size_t i = 0; i < 4; ++i) bits |= places[(((own_row * dense.depth) + first) / 4) + i] << (4 * i);
+    return bits;
+  };
+  const std::size_t upper = row + (lane / 4);
+  const std::size_t parity = lane % 2;
+  const std::size_t pair = lane % 4 / 2;
+  if (!is_half(dense.type)) {
+    return sixteen(upper + (8 * parity), k + (32 * pair)) | sixteen(upper + (8 * parity), k + (32 * pair) + 16) << 16;
+  }
+  if (pair != static_cast<std::size_t>(selector)) return 0;
+  return sixteen(upper, k + (16 * parity)) | sixteen(upper + 8, k + (16 * parity)) << 16;
+}
+
 Words product_fragments(const Factor& a, const Factor& b) {
   Words sums;
   for (std::size_t thread = 0; thread < 2 * a.rows(); ++thread) {

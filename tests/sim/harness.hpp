@@ -78,6 +78,20 @@ struct Factor {
 /// fp32 stands for tf32, and has noise in the bits that tf32 ignores.
 Factor random_factor(Type type, std::size_t rows, std::size_t depth, u32 seed);
 
+/// A matrix with at most two values in every four along K.
+struct SparseFactor {
+  Factor dense;
+  Factor kept;              ///< the two of every four
+  std::vector<u32> places;  ///< a nibble for every four
+
+  /// One lane's word for the instruction that starts at `row` and at `k` of the dense matrix. A lane that the selector
+  /// passes over gets zeros, which are not valid.
+  u32 metadata(std::size_t row, std::size_t k, std::size_t lane, int selector) const;
+};
+
+/// Keeps two random places of every four.
+SparseFactor pruned(const Factor& factor);
+
 /// The accumulators of each thread in turn for a x transpose(b), where each warp has 16 rows. They are fp32, or
 /// int32 for int8.
 Words product_fragments(const Factor& a, const Factor& b);

@@ -1,4 +1,5 @@
 // The instructions that move data and join threads, and mma.sync. On a GPU these tests confirm the simulator's model.
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -20,6 +21,8 @@ KACHEL_DEVICE void indices(const Arguments& a) {
 KACHEL_DEVICE void shuffles(const Arguments& a) {
   output(a, thread_index(), shuffle(input(a, thread_index()), 5 * thread_index() + 3));
 }
+
+KACHEL_DEVICE void votes(const Arguments& a) { output(a, thread_index(), ballot(input(a, thread_index()) % 2 == 1)); }
 
 // The halves of the block pass different numbers of barriers, so they must not share one.
 KACHEL_DEVICE void named_barriers(const Arguments& a) {
@@ -95,13 +98,46 @@ KACHEL_DEVICE void mma(const Arguments& a) {
   }
   for (int i = 0; i < 4; ++i) output(a, 4 * thread_index() + i, bit_cast<u32>(c[i]));
 }
+
+// Each thread has four words of A, four of B and the metadata for each of two steps along K.
+template <Type T, int Selector>
+KACHEL_DEVICE void sparse_mma(const Arguments& a) {
+  float c[4] = {};
+  for (int step = 0; step < 2; ++step) {
+    u32 words[9];
+    for (int i = 0; i < 9; ++i) words[i] = input(a, 18 * thread_index() + 9 * step + i);
+    warp_sparse_mma<T, Selector>(c, words, words + 4, words[8]);
+  }
+  for (int i = 0; i < 4; ++i) output(a, 4 * thread_index() + i, bit_cast<u32>(c[i]));
+}
 )";
 
 Kernels kernels() {
   return {kText,
-          {"indices", "shuffles", "named_barriers", "warp_barrier", "widths<1>", "widths<2>", "widths<4>", "widths<8>",
-           "widths<16>", "minimum", "matrices<false>", "matrices<true>", "copies<4>", "copies<8>", "copies<16>",
-           "mma<Type::fp16>", "mma<Type::bf16>", "mma<Type::fp32>", "mma<Type::int8>"}};
+          {"indices",
+           "shuffles",
+           "named_barriers",
+           "warp_barrier",
+           "widths<1>",
+           "widths<2>",
+           "widths<4>",
+           "widths<8>",
+           "widths<16>",
+           "minimum",
+           "matrices<false>",
+           "matrices<true>",
+           "copies<4>",
+           "copies<8>",
+           "copies<16>",
+           "mma<Type::fp16>",
+           "mma<Type::bf16>",
+           "mma<Type::fp32>",
+           "mma<Type::int8>",
+           "votes",
+           "sparse_mma<Type::fp16, 0>",
+           "sparse_mma<Type::fp16, 1>",
+           "sparse_mma<Type::bf16, 0>",
+           "sparse_mma<Type::bf16, 1>"}};
 }
 
 void expect_sm80(const Call& call, const Words& expected) { expect_output(Arch::sm80, kernels(), call, expected); }
@@ -137,6 +173,15 @@ TEST(Sm80, ShuffleReadsTheSourceLaneModulo32) {
   Words expected;
   for (std::size_t i = 0; i < 64; ++i) expected.push_back(input[(i / 32 * 32) + (((5 * i) + 3) % 32)]);
   expect_sm80({.name = "shuffles", .threads = 64, .input = input}, expected);
+}
+
+TEST(Sm80, BallotHasABitForEachLaneThatRuns) {
+  const Words input = random_words(50);
+  std::array<u32, 2> bits{};
+  for (std::size_t i = 0; i < input.size(); ++i) bits[i / 32] |= input[i] % 2 << (i % 32);
+  Words expected(32, bits[0]);
+  expected.resize(input.size(), bits[1]);
+  expect_sm80({.name = "votes", .threads = 50, .input = input}, expected);
 }
 
 TEST(Sm80, NamedBarriersAreIndependent) {
@@ -223,6 +268,28 @@ TEST(Sm80, WarpMmaAddsTheProduct) {
 }
 
 TEST(Sm80, WarpMmaWrapsItsIntegerSums) { expect_warp_mma(Type::int8, std::numeric_limits<int>::max()); }
+
+void expect_sparse_mma(Type type, int selector) {
+  const SparseFactor a = pruned(random_factor(type, 32, 64, 1));
+  const Factor b = random_factor(type, 8, 64, 2);
+  Words input;
+  for (std::size_t thread = 0; thread < 64; ++thread) {
+    for (const std::size_t k : {0U, 32U}) {
+      append(input, a.kept.a_fragment(thread / 32 * 16, k / 2, thread % 32));
+      append(input, b.b_fragment(0, k, thread % 32));
+      append(input, b.b_fragment(0, k + 16, thread % 32));
+      input.push_back(a.metadata(thread / 32 * 16, k, thread % 32, selector));
+    }
+  }
+  const std::string name = fmt::format("sparse_mma<Type::{}, {}>", name_of(type), selector);
+  expect_sm80({.name = name, .threads = 64, .input = input}, product_fragments(a.dense, b));
+}
+
+TEST(Sm80, WarpSparseMmaMultipliesTheKeptValues) {
+  for (const Type type : {Type::fp16, Type::bf16}) {
+    for (const int selector : {0, 1}) expect_sparse_mma(type, selector);
+  }
+}
 
 TEST(Sm80, SeveralHostThreadsLaunchAtOnce) {
   on_targets(Arch::sm80, [](detail::Target& target) {

@@ -13,8 +13,8 @@ namespace kachel::test {
 namespace {
 
 // The input has an image of shared memory, of option[0] words, and then for each thread and each of four steps along
-// K: A's registers, A's descriptor and B's. The descriptors count from the start of shared memory. The sums
-// start from the bits of option[1], and the first step adds to them only if option[2] is set.
+// K: A's registers, A's descriptor, B's, and the metadata padded to four words. The descriptors count from the start of
+// shared memory. The sums start from the bits of option[1], and the first step adds to them only if option[2] is set.
 constexpr const char* kText = R"(
 KACHEL_DEVICE u64 descriptor(const Arguments& a, int word) {
   return (static_cast<u64>(input(a, word + 1)) << 32 | input(a, word)) + shared_memory().value / 16;
@@ -32,19 +32,21 @@ KACHEL_DEVICE void product(const Arguments& a) {
   for (int i = 0; i < N / 2; ++i) c[i] = bit_cast<Sum>(a.option[1]);
   KACHEL_NO_UNROLL
   for (int step = 0; step < 4; ++step) {
-    const int first = a.option[0] + 8 * (4 * thread_index() + step);
+    const int first = a.option[0] + 12 * (4 * thread_index() + step);
     Packet<16> registers = load<16>(a.in + 4 * first, true);
     const u64 rows = descriptor(a, first + 4);
     const u64 columns = descriptor(a, first + 6);
+    u32 metadata = input(a, first + 8);
+    pin(metadata);
     const bool add = step != 0 || a.option[2] != 0;
     for (u32& word : registers.words) pin(word);
     KACHEL_UNROLL
     for (int i = 0; i < N / 2; ++i) pin(c[i]);
     warpgroup_fence();
     if constexpr (FromRegisters) {
-      warpgroup_mma<F>(c, registers.words, columns, add);
+      warpgroup_mma<F>(c, registers.words, columns, add, metadata);
     } else {
-      warpgroup_mma<F>(c, rows, columns, add);
+      warpgroup_mma<F>(c, rows, columns, add, metadata);
     }
     warpgroup_commit();
     warpgroup_wait<0>();
@@ -56,7 +58,7 @@ KACHEL_DEVICE void product(const Arguments& a) {
 }
 )";
 
-constexpr std::array kWidths = {8, 16, 32, 48, 64, 96, 128, 192, 256};
+constexpr std::array kWidths = {8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
 constexpr std::size_t kRows = 128;
 constexpr std::size_t kDepthBytes = 128;
 
@@ -65,8 +67,8 @@ struct Instruction {
   bool from_registers = false;
 
   std::string name() const {
-    return fmt::format("product<WgmmaForm{{{}, Type::{}, Type::{}, {}, {}}}, {}>", form.n, name_of(form.a),
-                       name_of(form.b), form.a_mn_major, form.b_mn_major, from_registers);
+    return fmt::format("product<WgmmaForm{{{}, Type::{}, Type::{}, {}, {}, {}, {}}}, {}>", form.n, name_of(form.a),
+                       name_of(form.b), form.a_mn_major, form.b_mn_major, form.sparse, form.selector, from_registers);
   }
 };
 
@@ -96,6 +98,21 @@ Instructions of_fp8() {
           {{16, Type::fp8, Type::bf8}},
           {{96, Type::bf8, Type::fp8}},
           {{32, Type::bf8, Type::bf8}}};
+}
+
+Instructions from_registers(Instructions instructions) {
+  for (Instruction& instruction : instructions) instruction.from_registers = true;
+  return instructions;
+}
+
+Instructions of_sparse_forms() {
+  const auto sparse = [](int n, Type a, Type b, int selector = 0) {
+    return Instruction{{.n = n, .a = a, .b = b, .sparse = true, .selector = selector}, is_half(a)};
+  };
+  return {sparse(8, Type::fp16, Type::fp16),  sparse(160, Type::fp16, Type::fp16, 1),
+          sparse(64, Type::bf16, Type::bf16), sparse(16, Type::bf16, Type::bf16, 1),
+          sparse(224, Type::fp8, Type::fp8),  sparse(8, Type::fp8, Type::bf8),
+          sparse(48, Type::bf8, Type::fp8),   sparse(32, Type::bf8, Type::bf8)};
 }
 
 Kernels kernels_of(const Instructions& instructions) {
@@ -150,10 +167,12 @@ struct Operand {
   }
 };
 
-/// The sums start as NaN, or as a large integer, which the first step must ignore.
-Call call_of(const Instruction& instruction, const Factor& a, const Factor& b, int swizzle) {
-  const Operand a_place{&a, 0, swizzle, instruction.form.a_mn_major};
-  const Operand b_place{&b, a_place.end(), swizzle, instruction.form.b_mn_major};
+/// The sums start as NaN, or as a large integer, which the first step must ignore. For a sparse form, `a` is
+/// the kept half of `sparse`.
+Call call_of(const Instruction& instruction, const Factor& a, const Factor& b, int a_swizzle, int b_swizzle,
+             const SparseFactor* sparse = nullptr) {
+  const Operand a_place{&a, 0, a_swizzle, instruction.form.a_mn_major};
+  const Operand b_place{&b, a_place.end(), b_swizzle, instruction.form.b_mn_major};
   std::vector<u32> image(b_place.end(), 0xff);
   if (!instruction.from_registers) a_place.write(image);
   b_place.write(image);
@@ -163,7 +182,11 @@ Call call_of(const Instruction& instruction, const Factor& a, const Factor& b, i
     for (std::size_t k = 0; k < a.depth; k += a.step()) {
       append(input, instruction.from_registers ? a.a_fragment(thread / 32 * 16, k, thread % 32) : Words(4));
       append(input, a_place.descriptor(thread / 128 * 64, k));
-      append(input, b_place.descriptor(0, k));
+      const std::size_t dense_k = k * b.depth / a.depth;
+      append(input, b_place.descriptor(0, dense_k));
+      const int selector = instruction.form.selector;
+      append(input,
+             Words(4, sparse != nullptr ? sparse->metadata(thread / 32 * 16, dense_k, thread % 32, selector) : 0));
     }
   }
   const int bytes = static_cast<int>(b_place.end());
@@ -180,10 +203,11 @@ Call adding_to(int start_bits, Call call) {
   return call;
 }
 
-Factor random_a(const WgmmaForm& form) { return random_factor(form.a, kRows, kDepthBytes / bytes_of(form.a), 1); }
+std::size_t depth_of(const WgmmaForm& form) { return (form.sparse ? 2 : 1) * kDepthBytes / bytes_of(form.a); }
+Factor random_a(const WgmmaForm& form) { return random_factor(form.a, kRows, depth_of(form), 1); }
 
 Factor random_b(const WgmmaForm& form) {
-  return random_factor(form.b, static_cast<std::size_t>(form.n), kDepthBytes / bytes_of(form.b), 2);
+  return random_factor(form.b, static_cast<std::size_t>(form.n), depth_of(form), 2);
 }
 
 Factor ones_like(Factor factor) {
@@ -198,7 +222,7 @@ void expect_products(const Instructions& instructions) {
     const Words sums = product_fragments(a, b);
     for (const int swizzle : {0, 32, 64, 128}) {
       SCOPED_TRACE(fmt::format("swizzle {}", swizzle));
-      expect_output(Arch::sm90, kernels_of(instructions), call_of(instruction, a, b, swizzle), sums);
+      expect_output(Arch::sm90, kernels_of(instructions), call_of(instruction, a, b, swizzle, swizzle), sums);
     }
   }
 }
@@ -209,7 +233,7 @@ void expect_fp8_sums(float start, float expected) {
     const Factor a = ones_like(random_a(instruction.form));
     const Factor b = ones_like(random_b(instruction.form));
     expect_output(Arch::sm90, kernels_of(of_fp8()),
-                  adding_to(std::bit_cast<int>(start), call_of(instruction, a, b, 128)),
+                  adding_to(std::bit_cast<int>(start), call_of(instruction, a, b, 128, 128)),
                   Words(a.rows() * b.rows(), std::bit_cast<u32>(expected)));
   }
 }
@@ -226,6 +250,21 @@ TEST(Wgmma, MultipliesInt8) { expect_products(of_int8()); }
 
 TEST(Wgmma, MultipliesEachPairOfFp8AndBf8) { expect_products(of_fp8()); }
 
+TEST(Wgmma, MultipliesFp8AndBf8FromRegisters) { expect_products(from_registers(of_fp8())); }
+
+TEST(Wgmma, MultipliesASparseA) {
+  for (const Instruction& instruction : of_sparse_forms()) {
+    const SparseFactor a = pruned(random_a(instruction.form));
+    const Factor b = random_b(instruction.form);
+    const Words sums = product_fragments(a.dense, b);
+    for (const auto& [a_swizzle, b_swizzle] : {std::pair{0, 0}, {0, 128}, {32, 64}, {128, 128}}) {
+      SCOPED_TRACE(fmt::format("swizzles {} and {}", a_swizzle, b_swizzle));
+      const Call call = call_of(instruction, a.kept, b, a_swizzle, b_swizzle, &a);
+      expect_output(Arch::sm90, kernels_of(of_sparse_forms()), call, sums);
+    }
+  }
+}
+
 TEST(Wgmma, WrapsItsIntegerSums) {
   constexpr int kStart = std::numeric_limits<int>::max();
   const Instruction instruction = of_int8().front();
@@ -233,7 +272,7 @@ TEST(Wgmma, WrapsItsIntegerSums) {
   const Factor b = random_b(instruction.form);
   Words sums = product_fragments(a, b);
   for (u32& sum : sums) sum += u32{kStart};
-  expect_output(Arch::sm90, kernels_of(of_int8()), adding_to(kStart, call_of(instruction, a, b, 128)), sums);
+  expect_output(Arch::sm90, kernels_of(of_int8()), adding_to(kStart, call_of(instruction, a, b, 128, 128)), sums);
 }
 
 TEST(Wgmma, SumsFp8ExactlyInThirteenBits) { expect_fp8_sums(8191 - 128, 8191); }
