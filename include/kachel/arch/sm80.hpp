@@ -56,6 +56,13 @@ KACHEL_DEVICE u32 shuffle(u32 value, int source) {
   return result;
 }
 
+/// The value that lane (this one ^ `distance`) passes. A constant distance takes no register.
+KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) {
+  u32 result = 0;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(result) : "r"(value), "r"(distance));
+  return result;
+}
+
 /// Bit l is what lane l passes, or 0 if it has ended.
 KACHEL_DEVICE u32 ballot(bool vote) {
   u32 result = 0;
@@ -240,6 +247,20 @@ KACHEL_DEVICE float widen_fp16(u32 code) {
 KACHEL_DEVICE float exp2(float value) {
   float result = 0;
   asm("ex2.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+/// exp2 in one instruction instead of four. A result below 2^-126 becomes zero.
+KACHEL_DEVICE float exp2_flushed(float value) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+/// The greater, with +0 above -0, or NaN if either is NaN.
+KACHEL_DEVICE float max_or_nan(float a, float b) {
+  float result = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 

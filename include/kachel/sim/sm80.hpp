@@ -24,6 +24,7 @@ inline char* opaque(char* value) { return value; }
 
 inline void sync_warp() { sim::current_machine->sync_warp(); }
 inline u32 shuffle(u32 value, int source) { return sim::current_machine->shuffle(value, source); }
+inline u32 shuffle_xor(u32 value, int distance) { return shuffle(value, (thread_index() % 32) ^ distance); }
 inline u32 ballot(bool vote) { return sim::current_machine->ballot(vote); }
 
 // ---- Global memory
@@ -108,6 +109,13 @@ inline float widen_fp16(u32 code) { return sim::current_machine->widen_fp16(code
 // ---- Special functions
 
 inline float exp2(float value) { return sim::current_machine->exp2(value); }
+inline float exp2_flushed(float value) { return value < -126 ? 0 : exp2(value); }
+
+inline float max_or_nan(float a, float b) {
+  if (a == b) return bit_cast<float>(bit_cast<u32>(a) & bit_cast<u32>(b));
+  return a < b ? b : b < a ? a : bit_cast<float>(0x7fffffffU);
+}
+
 inline float reciprocal(float value) { return 1 / value; }
 inline float log2(float value) { return sim::current_machine->log2(value); }
 inline float reciprocal_root(float value) { return sim::current_machine->reciprocal_root(value); }
