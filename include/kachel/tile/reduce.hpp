@@ -1,10 +1,10 @@
-// Reductions across the lanes of a warp.
+// Reductions across the lanes of a warp, the warps of a block and the blocks of a cluster.
 #pragma once
 
+#include "kachel/tile/sync.hpp"
 #include "kachel/tile/tile.hpp"
 
 namespace kachel {
-
 /// Folds each row of `tile` into `rows`, which has the distribution one_per_row() and holds the start values. All lanes
 /// that share a row get its result. The start value is folded in once for each of them, so it must be neutral.
 template <Distribution PerRow, Distribution D, class Combine>
@@ -27,5 +27,94 @@ KACHEL_DEVICE void reduce_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::
     }
   }
 }
+
+/// Combines the values of each `Lanes` neighbouring lanes, which all get the result. The whole warp calls it.
+/// `combine` must be commutative.
+template <int Lanes = kLanes, class Value, class Combine>
+KACHEL_DEVICE Value reduce_lanes(Value value, const Combine& combine) {
+  static_assert(is_power_of_two(Lanes) && Lanes <= kLanes, "reduce_lanes needs a power of two of a warp's lanes");
+  static_assert(sizeof(Value) == 4 || sizeof(Value) == 8, "reduce_lanes needs a value of 4 or 8 bytes");
+  KACHEL_UNROLL
+  for (int distance = 1; distance < Lanes; distance *= 2) {
+    auto theirs = bit_cast<Packet<sizeof(Value)>>(value);
+    KACHEL_UNROLL
+    for (u32& word : theirs.words) word = arch::shuffle_xor(word, distance);
+    value = combine(value, bit_cast<Value>(theirs));
+  }
+  return value;
+}
+
+/// Combines a value from each thread of a block, or of a cluster, in a fixed order. All of them get the result.
+class BlockReducer {
+  static constexpr int kMaxBlocks = traits_of(kArch).max_cluster;
+  static constexpr int kValueBytes = 8;
+  static constexpr int kTotalOffset = 32 * kValueBytes;  ///< the block's total lies behind its warps'
+  static constexpr int kSlotBytes = kTotalOffset + kValueBytes;
+
+ public:
+  /// Two slots take turns, so that the barrier which publishes one reduction's parts also frees those of the last.
+  static constexpr int kBytes = 2 * kSlotBytes;
+
+  /// `scratch` is kBytes at a multiple of 8, the block has `warps` warps, and the cluster has `blocks` blocks.
+  KACHEL_DEVICE BlockReducer(SharedAddress scratch, int warps, int blocks = 1)
+      : scratch_(scratch), warps_(warps), blocks_(blocks) {}
+
+  /// Every warp repeats the later stages, which is quicker than to wait for one warp's result.
+  template <class Value, class Combine>
+  KACHEL_DEVICE Value reduce(Value value, Value neutral, const Combine& combine) {
+    const SharedAddress slot = scratch_ + slot_;
+    slot_ ^= kSlotBytes;
+    const int lane = lane_index();
+    value = reduce_lanes(value, combine);
+    if (warps_ > 1) {
+      if (lane == 0) write(slot + static_cast<int>(static_cast<u32>(thread_index()) / kLanes) * kValueBytes, value);
+      sync_threads(warps_ * kLanes);
+      value = reduce_lanes(lane < warps_ ? read<Value>(slot + lane * kValueBytes) : neutral, combine);
+    }
+    if constexpr (kMaxBlocks > 1) {
+      if (blocks_ > 1) {
+        if (thread_index() == 0) write(slot + kTotalOffset, value);
+        sync_cluster();
+        const int rank = lane % kMaxBlocks;
+        value = rank < blocks_ ? read<Value>(arch::in_block(slot + kTotalOffset, rank)) : neutral;
+        value = reduce_lanes<kMaxBlocks>(value, combine);
+      }
+    }
+    return value;
+  }
+
+  /// A barrier for the threads that reduce together.
+  KACHEL_DEVICE void sync() const {
+    if constexpr (kMaxBlocks > 1) {
+      if (blocks_ > 1) return sync_cluster();
+    }
+    warps_ > 1 ? sync_threads(warps_ * kLanes) : sync_warp();
+  }
+
+  /// Comes before the kernel's end, since other blocks may still be reading this one's scratch.
+  KACHEL_DEVICE void finish() const {
+    if constexpr (kMaxBlocks > 1) {
+      if (blocks_ == 1) return;
+      done_with_other_blocks();
+      wait_until_others_are_done();
+    }
+  }
+
+ private:
+  template <class Value>
+  static KACHEL_DEVICE void write(SharedAddress address, Value value) {
+    arch::store<sizeof(Value)>(address, bit_cast<Packet<sizeof(Value)>>(value));
+  }
+
+  template <class Value, class Address>
+  static KACHEL_DEVICE Value read(Address address) {
+    return bit_cast<Value>(arch::load<sizeof(Value)>(address));
+  }
+
+  SharedAddress scratch_;
+  int warps_;
+  int blocks_;
+  int slot_ = 0;
+};
 
 }  // namespace kachel
