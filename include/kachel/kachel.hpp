@@ -4,3 +4,4 @@
 
 #include "kachel/host/linear.hpp"
 #include "kachel/host/matmul.hpp"
+#include "kachel/host/ops.hpp"

@@ -10,9 +10,28 @@ GPU arrays run on their framework's current stream. CPU arrays run on the simula
 from . import _native, _nvrtc
 from ._linear import linear, warm_up
 from ._matmul import grouped_matmul, matmul
+from ._ops import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax, transpose
+from ._quantized import Quantized
 from ._weight import PackedWeight, pack
 
-__all__ = ["PackedWeight", "__version__", "grouped_matmul", "linear", "matmul", "pack", "warm_up"]
+__all__ = [
+    "PackedWeight",
+    "Quantized",
+    "__version__",
+    "add_rms_norm_quantize",
+    "grouped_matmul",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "pack",
+    "quantize",
+    "reduce",
+    "rms_norm",
+    "softmax",
+    "topk_softmax",
+    "transpose",
+    "warm_up",
+]
 __version__: str = _native.version
 
 _nvrtc.offer_pip_packages()

@@ -120,3 +120,33 @@ def synchronize(device: int) -> None:
     """Waits for all streams of the device."""
 
 def add_nvrtc_folder(folder: bytes) -> None: ...
+
+class Reduction(enum.Enum):
+    sum = 0
+    mean = 1
+    max = 2
+    min = 3
+
+def quantize(x: View, type: Type, codes: View, scales: View, group_size: int, stream: int) -> None:
+    """`codes` is any array of bytes, and is written as `type`."""
+
+def transpose(x: View, out: View, stream: int) -> None:
+    """Both have three dimensions."""
+
+def reduce(x: View, out: View, reduction: Reduction, stream: int) -> None: ...
+def softmax(x: View, out: View, stream: int) -> None: ...
+def topk_softmax(x: View, values: View, indices: View, renormalize: bool, stream: int) -> None: ...
+def layer_norm(x: View, out: View, weight: View | None, bias: View | None, epsilon: float, stream: int) -> None: ...
+def rms_norm(x: View, out: View, weight: View | None, bias: View | None, epsilon: float, stream: int) -> None: ...
+def add_rms_norm_quantize(
+    x: View,
+    residual: View,
+    weight: View | None,
+    new_residual: View,
+    type: Type,
+    codes: View,
+    scales: View,
+    group_size: int,
+    epsilon: float,
+    stream: int,
+) -> None: ...

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "kachel/kachel.hpp"
+#include "python/ops.hpp"
 #include "python/product.hpp"
 #include "python/view.hpp"
 #include "runtime/nvrtc.hpp"
@@ -248,5 +249,6 @@ NB_MODULE(_native, module) {
   kachel::python::bind_view(module);
   kachel::python::bind_weight(module);
   kachel::python::bind_product(module);
+  kachel::python::bind_ops(module);
   kachel::python::bind_runtime(module);
 }

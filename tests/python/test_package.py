@@ -24,6 +24,9 @@ def run_python(code):
 
 def test_public_names():
     public = {name for name in dir(kachel) if not name.startswith("_")}
+    operators = {"add_rms_norm_quantize", "layer_norm", "reduce", "rms_norm", "softmax", "topk_softmax", "transpose"}
+    assert operators | {"Quantized", "quantize"} <= public
+    public -= operators | {"Quantized", "quantize"}
     assert public == {"PackedWeight", "grouped_matmul", "linear", "matmul", "pack", "warm_up"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", kachel.__version__)
 

@@ -1,0 +1,89 @@
+// The operators around a product. Each is one kernel that takes any strides, computes in fp32, never waits for the GPU
+// and may be captured in a graph. A "float" array is bf16, fp16 or fp32. No output may overlap another array.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kachel/host/types.hpp"
+
+namespace kachel {
+
+struct QuantizeOptions {
+  /// The columns that share a scale: a multiple of 32, or -1 for a whole row. The last group may be short.
+  std::int64_t group_size = -1;
+  Stream stream = nullptr;
+  /// As in PackOptions.
+  std::string target = {};
+};
+
+/// Float x[M, K] as codes[M, K] of fp8, bf8 or int8, times fp32 scales[M, ceil(K / group_size)] or [M, 1]. A scale is
+/// its group's largest magnitude over 448, 57344 or 127, and at least 2^-126. A NaN or an infinity makes it NaN.
+void quantize(const ConstMatrix& x, const Matrix& codes, const Matrix& scales, const QuantizeOptions& options = {});
+
+struct TransposeOptions {
+  /// How many matrices there are, and how many elements apart they lie.
+  std::int64_t count = 1;
+  std::int64_t x_stride = 0;
+  std::int64_t out_stride = 0;
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+/// out[N, M] = x[M, N] transposed, bit for bit. Both have one type, of 8, 16 or 32 bits.
+void transpose(const ConstMatrix& x, const Matrix& out, const TransposeOptions& options = {});
+
+struct RowOptions {
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+enum class Reduction : std::uint8_t { sum, mean, max, min };
+
+/// Float out[M, 1] from each row of float x[M, N]. A NaN is passed on. max and min need N > 0.
+void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options = {});
+
+/// Float out[M, N] = the softmax of each row of float x[M, N].
+void softmax(const ConstMatrix& x, const Matrix& out, const RowOptions& options = {});
+
+struct TopkSoftmaxOptions {
+  bool renormalize = false;  ///< divides the k values by their sum
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+/// The k largest of each row's softmax, in falling order, as fp32 values[M, k] and int32 indices[M, k], for k <= N.
+/// Among equal elements of float x[M, N] the first comes first.
+void topk_softmax(const ConstMatrix& x, const Matrix& values, const Matrix& indices,
+                  const TopkSoftmaxOptions& options = {});
+
+struct NormOptions {
+  /// Float [N] each. Only layer_norm takes a bias.
+  std::optional<ConstVector> weight = {};
+  std::optional<ConstVector> bias = {};
+  float epsilon = 1e-5F;
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+/// Float out[M, N] = (x - mean) / sqrt(variance + epsilon) * weight + bias, for each row of float x[M, N].
+void layer_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
+
+/// Float out[M, N] = x / sqrt(mean(x^2) + epsilon) * weight, for each row of float x[M, N].
+void rms_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
+
+struct AddRmsNormQuantizeOptions {
+  std::optional<ConstVector> weight = {};
+  float epsilon = 1e-5F;
+  /// As in QuantizeOptions. -1, 32, 64 and 128 are the fast ones.
+  std::int64_t group_size = -1;
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+/// new_residual = x + residual, and codes and scales = quantize(rms_norm(new_residual)), with the norm kept in fp32.
+/// x and both residuals are [M, K] of one float type. new_residual may be the very same matrix as residual.
+void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, const Matrix& new_residual,
+                           const Matrix& codes, const Matrix& scales, const AddRmsNormQuantizeOptions& options = {});
+
+}  // namespace kachel

@@ -1,0 +1,279 @@
+// The skeleton of the row-wise kernels: a team of threads holds a row, sweeps over it, and folds it to one value.
+#pragma once
+
+#include "kachel/ops/row_arguments.hpp"
+#include "kachel/tile/load_store.hpp"
+#include "kachel/tile/reduce.hpp"
+
+namespace kachel::detail {
+
+/// Columns of one row.
+struct Span {
+  int row = 0;
+  int first = 0;
+  int length = 0;
+};
+
+/// What an operator sees of one column.
+struct Element {
+  float x = 0;  ///< with the residual added
+  float weight = 1;
+  float bias = 0;
+  int col = 0;
+};
+
+/// Loads and stores single elements.
+template <Type T>
+KACHEL_DEVICE auto window_at(const StridedArray& array, Coord where) {
+  return make_window<Distribution{}>(GlobalView<T>(array), where, 0);
+}
+
+template <Type T>
+KACHEL_DEVICE void store_value(const StridedArray& array, Coord where, float value) {
+  Tile<T, Distribution{}> tile;
+  tile.set(0, value);
+  store_tile(window_at<T>(array, where), tile);
+}
+
+/// The threads that share a segment: some lanes of a warp, or whole warps of a block or a cluster. The number of warps
+/// is not compiled in, so one kernel serves all but the shortest rows.
+template <int Lanes>
+class Team {
+ public:
+  static_assert(BlockReducer::kBytes <= kRowSharedBytes);
+
+  KACHEL_DEVICE explicit Team(const RowArguments& arguments)
+      : reducer_(shared_memory(), arguments.warps, arguments.blocks) {
+    const auto block = static_cast<u32>(block_index());
+    const auto thread = static_cast<u32>(thread_index());
+    if (Lanes == kLanes && arguments.warps * arguments.blocks > 1) {
+      index_ = block / arguments.blocks;
+      member_ = static_cast<int>(block % arguments.blocks * arguments.threads + thread);
+      size_ = arguments.blocks * arguments.threads;
+    } else {
+      index_ = block * (static_cast<u32>(arguments.threads) / Lanes) + thread / Lanes;
+      member_ = static_cast<int>(thread % Lanes);
+    }
+  }
+
+  KACHEL_DEVICE u32 index() const { return index_; }
+  KACHEL_DEVICE int member() const { return member_; }
+  KACHEL_DEVICE int size() const { return size_; }
+
+  template <class Value, class Combine>
+  KACHEL_DEVICE Value reduce(Value value, Value neutral, const Combine& combine) {
+    if constexpr (Lanes == kLanes) {
+      return reducer_.reduce(value, neutral, combine);
+    } else {
+      return reduce_lanes<Lanes>(value, combine);
+    }
+  }
+
+  KACHEL_DEVICE void sync() const { reducer_.sync(); }
+
+  KACHEL_DEVICE void finish() const {
+    if constexpr (Lanes == kLanes) reducer_.finish();
+  }
+
+ private:
+  BlockReducer reducer_;
+  u32 index_ = 0;
+  int member_ = 0;
+  int size_ = Lanes;
+};
+
+/// One thread's registers for a stretch of a span, from column `origin` of the span on.
+template <RowConfig C, Distribution D, bool Vectors>
+class Piece {
+ public:
+  static constexpr int kElements = D.elements();
+  using Values = Tile<Type::fp32, D>;
+
+  KACHEL_DEVICE Piece(Span span, int origin) : span_(span), origin_(origin) {}
+
+  KACHEL_DEVICE void load(const RowArguments& arguments) {
+    load_tile(x_, window<C.x>(arguments.x));
+    Tile<C.x, D> residual;
+    if constexpr (C.op == RowOp::add_norm_quantize) load_tile(residual, window<C.x>(arguments.residual));
+    // It is not needed until after a reduction, which hides its way from memory.
+    if constexpr (C.weighted) load_tile(weight_, window<C.weight>(arguments.weight));
+    if constexpr (C.op == RowOp::add_norm_quantize) {
+      Values sums;
+      KACHEL_UNROLL
+      for (int e = 0; e < kElements; ++e) sums.words[e] = x_.get(e) + residual.get(e);
+      convert_tile(x_, sums);
+    }
+  }
+
+  /// Only for the last sweep: there are too few registers to hold it through a reduction.
+  KACHEL_DEVICE void load_bias(const RowArguments& arguments) { load_tile(bias_, window<C.bias>(arguments.bias)); }
+
+  KACHEL_DEVICE void keep_narrow() {
+    if constexpr (is_half(C.x)) {
+      KACHEL_UNROLL
+      for (int i = 0; i < Tile<C.x, D>::kWords; ++i) x_.words[i] = arch::opaque(static_cast<int>(x_.words[i]));
+    }
+  }
+
+  /// Beyond the span's end its x, weight and bias are zero.
+  KACHEL_DEVICE Element at(int e) const {
+    Element element{.x = x_.get(e), .col = static_cast<int>(span_.first + offset_of(e))};
+    if constexpr (C.weighted) element.weight = weight_.get(e);
+    if constexpr (C.biased) element.bias = bias_.get(e);
+    return element;
+  }
+
+  KACHEL_DEVICE bool contains(int e) const { return offset_of(e) < static_cast<u32>(span_.length); }
+
+  /// Combines term(element) of this thread's elements inside the span.
+  template <class Value, class Term, class Combine>
+  KACHEL_DEVICE Value fold(Value total, const Term& term, const Combine& combine) const {
+    constexpr int kTogether = Vectors ? C.run : 1;  // a vector is all inside or all outside
+    KACHEL_UNROLL
+    for (int first = 0; first < kElements; first += kTogether) {
+      Value part = term(at(first));
+      KACHEL_UNROLL
+      for (int e = 1; e < kTogether; ++e) part = combine(part, term(at(first + e)));
+      part = combine(total, part);
+      total = contains(first) ? part : total;
+    }
+    return total;
+  }
+
+  template <class Function>
+  KACHEL_DEVICE Values map(const Function& function) const {
+    Values values;
+    KACHEL_UNROLL
+    for (int e = 0; e < kElements; ++e) values.words[e] = function(at(e));
+    return values;
+  }
+
+  template <Type T>
+  KACHEL_DEVICE auto window(const StridedArray& array) const {
+    constexpr Access kAccess{.vector_bytes = Vectors ? lesser(C.run * bits_of(T) / 8, int{kRowVectorBytes}) : 0,
+                             .guard_rows = false};
+    const i64 col_stride = Vectors ? 1 : array.col_stride;
+    const i64 start = span_.row * array.row_stride + span_.first * col_stride;
+    const StridedArray line{static_cast<char*>(array.data) + bytes_for<T>(start), 1, span_.length, 0, col_stride};
+    return make_window<D>(GlobalView<T, kAccess>(line), {0, origin_});
+  }
+
+  KACHEL_DEVICE void store_x(const StridedArray& array) const { store_tile(window<C.x>(array), x_); }
+
+ private:
+  /// Unsigned, as a piece can hang over the end of a row of nearly 2^31.
+  KACHEL_DEVICE u32 offset_of(int e) const {
+    return static_cast<u32>(origin_) + place<D.thread>(thread_index()).col + place<D.element>(e).col;
+  }
+
+  Span span_;
+  int origin_;
+  Tile<C.x, D> x_;
+  Tile<C.weight, D> weight_;
+  Tile<C.bias, D> bias_;
+};
+
+/// A span in the hands of a team. Unless it is streamed it is read once, when this is made.
+template <RowConfig C>
+class Row {
+ public:
+  /// What the lanes that share a row hold at one time.
+  static constexpr Distribution kShare =
+      Distribution{}.repeat(Axis::col, C.run).spread(Axis::col, C.lanes).repeat(Axis::col, C.elements / C.run);
+
+  KACHEL_DEVICE Row(const RowArguments& arguments, Team<C.lanes>& team, Span span)
+      : arguments_(arguments),
+        team_(team),
+        span_(span),
+        body_(body_of(span)),
+        held_(body_, first_origin()),
+        end_(own_end(), 0) {
+    if constexpr (!C.streamed) held_.load(arguments);
+    if constexpr (kRagged) end_.load(arguments);
+  }
+
+  KACHEL_DEVICE Span span() const { return span_; }
+  KACHEL_DEVICE Team<C.lanes>& team() const { return team_; }
+
+  /// Makes the next sweep widen x anew. The compiler would keep the floats, and leave no registers for weights.
+  KACHEL_DEVICE void keep_narrow() {
+    if constexpr (!C.streamed) held_.keep_narrow();
+  }
+
+  /// Calls visit(piece) for each of this thread's pieces.
+  template <class Visit>
+  KACHEL_DEVICE void sweep(const Visit& visit) {
+    if constexpr (C.streamed) {
+      const auto step = static_cast<u32>(team_.size() * C.elements);
+      KACHEL_NO_UNROLL
+      for (u32 origin = first_origin(); origin < static_cast<u32>(body_.length); origin += step) {
+        Body piece(body_, static_cast<int>(origin));
+        piece.load(arguments_);
+        visit(piece);
+      }
+    } else {
+      visit(held_);
+    }
+    if constexpr (kRagged) visit(end_);
+  }
+
+  /// Combines term(element) over the span, for the whole team. The order depends on the span's length and fit alone.
+  template <class Value, class Term, class Combine>
+  KACHEL_DEVICE Value fold(Value neutral, const Term& term, const Combine& combine) {
+    Value total = neutral;
+    sweep([&](const auto& piece) KACHEL_INLINE_LAMBDA {
+      if constexpr (C.streamed) {
+        total = combine(total, piece.fold(neutral, term, combine));  // a long chain of sums would lose digits
+      } else {
+        total = piece.fold(total, term, combine);
+      }
+    });
+    return team_.reduce(total, neutral, combine);
+  }
+
+  /// out = function(element).
+  template <class Function>
+  KACHEL_DEVICE void write(const Function& function) {
+    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA {
+      if constexpr (C.biased) piece.load_bias(arguments_);
+      convert_and_store_tile(piece.template window<C.out>(arguments_.out), piece.map(function));
+    });
+  }
+
+ private:
+  static constexpr bool kRagged = C.fit == RowFit::ragged;
+  using Body = Piece<C, kShare, C.fit != RowFit::strided>;
+  using End = Piece<C, Distribution{}, false>;
+
+  KACHEL_DEVICE int first_origin() const {
+    return static_cast<int>(static_cast<u32>(team_.member()) / C.lanes * (C.lanes * C.elements));
+  }
+
+  /// Of a ragged span, the whole vectors.
+  KACHEL_DEVICE Span body_of(Span span) const {
+    if constexpr (kRagged) {
+      const u64 start = bit_cast<u64>(arguments_.x.data) / (bits_of(C.x) / 8) + span.row * arguments_.x.row_stride;
+      const int head = lesser(static_cast<int>((0 - start - span.first) % C.run), span.length);
+      return {span.row, span.first + head, (span.length - head) / C.run * C.run};
+    } else {
+      return span;
+    }
+  }
+
+  /// The team's first threads take one element each of what lies before and after the body.
+  KACHEL_DEVICE Span own_end() const {
+    static_assert(!kRagged || C.lanes >= 2 * C.run);
+    const int member = team_.member();
+    if (member >= span_.length - body_.length) return {};
+    return {span_.row, span_.first + member + (member < body_.first - span_.first ? 0 : body_.length), 1};
+  }
+
+  const RowArguments& arguments_;
+  Team<C.lanes>& team_;
+  Span span_;
+  Span body_;
+  Body held_;
+  End end_;
+};
+
+}  // namespace kachel::detail

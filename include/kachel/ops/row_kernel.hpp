@@ -1,0 +1,180 @@
+// The row-wise operators, each as a few folds and a write.
+#pragma once
+
+#include "kachel/ops/quantize.hpp"
+
+namespace kachel::detail {
+
+struct Plus {
+  KACHEL_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Maximum {
+  KACHEL_DEVICE float operator()(float a, float b) const { return arch::max_or_nan(a, b); }
+};
+
+struct Itself {
+  KACHEL_DEVICE float operator()(Element e) const { return e.x; }
+};
+
+KACHEL_DEVICE float infinity() { return bit_cast<float>(kFloatInfinity); }
+
+template <RowConfig C>
+KACHEL_DEVICE void reduce_row(const RowArguments& arguments, Row<C>& row) {
+  float result = 0;
+  if constexpr (C.op == RowOp::max) {
+    result = row.fold(-infinity(), Itself{}, Maximum{});
+  } else if constexpr (C.op == RowOp::min) {
+    result = -row.fold(-infinity(), [](Element e) KACHEL_INLINE_LAMBDA { return -e.x; }, Maximum{});
+  } else {
+    result = row.fold(0.0F, Itself{}, Plus{});
+    if constexpr (C.op == RowOp::mean) result /= static_cast<float>(arguments.x.cols);
+  }
+  if (row.team().member() == 0) store_value<C.out>(arguments.out, {row.span().row, 0}, result);
+}
+
+/// A row's softmax as a function. A NaN, +inf or a row of -inf makes the sum NaN, and with it every result.
+struct Softmax {
+  template <RowConfig C>
+  KACHEL_DEVICE explicit Softmax(Row<C>& row) : top(row.fold(-infinity(), Itself{}, Maximum{})) {
+    factor = arch::reciprocal(row.fold(0.0F, [&](Element e) KACHEL_INLINE_LAMBDA { return power(e); }, Plus{}));
+  }
+
+  /// The subtraction comes first: it is exact near the top, however large that is.
+  KACHEL_DEVICE float power(Element e) const { return arch::exp2_flushed((e.x - top) * 1.442695041F); }
+  KACHEL_DEVICE float operator()(Element e) const { return power(e) * factor; }
+
+  float top;
+  float factor = 0;
+};
+
+/// A number that orders a row's elements: by value, with NaN on top, and among equals the first column on top.
+KACHEL_DEVICE u64 rank_of(Element e) {
+  const u32 magnitude = magnitude_bits(e.x);
+  const u32 value = magnitude > kFloatInfinity ? ~0U : e.x < 0 ? kFloatSign - magnitude : kFloatSign + magnitude;
+  return static_cast<u64>(value) << 32 | (kFloatSign - 1 - static_cast<u32>(e.col));
+}
+
+KACHEL_DEVICE Element element_of(u64 rank) {
+  const auto value = static_cast<u32>(rank >> 32);
+  return {.x = bit_cast<float>(value < kFloatSign ? (kFloatSign - value) | kFloatSign : value - kFloatSign),
+          .col = static_cast<int>(kFloatSign - 1 - static_cast<u32>(rank))};
+}
+
+/// Each round takes the highest rank below the last one, so nothing has to be marked as taken.
+template <RowConfig C>
+KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) {
+  const Softmax softmax(row);
+  const int k = arguments.out.cols;
+  const auto& team = row.team();
+  u64 last = ~0ULL;
+  float sum = 0;
+  KACHEL_NO_UNROLL
+  for (int place = 0; place < k; ++place) {
+    const auto candidate = [&](Element e) KACHEL_INLINE_LAMBDA { return rank_of(e) < last ? rank_of(e) : 0; };
+    last = row.fold(0ULL, candidate, Greater{});
+    const Element winner = element_of(last);
+    sum += softmax(winner);
+    if (place % team.size() != team.member()) continue;
+    Tile<Type::int32, Distribution{}> index;
+    index.set_code(0, winner.col);
+    store_tile(window_at<Type::int32>(arguments.notes, {row.span().row, place}), index);
+    store_value<Type::fp32>(arguments.out, {row.span().row, place}, softmax(winner));
+  }
+  if (!arguments.renormalize) return;
+  // Each thread reads back only what it wrote.
+  for (i64 place = team.member(); place < k; place += team.size()) {
+    const Coord where{row.span().row, static_cast<int>(place)};
+    Tile<Type::fp32, Distribution{}> value;
+    load_tile(value, window_at<Type::fp32>(arguments.out, where));
+    store_value<Type::fp32>(arguments.out, where, value.get(0) / sum);
+  }
+}
+
+/// The sums of the distances from a first mean, and of their squares.
+struct Moments {
+  float first;
+  float second;
+};
+
+/// The second sweep also finds the first mean's rounding error, which is all that there is in a row of equal values.
+template <RowConfig C>
+KACHEL_DEVICE void layer_norm_row(const RowArguments& arguments, Row<C>& row) {
+  const auto count = static_cast<float>(arguments.x.cols);
+  const float share = 1 / count;
+  const float mean = row.fold(0.0F, [&](Element e) KACHEL_INLINE_LAMBDA { return e.x * share; }, Plus{});
+  row.keep_narrow();
+  const Moments sums = row.fold(
+      Moments{}, [&](Element e) KACHEL_INLINE_LAMBDA { return Moments{e.x - mean, (e.x - mean) * (e.x - mean)}; },
+      [](Moments a, Moments b) KACHEL_INLINE_LAMBDA { return Moments{a.first + b.first, a.second + b.second}; });
+  row.keep_narrow();
+  const float error = sums.first / count;
+  const float square = sums.second * share;
+  const float variance = is_finite(square) ? greater(square - error * error, 0.0F) : square;
+  const float factor = arch::reciprocal_root(variance + arguments.epsilon);
+  row.write([&](Element e) KACHEL_INLINE_LAMBDA { return (e.x - mean - error) * factor * e.weight + e.bias; });
+}
+
+/// A row's RMS norm as a function.
+struct RmsNorm {
+  template <RowConfig C>
+  KACHEL_DEVICE RmsNorm(const RowArguments& arguments, Row<C>& row) {
+    const float squares = row.fold(0.0F, [](Element e) KACHEL_INLINE_LAMBDA { return e.x * e.x; }, Plus{});
+    row.keep_narrow();
+    factor = arch::reciprocal_root(squares / static_cast<float>(arguments.x.cols) + arguments.epsilon);
+  }
+
+  KACHEL_DEVICE float operator()(Element e) const { return e.x * factor * e.weight; }
+
+  float factor = 0;
+};
+
+template <RowConfig C>
+KACHEL_DEVICE void add_norm_quantize_row(const RowArguments& arguments, Row<C>& row) {
+  const auto store_sum = [&](const auto& piece) KACHEL_INLINE_LAMBDA { piece.store_x(arguments.new_residual); };
+  if constexpr (!C.streamed) row.sweep(store_sum);
+  quantize_row(arguments, row, 0, RmsNorm(arguments, row));
+  if constexpr (C.streamed) {
+    // The sum may replace the residual, which every sweep reads.
+    row.team().sync();
+    row.sweep(store_sum);
+  }
+}
+
+template <RowConfig C>
+struct RowKernel {
+  using Arguments = RowArguments;
+  static constexpr int kThreads = kRowMaxThreads;  // at most
+  static constexpr int kBlocksPerSm = 1;
+
+  static KACHEL_DEVICE void run(const Arguments& arguments) {
+    Team<C.lanes> team(arguments);
+    const u32 segments = C.op == RowOp::quantize ? arguments.segments : 1;
+    const auto segment = static_cast<int>(team.index() % segments);
+    Span span{static_cast<int>(team.index() / segments), segment * arguments.segment_cols};
+    // A team past the last row stays, for its warp's shuffles, with nothing to read or write.
+    if (below(span.row, arguments.x.rows)) span.length = lesser(arguments.segment_cols, arguments.x.cols - span.first);
+
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    Row<C> row(arguments, team, span);
+    if constexpr (C.op == RowOp::quantize) {
+      quantize_row(arguments, row, segment, Itself{});
+    } else if constexpr (C.op == RowOp::softmax) {
+      row.write(Softmax(row));
+    } else if constexpr (C.op == RowOp::topk_softmax) {
+      topk_softmax_row(arguments, row);
+    } else if constexpr (C.op == RowOp::layer_norm) {
+      layer_norm_row(arguments, row);
+    } else if constexpr (C.op == RowOp::rms_norm) {
+      row.write(RmsNorm(arguments, row));
+    } else if constexpr (C.op == RowOp::add_norm_quantize) {
+      add_norm_quantize_row(arguments, row);
+    } else {
+      reduce_row(arguments, row);
+    }
+    team.finish();
+  }
+};
+
+}  // namespace kachel::detail

@@ -1,0 +1,10 @@
+// The operators' part of kachel._native.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace kachel::python {
+
+void bind_ops(nanobind::module_& module);
+
+}  // namespace kachel::python

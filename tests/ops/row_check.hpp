@@ -1,0 +1,285 @@
+// Runs one row-wise operator inside poisoned buffers, and compares it with plain fp64.
+#pragma once
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+
+#include "gemm/harness.hpp"
+#include "ops/rows.hpp"
+
+namespace kachel::test {
+
+using detail::RowOp;
+
+struct RowCase {
+  RowOp op = RowOp::quantize;
+  std::int64_t cols = 0;
+  Type x = Type::bf16;
+  Type out = op == RowOp::quantize || op == RowOp::add_norm_quantize ? Type::fp8 : x;
+  std::optional<Type> weight = {};
+  std::optional<Type> bias = {};
+  std::int64_t group_size = -1;
+  std::int64_t k = 0;
+  bool renormalize = false;
+  bool in_place = false;
+  /// Without it there is a row of each kind that make_rows knows.
+  std::optional<std::int64_t> rows = {};
+  Placement from = {};  ///< of the inputs
+  Placement to = {};
+};
+
+inline constexpr float kEpsilon = 1e-5F;
+inline constexpr int kKindsOfRow = 13;
+
+inline float rounded_to(Type type, double value) { return decode(type, encode(type, static_cast<float>(value))); }
+
+/// The first kinds are the plainest. The large ones stop short of squares that overflow fp32.
+inline std::vector<float> make_rows(const RowCase& c, std::int64_t rows, std::mt19937& random) {
+  const bool squares = c.op >= RowOp::layer_norm;
+  const float large = c.x == Type::fp16 ? 6e3F : squares ? 1e15F : c.op == RowOp::quantize ? 4e37F : 1e30F;
+  const float tiny = c.x == Type::fp16 ? 1e-7F : 1e-38F;
+  std::normal_distribution<float> normal;
+  std::vector<float> values;
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::int64_t spot = c.cols > 0 ? static_cast<std::int64_t>(random()) % c.cols : 0;
+    for (std::int64_t col = 0; col < c.cols; ++col) {
+      const float n = normal(random);
+      const std::array<float, kKindsOfRow> kinds{
+          3 * n,
+          col + 1 == c.cols ? -190 : n - 200,  // the zeros beyond the end would be the largest, and far from the mean
+          col == spot ? NAN : n,
+          col == 0 ? 210 : n + 200,
+          col == spot ? INFINITY : n,
+          col == spot ? n : -INFINITY,
+          -INFINITY,
+          col % 2 == 0 ? -0.0F : 0.0F,
+          n * large,
+          n * tiny,
+          1234.567F,
+          std::round(n),
+          col / 32 % 8 < 4 ? 0 : std::ldexp(n, static_cast<int>(col / 32 % 7))};
+      values.push_back(rounded_to(c.x, kinds[row % kKindsOfRow]));
+    }
+  }
+  return values;
+}
+
+/// A right value, and how far arithmetic in fp32 may stray from it.
+struct Expected {
+  double value = 0;
+  double slack = 0;
+};
+
+/// Whether `result` is what some number within the slack rounds to.
+inline testing::AssertionResult rounds_from(float result, Type type, Expected e) {
+  if (!std::isfinite(e.value)) e.slack = 0;
+  const bool right = std::isnan(e.value) ? std::isnan(result)
+                                         : rounded_to(type, e.value - e.slack) <= result &&
+                                               result <= rounded_to(type, e.value + e.slack);
+  if (right) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << fmt::format("{} is not {} +- {} in {}", result, e.value, e.slack,
+                                                    name_of(type));
+}
+
+using Line = std::span<const float>;
+
+inline double largest_of(Line x, double sign = 1) {
+  double top = -INFINITY;
+  for (const float value : x) top = std::isnan(value) || sign * value > top ? sign * value : top;
+  return top;
+}
+
+inline Expected reduced(RowOp op, Line x) {
+  if (op == RowOp::max) return {largest_of(x)};
+  if (op == RowOp::min) return {-largest_of(x, -1)};
+  const double count = op == RowOp::mean ? static_cast<double>(x.size()) : 1;
+  const double size = std::accumulate(x.begin(), x.end(), 0.0, [](double sum, float v) { return sum + std::abs(v); });
+  return {std::accumulate(x.begin(), x.end(), 0.0) / count, 1e-6 * size / count};
+}
+
+inline std::vector<Expected> softmax_of(Line x) {
+  const double top = largest_of(x);
+  double sum = 0;
+  for (const float value : x) sum += std::exp(value - top);
+  std::vector<Expected> result;
+  for (const float value : x) {
+    const double share = std::exp(value - top) / sum;
+    // The exponent is rounded in fp32, and results below the normal range may be zero.
+    result.push_back({share, share * (2e-6 + 2e-7 * std::min(top - value, 100.0)) + 0x1p-126});
+  }
+  return result;
+}
+
+inline std::vector<Expected> norm_of(bool centred, Line x, Line weight, Line bias) {
+  const auto count = static_cast<double>(x.size());
+  const double mean = centred ? std::accumulate(x.begin(), x.end(), 0.0) / count : 0;
+  double squares = 0;
+  for (const float value : x) squares += (value - mean) * (value - mean);
+  std::vector<Expected> result;
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    const double normal = (x[i] - mean) / std::sqrt(squares / count + kEpsilon);
+    const double w = weight.empty() ? 1 : weight[i];
+    const double b = bias.empty() ? 0 : bias[i];
+    const double size = (std::abs(normal) + (centred ? 1 : 0)) * std::abs(w) + std::abs(b);
+    result.push_back({normal * w + b, 2e-6 * size + 0x1p-146});
+  }
+  return result;
+}
+
+inline void expect_values(Line result, Type type, const std::vector<Expected>& expected) {
+  ASSERT_EQ(result.size(), expected.size());
+  for (std::size_t i = 0; i < result.size(); ++i) ASSERT_TRUE(rounds_from(result[i], type, expected[i])) << "at " << i;
+}
+
+inline void expect_quantized(const RowCase& c, Line codes, Line scales, const std::vector<Expected>& values) {
+  const double top_code = c.out == Type::int8 ? 127 : c.out == Type::fp8 ? 448 : 57344;
+  const std::int64_t length = c.group_size < 0 ? c.cols : c.group_size;
+  for (std::int64_t group = 0; group < std::ssize(scales); ++group) {
+    const std::int64_t end = std::min((group + 1) * length, c.cols);
+    Expected top;
+    for (std::int64_t i = group * length; i < end && std::isfinite(top.value); ++i) {
+      if (!(std::abs(values[i].value) <= top.value)) top = {std::abs(values[i].value), values[i].slack};
+    }
+    const double scale = std::isfinite(top.value) ? std::max(top.value / top_code, 0x1p-126) : NAN;
+    ASSERT_TRUE(rounds_from(scales[group], Type::fp32, {scale, top.slack / top_code})) << "the scale of " << group;
+    for (std::int64_t i = group * length; i < end && !(std::isnan(scale) && c.out == Type::int8); ++i) {
+      const double code = values[i].value / scales[group];
+      ASSERT_TRUE(rounds_from(codes[i], c.out, {code, values[i].slack / scale + 3e-7 * std::abs(code)})) << "at " << i;
+    }
+  }
+}
+
+inline void expect_top(const RowCase& c, Line x, Line values, Line indices) {
+  std::vector<float> order(x.size());
+  std::iota(order.begin(), order.end(), 0.0F);
+  const auto key = [&](float col) {
+    const float value = x[static_cast<std::size_t>(col)];
+    return std::pair(std::isnan(value), std::isnan(value) ? 0 : value);
+  };
+  std::ranges::stable_sort(order, std::greater{}, key);
+  order.resize(c.k);
+  ASSERT_EQ(std::vector(indices.begin(), indices.end()), order);
+  const std::vector<Expected> all = softmax_of(x);
+  std::vector<Expected> top;
+  double sum = 0;
+  for (const float col : order) sum += top.emplace_back(all[static_cast<std::size_t>(col)]).value;
+  if (c.renormalize) std::ranges::for_each(top, [&](Expected& e) { e = {e.value / sum, 2 * e.slack / sum}; });
+  expect_values(values, Type::fp32, top);
+}
+
+/// The arrays of one call.
+class RowRun {
+ public:
+  RowRun(detail::Target& target, const RowCase& c)
+      : target_(target),
+        c_(c),
+        rows_(c.rows.value_or(kKindsOfRow)),
+        x_(target, c.x, rows_, c.cols, make_rows(c, rows_, random_), c.from),
+        residual_(target, c.x, fused() ? rows_ : 0, c.cols, normal_values(fused() ? rows_ : 0), c.from),
+        weight_(target, c.weight.value_or(c.x), c.weight ? 1 : 0, c.cols, normal_values(1), c.from),
+        bias_(target, c.bias.value_or(c.x), c.bias ? 1 : 0, c.cols, normal_values(1), c.from),
+        out_(target, c.k > 0 ? Type::fp32 : c.out, rows_, out_cols(), c.to),
+        notes_(target, c.k > 0 ? Type::int32 : Type::fp32, rows_, note_cols(), c.to),
+        sum_(c.in_place ? residual_ : PoisonedMatrix(target, c.x, fused() ? rows_ : 0, c.cols, c.to)) {}
+
+  void run_and_check() const {
+    const std::vector<float> x = x_.values();
+    const std::vector<float> residual = residual_.values();
+    launch();
+    const std::vector<float> out = out_.values();
+    const std::vector<float> notes = notes_.values();
+    const std::vector<float> sum = sum_.values();
+    const auto line = [this](const std::vector<float>& all, std::int64_t row) {
+      return Line(all).subspan(row * (all.size() / rows_), all.size() / rows_);
+    };
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      SCOPED_TRACE(fmt::format("row {}", row));
+      for (std::int64_t i = row * c_.cols; fused() && i < (row + 1) * c_.cols; ++i) {
+        ASSERT_TRUE(rounds_from(sum[i], c_.x, {static_cast<double>(x[i]) + residual[i]})) << "the sum at " << i;
+      }
+      check_row(line(fused() ? sum : x, row), line(out, row), line(notes, row));
+    }
+    for (const PoisonedMatrix* each : {&out_, &notes_, &sum_}) EXPECT_TRUE(each->surroundings_intact());
+  }
+
+ private:
+  bool fused() const { return c_.op == RowOp::add_norm_quantize; }
+  bool reduces() const { return c_.op >= RowOp::sum && c_.op <= RowOp::min; }
+  std::int64_t out_cols() const { return reduces() ? 1 : c_.k > 0 ? c_.k : c_.cols; }
+
+  std::int64_t note_cols() const {
+    if (c_.op != RowOp::quantize && !fused()) return c_.k;
+    return c_.group_size < 0 ? 1 : ceil_div(c_.cols, c_.group_size);
+  }
+
+  std::vector<float> normal_values(std::int64_t rows) {
+    std::vector<float> values(rows * c_.cols);
+    std::normal_distribution<float> normal;
+    for (float& value : values) value = normal(random_);
+    return values;
+  }
+
+  void launch() const {
+    const std::string& target = target_.name();
+    const ConstMatrix x = x_.view();
+    const NormOptions norm{.weight = c_.weight ? std::optional(weight_.as_vector()) : std::nullopt,
+                           .bias = c_.bias ? std::optional(bias_.as_vector()) : std::nullopt,
+                           .epsilon = kEpsilon,
+                           .target = target};
+    switch (c_.op) {
+      case RowOp::quantize:
+        return quantize(x, out_.view(), notes_.view(), {.group_size = c_.group_size, .target = target});
+      case RowOp::sum: return reduce(x, Reduction::sum, out_.view(), {.target = target});
+      case RowOp::mean: return reduce(x, Reduction::mean, out_.view(), {.target = target});
+      case RowOp::max: return reduce(x, Reduction::max, out_.view(), {.target = target});
+      case RowOp::min: return reduce(x, Reduction::min, out_.view(), {.target = target});
+      case RowOp::softmax: return softmax(x, out_.view(), {.target = target});
+      case RowOp::topk_softmax:
+        return topk_softmax(x, out_.view(), notes_.view(), {.renormalize = c_.renormalize, .target = target});
+      case RowOp::layer_norm: return layer_norm(x, out_.view(), norm);
+      case RowOp::rms_norm: return rms_norm(x, out_.view(), norm);
+      case RowOp::add_norm_quantize:
+        return add_rms_norm_quantize(
+            x, residual_.view(), sum_.view(), out_.view(), notes_.view(),
+            {.weight = norm.weight, .epsilon = kEpsilon, .group_size = c_.group_size, .target = target});
+    }
+  }
+
+  void check_row(Line x, Line out, Line notes) const {
+    if (reduces()) return expect_values(out, c_.out, {reduced(c_.op, x)});
+    if (c_.op == RowOp::softmax) return expect_values(out, c_.out, softmax_of(x));
+    if (c_.op == RowOp::topk_softmax) return expect_top(c_, x, out, notes);
+    if (c_.op == RowOp::quantize) {
+      std::vector<Expected> exact;
+      for (const float value : x) exact.push_back({value});
+      return expect_quantized(c_, out, notes, exact);
+    }
+    const std::vector<Expected> normal = norm_of(c_.op == RowOp::layer_norm, x, weight_.values(), bias_.values());
+    fused() ? expect_quantized(c_, out, notes, normal) : expect_values(out, c_.out, normal);
+  }
+
+  detail::Target& target_;
+  RowCase c_;
+  std::int64_t rows_;
+  std::mt19937 random_{1};
+  PoisonedMatrix x_;
+  PoisonedMatrix residual_;
+  PoisonedMatrix weight_;
+  PoisonedMatrix bias_;
+  PoisonedMatrix out_;
+  PoisonedMatrix notes_;
+  PoisonedMatrix sum_;
+};
+
+inline void check_rows(const std::vector<detail::Target*>& targets, const RowCase& c) {
+  SCOPED_TRACE(fmt::format("operator {} on rows of {}, {} to {}, groups of {}, from {} to {}", static_cast<int>(c.op),
+                           c.cols, name_of(c.x), name_of(c.out), c.group_size, describe(c.from), describe(c.to)));
+  for (detail::Target* target : targets) for_each_completion(*target, [&] { RowRun(*target, c).run_and_check(); });
+}
+
+}  // namespace kachel::test

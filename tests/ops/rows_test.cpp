@@ -1,0 +1,178 @@
+// The row-wise operators' results. Lengths are chosen so that many cases share a kernel.
+#include "row_check.hpp"
+
+namespace kachel::test {
+namespace {
+
+constexpr Placement kSlice{.offset = 16, .row_gap = 16};
+constexpr Placement kOffByOne{.offset = 1};
+constexpr Placement kAwkward{.offset = 3, .row_gap = 1, .spacing = 2, .backwards = true};
+constexpr Placement kColumnMajor{.column_major = true};
+
+/// For variants of what has run everywhere: one simulator and any GPU, unless all are asked for.
+std::vector<detail::Target*> some_targets() { return test_all() ? test_targets() : main_targets(); }
+
+/// Each operator in its usual form.
+RowCase usual(RowOp op, std::int64_t cols, Type x = Type::bf16) {
+  RowCase c{.op = op, .cols = cols, .x = x};
+  if (op >= RowOp::layer_norm) c.weight = x;
+  if (op == RowOp::layer_norm) c.bias = x;
+  if (op == RowOp::topk_softmax) c.k = std::min<std::int64_t>(cols, 3);
+  return c;
+}
+
+RowCase placed(RowCase c, Placement from, Placement to) {
+  c.from = from;
+  c.to = to;
+  return c;
+}
+
+RowCase with_rows(RowCase c, std::int64_t rows) {
+  c.rows = rows;
+  return c;
+}
+
+class EachOperator : public testing::TestWithParam<RowOp> {};
+
+TEST_P(EachOperator, InAWarpABlockAndACluster) {
+  for (const int cols : {520, 1024, 1032, 5120})
+    check_rows(test_targets(), placed(usual(GetParam(), cols), kSlice, {}));
+  check_rows(some_targets(), with_rows(placed(usual(GetParam(), 16392), {}, kSlice), 3));
+}
+
+TEST_P(EachOperator, WithAnyStrides) {
+  for (const int cols : {1, 2, 31, 257, 1000}) {
+    check_rows(some_targets(), placed(usual(GetParam(), cols, Type::fp32), kAwkward, kColumnMajor));
+  }
+}
+
+/// Every kernel that the planner can pick for the usual form, but for the streaming ones.
+TEST_P(EachOperator, InEachTypeAtEachLength) {
+  if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
+  for (const Type type : {Type::bf16, Type::fp16, Type::fp32}) {
+    for (const int cols : {8, 64, 72, 256, 512, 2048, 3420, 3421}) {
+      check_rows(test_targets(), usual(GetParam(), cols, type));
+    }
+  }
+}
+
+TEST_P(EachOperator, OnRowsBeyondAllRegisters) {
+  if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
+  for (const int cols : {128256, 262144, 300008}) check_rows(test_targets(), with_rows(usual(GetParam(), cols), 3));
+}
+
+INSTANTIATE_TEST_SUITE_P(, EachOperator,
+                         testing::Values(RowOp::quantize, RowOp::sum, RowOp::softmax, RowOp::topk_softmax,
+                                         RowOp::layer_norm, RowOp::rms_norm, RowOp::add_norm_quantize),
+                         [](const auto& info) { return detail::source_of({.op = info.param}).name; });
+
+TEST(Rows, ShortOnesShareAWarp) {
+  check_rows(some_targets(), with_rows(usual(RowOp::softmax, 24, Type::fp16), 70));
+  check_rows(some_targets(), with_rows(usual(RowOp::layer_norm, 104, Type::fp16), 35));
+}
+
+TEST(Rows, LongOnesAreStreamed) {
+  // Without clusters that starts at 32768 columns. With them, strided rows get there soonest.
+  check_rows(test_targets(), with_rows(placed(usual(RowOp::layer_norm, 70001, Type::fp32), kOffByOne, {}), 2));
+  check_rows(test_targets(), with_rows(usual(RowOp::softmax, 50257), 3));
+}
+
+TEST(Rows, RaggedEndsOfEveryLength) {
+  // Rows of an odd length start at each place in a vector.
+  for (const int cols : {521, 527, 2051}) check_rows(some_targets(), usual(RowOp::softmax, cols));
+  for (const int cols : {1, 3, 7, 9, 15, 17}) {
+    check_rows(some_targets(), placed(usual(RowOp::softmax, cols), kOffByOne, kOffByOne));
+  }
+}
+
+TEST(Rows, ArraysThatAreOutOfStepAreReadOneByOne) {
+  for (const Placement other : {kOffByOne, Placement{.row_gap = 2}, Placement{.spacing = 2}}) {
+    for (const RowOp op : {RowOp::softmax, RowOp::quantize, RowOp::add_norm_quantize}) {
+      check_rows(some_targets(), placed(usual(op, 64, Type::fp32), {}, other));
+      if (op != RowOp::softmax) check_rows(some_targets(), placed(usual(op, 64, Type::fp32), other, {}));
+    }
+  }
+}
+
+TEST(Rows, NoRowsOrNoColumns) {
+  for (const RowOp op : {RowOp::quantize, RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
+    check_rows(some_targets(), with_rows(usual(op, 40), 0));
+  }
+  for (const RowOp op : {RowOp::quantize, RowOp::sum, RowOp::softmax, RowOp::rms_norm}) {
+    check_rows(some_targets(), placed(usual(op, 0, Type::fp32), kAwkward, kAwkward));
+  }
+  check_rows(some_targets(), {.op = RowOp::quantize, .cols = 0, .group_size = 32});
+}
+
+TEST(Quantize, InGroupsAcrossLanes) {
+  for (const int cols : {1024, 2880}) {
+    check_rows(test_targets(), {.cols = cols, .group_size = 128, .from = kSlice, .to = kSlice});
+  }
+  check_rows(some_targets(), {.cols = 1000, .x = Type::fp32, .out = Type::int8, .group_size = 32});
+  check_rows(some_targets(), {.cols = 333, .x = Type::fp16, .out = Type::bf8, .group_size = 64, .from = kAwkward});
+}
+
+TEST(Quantize, InGroupsOfAnyLength) {
+  for (const int group : {544, 2048, 7392, 8192}) check_rows(test_targets(), {.cols = 7392, .group_size = group});
+  check_rows(some_targets(), {.cols = 1000, .out = Type::int8, .group_size = 96});
+  check_rows(some_targets(), {.cols = 1001, .x = Type::fp32, .group_size = 160, .to = kAwkward});
+}
+
+TEST(Reduce, MeanMaxAndMin) {
+  for (const RowOp op : {RowOp::mean, RowOp::max, RowOp::min}) {
+    check_rows(some_targets(), {.op = op, .cols = 1027, .x = Type::fp16, .out = Type::fp32, .to = kAwkward});
+  }
+}
+
+TEST(TopkSoftmax, OfAFewExperts) {
+  for (const bool renormalize : {false, true}) {
+    for (const int k : {1, 2, 8}) {
+      check_rows(some_targets(),
+                 {.op = RowOp::topk_softmax, .cols = 8, .x = Type::fp32, .k = k, .renormalize = renormalize});
+    }
+  }
+  check_rows(some_targets(), {.op = RowOp::topk_softmax, .cols = 600, .k = 70, .renormalize = true, .rows = 2});
+}
+
+TEST(Norms, WithOtherWeightsOrNone) {
+  check_rows(some_targets(), {.op = RowOp::layer_norm, .cols = 776, .out = Type::fp32, .bias = Type::fp32});
+  check_rows(some_targets(), {.op = RowOp::rms_norm, .cols = 776, .x = Type::fp16, .weight = Type::fp32});
+}
+
+TEST(AddRmsNormQuantize, InGroupsAndInPlace) {
+  for (const bool in_place : {false, true}) {
+    RowCase c = usual(RowOp::add_norm_quantize, 2880);
+    c.in_place = in_place;
+    c.out = Type::int8;
+    for (const int group : {128, 544, 2048}) {
+      c.group_size = group;
+      check_rows(some_targets(), c);
+    }
+  }
+}
+
+/// A row's bits depend on neither its neighbours nor the run.
+TEST(Rows, GiveTheSameBitsInAnyBatch) {
+  constexpr int kCols = 5120;
+  std::mt19937 random(2);
+  for (detail::Target* target : test_targets()) {
+    const int rows = target->device() == Device::cpu() ? 3 : 1000;
+    const std::vector<float> values = make_values(rows * kCols, Type::bf16, Data::random, random);
+    const PoisonedMatrix x(*target, Type::bf16, rows, kCols, values);
+    const PoisonedMatrix all(*target, Type::bf16, rows, kCols);
+    const PoisonedMatrix singly(*target, Type::bf16, rows, kCols);
+    softmax(x.view(), all.view(), {.target = target->name()});
+    const auto row_of = [](Matrix matrix, int row) {
+      matrix.data = static_cast<u16*>(matrix.data) + row * matrix.row_stride;
+      matrix.rows = 1;
+      return matrix;
+    };
+    for (int row = 0; row < rows; ++row) {
+      softmax(row_of(x.view(), row), row_of(singly.view(), row), {.target = target->name()});
+    }
+    EXPECT_EQ(all.values(), singly.values()) << target->name();
+  }
+}
+
+}  // namespace
+}  // namespace kachel::test
