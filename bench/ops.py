@@ -12,7 +12,7 @@ from torch.nn import functional
 import kachel
 import timing
 
-COLS = [1024, 4096, 5120, 14336, 32768, 50257, 128256]
+COLS = [1024, 4096, 5120, 14336, 32768, 50257, 128256, 151936]
 SMALL_SHAPES = [(1, 4096), (1, 14336), (1, 28672), (16, 4096), (16, 28672)]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 EPS = 1e-5

@@ -70,17 +70,19 @@ int most_vectors(const RowConfig& c) {
 
 /// Sets lanes, run and elements for spans of `length`. Short ones get few lanes, with two vectors each to keep enough
 /// bytes in flight.
-void share_out(RowConfig& c, std::int64_t length, int warp_lanes) {
+void share_out(RowConfig& c, std::int64_t length, const ArchTraits& arch) {
   const int run = kRowVectorBytes / bytes_of(c.x);
   const std::int64_t vectors = ceil_div<std::int64_t>(length, run);
   const bool whole_warps = c.fit != RowFit::aligned || c.group != 0;
-  c.lanes = whole_warps ? warp_lanes : std::clamp(power_of_two_from(vectors) / 2, kFewestLanes, warp_lanes);
+  c.lanes = whole_warps ? arch.lanes : std::clamp(power_of_two_from(vectors) / 2, kFewestLanes, arch.lanes);
   if (c.fit == RowFit::strided) {
     c.run = c.group > 0 ? run : 1;
     c.elements = kStridedElements;
   } else {
     c.run = run;
     c.elements = run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)), most_vectors(c));
+    const RowTuning tuning = row_tuning(c.op, c.x);
+    if (length > arch.max_cluster * tuning.warps * c.lanes * c.elements) c.elements += run * tuning.extra_vectors;
   }
 }
 
@@ -137,7 +139,7 @@ RowPlan plan_rows(const RowCall& call, const Hardware& hardware) {
   RowArguments& arguments = plan.arguments;
 
   int length = c.group > 0 ? arguments.x.cols : arguments.group_size;
-  share_out(c, length, arch.lanes);
+  share_out(c, length, arch);
   int usual_warps = row_tuning(c.op, c.x).warps;
   if (c.op == RowOp::quantize && length > 0) {
     // Groups are independent of each other, so no warp needs to wait for another's.

@@ -11,13 +11,16 @@ struct RowTuning {
   int vectors = 4;
   /// A row that needs more warps than this is spread over a cluster, where there are clusters. From 1 to 32.
   int warps = 16;
+  /// Added to `vectors` for a row that is too long for a full cluster of such blocks. Larger blocks would each have an
+  /// SM to themselves, which then idles between its loads and its stores.
+  int extra_vectors = 0;
 };
 
 constexpr RowTuning row_tuning(RowOp op, Type x) {
   const bool wide = x == Type::fp32;
   switch (op) {
     case RowOp::quantize: return {.vectors = wide ? 8 : 4, .warps = 16};
-    case RowOp::softmax: return {.vectors = wide ? 8 : 4, .warps = 16};
+    case RowOp::softmax: return {.vectors = wide ? 8 : 4, .warps = 16, .extra_vectors = wide ? 0 : 2};
     case RowOp::topk_softmax: return {.vectors = wide ? 4 : 2, .warps = 16};
     case RowOp::layer_norm: return {.vectors = 4, .warps = 16};
     case RowOp::rms_norm: return {.vectors = 4, .warps = 16};

@@ -185,7 +185,8 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
       add_call(call_of(RowOp::add_norm_quantize, type, 64, cols, 96));
     }
   }
-  add_call(call_of(RowOp::softmax, Type::bf16, 64, 50257));
+  for (const int vocabulary : {50257, 151936, 151937}) add_call(call_of(RowOp::softmax, Type::bf16, 64, vocabulary));
+  if (test_all()) add_call(call_of(RowOp::softmax, Type::fp16, 64, 151936));
   for (const int bytes : {1, 2, 4}) {
     add(source_of(detail::transpose_tuning(bytes, true)));
     if (test_all()) add(source_of(detail::transpose_tuning(bytes, false)));

@@ -74,7 +74,10 @@ TEST(Rows, ShortOnesShareAWarp) {
 TEST(Rows, LongOnesAreStreamed) {
   // Without clusters that starts at 32768 columns. With them, strided rows get there soonest.
   check_rows(test_targets(), with_rows(placed(usual(RowOp::layer_norm, 70001, Type::fp32), kOffByOne, {}), 2));
-  check_rows(test_targets(), with_rows(usual(RowOp::softmax, 50257), 3));
+}
+
+TEST(Softmax, OfVocabularies) {
+  for (const int cols : {50257, 151936}) check_rows(test_targets(), with_rows(usual(RowOp::softmax, cols), 3));
 }
 
 TEST(Rows, RaggedEndsOfEveryLength) {

@@ -212,6 +212,7 @@ class Row {
         visit(piece);
       }
     } else {
+      if constexpr (C.elements > 32) keep_narrow();  // as floats they would take all the registers
       visit(held_);
     }
     if constexpr (kRagged) visit(end_);
