@@ -8,6 +8,7 @@
 #include <cmath>
 #include <numeric>
 #include <span>
+#include <tuple>
 
 #include "gemm/harness.hpp"
 #include "ops/rows.hpp"
@@ -159,9 +160,9 @@ inline void expect_top(const RowCase& c, Line x, Line values, Line indices) {
   std::iota(order.begin(), order.end(), 0.0F);
   const auto key = [&](float col) {
     const float value = x[static_cast<std::size_t>(col)];
-    return std::pair(std::isnan(value), std::isnan(value) ? 0 : value);
+    return std::tuple(std::isnan(value), std::isnan(value) ? 0 : value, -col);
   };
-  std::ranges::stable_sort(order, std::greater{}, key);
+  std::ranges::sort(order, std::greater{}, key);
   order.resize(c.k);
   ASSERT_EQ(std::vector(indices.begin(), indices.end()), order);
   const std::vector<Expected> all = softmax_of(x);
