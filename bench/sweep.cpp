@@ -1,13 +1,16 @@
 // Checks and times every Config that the planner weighs, and prints each time beside the cost model's estimate as CSV.
 // It shows how far the planner's choice is from the best, and gives the data that the model is calibrated on.
 //
-//   kachel_sweep FORMAT M[,M...] NxK[,NxK...] [CONFIG ...]
+//   kachel_sweep KIND M[,M...] NxK[,NxK...] [CONFIG ...]
 //
+// KIND is a format, and then any of +fp8 or +int8 (the activations), +blocks (scales for 128 x 128 weights and 128
+// activations), +zeros, +sparse and +eE (E experts, with M rows each in the mean).
 // With CONFIG arguments it times the candidates that remain under each of those constraints instead.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <map>
 #include <random>
 #include <set>
@@ -21,7 +24,7 @@ namespace kachel::detail {
 namespace {
 
 /// Large arrays repeat a pool of random values, which is far quicker to make.
-constexpr std::int64_t kPoolSize = 4'000'037;
+constexpr std::int64_t kPoolSize = 4'000'036;
 
 std::vector<std::int64_t> numbers_in(std::string text) {
   std::ranges::replace_if(text, [](char c) { return c == ',' || c == 'x'; }, ' ');
@@ -31,45 +34,124 @@ std::vector<std::int64_t> numbers_in(std::string text) {
   return numbers;
 }
 
+/// Rounded normal values. With `pruned`, the last two of each four are zero.
 class RandomArray {
  public:
-  RandomArray(Target& target, std::int64_t size, unsigned seed) : memory_(target.allocate(2 * size)), pool_(kPoolSize) {
+  RandomArray(Target& target, Type type, std::int64_t size, unsigned seed, bool pruned = false)
+      : type_(type), memory_(target.allocate(bytes_of(type) * size)), pool_(kPoolSize) {
+    const int width = bytes_of(type);
     std::mt19937 random(seed);
-    std::normal_distribution<float> normal;
-    for (u16& code : pool_) code = encode(Type::bf16, normal(random));
+    std::normal_distribution<float> normal(0, type == Type::int8 ? 32 : 1);
+    std::vector<char> bytes(width * kPoolSize);
+    for (std::int64_t i = 0; i < kPoolSize; ++i) {
+      pool_[i] = encode(type, pruned && i % 4 >= 2 ? 0 : normal(random));
+      std::memcpy(&bytes[width * i], &pool_[i], width);
+    }
     for (std::int64_t first = 0; first < size; first += kPoolSize) {
-      target.upload(static_cast<u16*>(data()) + first, pool_.data(), 2 * std::min(kPoolSize, size - first), nullptr);
+      target.upload(static_cast<char*>(data()) + width * first, bytes.data(), width * std::min(kPoolSize, size - first),
+                    nullptr);
     }
   }
 
+  Type type() const { return type_; }
   void* data() const { return memory_.get(); }
-  float at(std::int64_t index) const { return decode(Type::bf16, pool_[index % kPoolSize]); }
+  float at(std::int64_t index) const { return decode(type_, pool_[index % kPoolSize]); }
 
  private:
+  Type type_;
   std::shared_ptr<void> memory_;
-  std::vector<u16> pool_;
+  std::vector<u32> pool_;
 };
+
+struct Kind {
+  Format format = Format::int4;
+  Type x = Type::bf16;
+  bool blocks = false;
+  bool zeros = false;
+  bool sparse = false;
+  std::int64_t experts = 0;
+
+  explicit Kind(const std::string& text) {
+    const std::string name = text.substr(0, text.find('+'));
+    const auto found = std::ranges::find(all_formats(), name, &FormatTraits::name);
+    if (found == all_formats().end()) throw BadCall(fmt::format("there is no format '{}'", name));
+    const auto has = [&](const char* word) { return text.find(word) != std::string::npos; };
+    format = found->format;
+    x = has("+fp8") ? Type::fp8 : has("+int8") ? Type::int8 : Type::bf16;
+    blocks = has("+blocks");
+    zeros = has("+zeros");
+    sparse = has("+sparse");
+    if (has("+e")) experts = std::stoll(text.substr(text.find("+e") + 2));
+  }
+
+  std::int64_t matrices() const { return std::max<std::int64_t>(experts, 1); }
+  std::int64_t x_group_size() const { return blocks ? 128 : -1; }
+
+  PackOptions packing() const {
+    PackOptions options{.group_rows = blocks ? 128 : 1, .sparse = sparse};
+    if (blocks) options.group_size = 128;
+    if (experts > 0) options.experts = experts;
+    return options;
+  }
+
+  Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
+    PackOptions options = packing();
+    if (zeros) options.zeros = ConstMatrix{};
+    const WeightPlan weight = plan_weight(format, matrices() * n, k, options);
+    return contiguous_problem(matrices() * m, weight, x, Type::bf16, {.x_group_size = x_group_size()});
+  }
+};
+
+/// What all calls share.
+struct Inputs {
+  RandomArray x;
+  RandomArray x_scales;
+  RandomArray weights;
+  std::shared_ptr<void> offsets;
+  std::shared_ptr<void> workspace;
+};
+
+constexpr std::size_t kWorkspaceBytes = std::size_t{64} << 20;
+
+/// The same codes and scales, with every zero point 7.
+PackedWeight with_zeros(Target& target, const PackedWeight& weight, PackOptions options) {
+  const WeightInfo& info = weight.info();
+  const std::int64_t rows = info.experts.value_or(1) * info.n;
+  const auto memory = target.allocate(rows * (info.k + 3 * info.scale_cols));
+  char* const first = static_cast<char*>(memory.get());
+  const Matrix scales{first, info.scale_type, target.device(), rows, info.scale_cols};
+  const Matrix zeros{first + 2 * rows * info.scale_cols, Type::uint8, target.device(), rows, info.scale_cols};
+  const Matrix codes{first + 3 * rows * info.scale_cols, Type::uint8, target.device(), rows, info.k};
+  weight.unpack_parts({.codes = codes, .scales = scales});
+  target.fill(zeros.data, 7, rows * info.scale_cols, nullptr);
+  options.scales = scales;
+  options.zeros = zeros;
+  return pack(codes, info.format, options);
+}
 
 /// One layer, with enough copies of its weight that none is found in the L2.
 class Layer {
  public:
-  Layer(Target& target, Format format, const RandomArray& values, std::int64_t n, std::int64_t k) : target_(target) {
-    const ConstMatrix plain{values.data(), Type::bf16, target.device(), n, k};
-    for (std::size_t bytes = 0; copies_.size() < 8 || (bytes < (256U << 20) && copies_.size() < 64);) {
-      bytes += copies_.emplace_back(pack(plain, format)).bytes();
+  Layer(Target& target, const Kind& kind, const Inputs& inputs, std::int64_t n, std::int64_t k)
+      : target_(target), kind_(kind), inputs_(inputs), n_(n), k_(k) {
+    const ConstMatrix plain{inputs.weights.data(), Type::bf16, target.device(), kind.matrices() * n, k};
+    for (std::size_t bytes = 0;
+         copies_.size() < (kind.experts > 0 ? 2 : 8) || (bytes < (256U << 20) && copies_.size() < 64);) {
+      const PackedWeight weight = pack(plain, kind.format, kind.packing());
+      bytes += copies_.emplace_back(kind.zeros ? with_zeros(target, weight, kind.packing()) : weight).bytes();
     }
-    const auto unpacked = target.allocate(4 * n * k);
-    copies_[0].unpack({unpacked.get(), Type::fp32, target.device(), n, k});
-    for (std::int64_t i = 0; i < kSamples; ++i) {
-      auto& row = rows_.emplace_back(k);
-      target.download(row.data(), static_cast<float*>(unpacked.get()) + column(i) * k, 4 * k, nullptr);
+    const auto unpacked = target.allocate(4 * plain.rows * k);
+    copies_[0].unpack({unpacked.get(), Type::fp32, target.device(), plain.rows, k});
+    for (std::int64_t i = 0; i < 2 * kSamples; ++i) {
+      const std::int64_t row = (i < kSamples ? 0 : plain.rows - n) + column(i % kSamples);
+      target.download(rows_.emplace_back(k).data(), static_cast<float*>(unpacked.get()) + row * k, 4 * k, nullptr);
     }
   }
 
   /// The error in a sample of the columns, in the first and the last row.
-  double error(const RandomArray& x, const Matrix& out, const std::string& config) const {
+  double error(const Matrix& out, const std::string& config) const {
     target_.fill(out.data, 0xff, 2 * out.rows * out.cols, nullptr);
-    run(0, x, out, config, nullptr);
+    run(0, out, config, nullptr);
     std::vector<float> result;
     std::vector<double> expected;
     std::vector<u16> codes(out.cols);
@@ -77,17 +159,17 @@ class Layer {
       target_.download(codes.data(), static_cast<u16*>(out.data) + row * out.cols, 2 * out.cols, nullptr);
       for (std::int64_t i = 0; i < kSamples; ++i) {
         result.push_back(decode(Type::bf16, codes[column(i)]));
-        expected.push_back(product(x, row, i));
+        expected.push_back(product(out.rows, row, (row == 0 ? 0 : kSamples) + i));
       }
     }
     return relative_error(result, expected);
   }
 
-  double seconds(const RandomArray& x, const Matrix& out, const std::string& config) const {
+  double seconds(const Matrix& out, const std::string& config) const {
     // From here on a launch is bound by arithmetic, and far longer than the gaps between graphs.
     const std::size_t launches = out.rows >= 2048 ? 1 : out.rows >= 512 ? 2 : copies_.size();
     const auto enqueue = [&](Stream stream) {
-      for (std::size_t i = 0; i < launches; ++i) run(i, x, out, config, stream);
+      for (std::size_t i = 0; i < launches; ++i) run(i, out, config, stream);
     };
     return target_.time_graph(enqueue) / static_cast<double>(launches);
   }
@@ -95,39 +177,69 @@ class Layer {
  private:
   static constexpr std::int64_t kSamples = 48;
 
-  std::int64_t column(std::int64_t sample) const { return sample * (copies_[0].n() - 1) / (kSamples - 1); }
+  std::int64_t column(std::int64_t sample) const { return sample * (n_ - 1) / (kSamples - 1); }
 
-  double product(const RandomArray& x, std::int64_t row, std::int64_t sample) const {
-    double& sum = products_[{row, sample}];
+  double product(std::int64_t m, std::int64_t row, std::int64_t sample) const {
+    double& sum = products_[{m, sample}];
     if (sum != 0) return sum;
-    const std::vector<float>& weights = rows_[sample];
-    for (std::int64_t i = 0; i < std::ssize(weights); ++i)
-      sum += double{weights[i]} * x.at(row * std::ssize(weights) + i);
+    for (std::int64_t i = 0; i < k_; ++i) {
+      const double scale = is_half(kind_.x) ? 1 : inputs_.x_scales.at(row + (kind_.blocks ? i / 128 * m : 0));
+      sum += scale * rows_[sample][i] * inputs_.x.at(row * k_ + i);
+    }
     return sum;
   }
 
-  void run(std::size_t copy, const RandomArray& x, const Matrix& out, const std::string& config, Stream stream) const {
-    linear({x.data(), Type::bf16, out.device, out.rows, copies_[0].k()}, copies_[copy], out,
-           {.config = config, .stream = stream});
+  void run(std::size_t copy, const Matrix& out, const std::string& config, Stream stream) const {
+    const ConstMatrix x{inputs_.x.data(), kind_.x, out.device, out.rows, k_};
+    LinearOptions options{.x_group_size = kind_.x_group_size(),
+                          .config = config,
+                          .stream = stream,
+                          .workspace = inputs_.workspace.get(),
+                          .workspace_bytes = kWorkspaceBytes};
+    if (!is_half(kind_.x)) {
+      options.x_scales = {inputs_.x_scales.data(),
+                          Type::fp32,
+                          out.device,
+                          out.rows,
+                          kind_.blocks ? ceil_div<std::int64_t>(k_, 128) : 1,
+                          1,
+                          out.rows};
+    }
+    if (kind_.experts == 0) return linear(x, copies_[copy], out, options);
+    grouped_linear(x, copies_[copy], {inputs_.offsets.get(), Type::int32, out.device, kind_.experts}, out, options);
   }
 
   Target& target_;
+  const Kind& kind_;
+  const Inputs& inputs_;
+  std::int64_t n_;
+  std::int64_t k_;
   std::vector<PackedWeight> copies_;
   std::vector<std::vector<float>> rows_;
   mutable std::map<std::pair<std::int64_t, std::int64_t>, double> products_;
 };
 
 struct Request {
-  Format format = Format::int4;
+  Kind kind;
   std::vector<std::int64_t> batches;
   std::vector<std::int64_t> sides;  ///< N, K, N, K, ...
   std::vector<std::string> constraints;
 
   Problem problem(std::int64_t m, std::size_t side) const {
-    const Type b = format == Format::int4 ? Type::int4 : Type::bf16;
-    return contiguous_problem(m, sides.at(side), sides.at(side + 1), Type::bf16, b, Type::bf16);
+    return kind.problem(m, sides.at(side), sides.at(side + 1));
   }
 };
+
+/// Each expert has from a half to one and a half times the mean.
+void upload_offsets(Target& target, void* to, std::int64_t experts, std::int64_t mean) {
+  std::mt19937 random(mean);
+  std::vector<std::int32_t> ends;
+  for (std::int64_t i = 1; i <= experts; ++i) {
+    const auto shift = static_cast<std::int64_t>(random() % (mean / 2 + 1)) - mean / 4;
+    ends.push_back(static_cast<std::int32_t>(i * mean + (i == experts ? 0 : shift)));
+  }
+  if (experts > 0) target.upload(to, ends.data(), 4 * experts, nullptr);
+}
 
 /// Leaves out what is hopeless: tiles far from M, and a split of a grid that is already large.
 std::vector<Config> worth_timing(const Request& request, const Problem& problem, const Hardware& hardware) {
@@ -137,8 +249,9 @@ std::vector<Config> worth_timing(const Request& request, const Problem& problem,
   for (const std::string& text : request.constraints) {
     for (const Config& config : candidates(problem, hardware, Constraints(text))) {
       const Grid grid = grid_of(config, problem, hardware);
-      const bool far = config.tile.m >= std::max<std::int64_t>(2 * problem.m, 9) ||
-                       config.tile.m < std::min<std::int64_t>(problem.m / 4 + 1, 128);
+      const std::int64_t m = problem.m / problem.experts;
+      const bool far = config.tile.m >= std::max<std::int64_t>(problem.given.experts ? 3 * m : 2 * m, 9) ||
+                       config.tile.m < std::min<std::int64_t>(m / 4 + 1, 128);
       const bool crowded =
           config.split_k > 1 && grid.tiles > (2 * config.unstable.blocks_per_sm + 1) * hardware.sm_count;
       const bool sparse = 3 * grid.tiles < hardware.sm_count && config.split_k < 4 && !config.persistent;
@@ -168,31 +281,36 @@ int sweep(const Request& request) {
   Target& target = find_target("cuda");
   const Hardware& hardware = target.hardware();
   compile_all(request, target);
-  const std::int64_t most_m = std::ranges::max(request.batches);
+  const Kind& kind = request.kind;
+  const std::int64_t most_m = kind.matrices() * std::ranges::max(request.batches);
   const std::int64_t longest = std::ranges::max(request.sides);
   std::int64_t most_weights = 0;
   for (std::size_t side = 0; side < request.sides.size(); side += 2) {
     most_weights = std::max(most_weights, request.sides[side] * request.sides.at(side + 1));
   }
-  const RandomArray x(target, most_m * longest, 1);
-  const RandomArray weights(target, most_weights, 2);
+  const Inputs inputs{{target, kind.x, most_m * longest, 1},
+                      {target, Type::fp32, most_m * ceil_div<std::int64_t>(longest, 128), 3},
+                      {target, Type::bf16, kind.matrices() * most_weights, 2, kind.sparse},
+                      target.allocate(4 * kind.matrices()),
+                      target.allocate(kWorkspaceBytes)};
   const auto out_memory = target.allocate(2 * most_m * longest);
   int wrong = 0;
   fmt::print("m,n,k,microseconds,estimate,error,planned,config\n");
   for (std::size_t side = 0; side < request.sides.size(); side += 2) {
-    const Layer layer(target, request.format, weights, request.sides[side], request.sides[side + 1]);
+    const Layer layer(target, kind, inputs, request.sides[side], request.sides[side + 1]);
     for (const std::int64_t m : request.batches) {
       const Problem problem = request.problem(m, side);
-      const Matrix out{out_memory.get(), Type::bf16, target.device(), m, problem.n};
+      const Matrix out{out_memory.get(), Type::bf16, target.device(), problem.m, problem.n};
+      upload_offsets(target, inputs.offsets.get(), kind.experts, m);
       const std::string planned = to_string(config_for(problem, hardware, {}));
       std::vector<Config> configs = worth_timing(request, problem, hardware);
       std::ranges::shuffle(configs, std::mt19937(m));  // a hot card slows down, which should hit no kind in particular
       for (const Config& config : configs) {
         const std::string text = to_string(config);
-        const double error = layer.error(x, out, text);
+        const double error = layer.error(out, text);
         wrong += error < error_bound(Type::bf16, Type::bf16) ? 0 : 1;
         fmt::print("{},{},{},{:.2f},{:.2f},{:.1e},{:d},\"{}\"\n", m, problem.n, problem.k,
-                   1e6 * layer.seconds(x, out, text), 1e6 * estimate_seconds(config, problem, hardware), error,
+                   1e6 * layer.seconds(out, text), 1e6 * estimate_seconds(config, problem, hardware), error,
                    text == planned, text);
         std::fflush(stdout);
       }
@@ -207,10 +325,8 @@ int sweep(const Request& request) {
 int main(int argc, char** argv) try {
   using namespace kachel;
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() < 3 || (words[0] != "int4" && words[0] != "bf16")) {
-    throw BadCall("usage: kachel_sweep int4|bf16 M[,M...] NxK[,NxK...] [CONFIG ...]");
-  }
-  detail::Request request{words[0] == "int4" ? Format::int4 : Format::bf16,
+  if (words.size() < 3) throw BadCall("usage: kachel_sweep KIND M[,M...] NxK[,NxK...] [CONFIG ...]");
+  detail::Request request{detail::Kind(words[0]),
                           detail::numbers_in(words[1]),
                           detail::numbers_in(words[2]),
                           {words.begin() + 3, words.end()}};

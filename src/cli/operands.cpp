@@ -7,6 +7,7 @@
 
 #include "cli/inputs.hpp"
 #include "cli/memory.hpp"
+#include "cli/plan.hpp"
 #include "cli/problem.hpp"
 #include "gemm/linear.hpp"
 #include "gemm/matmul.hpp"
@@ -26,19 +27,7 @@ Storage storage_of_bias(const ProblemOptions& problem) {
   return {bias_type_of(problem), problem.bias ? 1 : 0, problem.n};
 }
 
-Format weight_format(const ProblemOptions& problem) {
-  if (has_scales(problem)) return Format::int4;
-  return problem.b == Type::fp16 ? Format::fp16 : Format::bf16;
-}
-
-/// At most, with the shortest groups that a packed weight can have.
-double packed_bytes(const ProblemOptions& problem) {
-  detail::Weight weight;
-  weight.n = problem.n;
-  weight.k = problem.k;
-  weight.packing = {.codes = problem.b, .scale = Inputs::kScaleType, .scale_group = 16};
-  return static_cast<double>(weight.bytes());
-}
+double packed_bytes(const ProblemOptions& problem) { return static_cast<double>(weight_plan_of(problem).offsets.end); }
 
 /// All cores make pieces. Their copies take turns, as they share one stream anyway.
 template <class Element>

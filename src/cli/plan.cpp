@@ -4,12 +4,13 @@
 
 #include <bit>
 
+#include "cli/inputs.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
 #include "gemm/grid.hpp"
 #include "gemm/linear.hpp"
 #include "gemm/weight.hpp"
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/resources.hpp"
 
 namespace kachel::cli {
 namespace {
@@ -31,11 +32,8 @@ Plan plan_unpacked(const ProblemOptions& problem, const detail::Hardware& hardwa
 }
 
 Plan plan_packed(const ProblemOptions& problem, const detail::Hardware& hardware) {
-  auto planned = detail::contiguous_problem(problem.m, problem.n, problem.k, problem.a, problem.b, problem.c);
-  planned.activation = problem.activation;
-  if (has_scales(problem)) {
-    planned.scale_group = detail::stored_scale_group("--group-size", group_size_of(problem), problem.k);
-  }
+  const auto planned = detail::contiguous_problem(problem.m, weight_plan_of(problem), problem.a, problem.c,
+                                                  {.activation = problem.activation});
   return {planned, detail::config_for(planned, hardware, detail::Constraints(problem.constraints))};
 }
 
@@ -52,6 +50,15 @@ auto naming_ck_flags(const ProblemOptions& problem, const Step& step) {
 
 }  // namespace
 
+detail::WeightPlan weight_plan_of(const ProblemOptions& problem) {
+  PackOptions options;
+  if (has_scales(problem)) {
+    options.group_size = group_size_of(problem);
+    options.scales = ConstMatrix{.type = Inputs::kScaleType};
+  }
+  return detail::plan_weight(weight_format(problem), problem.n, problem.k, options);
+}
+
 void check_constraints(const ProblemOptions& problem) {
   naming_ck_flags(problem, [&] { return detail::Constraints(problem.constraints); });
 }
@@ -67,7 +74,7 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
   const int shared_bytes = detail::shared_plan_of(plan.config).bytes;
   const std::string clusters = grid.cluster > 1 ? fmt::format(" in clusters of {}", grid.cluster) : "";
   const std::string copies =
-      plan.aligning_copies > 0 ? ", after " + count_text(plan.aligning_copies, "aligning copy", "aligning copies") : "";
+      plan.copies > 0 ? ", after " + count_text(plan.copies, "aligning copy", "aligning copies") : "";
   report.say("plan", detail::to_string(plan.config));
   report.say("launch",
              fmt::format("{}{}, with {} threads and {} bytes of shared memory a block{}",
@@ -77,7 +84,7 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
   report.set("/plan/cluster", grid.cluster);
   report.set("/plan/threads", threads);
   report.set("/plan/shared_bytes", shared_bytes);
-  report.set("/plan/aligning_copies", plan.aligning_copies);
+  report.set("/plan/aligning_copies", plan.copies);
 }
 
 }  // namespace kachel::cli

@@ -7,8 +7,10 @@
 
 namespace kachel::cli {
 
-/// That of linear is one with no aligning copies.
-using Plan = detail::MatmulPlan;
+using Plan = detail::CallPlan;
+
+/// How a packed B lies in memory.
+detail::WeightPlan weight_plan_of(const ProblemOptions& problem);
 
 /// Throws BadCall if the constraints are malformed.
 void check_constraints(const ProblemOptions& problem);

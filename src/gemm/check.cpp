@@ -134,6 +134,12 @@ void check_writable(std::string_view name, const Matrices& out) {
                             name, out.rows, out.cols, out.row_stride, out.col_stride));
 }
 
+void check_batch_stride(std::int64_t stride, std::int64_t batches) {
+  if (std::abs(static_cast<double>(stride)) * static_cast<double>(batches - 1) <= 0x1p56) return;
+  throw BadCall(
+      fmt::format("a stride of the batch is {}, which reaches beyond any memory. Give it in elements", stride));
+}
+
 void check_bias(const std::optional<ConstVector>& bias, std::int64_t n, const Matrices& out) {
   if (!bias) return;
   check_type("bias", bias->type, {Type::fp32, Type::bf16, Type::fp16});
@@ -142,9 +148,13 @@ void check_bias(const std::optional<ConstVector>& bias, std::int64_t n, const Ma
   check_apart("out", out, "bias", as_row(*bias));
 }
 
-void check_activation(Activation activation) {
+void check_activation(Activation activation, bool gated) {
+  if (activation == Activation::swiglu && !gated) {
+    throw BadCall("activation is swiglu, which needs a weight that was packed as gated. Pack it so, or use another");
+  }
   if (static_cast<int>(activation) < kActivationCount) return;
-  throw BadCall(fmt::format("activation is {}. Use none, relu, gelu, gelu_tanh or silu", static_cast<int>(activation)));
+  throw BadCall(
+      fmt::format("activation is {}. Use none, relu, gelu, gelu_tanh, silu or swiglu", static_cast<int>(activation)));
 }
 
 Target& target_named(const std::string& name, Device device) {

@@ -12,6 +12,9 @@ namespace kachel::detail {
 
 inline constexpr std::int64_t kLargestDimension = (std::int64_t{1} << 31) - 1;
 
+/// Of more products of int8, the sum could wrap in int32.
+inline constexpr std::int64_t kLongestInt8Sum = kLargestDimension / 128 / 128;
+
 int bytes_of(Type type);
 
 void check_type(std::string_view name, Type type, std::initializer_list<Type> allowed);
@@ -39,8 +42,10 @@ struct Matrices : ConstMatrix {
 /// That no two elements of an output share memory.
 void check_writable(std::string_view name, const Matrices& out);
 
+void check_batch_stride(std::int64_t stride, std::int64_t batches);
+
 void check_bias(const std::optional<ConstVector>& bias, std::int64_t n, const Matrices& out);
-void check_activation(Activation activation);
+void check_activation(Activation activation, bool gated = false);
 
 /// The target for arrays on a device: the named one, which must run there, or else the device's own.
 Target& target_named(const std::string& name, Device device);

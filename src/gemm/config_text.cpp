@@ -43,10 +43,12 @@ constexpr std::array kFields{
     KACHEL_FIELD(sparse, flag, true),
     KACHEL_FIELD(unstable.loop, loop, true),
     KACHEL_FIELD(unstable.k_groups, number, true),
+    KACHEL_FIELD(unstable.take_turns, flag, true),
     KACHEL_FIELD(unstable.shared_weights, flag, true),
     KACHEL_FIELD(unstable.multicast, number, true),
     KACHEL_FIELD(unstable.store_buffers, number, true),
     KACHEL_FIELD(unstable.blocks_per_sm, number, true),
+    KACHEL_FIELD(unstable.stream_k, flag, true),
     KACHEL_FIELD(unstable.late_scale, flag, true),
     KACHEL_FIELD(unstable.overlap, flag, false),
 };
@@ -110,6 +112,22 @@ std::string value_text(const Field& field, const Config& config) {
   return field.kind == Kind::loop ? std::string(kLoopNames.at(value)) : std::to_string(value);
 }
 
+std::string as_code(const Given& given) {
+  // Naming them all like this fails to compile when a member is added.
+  const auto& [scale, scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
+               a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, activation, a_inputs,
+               b_inputs, c_inputs] = given;
+  return fmt::format(
+      "{{.scale = Type::{}, .scale_group = {}, .scale_rows = {}, .zeros = {}, .row_scales = {}, .gated = {},\n"
+      "    .experts = {}, .a_scale_group = {}, .a_row_scales = {}, .a_k_major = {}, .b_k_major = {}, .c_row_major = "
+      "{},\n"
+      "    .c_in_fours = {}, .bias_along_m = {}, .fast_math = {}, .grouped = {}, .activation = Activation::{},\n"
+      "    .a_inputs = {}, .b_inputs = {}, .c_inputs = {}}}",
+      name_of(scale), scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
+      a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, name_of(activation), a_inputs,
+      b_inputs, c_inputs);
+}
+
 }  // namespace
 
 Constraints::Constraints(std::string_view text) {
@@ -162,18 +180,11 @@ std::string to_string(const Config& config) {
   return text;
 }
 
-KernelSource gemm_source(const Config& config) {
+KernelSource gemm_source(const Config& config, const std::string& fusion) {
   std::string fields = fmt::format(
-      "  c.arch = Arch::{};\n  c.a = Type::{};\n  c.b = Type::{};\n  c.c = Type::{};\n"
-      "  c.unstable.scale = Type::{};\n  c.unstable.scale_group = {};\n",
+      "  c.arch = Arch::{};\n  c.a = Type::{};\n  c.b = Type::{};\n  c.c = Type::{};\n  c.unstable.given = {};\n",
       traits_of(config.arch).name, name_of(config.a), name_of(config.b), name_of(config.c),
-      name_of(config.unstable.scale), config.unstable.scale_group);
-  const Config::Unstable& u = config.unstable;
-  fields += fmt::format(
-      "  c.unstable.a_k_major = {};\n  c.unstable.b_k_major = {};\n  c.unstable.c_row_major = {};\n"
-      "  c.unstable.c_in_fours = {};\n  c.unstable.fast_math = {};\n  c.unstable.activation = Activation::{};\n",
-      u.a_k_major, u.b_k_major, u.c_row_major, u.c_in_fours, u.fast_math, name_of(u.activation));
-  fields += fmt::format("  c.unstable.grouped = {};\n", u.grouped);
+      as_code(config.unstable.given));
   for (const Field& field : kFields) {
     if (!field.compiled) continue;
     fields += fmt::format("  c.{} = {}{};\n", field.name, field.kind == Kind::loop ? "Loop::" : "",
@@ -185,10 +196,10 @@ KACHEL_CONSTEXPR Config chosen() {{
   Config c;
 {}  return c;
 }}
-using Kernel = detail::GemmKernel<chosen()>;
+{}using Kernel = detail::GemmKernel<chosen(){}>;
 KACHEL_EXPORT_KERNEL(kachel_gemm, Kernel)
 )",
-                                     fields)};
+                                     fields, fusion, fusion.empty() ? "" : ", Functions")};
 }
 
 }  // namespace kachel::detail

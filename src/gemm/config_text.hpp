@@ -38,7 +38,7 @@ class Constraints {
 /// Every field that can be constrained, in the form that Constraints reads.
 std::string to_string(const Config& config);
 
-/// Configs that differ only in run-time fields have the same source.
-KernelSource gemm_source(const Config& config);
+/// Configs that differ only in run-time fields have the same source. `fusion` is from fusion_source.
+KernelSource gemm_source(const Config& config, const std::string& fusion = {});
 
 }  // namespace kachel::detail

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -49,7 +49,10 @@ constexpr double kSharpnessInSm = 2.5;
 constexpr double kSharpnessAgainstMemory = 1.5;
 
 double bits_per_weight(const Config& c) {
-  return bits_of(c.b) + (is_scaled(c) ? 1.0 * bits_of(c.unstable.scale) / c.unstable.scale_group : 0);
+  if (!c.preshuffle) return bits_of(c.b);
+  double bytes = 0;
+  for (const Part part : {Part::codes, Part::scales, Part::annex}) bytes += packed_bytes(c, part, 128);
+  return 8 * bytes / (c.tile.n * 128);
 }
 
 /// Against plain 16-bit products of as many bytes. These are estimates, which only need to rank the two loops.
@@ -59,20 +62,20 @@ double slowdown(const Config& c) {
   constexpr double kWithoutTensorCores = 6;
   if (is_true_fp32(c)) return kWithoutTensorCores;
   if (is_fp8(c.a) && !is_specialised(c)) return kWidenedFp8;
-  return has_partial_sums(c) ? kPartialSums : 1;
+  return partial_k(c) > 0 ? kPartialSums : 1;
 }
 
 /// One step of each of the `resident` blocks of an SM.
 double step_cycles(const Config& c, double resident) {
   const FragmentCycles& each = is_specialised(c) ? kSpecialisedLoop : kWarpLoop;
-  const bool scaled = is_scaled(c);
-  const double fragments = c.tile.n * c.tile.k / 256.0 * bits_of(c.a) / 16;
+  const bool scaled = is_converted(c, Side::b);
+  const double fragments = c.tile.n * c.tile.k / 256.0 * bits_of(multiplied_type(c, Side::a)) / 16 / (c.sparse ? 2 : 1);
   const double multiplying = each.per_token * c.tile.m * slowdown(c);
   const double widening = scaled ? each.widening : kPlainFragmentCycles;
   // wgmma runs beside the widening. mma.sync takes issue slots from it.
   const double fragment =
       is_specialised(c) ? soft_max(kSharpnessInSm, {multiplying, widening}) : multiplying + widening;
-  const double warps = c.wave_groups * c.unstable.k_groups * instruction_of(c).warps();
+  const double warps = sharing_groups(c) * c.unstable.k_groups * instruction_of(c).warps();
   // Narrow loads take as many instructions as wide ones.
   const double narrowness = 16.0 / c.vector_bytes;
   const double a_bits = narrowness * c.tile.m * bits_of(c.a) / c.unstable.multicast;
@@ -87,15 +90,35 @@ double cycles_around_a_tile(const Config& c) {
   const double elements = c.tile.m * c.tile.n;
   const double store =
       elements * (c.unstable.store_buffers > 0 ? kTmaStoredElement : c.unstable.k_groups * kReducedElement);
-  const double split = c.split_k > 1 ? kSplit + kSplitPart * c.split_k + kSplitElement * elements : 0;
+  const double split =
+      c.split_k > 1 && !c.unstable.stream_k ? kSplit + kSplitPart * c.split_k + kSplitElement * elements : 0;
   return store + split + (c.persistent ? 0 : kBlockStart);
+}
+
+double busy_experts(const Problem& problem) { return static_cast<double>(std::min(problem.experts, problem.m)); }
+
+/// Experts get uneven numbers of rows, and the grid has idle blocks, which cost little.
+double expected_tiles(const Config& c, const Problem& problem, const Grid& grid) {
+  constexpr double kUnfilledTile = 0.25;
+  if (!problem.given.experts) return static_cast<double>(grid.tiles);
+  const double each = static_cast<double>(problem.m) / busy_experts(problem) / c.tile.m;
+  return busy_experts(problem) * std::max(each + kUnfilledTile, 1.0) * grid.schedule.jobs_n * grid.cluster;
+}
+
+/// The second launch, and the parts' way through the L2.
+double stream_k_cycles(const Config& c, const Grid& grid) {
+  constexpr double kSecondLaunch = 6000;
+  constexpr double kPartElement = 0.15;
+  if (grid.finishing_blocks == 0) return 0;
+  const double parts = 2 + 1.0 * grid.stream.pitch / grid.stream.share;
+  return kSecondLaunch + parts * kPartElement * c.tile.m * c.tile.n * c.unstable.k_groups;
 }
 
 double memory_cycles(const Config& c, const Problem& problem, const Hardware& hardware) {
   const auto m = static_cast<double>(problem.m);
   const auto n = static_cast<double>(problem.n);
   const auto k = static_cast<double>(problem.k);
-  const double bits = n * k * bits_per_weight(c) + m * k * bits_of(c.a) + m * n * bits_of(c.c);
+  const double bits = busy_experts(problem) * n * k * bits_per_weight(c) + m * k * bits_of(c.a) + m * n * bits_of(c.c);
   return static_cast<double>(problem.batches) * bits / 8 / (hardware.bytes_per_second * kMemoryEfficiency) *
          hardware.clock_hertz;
 }
@@ -105,8 +128,10 @@ double memory_cycles(const Config& c, const Problem& problem, const Hardware& ha
 double estimate_seconds(const Config& config, const Problem& problem, const Hardware& hardware) {
   if (!config.transpose_c) return estimate_seconds(transposed(config), transposed(problem), hardware);
   const Grid grid = grid_of(config, problem, hardware);
-  const auto tiles = static_cast<double>(std::max<std::int64_t>(grid.tiles, 1));
-  const double steps = grid.schedule.steps_each + (grid.schedule.longer_parts > 0 ? 1 : 0);
+  const bool streams = config.unstable.stream_k;
+  const double tiles = std::max(expected_tiles(config, problem, grid), 1.0);
+  double steps = grid.schedule.steps_each + (grid.schedule.longer_parts > 0 ? 1 : 0);
+  if (streams && !config.persistent) steps = grid.stream.share;
   const auto wave = [&](double blocks) {
     if (blocks == 0) return 0.0;
     const double mean = blocks / grid.usable_sms;
@@ -115,7 +140,11 @@ double estimate_seconds(const Config& config, const Problem& problem, const Hard
                                               memory_cycles(config, problem, hardware) * blocks / tiles});
   };
   const double slots = grid.usable_sms * config.unstable.blocks_per_sm;
-  const double waves = std::floor(tiles / slots) * wave(slots) + wave(std::fmod(tiles, slots));
+  const double last_wave = streams && config.persistent ? wave(slots) * grid.stream.share / grid.stream.pitch
+                                                        : wave(std::fmod(tiles, slots));
+  const double whole_waves =
+      streams && config.persistent ? grid.stream.whole_jobs * grid.cluster / slots : tiles / slots;
+  const double waves = std::floor(whole_waves) * wave(slots) + last_wave + stream_k_cycles(config, grid);
   // The next launch can load its weights meanwhile only as far as this one leaves room on the SMs.
   const double room = !config.preshuffle ? 0 : std::clamp(slots / tiles - 1, 0.0, 1.0);
   const double start =

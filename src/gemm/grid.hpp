@@ -10,10 +10,13 @@ namespace kachel::detail {
 
 struct Grid {
   Schedule schedule;
+  StreamSchedule stream;
   int cluster = 1;
-  int usable_sms = 0;       ///< that clusters of this size can cover
-  std::int64_t tiles = 0;   ///< each part of K counted
-  std::int64_t blocks = 0;  ///< fewer than the tiles in a persistent kernel
+  int usable_sms = 0;                 ///< that clusters of this size can cover
+  std::int64_t tiles = 0;             ///< each part of K counted. Of experts, the most that they can need
+  std::int64_t blocks = 0;            ///< fewer than the tiles in a persistent kernel
+  std::int64_t finishing_blocks = 0;  ///< of stream-K's second launch
+  std::size_t part_bytes = 0;         ///< that stream-K needs of the workspace
 };
 
 Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardware);

@@ -1,48 +1,37 @@
-// Turns a checked call into a problem, a kernel and a launch.
+// Plans a checked call, or remembers its plan; gets its kernel; launches.
 #pragma once
 
-#include "gemm/check.hpp"
+#include "gemm/call.hpp"
 #include "gemm/grid.hpp"
-#include "gemm/weight.hpp"
 
 namespace kachel::detail {
 
-/// C[M, N] = activation(alpha * A[M, K] * B[N, K]^T + beta * C + bias), with operands that have passed the checks.
-struct Call {
-  Matrices a;
-  Weight* weight = nullptr;      ///< B, if it is packed
-  Matrices b = {ConstMatrix{}};  ///< otherwise. Like A's, its extents may be padded with zeros
-  Matrices c;
-  std::int64_t k = 0;
-  std::int64_t batches = 1;
-  std::optional<ConstVector> bias = {};
-  Activation activation = Activation::none;
-  float alpha = 1;
-  float beta = 0;
-  bool fast_math = false;
-  Stream stream = nullptr;
+/// Gives so many bytes of scratch, or null. It is asked once at most, and only by a call that wants some.
+using Workspace = std::function<void*(std::size_t bytes)>;
+
+/// A caller's own memory. Throws BadCall if it is not aligned.
+Workspace workspace_at(void* memory, std::size_t bytes);
+
+/// What a call that is not empty does on some hardware, with or without a workspace.
+struct CallPlan {
+  Problem problem;  ///< as the GEMM kernel sees it, after any copies
+  Config config;
+  int copies = 0;
+  std::size_t workspace_bytes = 0;
 };
 
-/// How a batch of matrices lies in memory.
-struct Lie {
-  bool along_rows = true;  ///< a row is more nearly contiguous than a column
-  int vector_bytes = 0;    ///< the widest access, up to 16, that the address, the strides and a line's length allow
-  bool fits_tma = false;
-};
+/// Looks only at the alignment of the addresses, so they need not be real.
+CallPlan plan_call(const Call& call, const Hardware& hardware, const std::string& constraints,
+                   std::size_t workspace_bytes);
 
-Lie lie_of(const Matrices& matrices);
-Matrices transposed(Matrices matrices);
+/// The call must not be empty. If it throws, it has launched nothing. Returns the Config.
+const Config& run(Target& target, const Call& call, const std::string& constraints, const Workspace& workspace);
 
-Problem problem_of(const Call& call);
-
-/// Plans, or remembers the plan; gets its kernel; launches. Returns the Config.
-const Config& run(Target& target, const Call& call, const std::string& constraints);
+/// What run() asks of the workspace.
+std::size_t workspace_bytes(Target& target, const Call& call, const std::string& constraints);
 
 /// Runs calls that are not empty, and independent of each other, in as few launches as their kinds allow. If it throws
 /// BadCall, it has launched nothing.
 void run_grouped(Target& target, std::span<const Call> calls, const std::string& constraints);
-
-/// Does what run() can fail at, and launches nothing.
-void prepare(Target& target, const Call& call, const std::string& constraints);
 
 }  // namespace kachel::detail

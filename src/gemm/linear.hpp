@@ -1,8 +1,9 @@
-// What the command line, the benchmarks and the tests may ask about a call of linear.
+// What the bindings, the command line, the benchmarks and the tests may ask about a call of linear.
 #pragma once
 
 #include <span>
 
+#include "gemm/launch.hpp"
 #include "gemm/plan.hpp"
 
 namespace kachel::detail {
@@ -10,11 +11,17 @@ namespace kachel::detail {
 /// The Config that linear runs for these arguments.
 Config config_for(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options);
 
-/// The problem for contiguous, aligned x and out, less what only a packed weight can tell.
-Problem contiguous_problem(std::int64_t m, std::int64_t n, std::int64_t k, Type a, Type b, Type c);
+/// linear or, with offsets, grouped_linear, with this workspace in place of the options'.
+void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::optional<ConstVector>& offsets,
+                const Matrix& out, const LinearOptions& options, const Workspace& workspace);
+
+/// The problem for contiguous, aligned x and out and a full workspace, if the weight's scales can be applied early. Of
+/// the options it uses those that are no arrays.
+Problem contiguous_problem(std::int64_t m, const WeightPlan& weight, Type x, Type out,
+                           const LinearOptions& options = {});
 
 /// The different kernels that serve such a problem at every M.
-std::vector<KernelSource> kernels_for_every_m(Problem problem, const Hardware& hardware,
+std::vector<KernelSource> kernels_for_every_m(const Problem& problem, const Hardware& hardware,
                                               const Constraints& constraints);
 
 /// Runs body(0) to body(count - 1) on all cores, and then throws the first of their exceptions.

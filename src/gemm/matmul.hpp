@@ -1,19 +1,18 @@
-// What the command line, the benchmarks and the tests may ask about a call of matmul.
+// What the bindings, the command line, the benchmarks and the tests may ask about a call of matmul.
 #pragma once
 
+#include "gemm/launch.hpp"
 #include "gemm/plan.hpp"
 
 namespace kachel::detail {
 
-struct MatmulPlan {
-  Problem problem;  ///< as the GEMM kernel sees it, after any aligning copies
-  Config config;
-  int aligning_copies = 0;
-};
-
 /// What matmul does for these arguments on such hardware. It checks them as matmul does, but looks only at the
 /// alignment of the addresses, so they need not be real.
-MatmulPlan plan_matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options,
-                       const Hardware& hardware);
+CallPlan plan_matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options,
+                     const Hardware& hardware);
+
+/// matmul, with this workspace in place of the options'.
+void run_matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options,
+                const Workspace& workspace);
 
 }  // namespace kachel::detail

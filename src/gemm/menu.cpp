@@ -1,5 +1,7 @@
 #include "gemm/menu.hpp"
 
+#include <algorithm>
+
 namespace kachel::detail {
 namespace {
 
@@ -23,6 +25,12 @@ Config persistent(Shape tile, int wave_groups, int multicast) {
   config.persistent = true;
   config.unstable.multicast = multicast;
   config.unstable.store_buffers = 2;
+  return config;
+}
+
+Config taking_turns(Shape tile, int multicast) {
+  Config config = persistent(tile, 2, multicast);
+  config.unstable.take_turns = true;
   return config;
 }
 
@@ -58,14 +66,29 @@ std::vector<Config> for_wide_weights() {
   };
 }
 
+/// Makes each k group's part of a stage at least so long.
+void lengthen(std::vector<Config>& designs, int least_k) {
+  for (Config& design : designs) design.tile.k = std::max(design.tile.k, least_k * design.unstable.k_groups);
+}
+
 }  // namespace
 
 std::vector<Config> menu(const Problem& problem) {
-  if (bits_of(problem.b) < bits_of(problem.a)) return for_narrow_weights();
-  // Unpacked operands, of any width, want stages of as many bytes.
+  const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
+  if (problem.packed && bits == 4) {
+    std::vector<Config> designs = for_narrow_weights();
+    lengthen(designs, swizzle_width(problem.a));
+    return designs;
+  }
+  // Other operands, of any width, want stages of as many bytes.
   std::vector<Config> designs = for_wide_weights();
   if (!problem.packed) designs.push_back(persistent({64, 128, 64}, 2, 1));
-  for (Config& design : designs) design.tile.k = design.tile.k * 16 / bits_of(problem.b);
+  designs.push_back(taking_turns({128, 128, 64}, 1));
+  designs.push_back(persistent({128, 256, 64}, 2, 1));
+  for (Config& design : designs) {
+    const bool keeps_k = problem.packed && is_half(problem.a) && design.tile.m > 128;
+    if (!keeps_k) design.tile.k = design.tile.k * 16 / bits;
+  }
   return designs;
 }
 

@@ -1,9 +1,7 @@
-// pack(), and the members of PackedWeight.
+// pack() and PackedWeight::update().
 #include <fmt/format.h>
 
 #include <array>
-#include <numeric>
-#include <vector>
 
 #include "gemm/check.hpp"
 #include "gemm/weight.hpp"
@@ -14,272 +12,237 @@ namespace {
 
 using Phase = PackArguments::Phase;
 
-constexpr std::int64_t kDefaultGroupSize = 128;
-constexpr std::int64_t kLongestStoredGroup = 128;
+void check_not_capturing(Target& target, Stream stream) {
+  if (!target.is_capturing(stream)) return;
+  throw BadCall(
+      "stream is being captured, but this weight's values must be checked on the host. Pack or update it "
+      "outside the capture: replays will see the new values");
+}
 
-Type code_type(Format format) {
-  switch (format) {
-    case Format::bf16: return Type::bf16;
-    case Format::fp16: return Type::fp16;
-    case Format::int4: return Type::int4;
+std::vector<std::int32_t> fetch_group_index(Target& target, const PackOptions& options, std::int64_t k) {
+  if (!options.group_index) return {};
+  const ConstMatrix row = as_row(*options.group_index);
+  check_type("group_index", row.type, {Type::int32});
+  if (row.cols != k) throw BadCall(fmt::format("group_index has {} elements, but it must have K, {}", row.cols, k));
+  check_array("group_index", row, target.device());
+  check_not_capturing(target, options.stream);
+  const Region region = region_of(row);
+  std::vector<std::int32_t> spanned(region.bytes / sizeof(std::int32_t));
+  target.download(spanned.data(), region.begin, region.bytes, options.stream);
+  const std::int64_t first = row.col_stride < 0 ? std::ssize(spanned) - 1 : 0;
+  std::vector<std::int32_t> index(k);
+  for (std::int64_t col = 0; col < k; ++col) index[col] = spanned[first + col * row.col_stride];
+  return index;
+}
+
+void check_values(const WeightPlan& plan, const ConstMatrix& plain, const UpdateOptions& options) {
+  const Type codes = plan.packing.codes;
+  if (options.zeros || options.global_scale) {
+    throw BadCall(fmt::format("{} is given without scales. Give codes and scales too, or leave it out",
+                              options.zeros ? "zeros" : "global_scale"));
   }
-  throw BadCall(fmt::format("format is {}. Use bf16, fp16 or int4", static_cast<int>(format)));
-}
-
-/// How many values along K share a scale. Without scales, how many a warp surveys at a time.
-std::int64_t group_length(const Weight& weight) {
-  constexpr std::int64_t kSurveyLength = 1024;
-  if (!weight.packing.has_scales()) return kSurveyLength;
-  const std::int64_t row = std::max<std::int64_t>(weight.k, 1);
-  return weight.group_size == -1 ? row : std::min(weight.group_size, row);
-}
-
-std::int64_t group_count(const Weight& weight) {
-  return weight.group_size == -1 ? 1 : ceil_div(weight.k, group_length(weight));
-}
-
-void choose_groups(Weight& weight, const PackOptions& options) {
-  if (!weight.packing.has_scales()) {
-    if (!options.group_size) return;
-    throw BadCall(fmt::format("group_size is {}, but format {} has no scales. Leave it out", *options.group_size,
-                              name_of(weight.format)));
+  if (bits_of(plain.type) == 8 && is_narrow(codes)) {
+    throw BadCall(fmt::format("weight has type {}, so it holds codes. Give their scales too", name_of(plain.type)));
   }
-  weight.group_size = options.group_size.value_or(kDefaultGroupSize);
-  weight.packing.scale_group = stored_scale_group("group_size", weight.group_size, weight.k);
-  if (options.scales) weight.packing.scale = options.scales->type;
+  check_type("weight", plain.type, {Type::fp32, Type::fp16, Type::bf16});
+  if (plan.packing.scale == Type::fp16) {
+    throw BadCall(
+        "scales are not given, but this weight keeps them in fp16, which may not hold those that quantising "
+        "finds. Give codes and scales, or pack anew");
+  }
 }
 
-void check_source(const Weight& weight, const ConstMatrix& plain, const std::optional<ConstMatrix>& scales) {
-  const Device device = weight.target->device();
-  if (scales && !weight.packing.has_scales()) {
-    throw BadCall(fmt::format("scales are given, but format {} has none. Leave them out", name_of(weight.format)));
+void check_codes(const WeightPlan& plan, const ConstMatrix& plain, const ConstMatrix& scales,
+                 const UpdateOptions& options, Device device) {
+  const WeightInfo& info = plan.info;
+  const Type codes = plan.packing.codes;
+  const auto check_like_scales = [&](std::string_view name, const ConstMatrix& array, Type type) {
+    if (bits_of(type) > 8 || array.type != Type::uint8) check_type(name, array.type, {type});
+    check_array(name, array, device);
+    check_shape(name, array, plan.shape.experts * info.scale_rows, info.scale_cols, "one for each row and group");
+  };
+  if (!is_narrow(codes)) {
+    throw BadCall(fmt::format("scales are given, but format {} has none. Leave them out", name_of(info.format)));
   }
-  if (scales) {
-    check_type("weight, which holds codes when scales are given,", plain.type, {Type::uint8});
-    check_type("scales", scales->type, {Type::fp32, Type::fp16, Type::bf16});
-    check_type("scales", scales->type, {weight.packing.scale});
+  if (!is_fp8(codes) || plain.type != codes) {
+    check_type("weight, which holds codes when scales are given,", plain.type,
+               {codes == Type::int8 ? codes : Type::uint8});
+  }
+  check_like_scales("scales", scales, info.scale_type);
+  if (options.zeros && !info.has_zeros) throw BadCall("zeros are given, but this weight was packed without. Pack anew");
+  if (options.zeros) check_like_scales("zeros", *options.zeros, Type::uint8);
+  if (!options.global_scale) return;
+  const ConstVector& global = *options.global_scale;
+  if (info.format != Format::nvfp4) {
+    throw BadCall(fmt::format("global_scale is given, but format {} has none. Leave it out", name_of(info.format)));
+  }
+  check_type("global_scale", global.type, {Type::fp32});
+  check_array("global_scale", as_row(global), device);
+  if (global.size != 1 && global.size != plan.shape.experts) {
+    throw BadCall(fmt::format("global_scale has {} elements. Give one, or one for each expert", global.size));
+  }
+}
+
+void check_source(const WeightPlan& plan, const ConstMatrix& plain, const UpdateOptions& options, Device device) {
+  if (options.scales) {
+    check_codes(plan, plain, *options.scales, options, device);
   } else {
-    if (plain.type == Type::uint8 && weight.packing.has_scales()) {
-      throw BadCall("weight has type uint8, so it holds codes. Give their scales too");
-    }
-    check_type("weight", plain.type, {Type::fp32, Type::fp16, Type::bf16});
-    if (weight.packing.scale == Type::fp16) {
-      throw BadCall(
-          "scales are not given, but this weight keeps them in fp16, which may not hold those that quantising "
-          "finds. Give codes and scales, or pack anew");
-    }
+    check_values(plan, plain, options);
   }
   check_array("weight", plain, device);
-  check_shape("weight", plain, weight.n, weight.k, "like the weight that it replaces");
-  if (scales) {
-    check_array("scales", *scales, device);
-    check_shape("scales", *scales, weight.n, group_count(weight), "one for each row and group");
-  }
+  check_shape("weight", plain, plan.shape.experts * plan.info.n, plan.info.k, "like the weight that it replaces");
 }
 
-void allocate(Weight& weight, const Allocator& allocator) {
-  if (static_cast<double>(weight.n) * static_cast<double>(weight.k) > 0x1p48) {
-    throw BadCall(fmt::format("weight is [{}, {}], more than any memory holds. Split it", weight.n, weight.k));
-  }
-  weight.memory = allocator ? allocator(weight.bytes()) : weight.target->allocate(weight.bytes());
-  if (!weight.memory || reinterpret_cast<std::uintptr_t>(weight.memory.get()) % 16 != 0) {
-    throw BadCall(fmt::format("allocator returned {} for {} bytes. It must return memory that is aligned to 16 bytes",
-                              weight.memory.get(), weight.bytes()));
-  }
-}
-
-void launch(const Kernel& kernel, const Weight& weight, const PackArguments& arguments, std::span<const Region> regions,
-            Stream stream) {
-  // Enough blocks to fill the GPU. Their warps loop over the rest.
-  const std::int64_t slices = weight.codes().slabs * ceil_div<std::int64_t>(weight.k, kSliceK);
-  const std::int64_t wanted = arguments.phase == Phase::nothing ? 1 : ceil_div<std::int64_t>(slices, kPackThreads / 32);
-  const std::int64_t per_sm = weight.target->device() == Device::cpu() ? 0 : 16;
-  const std::int64_t blocks = std::max<std::int64_t>(std::min(wanted, weight.target->hardware().sm_count * per_sm), 1);
-  kernel.launch(
-      {.blocks = blocks, .threads = kPackThreads, .stream = stream, .arguments = &arguments, .regions = regions});
-}
-
-/// Takes one plain weight into a packed one.
+/// Takes one plain weight into a packed one. Nothing is written until all values are known to be good.
 class Writer {
  public:
-  Writer(Weight& weight, const ConstMatrix& plain, const std::optional<ConstMatrix>& scales, Stream stream)
+  Writer(Weight& weight, const ConstMatrix& plain, const UpdateOptions& options)
       : weight_(weight),
-        stream_(stream),
-        given_codes_(scales.has_value()),
-        looks_at_values_(plain.type != weight.packing.codes),
-        arguments_{.plain = strided(plain),
-                   .given_scales = scales ? strided(*scales) : StridedArray{},
-                   .group_size = static_cast<int>(group_length(weight)),
-                   .groups = static_cast<int>(group_count(weight)),
-                   .codes = weight.codes(),
-                   .scales = weight.scales(),
-                   .findings = weight.findings()},
-        regions_{weight.region(true), region_of(plain), scales ? region_of(*scales) : Region{}},
-        kernel_(weight.target->kernel(pack_source(weight.packing, plain.type))) {}
-
-  /// With `keep_old`, nothing is written until all values are known to be good.
-  void write(bool keep_old) {
-    if (looks_at_values_) {
-      accept(survey(keep_old ? Phase::survey : Phase::scales));
-      if (keep_old && weight_.packing.has_scales()) run(Phase::scales);
+        options_(options),
+        source_(pack_source(weight.packing, options.scales ? Type::uint8 : plain.type)),
+        looks_at_values_(options.scales || plain.type != weight.packing.codes || weight.packing.sparse),
+        arguments_(weight.pack_arguments()),
+        regions_{weight.region(true)} {
+    arguments_.values = input(plain);
+    if (options.scales) arguments_.scales = input(*options.scales);
+    if (options.zeros) arguments_.zeros = input(*options.zeros);
+    if (const auto& global = options.global_scale) {
+      arguments_.global_scales = input({global->data, global->type, global->device, weight.shape.experts, 1,
+                                        global->size == 1 ? 0 : global->stride});
     }
-    run(Phase::codes);
+  }
+
+  void write() {
+    if (looks_at_values_) accept(survey());
+    run(Phase::write);
     // An overlapped launch may start reading the weight before the writes of the kernel ahead of it can be seen. So
     // that kernel is an empty one, which itself starts only when the weight is complete.
     run(Phase::nothing);
   }
 
  private:
-  void run(Phase phase) {
-    arguments_.phase = phase;
-    launch(kernel_, weight_, arguments_, regions_, stream_);
+  StridedArray input(const ConstMatrix& matrix) {
+    regions_.push_back(region_of(matrix));
+    return strided(matrix);
   }
 
-  PackFindings survey(Phase phase) {
+  void run(Phase phase) {
+    arguments_.phase = phase;
+    weight_.launch(source_, arguments_, regions_, options_.stream);
+  }
+
+  void make_reaches() {
+    const WeightShape& shape = weight_.shape;
+    const int rows = shape.experts * shape.scale_rows;
+    const std::size_t bytes = sizeof(u64) * (std::size_t{1} * rows * shape.scale_cols + shape.experts);
+    reaches_ = allocate(*weight_.target, options_.allocator, bytes);
+    weight_.target->fill(reaches_.get(), 0xff, bytes, options_.stream);
+    regions_.push_back({reaches_.get(), bytes, true});
+    arguments_.expert_reach = {reaches_.get(), shape.experts, 1, 2, 2};
+    arguments_.reach = {static_cast<u64*>(reaches_.get()) + shape.experts, rows, shape.scale_cols,
+                        i64{2} * shape.scale_cols, 2};
+  }
+
+  PackFindings survey() {
     Target& target = *weight_.target;
-    if (target.is_capturing(stream_)) {
-      throw BadCall(
-          "stream is being captured, but this weight's values must be checked on the host. Pack or update it "
-          "outside the capture: replays will see the new values");
-    }
-    target.fill(weight_.findings(), 0xff, sizeof(PackFindings), stream_);
-    run(phase);
+    const bool narrow = is_narrow(weight_.packing.codes);
+    check_not_capturing(target, options_.stream);
+    if (narrow && !options_.scales) make_reaches();
+    target.fill(arguments_.findings, 0xff, sizeof(PackFindings), options_.stream);
+    run(Phase::survey_values);
+    if (narrow) run(Phase::survey_scales);
     PackFindings findings;
-    target.download(&findings, weight_.findings(), sizeof(findings), stream_);
+    target.download(&findings, arguments_.findings, sizeof(findings), options_.stream);
     return findings;
   }
 
-  static std::string element(std::string_view name, u64 index, std::int64_t cols) {
-    return fmt::format("{}[{}, {}]", name, index / cols, index % cols);
+  /// With the expert first, if there are any.
+  std::string element(std::string_view name, u64 index, std::int64_t rows, std::int64_t cols) const {
+    const u64 row = index / cols;
+    const std::string expert = weight_.info.experts ? fmt::format("{}, ", row / rows) : "";
+    return fmt::format("{}[{}{}, {}]", name, expert, row % rows, index % cols);
   }
 
-  void accept(const PackFindings& findings) {
-    if (findings.bad_value != PackFindings::kNone) {
-      const std::string where = element("weight", findings.bad_value, weight_.k);
-      if (given_codes_) throw BadCall(fmt::format("{} is over 15. Give int4 codes from 0 to 15, one a byte", where));
-      throw BadCall(fmt::format("{} is NaN, infinite or too large for {}. Replace it, or choose a wider format", where,
-                                name_of(weight_.format)));
-    }
-    if (findings.bad_scale != PackFindings::kNone) {
+  std::string value(u64 index) const { return element("weight", index, weight_.info.n, weight_.info.k); }
+  std::string group(std::string_view name, u64 index) const {
+    return element(name, index, weight_.info.scale_rows, weight_.info.scale_cols);
+  }
+
+  void accept(const PackFindings& found) {
+    constexpr u64 kNone = PackFindings::kNone;
+    const char* format = name_of(weight_.info.format);
+    if (found.bad_value != kNone && options_.scales) {
       throw BadCall(
-          fmt::format("{} is NaN or infinite. Replace it", element("scales", findings.bad_scale, arguments_.groups)));
+          fmt::format("{} is over 15. Give {} codes from 0 to 15, one a byte", value(found.bad_value), format));
     }
-    check_graphs(Type::bf16, findings.scale_unfit_for_bf16);
-    check_graphs(Type::fp16, findings.scale_unfit_for_fp16);
-    weight_.for_bf16.possible = findings.scale_unfit_for_bf16 == PackFindings::kNone;
-    weight_.for_fp16.possible = findings.scale_unfit_for_fp16 == PackFindings::kNone;
+    if (found.bad_value != kNone) {
+      throw BadCall(fmt::format("{} is NaN, infinite or too large for {}. Replace it, or choose a wider format",
+                                value(found.bad_value), format));
+    }
+    if (found.too_dense != kNone) {
+      throw BadCall(
+          fmt::format("of the four values from {} on, more than two are not zero. Prune the weight to 2:4, or "
+                      "pack it without sparse",
+                      value(found.too_dense)));
+    }
+    if (found.bad_scale != kNone) throw BadCall(group("scales", found.bad_scale) + " is NaN or infinite. Replace it");
+    if (found.bad_global != kNone) throw BadCall("global_scale is NaN or infinite. Replace it");
+    if (found.bad_zero != kNone) throw BadCall(group("zeros", found.bad_zero) + " is over 16. Give zeros from 0 to 16");
+    if (found.wild_code != kNone) refuse_under_graph(Type::bf16, value(found.wild_code));
+    if (found.scale_unfit_for_bf16 != kNone)
+      refuse_under_graph(Type::bf16, group("the new scales", found.scale_unfit_for_bf16));
+    if (found.scale_unfit_for_fp16 != kNone)
+      refuse_under_graph(Type::fp16, group("the new scales", found.scale_unfit_for_fp16));
+    weight_.for_bf16.possible = found.scale_unfit_for_bf16 == kNone && found.wild_code == kNone;
+    weight_.for_fp16.possible = found.scale_unfit_for_fp16 == kNone;
   }
 
-  void check_graphs(Type activations, u64 unfit_scale) const {
-    if (unfit_scale == PackFindings::kNone || !weight_.early_scaling(activations).in_a_graph) return;
+  void refuse_under_graph(Type activations, const std::string& cause) const {
+    if (!weight_.early_scaling(activations).in_a_graph) return;
     throw BadCall(
-        fmt::format("{} needs fp32 arithmetic, but a captured graph applies this weight's scales in {}. Pack "
+        fmt::format("{} needs fp32 arithmetic, but a captured graph dequantises this weight in {}. Pack "
                     "a new weight and capture again",
-                    element("the new scales", unfit_scale, arguments_.groups), name_of(activations)));
+                    cause, name_of(activations)));
   }
 
   Weight& weight_;
-  Stream stream_;
-  bool given_codes_;
+  const UpdateOptions& options_;
+  KernelSource source_;
   bool looks_at_values_;
   PackArguments arguments_;
-  std::array<Region, 3> regions_;
-  const Kernel& kernel_;
+  std::vector<Region> regions_;
+  std::shared_ptr<void> reaches_;
 };
 
-KernelSource packing_source(const std::string& name, const std::string& kernel) {
-  return {name, fmt::format("#include \"kachel/ops/pack.hpp\"\nusing namespace kachel;\nusing Kernel = detail::{};\n"
-                            "KACHEL_EXPORT_KERNEL({}, Kernel)\n",
-                            kernel, name)};
-}
-
-std::string as_code(const Packing& packing) {
-  return fmt::format("detail::Packing{{Type::{}, Type::{}, {}}}", name_of(packing.codes), name_of(packing.scale),
-                     packing.scale_group);
+void upload_tables(const Weight& weight, Stream stream) {
+  const auto upload = [&](const std::vector<std::int32_t>& table, std::size_t offset) {
+    if (!table.empty()) weight.target->upload(weight.at(offset), table.data(), std::span(table).size_bytes(), stream);
+  };
+  upload(weight.tables.column_of, weight.offsets.column_of);
+  upload(weight.tables.group_of, weight.offsets.group_of);
+  upload(weight.tables.first_chunk, weight.offsets.first_chunk);
 }
 
 }  // namespace
-
-const char* name_of(Format format) { return name_of(code_type(format)); }
-
-int stored_scale_group(std::string_view name, std::int64_t group_size, std::int64_t k) {
-  const bool whole_rows = group_size == -1 || (group_size > 0 && group_size >= k);
-  if (!whole_rows && (group_size <= 0 || group_size % 16 != 0)) {
-    throw BadCall(fmt::format("{} is {}. Use a multiple of 16, or -1 for one scale a row", name, group_size));
-  }
-  return static_cast<int>(std::gcd(whole_rows ? 0 : group_size, kLongestStoredGroup));
-}
-
-KernelSource pack_source(const Packing& packing, Type source) {
-  return packing_source("kachel_pack", fmt::format("PackKernel<{}, Type::{}>", as_code(packing), name_of(source)));
-}
-
-KernelSource unpack_source(const Packing& packing) {
-  return packing_source("kachel_unpack", fmt::format("UnpackKernel<{}>", as_code(packing)));
-}
-
 }  // namespace detail
 
 PackedWeight pack(const ConstMatrix& weight, Format format, const PackOptions& options) {
-  auto packed = std::make_shared<detail::Weight>();
-  packed->target = &detail::target_named(options.target, weight.device);
-  packed->n = weight.rows;
-  packed->k = weight.cols;
-  packed->format = format;
-  packed->packing.codes = detail::code_type(format);
-  detail::choose_groups(*packed, options);
-  detail::check_source(*packed, weight, options.scales);
-  detail::allocate(*packed, options.allocator);
-  detail::Writer(*packed, weight, options.scales, options.stream).write(false);
+  detail::Target& target = detail::target_named(options.target, weight.device);
+  detail::check_array("weight", weight, weight.device);
+  if (options.scales) detail::check_array("scales", *options.scales, weight.device);
+  detail::WeightPlan plan = detail::plan_weight(format, weight.rows, weight.cols, options,
+                                                detail::fetch_group_index(target, options, weight.cols));
+  const UpdateOptions values{options.scales, options.zeros, options.global_scale, options.stream, options.allocator};
+  detail::check_source(plan, weight, values, weight.device);
+  const auto packed = std::make_shared<detail::Weight>(std::move(plan), target, options.allocator);
+  detail::upload_tables(*packed, options.stream);
+  detail::Writer(*packed, weight, values).write();
   return PackedWeight(packed);
 }
 
-PackedWeight::PackedWeight(std::shared_ptr<detail::Weight> weight) : weight_(std::move(weight)) {}
-
-std::int64_t PackedWeight::n() const { return weight_->n; }
-std::int64_t PackedWeight::k() const { return weight_->k; }
-Format PackedWeight::format() const { return weight_->format; }
-std::int64_t PackedWeight::group_size() const { return weight_->group_size; }
-Device PackedWeight::device() const { return weight_->target->device(); }
-std::string PackedWeight::target() const { return weight_->target->name(); }
-std::size_t PackedWeight::bytes() const { return weight_->bytes(); }
-
-void PackedWeight::unpack(const Matrix& out, Stream stream) const {
-  detail::check_type("out", out.type, {Type::fp32});
-  detail::check_array("out", out, device());
-  detail::check_shape("out", out, n(), k(), "like the weight");
-  detail::check_writable("out", ConstMatrix(out));
-  const detail::PackArguments arguments{.phase = detail::Phase::codes,
-                                        .plain = detail::strided(out),
-                                        .codes = weight_->codes(),
-                                        .scales = weight_->scales()};
-  const std::array regions{weight_->region(false), detail::region_of(out, true)};
-  detail::launch(weight_->target->kernel(detail::unpack_source(weight_->packing)), *weight_, arguments, regions,
-                 stream);
-}
-
-void PackedWeight::update(const ConstMatrix& weight, const std::optional<ConstMatrix>& scales, Stream stream) {
-  detail::check_source(*weight_, weight, scales);
-  detail::Writer(*weight_, weight, scales, stream).write(true);
-}
-
-PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
-  auto copy = std::make_shared<detail::Weight>();
-  copy->target = &detail::target_for(device);
-  copy->n = n();
-  copy->k = k();
-  copy->format = format();
-  copy->group_size = group_size();
-  copy->packing = weight_->packing;  // every target has the same order, so the bytes can go as they are
-  copy->for_bf16.possible = weight_->for_bf16.possible;
-  copy->for_fp16.possible = weight_->for_fp16.possible;
-  detail::allocate(*copy, allocator);
-  std::vector<char> staged(bytes());
-  weight_->target->synchronize();
-  weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);
-  copy->target->synchronize();  // a caching allocator's memory may still be in use on the stream that it came from
-  copy->target->upload(copy->memory.get(), staged.data(), staged.size(), nullptr);
-  return PackedWeight(copy);
+void PackedWeight::update(const ConstMatrix& weight, const UpdateOptions& options) {
+  detail::check_source(*weight_, weight, options, device());
+  detail::Writer(*weight_, weight, options).write();
 }
 
 }  // namespace kachel

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::int64_t kLargestPlannedM = 16384;
 constexpr int kSystemSharedBytes = 1024;
+constexpr std::size_t kMostPartBytes = std::size_t{64} << 20;
 
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
 /// rest gives way.
@@ -47,21 +48,14 @@ class Planner {
     config.b = problem_.b;
     config.c = problem_.c;
     config.vector_bytes = problem_.vector_bytes;
-    config.unstable.scale = problem_.scale;
-    config.unstable.scale_group = problem_.scale_group;
-    config.unstable.late_scale = config.unstable.late_scale || problem_.needs_late_scale;
     config.preshuffle = problem_.packed;
-    config.unstable.shared_weights = config.unstable.shared_weights && problem_.packed;
-    config.unstable.a_k_major = problem_.a_k_major;
-    config.unstable.b_k_major = problem_.b_k_major;
-    config.unstable.c_row_major = problem_.c_row_major;
-    config.unstable.c_in_fours = problem_.c_in_fours;
-    config.unstable.grouped = problem_.grouped;
-    config.unstable.fast_math = problem_.fast_math;
-    config.unstable.activation = problem_.activation;
+    config.sparse = problem_.sparse;
+    config.unstable.given = problem_.given;
+    config.unstable.late_scale = problem_.needs_late_scale;
+    config.unstable.shared_weights = problem_.packed && (config.unstable.shared_weights || bits_of(config.b) == 8);
     constraints_.apply_to(config);
     if (config.unstable.loop != design.unstable.loop) return {};
-    if (open("tile.n")) config.tile.n = design.tile.n / design.wave_groups * config.wave_groups;
+    if (open("tile.n")) config.tile.n = design.tile.n / sharing_groups(design) * sharing_groups(config);
     if (open("tile.k")) config.tile.k = group_k(design) * config.unstable.k_groups;
     std::vector<Config> shapes{config};
     if (config.tile.n != design.tile.n && !open("tile.n") && open("wave_groups")) {
@@ -90,17 +84,18 @@ class Planner {
     const bool can_copy = is_specialised(c)
                               ? problem_.inputs_fit_tma && c.vector_bytes == 16 && tallest_box(c) <= kTallestBox
                               : c.vector_bytes >= 4;
-    if (open("async")) c.async = can_copy && !turns_in_registers(c);
-    if (open("persistent") && (c.split_k > 1 || u.grouped)) c.persistent = false;
-    if (open("unstable.multicast") && (!can_multicast(c) || c.split_k * u.multicast > 8)) {
+    if (open("async")) c.async = can_copy && !is_reworked(c);
+    if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
+    if (open("persistent") && (c.split_k > 1 || u.given.grouped || u.given.experts)) c.persistent = false;
+    if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
     }
-    if (open("unstable.store_buffers") && (!problem_.c_fits_tma || c.split_k > 1 || u.k_groups > 1)) {
+    if (open("unstable.store_buffers") && (!problem_.c_fits_tma || !can_store_by_tma(c))) {
       if (u.store_buffers > 0 && open("persistent")) c.persistent = false;
       u.store_buffers = 0;
     }
     // TMA guards edges for nothing, and one kernel then serves more layers. So does a guard along M.
-    const bool guards_cost = c.preshuffle ? !u.shared_weights : !u.grouped && !(is_specialised(c) && c.async);
+    const bool guards_cost = !u.given.grouped && !(is_specialised(c) && (c.preshuffle ? u.shared_weights : c.async));
     if (open("pad_n")) c.pad_n = !guards_cost || !divides(c.tile.n * u.multicast, problem_.n);
     if (open("pad_k")) c.pad_k = !guards_cost || !divides(c.tile.k, problem_.k);
     return c;
@@ -111,11 +106,26 @@ class Planner {
   void add_splits(Config config) {
     if (!fit(config) || !seen_.insert(to_string(config)).second) return;
     found_.push_back(config);
-    if (!open("split_k")) return;
     const std::int64_t steps = ceil_div<std::int64_t>(problem_.k, config.tile.k);
-    for (config.split_k = 2; config.split_k <= steps && !fault_in(config).found(); ++config.split_k) {
-      found_.push_back(config);
+    const auto add = [&](const Config& split) {
+      const bool valid = split.split_k <= steps && !fault_in(split).found();
+      if (valid) found_.push_back(split);
+      return valid;
+    };
+    if (open("split_k") && !config.unstable.stream_k) {
+      for (config.split_k = 2; add(config);) ++config.split_k;
+      config.split_k = 1;
     }
+    const bool pinned_on = config.unstable.stream_k;
+    config.unstable.stream_k = pinned_on || open("unstable.stream_k");
+    if (!config.unstable.stream_k) return;
+    if (config.persistent && !pinned_on) add(config);
+    if (config.persistent || !open("split_k")) return;
+    // Through the workspace go the splits that no cluster can take, as long as there are SMs to spare.
+    const std::int64_t spare = hardware_.sm_count * config.unstable.blocks_per_sm /
+                               std::max<std::int64_t>(grid_of(config, problem_, hardware_).tiles, 1);
+    config.split_k = pinned_on ? 2 : traits_of(config.arch).max_cluster + 1;
+    while (config.split_k <= spare + 1 && add(config)) config.split_k += ceil_div(config.split_k, 4);
   }
 
   /// Takes as many stages as there is room for, and fewer blocks an SM if even two do not fit.
@@ -152,6 +162,8 @@ class Planner {
     if (c.preshuffle != problem_.packed) {
       return {"preshuffle", c.preshuffle ? 1 : 0, "it is 1 for a packed weight, and 0 for matmul"};
     }
+    if (c.sparse != problem_.sparse)
+      return {"sparse", c.sparse ? 1 : 0, "it is 1 for a weight that was packed so, else 0"};
     const Fault own = find_fault(c);
     if (own.found() && !own.of_resources) return own;
     if (const Fault fault = fault_with_problem(c); fault.found()) return fault;
@@ -164,6 +176,10 @@ class Planner {
     const Grid grid = grid_of(c, problem_, hardware_);
     if (grid.usable_sms == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
     if (grid.tiles > std::numeric_limits<int>::max()) return {"tile.n", c.tile.n, "that makes over 2^31 tiles"};
+    if (grid.part_bytes > kMostPartBytes ||
+        grid.finishing_blocks * grid.stream.pitch > std::numeric_limits<int>::max() / 2) {
+      return {"unstable.stream_k", 1, "its parts would take over 64 MiB, or K is too long: split it less"};
+    }
     return {};
   }
 
@@ -183,6 +199,13 @@ class Planner {
     if (u.store_buffers > 0 && !problem_.c_fits_tma) {
       return {"unstable.store_buffers", u.store_buffers,
               "it needs a 16-bit out whose rows are aligned to 16 bytes, and beta = 0"};
+    }
+    if (u.stream_k && !problem_.has_workspace) {
+      return {c.split_k > 1 ? "split_k" : "unstable.stream_k", c.split_k,
+              "that needs a workspace, as large as the call asks for"};
+    }
+    if (u.shared_weights && !is_specialised(c) && problem_.k >= 1 << 28) {
+      return {"unstable.shared_weights", 1, "the warp loop copies a weight only for a K under 2^28"};
     }
     if (problem_.needs_late_scale && !u.late_scale) {
       return {"unstable.late_scale", 0, "this weight's scales need fp32 arithmetic"};
@@ -216,11 +239,7 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
     const Problem other = transposed(problem);
     const Constraints exchanged = constraints.transposed();
     Planner planner(other, hardware, exchanged);
-    for (const Config& config : planner.run()) {
-      // The caller's bias lies along the caller's N.
-      configs.push_back(transposed(config));
-      configs.back().unstable.bias_along_m = false;
-    }
+    for (const Config& config : planner.run()) configs.push_back(transposed(config));
     if (configs.empty() && refusal.empty())
       refusal = planner.refusal() + " (with transpose_c=0, read N for M and M for N)";
   }
@@ -241,9 +260,15 @@ Config plan(const Problem& problem, const Hardware& hardware, const Constraints&
   return best.value_or(Config{});
 }
 
-Config config_for(Problem problem, const Hardware& hardware, const Constraints& constraints) {
-  if (problem.packed && !constraints.pins("pad_m")) problem.m = planned_m(problem.m);
-  return plan(problem, hardware, constraints);
+Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+  return plan(constraints.pins("pad_m") ? problem : as_planned(problem), hardware, constraints);
+}
+
+Problem as_planned(Problem problem) {
+  if (!problem.packed) return problem;
+  const std::int64_t sharing = planned_m(problem.m) < problem.experts ? 1 : problem.experts;
+  problem.m = std::min(planned_m(ceil_div(problem.m, sharing)) * sharing, (std::int64_t{1} << 31) - 1);
+  return problem;
 }
 
 std::int64_t planned_m(std::int64_t m) {

@@ -16,11 +16,14 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
 Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
 /// The Config that a call runs: plan(), for a packed weight at the M that plans are made for.
-Config config_for(Problem problem, const Hardware& hardware, const Constraints& constraints);
+Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
 /// For a packed weight, plans are made for a few dozen sizes of M, and any other M takes the plan of the next one. That
 /// bounds the memory for plans, and lets warm_up know every kernel.
 std::int64_t planned_m(std::int64_t m);
 std::vector<std::int64_t> all_planned_m();
+
+/// The problem with that M. With experts, it is their mean M that is rounded.
+Problem as_planned(Problem problem);
 
 }  // namespace kachel::detail

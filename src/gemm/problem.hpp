@@ -1,37 +1,40 @@
 // All that the planner knows of a call.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <compare>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
-#include "kachel/core/activation.hpp"
-#include "kachel/core/number.hpp"
+#include "kachel/gemm/config.hpp"
 
 namespace kachel::detail {
 
+static_assert(std::has_unique_object_representations_v<Given>);
+
+inline auto bytes_in(const Given& given) { return std::bit_cast<std::array<unsigned char, sizeof(Given)>>(given); }
+inline auto operator<=>(const Given& a, const Given& b) { return bytes_in(a) <=> bytes_in(b); }
+inline bool operator==(const Given& a, const Given& b) { return bytes_in(a) == bytes_in(b); }
+
 struct Problem {
   std::int64_t m = 0;
-  std::int64_t n = 0;
+  std::int64_t n = 0;  ///< of one expert
   std::int64_t k = 0;
   Type a = Type::bf16;
   Type b = Type::bf16;
   Type c = Type::bf16;
-  Type scale = Type::bf16;
-  int scale_group = 128;
+  Given given = {};    ///< if `grouped`, the sizes are typical ones
+  bool packed = true;  ///< b is
+  bool sparse = false;
   bool needs_late_scale = false;
   int vector_bytes = 16;  ///< the widest access that the addresses, strides and extents of the unpacked inputs allow
   bool inputs_fit_tma = true;
   bool c_fits_tma = true;  ///< and is not read
-  bool c_in_fours = true;
-  bool packed = true;  ///< b is
-  bool a_k_major = true;
-  bool b_k_major = true;
-  bool c_row_major = true;
-  bool fast_math = false;
-  Activation activation = Activation::none;
-  std::int64_t batches = 1;
-  bool grouped = false;  ///< then the sizes are typical ones, and `batches` is how many products share the launch
+  bool has_workspace = true;
+  std::int64_t batches = 1;  ///< or the products of a grouped launch
+  std::int64_t experts = 1;  ///< which share the M rows
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -40,8 +43,7 @@ struct Problem {
 inline Problem transposed(Problem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
-  std::swap(problem.a_k_major, problem.b_k_major);
-  problem.c_row_major = !problem.c_row_major;
+  problem.given = transposed(problem.given);
   return problem;
 }
 

@@ -75,7 +75,7 @@ PackedWeight copy_to(const PackedWeight& weight, int device, nb::object allocate
 }
 
 void update(PackedWeight& packed, const View& weight, const View* scales, std::uintptr_t stream) {
-  packed.update(weight.as_matrix("weight"), scales_from(scales), stream_at(stream));
+  packed.update(weight.as_matrix("weight"), {.scales = scales_from(scales), .stream = stream_at(stream)});
 }
 
 /// For a weight on a GPU whose framework has no arrays there. `host` is dense.
@@ -105,9 +105,9 @@ nb::tuple to_tuple(const Extents& extents) {
 
 /// Refuses a wrong x in the terms of its own shape, and before anything is copied or allocated for it.
 nb::tuple result_shape(const PackedWeight& weight, const View& x) {
-  if (x.shape().empty() || x.shape().back() != weight.k()) {
+  if (x.shape().empty() || x.shape().back() != weight.info().k) {
     throw BadCall(fmt::format("x has shape {} and w has shape ({}, {}): the last dimension of x must be {}",
-                              to_string(x.shape()), weight.n(), weight.k(), weight.k()));
+                              to_string(x.shape()), weight.info().n, weight.info().k, weight.info().k));
   }
   if (x.rows() > std::numeric_limits<std::int32_t>::max()) {
     throw BadCall(fmt::format("x has shape {}, which is 2^31 rows or more: split it", to_string(x.shape())));
@@ -117,7 +117,7 @@ nb::tuple result_shape(const PackedWeight& weight, const View& x) {
                               detail::to_string(x.device()), detail::to_string(weight.device())));
   }
   Extents shape = x.shape();
-  shape.back() = weight.n();
+  shape.back() = weight.info().n;
   return to_tuple(shape);
 }
 
@@ -205,9 +205,9 @@ void bind_view(nb::module_& module) {
 
 void bind_weight(nb::module_& module) {
   nb::class_<PackedWeight>(module, "Weight")
-      .def_prop_ro("shape", [](const PackedWeight& weight) { return nb::make_tuple(weight.n(), weight.k()); })
-      .def_prop_ro("format", &PackedWeight::format)
-      .def_prop_ro("group_size", &PackedWeight::group_size)
+      .def_prop_ro("shape", [](const PackedWeight& weight) { return nb::make_tuple(weight.info().n, weight.info().k); })
+      .def_prop_ro("format", [](const PackedWeight& weight) { return weight.info().format; })
+      .def_prop_ro("group_size", [](const PackedWeight& weight) { return weight.info().group_size; })
       .def_prop_ro("device", [](const PackedWeight& weight) { return index_of(weight.device()); })
       .def("result_shape", &result_shape, "x"_a)
       .def("linear", &run_linear, "x"_a, "bias"_a.none(), "out"_a, "activation"_a, "config"_a, "stream"_a, WithoutGil())

@@ -194,9 +194,16 @@ TEST(Interleaved, PutsTheEvenOfEachEightElementsFirst) {
   }
 }
 
-TEST(Interleaved, IsTheNarrowOrderOfFourBitTypesOnly) {
-  EXPECT_TRUE(narrow_order(Type::int4, kFragment) == interleaved(kFragment));
-  EXPECT_TRUE(narrow_order(Type::bf16, kFragment) == kFragment);
+TEST(OnePerBlock, KeepsTheBlocksThatEachThreadTouches) {
+  // Two fragments below each other in each of two warps, in blocks of 16 rows by 8 columns.
+  const Distribution blocks = kFragment.repeat(kRow, 2).spread(kRow, 2).one_per(Coord{16, 8});
+  expect_places(blocks, 64, 4, [](int t, int e) { return Place{2 * (t / 32) + e / 2, e % 2}; });
+}
+
+TEST(AsStored, SortsAThreadsElementsByTheirPlaceInTheUnit) {
+  const Distribution wanted = kFragment.repeat(kRow, 3).repeat(kCol, 2);
+  EXPECT_TRUE(as_stored(wanted, interleaved(kFragment.repeat(kCol, 2))) ==
+              interleaved(kFragment.repeat(kCol, 2)).repeat(kRow, 3));
 }
 
 TEST(StorageOrder, IsLaneAfterLane) {

@@ -7,46 +7,17 @@
 #include <string>
 #include <vector>
 
+#include "kachel/core/instruction.hpp"
 #include "kachel/kachel.hpp"
-#include "support/process.hpp"
-#include "support/target.hpp"
+#include "support/matrix.hpp"
 
 namespace kachel::test {
 
-/// Where a matrix lies in its buffer.
-struct Placement {
-  int offset = 0;   ///< elements past an aligned address
-  int row_gap = 0;  ///< unused elements after each row, or after each column if `column_major`
-  int spacing = 1;  ///< from one element of a row to the next
-  bool column_major = false;
-  bool backwards = false;  ///< the rows run from the last to the first
-};
-
-/// A matrix in a target's memory. All around it and in its gaps every byte is 0xff, which is NaN in each float type.
-class PoisonedMatrix {
- public:
-  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement = {});
-  /// Rounds the row-major values to the type.
-  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols,
-                 const std::vector<float>& values, Placement placement = {});
-
-  const Matrix& view() const { return view_; }
-  ConstVector as_vector() const;
-  std::vector<float> values() const;
-  /// Whether every byte outside the matrix is still 0xff.
-  bool surroundings_intact() const;
-
- private:
-  std::size_t byte_of(std::int64_t index) const;
-
-  Matrix view_;
-  std::int64_t first_ = 0;
-  DeviceArray<std::uint8_t> buffer_;
-};
-
-enum class Data : std::uint8_t {
-  random,  ///< normal values; the error must stay under the contract's bound
-  exact,   ///< small integers and power-of-two scales; the result must be the reference, rounded once
+/// Which group_index a weight has.
+enum class Grouping : std::uint8_t {
+  plain,     ///< none
+  shifted,   ///< the first group is 32 values short
+  shuffled,  ///< the columns are in random groups, of uneven sizes
 };
 
 struct Case {
@@ -56,10 +27,20 @@ struct Case {
   Format format = Format::int4;
   Type a = Type::bf16;
   Type c = Type::bf16;
-  std::int64_t group_size = 128;
+  std::int64_t group_size = 128;  ///< this and the scale's type are the format's own where it has them
+  std::int64_t group_rows = 1;
+  Grouping grouping = Grouping::plain;
   Type scale = Type::bf16;
   int scale_exponent = 0;  ///< the scales are near two to this power
+  bool zeros = false;
+  bool sparse = false;
+  bool gated = false;
+  bool swiglu = false;
+  std::int64_t x_group_size = -1;  ///< for an 8-bit x. 0 gives it a single scale
+  bool fast_math = false;
+  std::vector<std::int32_t> offsets = {};  ///< of experts
   std::optional<Type> bias = {};
+  bool workspace = false;  ///< as much as the call asks for
   Data data = Data::exact;
   Placement x = {};
   Placement out = {};
@@ -67,33 +48,23 @@ struct Case {
   std::string config = {};
 };
 
-std::string describe(const Placement& p);
 std::string describe(const Case& c);
 
 /// The weight's values are worked out here from its codes and scales, and owe nothing to unpack().
 struct TestWeight {
   PackedWeight packed;
   std::vector<float> values;
+  std::vector<float> codes = {};  ///< each the value of its bits as uint8, or for int8 its own
+  std::vector<float> scales = {};
+  std::vector<float> zeros = {};
 };
 
 TestWeight make_weight(detail::Target& target, const Case& c, std::mt19937& random);
-std::vector<float> make_values(std::int64_t count, Type type, Data data, std::mt19937& random);
+std::vector<float> make_scales(std::int64_t count, Data data, Type type, int exponent, std::mt19937& random);
 PackOptions options_for(const detail::Target& target);
 
 /// Fails the current test unless the result is right under each completion, and nothing else was written.
 void check(detail::Target& target, const Case& c);
 void check_on_all_targets(const Case& c);
-
-/// That the call throws, with all the parts in its message.
-template <class Exception, class Call, class... Parts>
-void expect_error(const Call& call, const Parts&... parts) {
-  EXPECT_THAT(call, throws_with<Exception>(parts...));
-}
-
-/// The targets of test_targets() that have the specialised loop and clusters.
-std::vector<detail::Target*> hopper_targets();
-
-/// One simulator, and any GPU: for what does not depend on the instruction set.
-std::vector<detail::Target*> main_targets();
 
 }  // namespace kachel::test

@@ -54,6 +54,12 @@ const std::vector<Types>& all_types() {
                                         {Type::fp8, Type::bf8, Type::fp32},
                                         {Type::bf8, Type::fp8, Type::fp16, true},
                                         {Type::int8, Type::int8, Type::int32},
+                                        {Type::fp16, Type::fp8},
+                                        {Type::bf16, Type::fp8},
+                                        {Type::fp8, Type::fp16, Type::fp16},
+                                        {Type::fp8, Type::bf16, Type::bf16},
+                                        {Type::bf16, Type::bf8},
+                                        {Type::int8, Type::bf16, Type::bf16},
                                         {Type::fp32},
                                         {Type::fp32, Type::fp32, Type::fp32, true}};
   return types;
@@ -111,9 +117,9 @@ void check_product(detail::Target& target, const Product& p) {
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(wanted));
     options.workspace = p.workspace ? scratch.view().data : nullptr;
     options.workspace_bytes = wanted;
-    const detail::MatmulPlan plan = detail::plan_matmul(a.view(), b.view(), out.view(), options, target.hardware());
+    const detail::CallPlan plan = detail::plan_matmul(a.view(), b.view(), out.view(), options, target.hardware());
     SCOPED_TRACE(detail::to_string(plan.config));
-    EXPECT_EQ(plan.aligning_copies > 0, p.workspace);
+    EXPECT_EQ(plan.copies > 0 || plan.config.unstable.stream_k, p.workspace);
     matmul(a.view(), b.view(), out.view(), options);
     compare(p, out.values(), expected);
     EXPECT_TRUE(out.surroundings_intact());

@@ -14,7 +14,7 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 std::vector<float> unpacked(detail::Target& target, const PackedWeight& weight, Placement placement = {}) {
-  const PoisonedMatrix out(target, Type::fp32, weight.n(), weight.k(), placement);
+  const PoisonedMatrix out(target, Type::fp32, weight.info().n, weight.info().k, placement);
   weight.unpack(out.view());
   EXPECT_TRUE(out.surroundings_intact());
   return out.values();
@@ -37,7 +37,7 @@ TEST(Pack, UnpackGivesBackCodesTimesScales) {
       const TestWeight weight =
           make_weight(*target, {.n = 37, .k = 333, .group_size = group, .data = Data::random}, random);
       EXPECT_EQ(unpacked(*target, weight.packed, {.offset = 1, .column_major = true}), weight.values);
-      EXPECT_EQ(weight.packed.group_size(), group);
+      EXPECT_EQ(weight.packed.info().group_size, group);
     }
   }
 }
@@ -115,10 +115,88 @@ TEST(Pack, RefusesCodesOver15AndScalesThatAreNotFinite) {
 }
 
 TEST(Pack, TakesNoMoreThanTwoPercentOverCodesAndScales) {
-  detail::Weight weight;
-  weight.n = weight.k = 4096;
-  weight.packing.codes = Type::int4;
-  EXPECT_LE(static_cast<double>(weight.bytes()), 1.02 * 4096 * (2048 + 32 * 2));
+  constexpr double kElements = 4096.0 * 4096;
+  const auto bytes = [](Format format, const PackOptions& options = {}) {
+    return static_cast<double>(detail::plan_weight(format, 4096, 4096, options).offsets.end);
+  };
+  const ConstMatrix fp32{};
+  EXPECT_LE(bytes(Format::int4), 1.02 * kElements * (0.5 + 2.0 / 128));
+  EXPECT_LE(bytes(Format::int4, {.zeros = fp32}), 1.02 * kElements * (0.5 + 3.0 / 128));
+  EXPECT_LE(bytes(Format::fp8), 1.02 * kElements);
+  EXPECT_LE(bytes(Format::fp8, {.group_size = 128, .group_rows = 128, .scales = fp32}), 1.02 * kElements);
+  EXPECT_LE(bytes(Format::mxfp4), 1.02 * kElements * (0.5 + 1.0 / 32));
+  EXPECT_LE(bytes(Format::nvfp4), 1.02 * kElements * (0.5 + 1.0 / 16));
+  EXPECT_LE(bytes(Format::bf16, {.sparse = true}), 1.02 * kElements * (1 + 1.0 / 8));
+}
+
+TEST(Pack, QuantisesEveryFormatToItsNearestCode) {
+  constexpr std::int64_t kRows = 21;
+  constexpr std::int64_t kCols = 200;
+  const std::vector<std::pair<Format, PackOptions>> kinds{{Format::fp8, {}},
+                                                          {Format::bf8, {.group_size = 64, .group_rows = 16}},
+                                                          {Format::int8, {.group_rows = -1}},
+                                                          {Format::mxfp4, {}},
+                                                          {Format::nvfp4, {}}};
+  for (detail::Target* target : main_targets()) {
+    for (auto [format, options] : kinds) {
+      SCOPED_TRACE(detail::name_of(format));
+      std::mt19937 random(1);
+      std::vector<float> values = make_values(kRows * kCols, Type::fp32, Data::random, random);
+      std::fill_n(values.begin(), kCols, 0.0F);
+      options.target = target->name();
+      const PackedWeight weight =
+          pack(PoisonedMatrix(*target, Type::fp32, kRows, kCols, values).view(), format, options);
+      const WeightInfo& info = weight.info();
+      const PoisonedMatrix scales(*target, info.scale_type, info.scale_rows, info.scale_cols);
+      const PoisonedMatrix global(*target, Type::fp32, 1, 1, std::vector{1.0F});
+      weight.unpack_parts({.scales = scales.view(),
+                           .global_scale = format == Format::nvfp4 ? std::optional(global.view()) : std::nullopt});
+      const Type codes = detail::format_traits(format).codes;
+      const std::vector<float> back = unpacked(*target, weight);
+      const std::vector<float> found = scales.values();
+      std::vector<float> reach(found.size());
+      for (std::int64_t i = 0; i < kRows * kCols; ++i) {
+        const std::int64_t group = (info.group_rows == -1 ? 0 : i / kCols / info.group_rows) * info.scale_cols +
+                                   (info.group_size == -1 ? 0 : i % kCols / info.group_size);
+        const float scale = found[group] * global.values()[0];
+        const float code = values[i] == 0 ? 0 : values[i] / scale;
+        ASSERT_FLOAT_EQ(back[i], rounded(codes, code) * scale) << i;
+        reach[group] = std::max(reach[group], std::abs(code) / largest_value(codes));
+      }
+      // Each scale is the least of its type that clips nothing.
+      const float least = format == Format::mxfp4 ? 0.5F : format == Format::nvfp4 ? 0.88F : 0.99F;
+      for (const float used : reach) EXPECT_TRUE(used == 0 || (used > least && used < 1.000001F)) << used;
+    }
+  }
+}
+
+TEST(Pack, NamesTheFirstFourThatAreTooDense) {
+  for (detail::Target* target : main_targets()) {
+    std::vector<float> values(std::size_t{6} * 23, -0.0F);
+    for (const int i : {4 * 23 + 20, 4 * 23 + 21, 4 * 23 + 22, 5 * 23, 5 * 23 + 1, 5 * 23 + 3, 2, 3, 4, 5})
+      values[i] = 1;
+    const PoisonedMatrix plain(*target, Type::bf16, 6, 23, values);
+    expect_error<BadCall>([&] { pack(plain.view(), Format::bf16, {.sparse = true, .target = target->name()}); },
+                          "weight[4, 20]");
+    expect_error<BadCall>(
+        [&] { pack(plain.view(), Format::bf16, {.experts = 2, .sparse = true, .target = target->name()}); },
+        "weight[1, 1, 20]");
+  }
+}
+
+TEST(Pack, RefusesOptionsThatDoNotGoTogether) {
+  const auto refused = [](Format format, const PackOptions& options, const char* part,
+                          const std::vector<int>& index = {}) {
+    expect_error<BadCall>([&] { detail::plan_weight(format, 30, 4, options, index); }, part);
+  };
+  refused(Format::mxfp4, {.group_size = 64}, "groups of 32");
+  refused(Format::fp8, {.zeros = ConstMatrix{}}, "no zero points");
+  refused(Format::int4, {.sparse = true}, "no sparse form");
+  refused(Format::int4, {.group_rows = 0}, "group_rows is 0");
+  refused(Format::int4, {.experts = 4}, "experts is 4");
+  refused(Format::int4, {.experts = 2, .gated = true}, "N is 15");
+  refused(Format::int4, {.group_index = ConstVector{}}, "group_index[2] is -1", {0, 1, -1, 0});
+  refused(Format::fp8, {.group_index = ConstVector{}, .sparse = true}, "multiples of 64", {0, 1, 0, 1});
 }
 
 TEST(Pack, UsesTheCallersAllocator) {

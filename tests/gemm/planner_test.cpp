@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "gemm/grid.hpp"
@@ -18,7 +19,8 @@ namespace {
 const Hardware kHopper = typical_hardware(Arch::sm90);
 
 Problem layer(std::int64_t m, std::int64_t n, std::int64_t k, Type b = Type::int4, Type a = Type::bf16) {
-  return contiguous_problem(m, n, k, a, b, a);
+  const Format format = std::ranges::find(all_formats(), b, &FormatTraits::codes)->format;
+  return contiguous_problem(m, plan_weight(format, n, k, {}), a, a);
 }
 
 bool has_nvrtc() {
@@ -54,7 +56,10 @@ TEST(Planner, TakesSmallTilesForOneTokenAndWgmmaForMany) {
   EXPECT_TRUE(is_specialised(large) && large.async && large.tile.m >= 128);
 }
 
-TEST(Planner, SplitsKWhereTilesAreFew) { EXPECT_GT(plan(layer(16, 256, 32768), kHopper, {}).split_k, 1); }
+TEST(Planner, SplitsKWhereTilesAreFew) {
+  EXPECT_GT(plan(layer(16, 256, 32768), kHopper, {}).split_k, 1);
+  EXPECT_GT(plan(layer(16, 256, 32768), typical_hardware(Arch::sm80), {}).split_k, 1);
+}
 
 TEST(Planner, AboutADozenKernelsServeAWeightAtEveryM) {
   for (const Type b : {Type::int4, Type::bf16}) {
@@ -133,11 +138,45 @@ std::vector<Problem> other_layers() {
       layers.push_back(layer(1, n, k, a, a));
       Problem problem = layer(1, n, k, Type::int4, a);
       layers.push_back(problem);
-      problem.scale = Type::fp16;
-      problem.scale_group = 32;
+      problem.given.scale = Type::fp16;
+      problem.given.scale_group = 32;
       problem.needs_late_scale = a == Type::bf16;
       layers.push_back(problem);
     }
+  }
+  return layers;
+}
+
+/// Each format with each type of activations, plain and as gated experts.
+std::vector<Problem> layers_of_all_formats() {
+  struct Kind {
+    Format format;
+    Type x;
+    PackOptions packing = {};
+    std::int64_t x_group_size = -1;
+  };
+  const PackOptions blocks{.group_size = 128, .group_rows = 128, .scales = ConstMatrix{}};
+  const std::vector<Kind> kinds{{Format::fp8, Type::bf16},
+                                {Format::int8, Type::fp16},
+                                {Format::mxfp4, Type::bf16},
+                                {Format::nvfp4, Type::bf16},
+                                {Format::int4, Type::bf16, {.zeros = ConstMatrix{}}},
+                                {Format::int4, Type::fp8},
+                                {Format::fp8, Type::fp8},
+                                {Format::fp8, Type::fp8, blocks, 128},
+                                {Format::int8, Type::int8},
+                                {Format::bf16, Type::bf16, {.sparse = true}},
+                                {Format::fp8, Type::fp8, {.sparse = true}}};
+  std::vector<Problem> layers;
+  for (Kind kind : kinds) {
+    LinearOptions options{.x_group_size = kind.x_group_size};
+    layers.push_back(
+        contiguous_problem(1, plan_weight(kind.format, 6144, 4096, kind.packing), kind.x, Type::bf16, options));
+    kind.packing.experts = 16;
+    kind.packing.gated = true;
+    options.activation = Activation::swiglu;
+    layers.push_back(
+        contiguous_problem(1, plan_weight(kind.format, 16 * 1536L, 2048, kind.packing), kind.x, Type::bf16, options));
   }
   return layers;
 }
@@ -148,12 +187,22 @@ std::vector<Config> planned_for_matmul(const Hardware& hardware) {
   for (const test::Types& types : test::all_types()) {
     for (const Shape size : {Shape{16, 4096, 4096}, {1024, 1024, 1024}, {4096, 4096, 4096}, {333, 555, 777}}) {
       for (const int majors : {0, 1, 2, 3}) {
-        Problem problem = contiguous_problem(size.m, size.n, size.k, types.a, types.b, types.c);
-        problem.packed = false;
-        problem.fast_math = types.fast_math;
-        problem.a_k_major = majors % 2 == 0;
-        problem.b_k_major = majors / 2 == 0;
-        problem.grouped = majors == 2 && size.m == 1024;
+        const int vector_bytes = std::gcd(size.k * std::min(bits_of(types.a), bits_of(types.b)) / 8, 16);
+        const Problem problem{.m = size.m,
+                              .n = size.n,
+                              .k = size.k,
+                              .a = types.a,
+                              .b = types.b,
+                              .c = types.c,
+                              .given = {.a_k_major = majors % 2 == 0,
+                                        .b_k_major = majors / 2 == 0,
+                                        .c_in_fours = size.n % 4 == 0,
+                                        .fast_math = types.fast_math,
+                                        .grouped = majors == 2 && size.m == 1024},
+                              .packed = false,
+                              .vector_bytes = vector_bytes,
+                              .inputs_fit_tma = vector_bytes == 16,
+                              .c_fits_tma = is_half(types.c) && size.n % 8 == 0};
         const Config config = plan(problem, hardware, {});
         distinct.emplace(gemm_source(config).text, config);
       }
@@ -164,8 +213,8 @@ std::vector<Config> planned_for_matmul(const Hardware& hardware) {
 
 void expect_clean(const Config& config, std::string_view gpu_arch) {
   SCOPED_TRACE(fmt::format("{} x {} in groups of {}, K-major {:d}{:d}, fast_math {:d}: {}", name_of(config.a),
-                           name_of(config.b), config.unstable.scale_group, config.unstable.a_k_major,
-                           config.unstable.b_k_major, config.unstable.fast_math, to_string(config)));
+                           name_of(config.b), config.unstable.given.scale_group, config.unstable.given.a_k_major,
+                           config.unstable.given.b_k_major, config.unstable.given.fast_math, to_string(config)));
   const KernelResources used = compile_cuda(gemm_source(config), gpu_arch).resources;
   EXPECT_EQ(used.spill_bytes, 0);
   EXPECT_EQ(used.stack_frame_bytes, 0);
@@ -194,6 +243,10 @@ TEST_P(PtxasTest, UsualLayersNeitherSpillNorSerialise) {
 
 TEST_P(PtxasTest, OtherTypesAndAlignmentsNeitherSpillNorSerialise) {
   expect_all_clean(sample_of(planned_for(other_layers(), typical_hardware(GetParam()))));
+}
+
+TEST_P(PtxasTest, OtherFormatsNeitherSpillNorSerialise) {
+  expect_all_clean(sample_of(planned_for(layers_of_all_formats(), typical_hardware(GetParam()))));
 }
 
 TEST_P(PtxasTest, MatmulNeitherSpillsNorSerialises) {

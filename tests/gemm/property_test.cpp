@@ -63,11 +63,11 @@ TEST_P(PropertyTest, AnyShapeAndStridesGiveTheRightAnswer) {
 
 /// Each design of the planner's with the given types, with `async` on and off.
 std::vector<Config> designs_for(const Case& c, const detail::Hardware& hardware) {
-  const Type b = c.format == Format::int4 ? Type::int4 : c.a;
+  const detail::Problem problem =
+      detail::contiguous_problem(64, detail::plan_weight(c.format, 4096, 4096, {}), c.a, c.c);
   std::vector<Config> configs;
   for (const char* constraints : {"split_k=1,pad_n=1,pad_k=1,async=1", "split_k=1,pad_n=1,pad_k=1,async=0"}) {
-    const auto more = detail::candidates(detail::contiguous_problem(64, 4096, 4096, c.a, b, c.c), hardware,
-                                         detail::Constraints(constraints));
+    const auto more = detail::candidates(problem, hardware, detail::Constraints(constraints));
     configs.insert(configs.end(), more.begin(), more.end());
   }
   return configs;
@@ -91,6 +91,7 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
         c.n = std::int64_t{8} * (1 + draw.below(config.tile.n / 3));
         c.k = std::int64_t{8} * (1 + draw.below(std::min((config.stages + 2) * config.tile.k, 2500) / 8));
         c.bias = c.a;
+        c.workspace = true;
         c.config = detail::to_string(config);
         check(*target, c);
       }

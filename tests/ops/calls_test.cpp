@@ -5,11 +5,11 @@
 #include <cmath>
 #include <set>
 
-#include "gemm/harness.hpp"
 #include "gemm/linear.hpp"
 #include "ops/rows.hpp"
 #include "ops/tuning.hpp"
 #include "runtime/nvrtc.hpp"
+#include "support/matrix.hpp"
 
 namespace kachel::test {
 namespace {

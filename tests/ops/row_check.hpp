@@ -10,8 +10,8 @@
 #include <span>
 #include <tuple>
 
-#include "gemm/harness.hpp"
 #include "ops/rows.hpp"
+#include "support/matrix.hpp"
 
 namespace kachel::test {
 

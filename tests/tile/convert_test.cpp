@@ -57,7 +57,7 @@ KACHEL_DEVICE void dequantize(const Arguments& a) {
   KACHEL_UNROLL
   for (int col = 0; col < 64; col += 32) {
     Tile<To, kHalf> values;
-    dequantize_tile<16>(values, part_of<interleaved(kHalf)>(codes, {0, col}), scales, col);
+    dequantize_tile(values, part_of<interleaved(kHalf)>(codes, {0, col}), per_block<Coord{1, 16}>(scales, col));
     store_tile(make_window<kHalf>(GlobalView<To, kVectors>(a.out), {row, col}), values);
   }
 }

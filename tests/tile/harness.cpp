@@ -30,6 +30,7 @@ struct Arguments {
 };
 
 constexpr const char* kPrelude = R"(
+#include "kachel/tile/dequantize.hpp"
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/reduce.hpp"
 #include "kachel/tile/sync.hpp"

@@ -83,12 +83,12 @@ const std::vector<Misuse> kBeyondTheLimits = {
     {"constexpr Distribution kWide = TiledMma{mma_sync(Type::bf16), {1, 2, 3}}.b(); Tile<Type::bf16, kWide> t;"
      "convert_tile(t, Tile<Type::int4, interleaved(kWide)>{});",
      "elements that come in eights"},
-    {"Tile<Type::bf16, kFragment> t; dequantize_tile<4>(t, Tile<Type::int4, interleaved(kFragment)>{},"
-     "Tile<Type::bf16, kFragment.one_per_row().repeat(kCol, 4)>{});",
-     "dequantize_tile needs a Group"},
-    {"Tile<Type::bf16, kFragment> t;"
-     "dequantize_tile<16>(t, Tile<Type::int4, interleaved(kFragment)>{}, Tile<Type::bf16, kRuns>{});",
-     "dequantize_tile needs scales"},
+    {"Tile<Type::bf16, kFragment> t; dequantize_tile(t, Tile<Type::int4, interleaved(kFragment)>{},"
+     "per_block<Coord{1, 4}>(Tile<Type::bf16, kFragment.one_per_row().repeat(kCol, 4)>{}));",
+     "a block must be a multiple of the columns"},
+    {"Tile<Type::bf16, kFragment> t; dequantize_tile(t, Tile<Type::int4, interleaved(kFragment)>{},"
+     "per_block<Coord{1, 16}>(Tile<Type::bf16, kRuns>{}));",
+     "scales and zeros must lie in the threads"},
     {"part_of<Distribution{}.repeat(kCol, 2).spread(kRow, 32)>(Tile<Type::bf16, kFragment>{}, {});",
      "the same threads"},
     {"constexpr Distribution kBad = coalesced({16, 20}, 8, 32);", "a run that divides"},

@@ -6,9 +6,16 @@
 namespace kachel {
 
 /// New ones go at the end: the values are part of the library's binary interface.
-enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu };
+enum class Activation : u8 {
+  none,
+  relu,
+  gelu,
+  gelu_tanh,
+  silu,
+  swiglu,  ///< silu(gate) * up, of a gated weight's two halves
+};
 
-inline constexpr int kActivationCount = static_cast<int>(Activation::silu) + 1;
+inline constexpr int kActivationCount = static_cast<int>(Activation::swiglu) + 1;
 
 KACHEL_CONSTEXPR const char* name_of(Activation activation) {
   switch (activation) {
@@ -17,6 +24,7 @@ KACHEL_CONSTEXPR const char* name_of(Activation activation) {
     case Activation::gelu: return "gelu";
     case Activation::gelu_tanh: return "gelu_tanh";
     case Activation::silu: return "silu";
+    case Activation::swiglu: return "swiglu";
   }
   return "unknown";
 }

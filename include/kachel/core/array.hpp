@@ -41,8 +41,25 @@ KACHEL_CONSTEXPR Digits storage_order(const Distribution& unit) {
   return order;
 }
 
+/// Copies move 16 bytes at least, so a smaller unit is padded.
 KACHEL_CONSTEXPR int unit_bytes(Type type, const Distribution& unit) {
-  return storage_order(unit).size() * bits_of(type) / 8;
+  return greater(storage_order(unit).size() * bits_of(type) / 8, 16);
+}
+
+/// `wanted` with each thread's elements in the order in which such units store them, which gives the widest loads.
+KACHEL_CONSTEXPR Distribution as_stored(const Distribution& wanted, const Distribution& unit) {
+  const Digits order = storage_order(unit);
+  Distribution result{.thread = wanted.thread};
+  for (int index = 1; index < order.size(); index *= 2) {
+    if (wanted.element.index_at(order.place(index)) != 0) result.element = result.element.then(2, order.place(index));
+  }
+  const Coord side = unit.shape();
+  const Digits units = wanted.element.coarsened(side, false);
+  for (int i = 0; i < units.count; ++i) {
+    const Digit& digit = units.at[i];
+    result.element = result.element.then(digit.extent, {digit.step.row * side.row, digit.step.col * side.col});
+  }
+  return result;
 }
 
 /// The order of 4-bit codes that widens fastest into `wide`, a distribution of 16-bit pairs. Of each eight elements the
@@ -60,11 +77,6 @@ KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
     if (below > 8) result.element = result.element.then(below / first, wide.element.place(first));
   }
   return result;
-}
-
-/// The distribution in which codes of a type are best kept on their way to `wide`.
-KACHEL_CONSTEXPR Distribution narrow_order(Type type, const Distribution& wide) {
-  return bits_of(type) == 4 ? interleaved(wide) : wide;
 }
 
 }  // namespace kachel

@@ -106,6 +106,20 @@ struct Digits {
     return block == 1;
   }
 
+  /// The map to the blocks in which the places lie. A block's sides must be powers of two. The digits that stay inside
+  /// one make copies, or with `keep_size` off are left out.
+  KACHEL_CONSTEXPR Digits coarsened(Coord block, bool keep_size) const {
+    Digits result;
+    for (int i = 0; i < count; ++i) {
+      const Axis axis = at[i].step.row != 0 ? Axis::row : Axis::col;
+      const int step = at[i].step.along(axis);
+      const int inside = step == 0 ? at[i].extent : lesser(at[i].extent, greater(block.along(axis) / step, 1));
+      if (keep_size) result = result.then(inside, {});
+      result = result.then(at[i].extent / inside, toward(axis, step * inside / block.along(axis)));
+    }
+    return result;
+  }
+
   KACHEL_CONSTEXPR bool operator==(const Digits& other) const { return size() == other.size() && starts_with(other); }
 };
 
@@ -207,6 +221,11 @@ struct Distribution {
 
   KACHEL_CONSTEXPR Distribution one_per(Axis axis) const {
     return axis == Axis::row ? one_per_row() : transposed().one_per_row().transposed();
+  }
+
+  /// One element for each block, in the threads that have a part of that block here.
+  KACHEL_CONSTEXPR Distribution one_per(Coord block) const {
+    return {element.coarsened(block, false), thread.coarsened(block, true)};
   }
 
   KACHEL_CONSTEXPR bool operator==(const Distribution& other) const {

@@ -14,10 +14,11 @@ struct ArchTraits {
   int shared_bytes = 0;     ///< the most that one block can have on the largest chip of this kind
   int max_cluster = 1;      ///< blocks that can reach each other's shared memory
   bool warpgroups = false;  ///< has wgmma, TMA, mbarriers and stmatrix
+  bool fp8_conversions = false;
 };
 
 KACHEL_CONSTEXPR ArchTraits traits_of(Arch arch) {
-  if (arch == Arch::sm90) return {"sm90", 32, 227 * 1024, 8, true};
+  if (arch == Arch::sm90) return {"sm90", 32, 227 * 1024, 8, true, true};
   return {"sm80", 32, 163 * 1024, 1, false};
 }
 

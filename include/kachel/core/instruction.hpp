@@ -32,20 +32,38 @@ struct Instruction {
   Kind kind = Kind::warp;
   Type type = Type::bf16;  ///< of A. On the tensor cores fp32 stands for tf32
   Shape shape = {};
-  Type b_type = type;  ///< differs only between fp8 and bf8
+  Type b_type = type;   ///< differs only between fp8 and bf8
+  bool sparse = false;  ///< A holds two of each four values along K, so it has half as many columns
+
+  /// Of K, how much one register of metadata covers.
+  static constexpr int kMetadataK = 64;
 
   KACHEL_CONSTEXPR int warps() const { return kind == Kind::warpgroup ? 4 : 1; }
   KACHEL_CONSTEXPR Type sum_type() const { return type == Type::int8 ? Type::int32 : Type::fp32; }
 
   KACHEL_CONSTEXPR Distribution c() const { return sixteen_rows(core_matrix(), shape.n); }
 
+  KACHEL_CONSTEXPR int a_cols() const { return sparse ? shape.k / 2 : shape.k; }
+
   KACHEL_CONSTEXPR Distribution a() const {
-    return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(core_matrix(type), shape.k);
+    return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(core_matrix(type), a_cols());
   }
 
   /// Not for Kind::warpgroup.
   KACHEL_CONSTEXPR Distribution b() const {
-    return kind == Kind::scalar ? whole_k(c().transposed().one_per_row()) : core_matrix(type).repeat(Axis::col, 2);
+    if (kind == Kind::scalar) return whole_k(c().transposed().one_per_row());
+    return core_matrix(type).repeat(Axis::col, sparse ? 4 : 2);
+  }
+
+  /// Where a sparse A's values belong, as a matrix of bytes. A nibble is for four values along K, and holds the places
+  /// of the two that are kept, the lower in its low bits.
+  KACHEL_CONSTEXPR Distribution metadata() const {
+    if (is_half(type)) {
+      const Distribution rows = Distribution{}.repeat(Axis::col, 2).spread(Axis::col, 4).spread(Axis::row, 8);
+      return rows.repeat(Axis::row, 2).spread(Axis::row, warps());
+    }
+    const Distribution warp{Digits{}.then(4, {0, 1}), Digits{}.then(2, {8, 0}).then(2, {0, 4}).then(8, {1, 0})};
+    return warp.spread(Axis::row, warps());
   }
 
  private:
@@ -70,6 +88,13 @@ KACHEL_CONSTEXPR Instruction wgmma(Type a, Type b, int n) {
 }
 KACHEL_CONSTEXPR Instruction wgmma(Type type, int n) { return wgmma(type, type, n); }
 
+/// The 2:4 form: of mma_sync for fp16 and bf16, and of wgmma also for fp8 and bf8.
+KACHEL_CONSTEXPR Instruction sparse(Instruction dense) {
+  dense.shape.k *= 2;
+  dense.sparse = true;
+  return dense;
+}
+
 KACHEL_CONSTEXPR Instruction scalar_fma() { return {Instruction::Kind::scalar, Type::fp32, {16, 8, 4}}; }
 
 /// Whether the tensor cores multiply these two.
@@ -79,7 +104,7 @@ KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
 
 /// The widths that arch/wgmma.hpp spells out.
 KACHEL_CONSTEXPR bool is_wgmma_width(int n) {
-  return (n >= 8 && n <= 256 && is_power_of_two(n)) || n == 48 || n == 96 || n == 192;
+  return (n >= 8 && n <= 256 && is_power_of_two(n)) || n == 48 || (n >= 96 && n <= 224 && n % 32 == 0);
 }
 
 /// A larger product made of one instruction. Each group of threads (a warp or a warpgroup) repeats it along m, n and k,
@@ -95,6 +120,12 @@ struct TiledMma {
     return group.spread(Axis::row, groups_m).replicate(groups_n);
   }
 
+  KACHEL_CONSTEXPR Distribution metadata() const {
+    const int along_k = repeats.k * instruction.shape.k / Instruction::kMetadataK;
+    const Distribution group = instruction.metadata().repeat(Axis::col, along_k).repeat(Axis::row, repeats.m);
+    return group.spread(Axis::row, groups_m).replicate(groups_n);
+  }
+
   KACHEL_CONSTEXPR Distribution b() const {
     const Distribution group = instruction.b().repeat(Axis::col, repeats.k).repeat(Axis::row, repeats.n);
     return group.replicate(groups_m).spread(Axis::row, groups_n);
@@ -105,6 +136,24 @@ struct TiledMma {
     return group.spread(Axis::row, groups_m).spread(Axis::col, groups_n);
   }
 };
+
+/// Some of a TiledMma's repeats.
+struct Repeats {
+  Shape first = {};
+  Shape count = {};
+};
+
+/// The product that they make by themselves.
+KACHEL_CONSTEXPR TiledMma only(TiledMma whole, const Repeats& some) {
+  whole.repeats = some.count;
+  return whole;
+}
+
+/// The order in which wgmma reads an operand that is not swizzled: core matrices that follow each other along K.
+KACHEL_CONSTEXPR Distribution core_matrix_unit(Type type, int cols) {
+  const int width = core_matrix(type).shape().col;
+  return Distribution{}.repeat(Axis::col, width).spread(Axis::row, 8).spread(Axis::col, cols / width);
+}
 
 inline constexpr int kSwizzleBytes = 128;
 

@@ -64,6 +64,10 @@ KACHEL_CONSTEXPR int bits_of(Type type) { return format_of(type).bits; }
 KACHEL_CONSTEXPR const char* name_of(Type type) { return format_of(type).name; }
 KACHEL_CONSTEXPR bool is_half(Type type) { return type == Type::fp16 || type == Type::bf16; }
 KACHEL_CONSTEXPR bool is_fp8(Type type) { return type == Type::fp8 || type == Type::bf8; }
+KACHEL_CONSTEXPR bool is_integer(Type type) { return format_of(type).exponent_bits == 0; }
+
+/// The types of quantised values, all of which fp16 and bf16 hold exactly.
+KACHEL_CONSTEXPR bool is_narrow(Type type) { return is_fp8(type) || type == Type::int8 || bits_of(type) == 4; }
 
 namespace detail {
 
@@ -183,6 +187,9 @@ KACHEL_CONSTEXPR u32 encode(Type type, float value) {
     default: return detail::encode_float(format_of(type), value);
   }
 }
+
+/// The largest finite value of a narrow type.
+KACHEL_CONSTEXPR float largest_value(Type type) { return decode(type, encode(type, 0x1p30F)); }
 
 KACHEL_CONSTEXPR bool is_finite(float value) {
   return (bit_cast<u32>(value) & ~detail::kFloatSign) < detail::kFloatInfinity;

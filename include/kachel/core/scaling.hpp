@@ -1,4 +1,4 @@
-// Which scales can be multiplied into int4 codes in 16-bit arithmetic, as dequantize_tile does.
+// Which scales can be multiplied into narrow codes in 16-bit arithmetic, as dequantize_tile does.
 #pragma once
 
 #include "kachel/core/number.hpp"
@@ -8,12 +8,14 @@ namespace kachel {
 /// dequantize_tile's results are too small by this power of two, which the caller takes out of its fp32 sums.
 KACHEL_CONSTEXPR float dequantize_shortfall(Type wide) { return wide == Type::bf16 ? 0x1p16F : 1.0F; }
 
-/// Whether dequantize_tile gives code * scale with a single rounding, for every code.
-KACHEL_CONSTEXPR bool can_dequantize_with(Type wide, float scale) {
+/// Whether dequantize_tile gives (code - zero) * scale with a single rounding, for every finite code.
+KACHEL_CONSTEXPR bool can_dequantize_with(Type wide, float scale, Type codes = Type::int4, bool zeros = false) {
   const float size = scale < 0 ? -scale : scale;
+  const float least = size * (is_integer(codes) ? 1 : decode(codes, 1));
+  const float most = size * (zeros ? 16 : largest_value(codes) + (is_integer(codes) ? 1 : 0));
   if (decode(wide, encode(wide, size)) != size) return false;
-  if (wide == Type::fp16) return 8 * size <= 65504.0F;
-  return size == 0 || (size >= 0x1p-110F && size < 0x1p11F);
+  if (wide == Type::fp16) return most <= 65504.0F && decode(wide, encode(wide, least)) == least;
+  return size == 0 || (least >= 0x1p-110F && size < 0x1p11F);
 }
 
 }  // namespace kachel

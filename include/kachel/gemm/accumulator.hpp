@@ -2,65 +2,80 @@
 #pragma once
 
 #include "kachel/gemm/geometry.hpp"
+#include "kachel/tile/dequantize.hpp"
 #include "kachel/tile/mma.hpp"
 
 namespace kachel::detail {
 
 template <Config C>
 class Accumulator {
-  static constexpr bool kPartial = has_partial_sums(C);
+  static constexpr int kPartialK = partial_k(C);
 
  public:
-  static constexpr Type kType = kMma<C>.instruction.sum_type();
+  static constexpr Type kType = kPartialK > 0 ? Type::fp32 : kMma<C>.instruction.sum_type();
   static constexpr Distribution kDistribution = kMma<C>.c();
   /// What the sums must be multiplied by to give the product.
-  static constexpr float kFactor = is_scaled(C) && !kPartial ? dequantize_shortfall(C.a) : 1.0F;
+  static constexpr float kFactor = dequantizes(C) ? dequantize_shortfall(C.a) : 1.0F;
 
   using Sums = Tile<kType, kDistribution>;
 
-  KACHEL_DEVICE Accumulator() { clear_for_mma<kMma<C>>(sums_); }
+  KACHEL_DEVICE Accumulator() {
+    if constexpr (kPartialK == 0) clear_for_mma<kMma<C>>(sums_);
+  }
 
   /// Adds one slice of a step. With wgmma it may still be running afterwards.
-  template <class B, class A, class Scales>
-  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const Scales& scales) {
-    if constexpr (kPartial) {
-      static_for<kSlice / kPieceK>([&](auto piece) KACHEL_INLINE_LAMBDA {
-        constexpr int kRepeats = kPieceK / kMma<C>.instruction.shape.k;
-        constexpr int kFirst = decltype(piece)::kValue * kRepeats;
-        const int k = slice * kSlice + piece * kPieceK;
-        mma<kMma<C>, kFirst, kFirst + kRepeats>(partial_, b, a, k % kSpanK != 0);
-        if ((k + kPieceK) % kSpanK == 0) add_partial(scales, k / kSpanK);
-      });
-    } else {
+  template <class B, class A, class ScalesOfB, class ScalesOfA>
+  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a) {
+    if constexpr (kPartialK == 0) {
       mma<kMma<C>>(sums_, b, a);
+    } else {
+      static_for<kPieces.m * kPieces.n * kPieces.k>([&](auto index) KACHEL_INLINE_LAMBDA {
+        constexpr Repeats kSome = piece(decltype(index)::kValue);
+        const int k = slice * kSlice + kSome.first.k * kOne.k;
+        mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
+        if ((k + kSome.count.k * kOne.k) % kPartialK != 0) return;
+        add_partial({kSome.first.m * kOne.m, kSome.first.n * kOne.n}, k, of_b, of_a);
+      });
     }
   }
 
-  KACHEL_DEVICE void finish() { finish_mma<kMma<C>>(sums_); }
-  KACHEL_DEVICE const Sums& sums() const { return sums_; }
+  KACHEL_DEVICE void finish() {
+    if constexpr (kPartialK == 0) finish_mma<kMma<C>>(sums_);
+  }
+
+  KACHEL_DEVICE Sums& sums() { return sums_; }
 
  private:
-  static constexpr bool kScaled = is_scaled(C);
   static constexpr int kSlice = slice_k(C);
-  /// How much of a step's K goes into one partial sum, and how much of a slice's.
-  static constexpr int kSpanK = kScaled ? lesser(C.unstable.scale_group, group_k(C)) : kSlice;
-  static constexpr int kPieceK = lesser(kSpanK, kSlice);
+  static constexpr Shape kOne = kMma<C>.instruction.shape;
+  static constexpr Shape kAll = kMma<C>.repeats;
+  static constexpr Shape kEach = partial_repeats(C);
+  static constexpr Shape kPieces{kAll.m / kEach.m, kAll.n / kEach.n, kAll.k / kEach.k};
+  static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kEach}).c() : Distribution{};
 
-  template <class Scales>
-  KACHEL_DEVICE void add_partial(const Scales& scales, int group) {
+  static KACHEL_CONSTEXPR Repeats piece(int index) {
+    const int place = index / kPieces.k;
+    return {{place / kPieces.n * kEach.m, place % kPieces.n * kEach.n, index % kPieces.k * kEach.k}, kEach};
+  }
+
+  template <class ScalesOfB, class ScalesOfA>
+  KACHEL_DEVICE void add_partial(Coord corner, int k, const ScalesOfB& of_b, const ScalesOfA& of_a) {
+    constexpr Distribution kTokens = kPartial.one_per(Axis::col);
+    Tile<Type::fp32, kTokens> token_scales;
+    if constexpr (!kIsAbsent<ScalesOfA>) token_scales = of_a.template load<kTokens>(corner.col, k);
     finish_mma<kMma<C>>(partial_);
     KACHEL_UNROLL
-    for (int e = 0; e < Sums::kElements; ++e) {
-      if constexpr (kScaled) {
-        sums_.words[e] += partial_.words[e] * value_at(scales, {place<kDistribution.element>(e).row, group});
-      } else {
-        sums_.words[e] += partial_.words[e];
-      }
+    for (int e = 0; e < decltype(partial_)::kElements; ++e) {
+      const Coord where = place<kPartial.element>(e);
+      float scale = 1;
+      if constexpr (scales_late(C)) scale = of_b.at(corner.row + where.row, k);
+      if constexpr (!kIsAbsent<ScalesOfA>) scale *= value_at(token_scales, where);
+      sums_.words[index_at<kDistribution.element>(corner + where)] += partial_.get(e) * scale;
     }
   }
 
   Sums sums_;
-  Tile<kType, kPartial ? kDistribution : Distribution{}> partial_;
+  Tile<kMma<C>.instruction.sum_type(), kPartial> partial_;
 };
 
 }  // namespace kachel::detail

@@ -1,8 +1,7 @@
 // What a GEMM kernel learns at run time.
 #pragma once
 
-#include "kachel/core/array.hpp"
-#include "kachel/core/hardware.hpp"
+#include "kachel/gemm/packing.hpp"
 
 namespace kachel::detail {
 
@@ -19,27 +18,53 @@ struct Schedule {
   int longer_parts = 0;  ///< how many of the parts have one more
 };
 
-/// A batch of strided matrices.
-struct MatrixArguments {
-  TensorMap map = {};  ///< of three dimensions, where TMA moves the matrix
+/// Stream-K lays the jobs that are left after the whole ones end to end, `pitch` steps each, and cuts that line into
+/// one share for each cluster. Cluster c's sums for the line's job j are *part* c + j.
+struct StreamSchedule {
+  int whole_jobs = 0;  ///< a multiple of the clusters
+  int pitch = 0;
+  int share = 0;           ///< at most the pitch
+  bool finishing = false;  ///< the second launch, which has a cluster for each job of the line
+  void* parts = nullptr;
+};
+
+struct StridedBatch {
   StridedArray array = {};
   i64 batch_stride = 0;
 };
 
-/// For the oriented() Config. Only what its switches call for is filled in.
+struct MatrixArguments : StridedBatch {
+  TensorMap map = {};  ///< of three dimensions, where TMA moves the matrix
+};
+
+/// For the oriented() Config. Only what its switches call for is filled in. An expert counts as one of a batch.
 struct GemmArguments {
   MatrixArguments a = {};  ///< [M, K]
   MatrixArguments b = {};  ///< [N, K]
   MatrixArguments c = {};  ///< [N, M]
-  TensorMap codes_map = {};
-  TensorMap scales_map = {};
-  PackedArray codes = {};
-  PackedArray scales = {};
-  StridedArray bias = {};  ///< [N, 1] or [1, M], or null
+  TensorMap packed_maps[kPartCount] = {};
+  PackedArray packed[kPartCount] = {};
+  int n = 0;                     ///< of one expert
+  int packed_rows = 0;           ///< likewise
+  StridedArray row_scales = {};  ///< [experts * N, 1]
+  StridedArray a_scales = {};    ///< [groups, M]
+  int a_group_size = 0;
+  StridedArray offsets = {};  ///< [1, experts]
+  StridedBatch bias = {};     ///< [N, 1] or [1, M], or null
   Type bias_type = Type::fp32;
   float alpha = 1;
   float beta = 0;
   Schedule schedule = {};
+  StreamSchedule stream = {};
+};
+
+/// For a kernel with a caller's elementwise functions. Each input is oriented like the matrix that it goes with.
+struct FusedArguments : GemmArguments {
+  static constexpr int kMost = 4;
+
+  StridedBatch of_a[kMost] = {};
+  StridedBatch of_b[kMost] = {};
+  StridedBatch of_c[kMost] = {};
 };
 
 /// They travel as the kernel's parameter, so a grouped launch needs no scratch and no upload.
@@ -49,5 +74,7 @@ struct GroupedArguments {
   GemmArguments groups[kMost] = {};  ///< by rising first_block
   int count = 0;
 };
+
+static_assert(sizeof(GroupedArguments) <= 32764);
 
 }  // namespace kachel::detail

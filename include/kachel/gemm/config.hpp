@@ -13,27 +13,48 @@ enum class Loop : u8 {
   specialised,  ///< producer warps load, and consumer warpgroups multiply (wgmma)
 };
 
+namespace detail {
+
+/// What a call settles about its kernel, apart from the types. Every member is one byte.
+struct Given {
+  Type scale = Type::bf16;    ///< how the scales of B's groups are stored
+  u8 scale_group = 128;       ///< values along K that share a stored scale: 16, 32, 64 or 128, or 0 without groups
+  u8 scale_rows = 1;          ///< rows that share one: 1, or a slab's
+  bool zeros = false;         ///< B's groups have zero points
+  bool row_scales = false;    ///< B has a scale for each row, which the epilogue applies
+  bool gated = false;         ///< each slab of B is eight rows of a gate, and the eight that they go with
+  bool experts = false;       ///< B is several matrices, and offsets say which rows of A each takes
+  u8 a_scale_group = 0;       ///< like scale_group, for A: 32, 64, 128 or 0
+  bool a_row_scales = false;  ///< like row_scales
+  bool a_k_major = true;      ///< K is the contiguous dimension, and not M
+  bool b_k_major = true;
+  bool c_row_major = true;
+  bool c_in_fours = true;  ///< C's address, stride and contiguous extent are multiples of 4 elements
+  bool bias_along_m = false;
+  bool fast_math = false;
+  bool grouped = false;  ///< one launch runs several products, each with arguments of its own
+  Activation activation = Activation::none;
+  u8 a_inputs = 0;  ///< arguments of the caller's function that makes A, or 0 without one
+  u8 b_inputs = 0;
+  u8 c_inputs = 0;
+};
+
+}  // namespace detail
+
 struct Config {
   /// These may change or go in any release.
   struct Unstable {
     Loop loop = Loop::warp;
     int k_groups = 1;             ///< copies of the wave groups, each with its own part of a stage's K
-    bool shared_weights = false;  ///< a packed B goes through shared memory by TMA, not straight into registers
+    bool take_turns = false;      ///< each wave group has whole tiles, and writes one while another multiplies
+    bool shared_weights = false;  ///< a packed B goes through shared memory, not straight into registers
     int multicast = 1;            ///< blocks along N that fetch a tile of A together
     int store_buffers = 0;        ///< if not 0: C leaves by TMA, through this many buffers for each wave group
     int blocks_per_sm = 1;        ///< how many must fit, which limits registers and shared memory
-    Type scale = Type::bf16;      ///< how the scales of a quantised B are stored
-    int scale_group = 128;        ///< values along K that share a stored scale: 16, 32, 64 or 128
-    bool late_scale = false;      ///< scale fp32 partial sums, which works for any scale, instead of B's values
+    bool stream_k = false;        ///< parts of K meet in the workspace, and a second launch adds them up
+    bool late_scale = false;      ///< widen B's codes exactly and scale fp32 partial sums, which works for any weight
     bool overlap = true;          ///< start while the previous kernel still runs. Not part of the compiled kernel
-    bool a_k_major = true;        ///< K is the contiguous dimension, and not M
-    bool b_k_major = true;
-    bool c_row_major = true;
-    bool c_in_fours = true;  ///< C's address, stride and contiguous extent are multiples of 4 elements
-    bool bias_along_m = false;
-    bool fast_math = false;
-    bool grouped = false;  ///< one launch runs several products, each with arguments of its own
-    Activation activation = Activation::none;
+    detail::Given given = {};
   };
 
   Arch arch = Arch::sm90;
@@ -41,7 +62,7 @@ struct Config {
   Type b = Type::bf16;
   Type c = Type::bf16;
   Shape tile = {16, 64, 128};  ///< one block's part of C, and the K of one stage
-  int split_k = 1;             ///< blocks of a cluster that share a tile. Not part of the compiled kernel
+  int split_k = 1;             ///< blocks that share a tile. Not part of the compiled kernel
   bool pad_m = true;           ///< guard that edge. Without the guard, the tile must divide the dimension
   bool pad_n = true;
   bool pad_k = true;
@@ -65,15 +86,21 @@ KACHEL_CONSTEXPR void exchange(T& a, T& b) {
   b = first;
 }
 
+KACHEL_CONSTEXPR Given transposed(Given given) {
+  exchange(given.a_k_major, given.b_k_major);
+  exchange(given.a_inputs, given.b_inputs);
+  given.c_row_major = !given.c_row_major;
+  given.bias_along_m = !given.bias_along_m;
+  return given;
+}
+
 /// The Config of the same kernel for the transposed problem, C^T = B * A^T.
 KACHEL_CONSTEXPR Config transposed(Config c) {
   exchange(c.a, c.b);
   exchange(c.tile.m, c.tile.n);
   exchange(c.pad_m, c.pad_n);
-  exchange(c.unstable.a_k_major, c.unstable.b_k_major);
   c.transpose_c = !c.transpose_c;
-  c.unstable.c_row_major = !c.unstable.c_row_major;
-  c.unstable.bias_along_m = !c.unstable.bias_along_m;
+  c.unstable.given = transposed(c.unstable.given);
   return c;
 }
 

@@ -1,58 +1,16 @@
 // From the sums to C. Both epilogues turn the tile in shared memory, so that the stores to global memory are wide.
 #pragma once
 
-#include "kachel/gemm/accumulator.hpp"
-#include "kachel/gemm/scheduler.hpp"
-#include "kachel/tile/activation.hpp"
+#include "kachel/gemm/output.hpp"
 
 namespace kachel::detail {
-
-template <Config C>
-inline constexpr Axis kBiasAxis = C.unstable.bias_along_m ? Axis::col : Axis::row;
-
-/// The bias for the part of the transposed C that starts at `corner`, or zeros.
-template <Config C, Distribution D>
-KACHEL_DEVICE auto load_bias(const GemmArguments& arguments, Coord corner) {
-  constexpr Distribution kLine = D.one_per(kBiasAxis<C>);
-  const Coord origin = toward(kBiasAxis<C>, corner.along(kBiasAxis<C>));
-  Tile<Type::fp32, kLine> bias;
-  if (C.c == Type::int32 || arguments.bias.data == nullptr) return bias;
-  if (arguments.bias_type == Type::bf16) {
-    load_and_convert_tile(bias, make_window<kLine>(GlobalView<Type::bf16>(arguments.bias), origin));
-  } else if (arguments.bias_type == Type::fp16) {
-    load_and_convert_tile(bias, make_window<kLine>(GlobalView<Type::fp16>(arguments.bias), origin));
-  } else {
-    load_tile(bias, make_window<kLine>(GlobalView<Type::fp32>(arguments.bias), origin));
-  }
-  return bias;
-}
-
-/// What each element of C is made of its sum. The tile starts at `corner` of the bias. addend(e) is what else to add.
-template <Config C, Type Sum, Distribution D, class Bias, class Addend>
-KACHEL_DEVICE Tile<C.c, D> finish_elements(const GemmArguments& arguments, const Tile<Sum, D>& sums, const Bias& bias,
-                                           Coord corner, const Addend& addend) {
-  if constexpr (C.c == Type::int32) {
-    return sums;
-  } else {
-    const float factor = C.preshuffle ? Accumulator<C>::kFactor : arguments.alpha;
-    Tile<Type::fp32, D> values;
-    KACHEL_UNROLL
-    for (int e = 0; e < Tile<Sum, D>::kElements; ++e) {
-      const float linear = sums.get(e) * factor + value_at(bias, corner + place<D.element>(e));
-      values.words[e] = activate<C.unstable.activation>(linear + addend(e));
-    }
-    Tile<C.c, D> result;
-    convert_tile(result, values);
-    return result;
-  }
-}
 
 /// How the threads that write C share some of its lines. A line runs along C's contiguous axis.
 KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   const Axis along = c_axis(c);
-  const Coord tile{c.tile.n, c.tile.m};
+  const Coord tile{c.unstable.given.gated ? c.tile.n / 2 : c.tile.n, c.tile.m};
   const int threads = threads_of(c).consumers;
-  const int run = c.unstable.c_in_fours ? 4 : 1;
+  const int run = c.unstable.given.c_in_fours ? 4 : 1;
   int across = tile.along(along) / run;
   while (across > threads) across /= 2;
   const int lines_at_once = common_divisor(tile.along(other(along)), threads / across);
@@ -64,23 +22,26 @@ KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   return lines.repeat(other(along), repeats);
 }
 
-/// Adds up the k groups of all the blocks that split K, in a fixed order, and writes C with any strides.
-template <Config C>
+/// Adds up the k groups of all the blocks that split K, in a fixed order, and writes C with any strides. Function is
+/// a Fused or Unfused.
+template <Config C, class Function>
 class ReducingEpilogue {
  public:
   KACHEL_DEVICE ReducingEpilogue(const GemmArguments& arguments, const Scheduler<C>& scheduler, const Role<C>& role)
       : arguments_(arguments), scheduler_(scheduler), role_(role) {}
 
-  KACHEL_DEVICE void write(const Accumulator<C>& sum, const Work& work) const {
-    const Bias bias = kBiasAxis<C> == kAlong ? load_bias<C, kPass>(arguments_, {work.n, work.m}) : Bias{};
+  KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work) const {
+    Terms terms;
+    terms.template load<kAlong>(arguments_, work, 0);
     sync_threads(kConsumers);  // the stages, or the last tile's sums, are no longer being read
-    store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sum.sums());
+    store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sums);
     if constexpr (kHasClusters) {
       if (split()) sync_cluster();
     }
     if (!split()) sync_threads(kConsumers);
-    if (kReaders == kConsumers || thread_index() < kReaders) write_passes(work, bias);
-    if (C.persistent && !is_specialised(C)) sync_threads(kConsumers);  // the next tile's stages replace the sums
+    if (kReaders != kConsumers && thread_index() >= kReaders) return;
+    KACHEL_UNROLL
+    for (int half = 0; half < (kSwiglu ? 1 : kHalves); ++half) write_passes({arguments_, work, half}, terms);
   }
 
   KACHEL_DEVICE void finish() const {
@@ -100,12 +61,35 @@ class ReducingEpilogue {
   static constexpr int kPassLines = kPass.shape().along(kAcross);
   static constexpr int kTileLines = kAcross == Axis::col ? C.tile.m : C.tile.n;
   static constexpr int kReaders = kPass.threads();
-  static constexpr int kVectorBytes = C.unstable.c_in_fours ? bits_of(C.c) / 2 : 0;
+  static constexpr int kVectorBytes = C.unstable.given.c_in_fours ? bits_of(C.c) / 2 : 0;
+  static constexpr int kHalves = C.unstable.given.gated ? 2 : 1;
+  static constexpr bool kSwiglu = C.unstable.given.activation == Activation::swiglu;
 
   using Sums = SharedView<Accumulator<C>::kType, sums_layout(C)>;
+  /// Of a gated weight, each slab's first eight rows.
+  using Half = SharedView<Accumulator<C>::kType,
+                          kHalves == 1 ? sums_layout(C) : sums_layout(C).unmerge(0, kSlabRows).slice(1, 0, 8).merge(0)>;
   using Pass = Tile<Accumulator<C>::kType, kPass>;
-  using Bias = Tile<Type::fp32, kPass.one_per(kBiasAxis<C>)>;
+  using Values = Tile<Type::fp32, kPass>;
   using Output = GlobalView<C.c, Access{kVectorBytes, kAlong, C.pad_n, C.pad_m}>;
+
+  struct Terms {
+    LineTerms<C, kPass, Axis::row> rows[kHalves];
+    LineTerms<C, kPass, Axis::col> cols;
+
+    /// For the pass that starts so far into the tile.
+    template <Axis A>
+    KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
+      if constexpr (A == Axis::col) {
+        cols.load(arguments, work, work.m + first);
+      } else {
+        KACHEL_UNROLL
+        for (int half = 0; half < kHalves; ++half) {
+          rows[half].load(arguments, work, half * (arguments.n / 2) + work.n / kHalves + first);
+        }
+      }
+    }
+  };
 
   KACHEL_DEVICE bool split() const { return kHasClusters && scheduler_.parts() > 1; }
 
@@ -114,40 +98,62 @@ class ReducingEpilogue {
     return Sums(shared_memory() + kSums.at(k_group));
   }
 
+  static KACHEL_DEVICE Half half_of(int k_group, int half) { return Half(sums_of(k_group).start + half * 8 * 4); }
+
   /// The blocks that split K take turns at the passes.
-  KACHEL_DEVICE void write_passes(const Work& work, Bias bias) const {
-    const Output output(work.array_of<C.c>(arguments_.c));
-    const Coord corner{work.n, work.m};
+  KACHEL_DEVICE void write_passes(const OutputPart<C>& part, Terms terms) const {
+    const Output output(part.template of<C.c>(arguments_.c));
     const int own_line = place<kPass.thread>(thread_index()).along(kAcross);
-    const int lines =
-        lesser(int{kTileLines}, Coord{output.array.rows, output.array.cols}.along(kAcross) - corner.along(kAcross));
+    const int end = Coord{output.array.rows, output.array.cols}.along(kAcross) - part.corner().along(kAcross);
+    const int lines = lesser(int{kTileLines}, end);
     KACHEL_NO_UNROLL
     for (int line = scheduler_.part() * kPassLines; line + own_line < lines; line += scheduler_.parts() * kPassLines) {
-      const Coord origin = corner + toward(kAcross, line);
-      const auto window = make_window<kPass>(output, origin);
-      if constexpr (kBiasAxis<C> != kAlong) bias = load_bias<C, kPass>(arguments_, origin);
-      Tile<C.c, kPass> old;
-      if (!C.preshuffle && arguments_.beta != 0) load_tile(old, window);
-      store_tile(window, finish_elements<C>(arguments_, total(toward(kAcross, line)), bias, {},
-                                            [&](int e) KACHEL_INLINE_LAMBDA {
-                                              return C.preshuffle ? -0.0F : arguments_.beta * old.get(e);
-                                            }));
+      const auto window = make_window<kPass>(output, part.corner() + toward(kAcross, line));
+      terms.template load<kAcross>(arguments_, part.work, line);
+      if constexpr (C.c == Type::int32) {
+        store_tile(window, total(line, 0));
+      } else {
+        convert_and_store_tile(window, finished(part, terms, line, window));
+      }
     }
   }
 
-  KACHEL_DEVICE Pass total(Coord origin) const {
+  KACHEL_DEVICE Values finished(const OutputPart<C>& part, const Terms& terms, int line,
+                                const Window<Output, kPass>& window) const {
+    const auto linear = [&](int half) KACHEL_INLINE_LAMBDA {
+      return linear_values<C>(arguments_, total(line, half), terms.rows[half], terms.cols);
+    };
+    Tile<C.c, kPass> old;
+    if (!C.preshuffle && arguments_.beta != 0) load_tile(old, window);
+    Values values = linear(part.half);
+    if constexpr (!C.preshuffle) {
+      KACHEL_UNROLL
+      for (int e = 0; e < Values::kElements; ++e) values.words[e] += arguments_.beta * old.get(e);
+    }
+    activate_tile<C>(values);
+    if constexpr (kSwiglu) {
+      const Values up = linear(1);
+      KACHEL_UNROLL
+      for (int e = 0; e < Values::kElements; ++e) values.words[e] *= up.words[e];
+    }
+    if constexpr (Function::kExists) Function::apply(values, window.position, part);
+    return values;
+  }
+
+  KACHEL_DEVICE Pass total(int line, int half) const {
+    const Coord origin = toward(kAcross, line);
     Pass sum;
     if constexpr (kHasClusters) {
       if (split()) {
         for (int part = 0; part < scheduler_.parts(); ++part) {
           add_k_groups(sum, origin, [&](int k_group) KACHEL_INLINE_LAMBDA {
-            return sums_of(k_group).in_block(scheduler_.rank_of(part));
+            return half_of(k_group, half).in_block(scheduler_.rank_of(part));
           });
         }
         return sum;
       }
     }
-    add_k_groups(sum, origin, [](int k_group) KACHEL_INLINE_LAMBDA { return sums_of(k_group); });
+    add_k_groups(sum, origin, [&](int k_group) KACHEL_INLINE_LAMBDA { return half_of(k_group, half); });
     return sum;
   }
 
@@ -168,27 +174,31 @@ class ReducingEpilogue {
 };
 
 /// Each warpgroup hands its part of C to TMA piece by piece, and goes on to the next tile while the stores drain.
-/// It cannot read C, so beta must be 0.
-template <Config C>
+/// It reads no matrix: beta must be 0, and Function has no further inputs.
+template <Config C, class Function>
 class TmaEpilogue {
  public:
   KACHEL_DEVICE TmaEpilogue(const GemmArguments& arguments, const Scheduler<C>& /*scheduler*/, const Role<C>& role)
-      : arguments_(arguments), group_(role.wave_group()) {}
+      : arguments_(arguments), role_(role) {}
 
-  KACHEL_DEVICE void write(const Accumulator<C>& sum, const Work& work) {
-    const Coord tile{work.n, work.m};
-    constexpr bool kAlongM = C.unstable.bias_along_m;
-    // Along M a thread's share of the bias is too long to hold at once.
-    using Bias = Tile<Type::fp32, (kAlongM ? kPiece : Accumulator<C>::kDistribution).one_per(kBiasAxis<C>)>;
-    Bias bias;
-    if constexpr (!kAlongM) bias = load_bias<C, Accumulator<C>::kDistribution>(arguments_, tile);
+  KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work) {
+    // Along M a thread's share of the terms may be too long to hold at once.
+    constexpr bool kAllCols = C.tile.m <= 192 && !C.unstable.given.bias_along_m;
+    LineTerms<C, Accumulator<C>::kDistribution, Axis::row> rows;
+    LineTerms<C, kAllCols ? Accumulator<C>::kDistribution : kPiece, Axis::col> cols;
+    rows.load(arguments_, work, work.n);
+    if constexpr (kAllCols) cols.load(arguments_, work, work.m);
     KACHEL_UNROLL
     for (int i = 0; i < kPiecesAlongN * kPiecesAlongM; ++i) {
       const Coord corner{i / kPiecesAlongM * kPieceN, i % kPiecesAlongM * kPieceM};
-      if constexpr (kAlongM) bias = load_bias<C, kPiece>(arguments_, tile + corner);
-      const auto piece = finish_elements<C>(arguments_, part_of<kPiece>(sum.sums(), corner), bias, {corner.row, 0},
-                                            [](int) KACHEL_INLINE_LAMBDA { return -0.0F; });
-      send(piece, work.plane_of(arguments_.c), tile + corner + Coord{group_ * kPiecesAlongN * kPieceN, 0});
+      if constexpr (!kAllCols) cols.load(arguments_, work, work.m + corner.col);
+      auto values = linear_values<C>(arguments_, part_of<kPiece>(sums, corner), rows, cols,
+                                     {corner.row, kAllCols ? corner.col : 0});
+      activate_tile<C>(values);
+      if constexpr (Function::kExists) Function::apply(values, {}, work);
+      Tile<C.c, kPiece> piece;
+      convert_tile(piece, values);
+      send(piece, work.plane_of(arguments_.c), Coord{work.n, work.m} + corner + Coord{role_.first_row(), 0});
     }
   }
 
@@ -204,8 +214,8 @@ class TmaEpilogue {
   static constexpr int kPieceM = store_piece(C).col;
   static constexpr int kPieceN = store_piece(C).row;
   static constexpr int kPiecesAlongM = C.tile.m / kPieceM;
-  static constexpr int kPiecesAlongN = C.tile.n / C.wave_groups / kPieceN;
-  static constexpr Distribution kPiece = wgmma(C.a, kPieceM).c();
+  static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
+  static constexpr Distribution kPiece = wgmma(Type::bf16, kPieceM).c();
 
   using Buffer = SharedView<C.c, swizzled_layout(C.c, store_piece(C), c_axis(C))>;
 
@@ -213,22 +223,23 @@ class TmaEpilogue {
 
   KACHEL_DEVICE void send(const Tile<C.c, kPiece>& piece, const MapPlane& to, Coord origin) {
     constexpr Buffers kStores = kShared<C>.stores;
-    const Buffer buffer(shared_memory() + kStores.at(group_ * kBuffers + next_));
+    const int group = role_.wave_group();
+    const Buffer buffer(shared_memory() + kStores.at(group * kBuffers + next_));
     next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
     if (leads()) wait_async_stores<kBuffers - 1>();
-    sync_threads(kGroupThreads, 1 + group_);
+    sync_threads(kGroupThreads, 1 + group);
     store_tile(make_window<kPiece>(buffer), piece);
     publish_to_async_units();
-    sync_threads(kGroupThreads, 1 + group_);
+    sync_threads(kGroupThreads, 1 + group);
     if (leads()) async_store_tile(to, origin, buffer);
   }
 
   const GemmArguments& arguments_;
-  int group_;
+  const Role<C>& role_;
   int next_ = 0;
 };
 
-template <Config C>
-using Epilogue = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C>, TmaEpilogue<C>>;
+template <Config C, class Function>
+using Epilogue = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C, Function>, TmaEpilogue<C, Function>>;
 
 }  // namespace kachel::detail

@@ -1,7 +1,7 @@
 // Why a Config is invalid. One function serves the compile error and the run-time error.
 #pragma once
 
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
 
@@ -17,27 +17,40 @@ struct Fault {
 
 KACHEL_CONSTEXPR bool within(int value, int lowest, int highest) { return value >= lowest && value <= highest; }
 
+KACHEL_CONSTEXPR bool can_multiply_packed(Type a, Type b) {
+  if (is_half(a)) return b == a || is_narrow(b);
+  return is_fp8(a) ? is_fp8(b) || bits_of(b) == 4 : a == Type::int8 && b == a;
+}
+
+KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
+  const auto widens = [](Type narrow, Type wide) { return is_narrow(narrow) && bits_of(narrow) == 8 && is_half(wide); };
+  return can_multiply(a, b) || widens(a, b) || widens(b, a);
+}
+
+KACHEL_CONSTEXPR bool is_group(int size, int least) { return size == 0 || (is_power_of_two(size) && size >= least); }
+
 KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
-  const Config::Unstable& u = c.unstable;
-  if (c.preshuffle && !(is_half(c.a) && (c.b == c.a || c.b == Type::int4))) {
-    return {"the bit width of b", bits_of(c.b), "a packed b needs a of bf16 or fp16, and is int4 or of that type"};
+  const Given& given = c.unstable.given;
+  if (c.preshuffle && !can_multiply_packed(c.a, c.b)) {
+    return {"the bit width of b", bits_of(c.b),
+            "a packed b must be of a's type, or narrow and fit to multiply with it"};
   }
-  if (!c.preshuffle && !can_multiply(c.a, c.b)) {
-    return {"the bit width of b", bits_of(c.b), "a and b must both be bf16, fp16, fp32 or int8, or each fp8 or bf8"};
+  if (!c.preshuffle && !can_multiply_unpacked(c.a, c.b)) {
+    return {"the bit width of b", bits_of(c.b), "a and b must be of one type, or each fp8 or bf8, or of 16 and 8 bits"};
   }
-  if (!is_half(c.c) && c.c != Type::fp32 && !(c.c == Type::int32 && c.a == Type::int8)) {
-    return {"the bit width of c", bits_of(c.c), "c must be bf16, fp16 or fp32, or int32 for int8"};
+  if (!is_half(c.c) && c.c != Type::fp32 && !(c.c == Type::int32 && c.a == Type::int8 && c.b == c.a && !c.preshuffle)) {
+    return {"the bit width of c", bits_of(c.c), "c must be bf16, fp16 or fp32, or int32 for unpacked int8"};
   }
-  if (!is_half(u.scale) && u.scale != Type::fp32) {
-    return {"the bit width of a scale", bits_of(u.scale), "scales must be bf16, fp16 or fp32"};
+  if (!is_group(given.scale_group, c.sparse ? kSliceK : 16)) {
+    return {"the scales' group", given.scale_group, "it must be 0, 16, 32, 64 or 128, and if sparse not under 64"};
   }
-  if (!is_power_of_two(u.scale_group) || !within(u.scale_group, 16, 128)) {
-    return {"unstable.scale_group", u.scale_group, "it must be 16, 32, 64 or 128"};
-  }
+  if (!is_group(given.a_scale_group, 32)) return {"a's group", given.a_scale_group, "it must be 0, 32, 64 or 128"};
   if (c.preshuffle && !c.transpose_c) {
     return {"transpose_c", 0, "a packed weight is laid out as the instruction's first operand: use 1"};
   }
-  if (c.sparse) return {"sparse", 1, "the operands are dense"};
+  if (c.sparse && !(c.preshuffle && (is_half(c.b) || is_fp8(c.b)))) {
+    return {"sparse", 1, "only a packed weight of bf16, fp16, fp8 or bf8 can be"};
+  }
   return {};
 }
 
@@ -52,10 +65,11 @@ KACHEL_CONSTEXPR Fault fault_in_ranges(const Config& c) {
   if (!within(u.multicast, 1, 4)) return {"unstable.multicast", u.multicast, "it must be from 1 to 4"};
   if (!within(u.store_buffers, 0, 8)) return {"unstable.store_buffers", u.store_buffers, "it must be from 0 to 8"};
   if (!within(u.blocks_per_sm, 1, 8)) return {"unstable.blocks_per_sm", u.blocks_per_sm, "it must be from 1 to 8"};
-  if (!within(c.split_k, 1, traits_of(c.arch).max_cluster / u.multicast)) {
-    return {"split_k", c.split_k, "the parts of K are summed in a cluster: from 1 to 8 blocks on sm90, 1 on sm80"};
+  if (!within(c.split_k, 1, u.stream_k ? 1024 : traits_of(c.arch).max_cluster / u.multicast)) {
+    return {"split_k", c.split_k, "a cluster sums 1 to 8 parts on sm90, 1 on sm80, and the workspace up to 1024"};
   }
-  if (!is_power_of_two(c.vector_bytes) || !within(c.vector_bytes, bits_of(c.a) / 8, 16)) {
+  if (!is_power_of_two(c.vector_bytes) ||
+      !within(c.vector_bytes, lesser(bits_of(c.a), bits_of(c.preshuffle ? c.a : c.b)) / 8, 16)) {
     return {"vector_bytes", c.vector_bytes, "it must be a power of two from an element's size to 16"};
   }
   return {};
@@ -63,7 +77,8 @@ KACHEL_CONSTEXPR Fault fault_in_ranges(const Config& c) {
 
 /// Whole panels of shared memory. And a scale's group never straddles two steps or two k groups.
 KACHEL_CONSTEXPR bool suits_k(const Config& c, int k) {
-  return k > 0 && k % swizzle_width(c.a) == 0 && (!c.preshuffle || k == kSliceK || k % 128 == 0);
+  const int panel = greater(swizzle_width(c.a), c.preshuffle ? 0 : swizzle_width(c.b));
+  return k > 0 && k % panel == 0 && (!c.preshuffle || k == kSliceK || k % 128 == 0);
 }
 
 KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
@@ -73,10 +88,10 @@ KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
 KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   const Shape tile = c.tile;
   if (!within(tile.m, 8, 256) || tile.m % 8 != 0) return {"tile.m", tile.m, "it must be a multiple of 8, up to 256"};
-  if (is_specialised(c) && !is_wgmma_width(tile.m)) {
-    return {"tile.m", tile.m, "the specialised loop takes 8, 16, 32, 48, 64, 96, 128, 192 or 256"};
+  if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
+    return {"tile.m", tile.m, "the specialised loop takes 8, 16, 48 or a multiple of 32 (with partial sums not 224)"};
   }
-  const int rows = c.wave_groups * instruction_of(c).shape.m;
+  const int rows = sharing_groups(c) * instruction_of(c).shape.m;
   if (tile.n % rows != 0 || !within(tile.n / rows, 1, 8)) {
     return {"tile.n", tile.n, "it must be 1 to 8 times wave_groups * 16 (* 64 in the specialised loop)"};
   }
@@ -85,6 +100,9 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   }
   if (tile.k % c.unstable.k_groups != 0 || !suits_k(c, group_k(c))) {
     return {"unstable.k_groups", c.unstable.k_groups, "tile.k over it must be a valid tile.k"};
+  }
+  if (partial_k(c) % instruction_of(c).shape.k != 0) {
+    return {"a group of scales", partial_k(c), "this matrix instruction takes more of K at once"};
   }
   const char* whole_lines = "an operand that is not K-major needs a multiple of 64 (32 unless it has 16 bits)";
   if (!has_whole_lines(operand_of(c, Side::a))) return {"tile.m", tile.m, whole_lines};
@@ -104,36 +122,74 @@ KACHEL_CONSTEXPR bool can_multicast(const Config& c) {
   return is_specialised(c) && c.async && operand_of(c, Side::a).lines() % (8 * c.unstable.multicast) == 0;
 }
 
-KACHEL_CONSTEXPR Fault fault_in_switches(const Config& c) {
+/// Whether an unpacked operand has to pass through registers on its way to its stage.
+KACHEL_CONSTEXPR bool is_reworked(const Config& c) {
+  return turns_in_registers(c) || c.unstable.given.a_inputs > 0 || c.unstable.given.b_inputs > 0;
+}
+
+KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
   const Config::Unstable& u = c.unstable;
   if (is_specialised(c) && !traits_of(c.arch).warpgroups) {
     return {"unstable.loop", 1, "the specialised loop needs sm90: use the warp loop"};
+  }
+  if (is_specialised(c) && is_converted(c, Side::a)) {
+    return {"transpose_c", 1, "wgmma can widen only its first operand: use the other value, or the warp loop"};
   }
   if (c.async && c.vector_bytes < (is_specialised(c) ? 16 : 4)) {
     return {"vector_bytes", c.vector_bytes,
             "async copies need 4 or more (TMA, in the specialised loop, 16): use async=0"};
   }
-  if (c.async && turns_in_registers(c)) {
-    return {"async", 1, "8-bit and fp32 operands that are not K-major are transposed in registers: use async=0"};
+  if (c.async && is_reworked(c)) {
+    return {"async", 1, "a prologue, or an 8-bit or fp32 operand that is not K-major, needs registers: use async=0"};
   }
   if (is_specialised(c) && c.async && tallest_box(c) > kTallestBox) {
     return {"an operand's lines in a stage", tallest_box(c), "TMA moves 256 at most: use a smaller tile, or async=0"};
   }
-  if (u.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
-  if (u.grouped && !(c.pad_m && c.pad_n && c.pad_k)) return {"a pad", 0, "a grouped launch guards every edge"};
-  if (c.persistent && c.split_k > 1) return {"split_k", c.split_k, "a persistent kernel does not split K"};
-  if (u.shared_weights && !is_specialised(c)) return {"unstable.shared_weights", 1, "it needs the specialised loop"};
+  if (u.shared_weights && !c.preshuffle) return {"unstable.shared_weights", 1, "it is for a packed weight"};
+  if (!u.shared_weights && c.preshuffle && bits_of(c.b) == 8) {
+    return {"unstable.shared_weights", 0, "8-bit codes lie in the order of shared memory: use 1"};
+  }
   if (u.multicast > 1 && !can_multicast(c)) {
     return {"unstable.multicast", u.multicast,
             "it needs the specialised loop, async, and a multiple of 8 lines of A a block"};
   }
-  if (u.store_buffers > 0 && !(is_specialised(c) && is_half(c.c) && c.split_k == 1 && u.k_groups == 1)) {
-    return {"unstable.store_buffers", u.store_buffers, "it needs the specialised loop, a 16-bit c and an unsplit K"};
+  return {};
+}
+
+/// Whether the blocks that split K are one cluster.
+KACHEL_CONSTEXPR bool splits_in_cluster(const Config& c) { return c.split_k > 1 && !c.unstable.stream_k; }
+
+KACHEL_CONSTEXPR bool can_store_by_tma(const Config& c) {
+  const Given& given = c.unstable.given;
+  return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 && !given.gated &&
+         !given.experts && given.c_inputs <= 1;
+}
+
+KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
+  const Config::Unstable& u = c.unstable;
+  const bool irregular = u.given.grouped || u.given.experts;
+  if (irregular && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
+  if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
+  if ((irregular && !c.pad_m) || (u.given.grouped && !(c.pad_n && c.pad_k))) {
+    return {"a pad", 0, "a grouped launch guards every edge that differs between its groups"};
   }
-  if (u.store_buffers > 0 && !u.c_row_major && c.tile.m % 64 != 0) {
+  if (c.persistent && c.split_k > 1) return {"split_k", c.split_k, "a persistent kernel does not split K evenly"};
+  if (u.store_buffers > 0 && !can_store_by_tma(c)) {
+    return {"unstable.store_buffers", u.store_buffers,
+            "it needs the specialised loop, a plain 16-bit c, and no sum over k groups or a cluster"};
+  }
+  if (u.store_buffers > 0 && !u.given.c_row_major && c.tile.m % 64 != 0) {
     return {"tile.m", c.tile.m, "TMA stores along M need a multiple of 64"};
   }
+  if (u.take_turns && !(c.persistent && u.store_buffers > 0 && !u.stream_k && u.shared_weights == c.preshuffle)) {
+    return {"unstable.take_turns", 1, "it needs a persistent kernel with TMA stores, shared weights and no stream-K"};
+  }
   return {};
+}
+
+KACHEL_CONSTEXPR Fault fault_in_switches(const Config& c) {
+  const Fault fault = fault_in_feeds(c);
+  return fault.found() ? fault : fault_in_schedule(c);
 }
 
 KACHEL_CONSTEXPR Fault fault_in_resources(const Config& c) {

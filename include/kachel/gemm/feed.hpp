@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kachel/gemm/scheduler.hpp"
+#include "kachel/tile/dequantize.hpp"
 #include "kachel/tile/mma.hpp"
 
 namespace kachel::detail {
@@ -14,8 +15,6 @@ struct Slot {
 };
 
 struct Feed {
-  struct Scales {};
-
   // The ring in shared memory, in the warp loop.
   static KACHEL_DEVICE void fetch(int /*slot*/) {}
   static KACHEL_DEVICE void deliver(int /*slot*/) {}
@@ -23,8 +22,51 @@ struct Feed {
   // The ring in registers, in both loops.
   static KACHEL_DEVICE void fill_registers() {}
   static KACHEL_DEVICE void refill(int /*slot*/, int /*step*/) {}
+};
 
-  static KACHEL_DEVICE Scales scales(Slot /*slot*/) { return {}; }
+/// One thread's share of a copy from global memory to a stage, among Threads threads. Load and Store differ where the
+/// data turns in registers.
+template <bool Async, int Threads, Type T, Distribution Load, Distribution Store>
+class StageCopy {
+ public:
+  KACHEL_DEVICE explicit StageCopy(int thread) : thread_(thread) {}
+
+  template <class View>
+  KACHEL_DEVICE Window<View, Load> window(const View& source, Coord origin) const {
+    return make_window<Load>(source, origin, thread_);
+  }
+
+  /// Starts the loads. Without Async they end in registers, by load(tile, from), until deliver().
+  template <class Stage, class From, class Loader>
+  KACHEL_DEVICE void fetch(const Stage& stage, Coord origin, const From& from, const Loader& load) {
+    if (!copies()) return;
+    if constexpr (Async) {
+      async_load_tile(make_window<Store>(stage, origin, thread_), from);
+    } else {
+      load(passing_, from);
+    }
+  }
+
+  template <class Stage, class From>
+  KACHEL_DEVICE void fetch(const Stage& stage, Coord origin, const From& from) {
+    fetch(stage, origin, from, [](auto& tile, const From& window) KACHEL_INLINE_LAMBDA { load_tile(tile, window); });
+  }
+
+  /// Call it as late as possible after fetch(), and before the barrier that hands the stage over.
+  template <class Stage>
+  KACHEL_DEVICE void deliver(const Stage& stage, Coord origin) const {
+    if constexpr (!Async) {
+      if (copies()) store_tile(make_window<Store>(stage, origin, thread_), rearranged<Store>(passing_));
+    }
+  }
+
+ private:
+  static constexpr int kBusy = Load.threads();
+
+  KACHEL_DEVICE bool copies() const { return kBusy == Threads || thread_ < kBusy; }
+
+  int thread_;
+  Tile<T, Async ? Distribution{} : Load> passing_;
 };
 
 }  // namespace kachel::detail

@@ -1,6 +1,5 @@
-// All that follows from a Config: threads, registers and the plan of shared memory. The host and the kernel both use
-// it.
-// Only threads_of and shared_plan_of take any Config. The rest needs an oriented() one.
+// What a Config multiplies, and how: types, instructions and the operands' shapes. The host and the kernel both use it.
+// All of it needs an oriented() Config.
 #pragma once
 
 #include "kachel/gemm/config.hpp"
@@ -8,34 +7,93 @@
 
 namespace kachel::detail {
 
+enum class Side : u8 { a, b };
+
 KACHEL_CONSTEXPR bool is_specialised(const Config& c) { return c.unstable.loop == Loop::specialised; }
-KACHEL_CONSTEXPR Packing packing_of(const Config& c) { return {c.b, c.unstable.scale, c.unstable.scale_group}; }
+KACHEL_CONSTEXPR bool is_true_fp32(const Config& c) { return c.a == Type::fp32 && !c.unstable.given.fast_math; }
+KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side::a ? c.a : c.b; }
 
-KACHEL_CONSTEXPR bool is_scaled(const Config& c) { return c.preshuffle && packing_of(c).has_scales(); }
-KACHEL_CONSTEXPR bool is_true_fp32(const Config& c) { return c.a == Type::fp32 && !c.unstable.fast_math; }
-
-/// Whether products go into partial sums first: to be scaled, or because fp8 wgmma keeps only about 14 bits.
-KACHEL_CONSTEXPR bool has_partial_sums(const Config& c) {
-  return is_scaled(c) ? c.unstable.late_scale : is_fp8(c.a) && is_specialised(c) && !c.unstable.fast_math;
+KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
+  const Given& given = c.unstable.given;
+  return {c.b, given.scale, given.scale_group, given.scale_rows, given.zeros, c.sparse};
 }
 
-KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
-  if (is_true_fp32(c)) return scalar_fma();
-  const Type first = c.preshuffle ? c.a : c.b;
-  return is_specialised(c) ? wgmma(first, c.a, c.tile.m) : mma_sync(first, c.a);
+/// The type in which an operand enters the matrix instruction.
+KACHEL_CONSTEXPR Type multiplied_type(const Config& c, Side side) {
+  if (is_half(c.a)) return c.a;
+  if (is_half(c.b)) return c.b;
+  if (c.preshuffle && is_fp8(c.a) && !is_specialised(c)) return Type::fp16;  // mma.sync has no fp8
+  return bits_of(type_of(c, side)) == 4 ? Type::fp8 : type_of(c, side);
 }
+
+KACHEL_CONSTEXPR bool is_converted(const Config& c, Side side) { return multiplied_type(c, side) != type_of(c, side); }
+
+/// Whether wgmma reads B where it lies in its stage.
+KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
+  return is_specialised(c) && !is_converted(c, Side::b) && !(c.preshuffle && is_half(c.b));
+}
+
+KACHEL_CONSTEXPR bool has_groups(const Config& c) { return c.preshuffle && packing_of(c).has_groups(); }
+
+/// Whether B's codes go through dequantize_tile, with their groups' scales if they have any.
+KACHEL_CONSTEXPR bool dequantizes(const Config& c) {
+  return c.preshuffle && is_narrow(c.b) && is_half(c.a) && !c.unstable.late_scale;
+}
+
+KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !dequantizes(c); }
+
+/// The part of a stage's K that one k group multiplies.
+KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
 
 /// The K of one call of mma. Outside the tensor cores each lane holds whole rows, so that it must be short.
-KACHEL_CONSTEXPR int slice_k(const Config& c) { return is_true_fp32(c) ? 4 : swizzle_width(c.a); }
+KACHEL_CONSTEXPR int slice_k(const Config& c) {
+  return is_true_fp32(c) ? 4 : swizzle_width(multiplied_type(c, Side::a));
+}
+
+/// How much of K goes into one partial sum, or 0 without them. Products go there first to be scaled, or because fp8
+/// wgmma keeps only about 14 bits.
+KACHEL_CONSTEXPR int partial_k(const Config& c) {
+  const Given& given = c.unstable.given;
+  constexpr int kLongest = 128;
+  const bool promotes = is_fp8(multiplied_type(c, Side::a)) && is_specialised(c) && !given.fast_math;
+  if (!promotes && !scales_late(c) && given.a_scale_group == 0) return 0;
+  const int of_b = scales_late(c) ? given.scale_group : kLongest;
+  return lesser(lesser(of_b, given.a_scale_group > 0 ? given.a_scale_group : kLongest), group_k(c));
+}
+
+/// A partial sum that is complete within a slice need not be of the whole tile, which saves registers.
+KACHEL_CONSTEXPR bool sums_in_pieces(const Config& c) { return partial_k(c) > 0 && partial_k(c) <= slice_k(c); }
+
+KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
+  constexpr int kWidestPartialSum = 192;
+  if (is_true_fp32(c)) return scalar_fma();
+  const Type first = multiplied_type(c, Side::b);
+  const Type second = multiplied_type(c, Side::a);
+  const int width = sums_in_pieces(c) && c.tile.m > kWidestPartialSum ? c.tile.m / 2 : c.tile.m;
+  const Instruction dense = is_specialised(c) ? wgmma(first, second, width) : mma_sync(first, second);
+  return c.sparse ? sparse(dense) : dense;
+}
+
+/// The wave groups that lie side by side in a tile.
+KACHEL_CONSTEXPR int sharing_groups(const Config& c) { return c.unstable.take_turns ? 1 : c.wave_groups; }
 
 /// One slice of the product, transposed: rows of B by rows of A. Every k group runs its own.
 KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
   const Instruction instruction = instruction_of(c);
   const Shape one = instruction.shape;
-  return {instruction, {c.tile.n / (c.wave_groups * one.m), c.tile.m / one.n, slice_k(c) / one.k}, c.wave_groups};
+  const int groups = sharing_groups(c);
+  return {instruction, {c.tile.n / (groups * one.m), c.tile.m / one.n, slice_k(c) / one.k}, groups};
 }
 
-enum class Side : u8 { a, b };
+/// How many of its repeats one call of mma adds to a partial sum.
+KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
+  const TiledMma whole = mma_of(c);
+  if (!sums_in_pieces(c)) return whole.repeats;
+  return {1, is_specialised(c) ? 1 : whole.repeats.n, partial_k(c) / whole.instruction.shape.k};
+}
+
+/// Whether a step's last wgmma has ended when the step does.
+KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) { return partial_k(c) > 0 || c.stages == 1; }
 
 /// An unpacked operand's part of a stage.
 struct Operand {
@@ -56,8 +114,8 @@ struct Operand {
 };
 
 KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
-  if (side == Side::a) return {c.a, {c.tile.m, c.tile.k}, c.unstable.a_k_major ? Axis::col : Axis::row, c.pad_m};
-  return {c.b, {c.preshuffle ? 0 : c.tile.n, c.tile.k}, c.unstable.b_k_major ? Axis::col : Axis::row, c.pad_n};
+  if (side == Side::a) return {c.a, {c.tile.m, c.tile.k}, c.unstable.given.a_k_major ? Axis::col : Axis::row, c.pad_m};
+  return {c.b, {c.preshuffle ? 0 : c.tile.n, c.tile.k}, c.unstable.given.b_k_major ? Axis::col : Axis::row, c.pad_n};
 }
 
 KACHEL_CONSTEXPR bool turns_in_registers(const Config& c) {
@@ -65,142 +123,21 @@ KACHEL_CONSTEXPR bool turns_in_registers(const Config& c) {
 }
 
 /// The contiguous axis of the transposed C.
-KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.unstable.c_row_major ? Axis::row : Axis::col; }
-
-/// The part of a stage's K that one k group multiplies.
-KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
+KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.unstable.given.c_row_major ? Axis::row : Axis::col; }
 
 /// Steps of weights that a thread holds in registers, which is also how often the main loop is unrolled. The
 /// specialised loop needs an even number of slices in all, as two sets of registers take turns at being wgmma's
 /// operand.
 KACHEL_CONSTEXPR int register_stages(const Config& c) {
-  if (!c.preshuffle) return 1;
-  if (!is_specialised(c)) return c.stages;
-  const bool odd_slices = group_k(c) / kSliceK % 2 == 1;
-  if (c.unstable.shared_weights) return odd_slices ? 2 : 1;
-  return odd_slices ? 4 : 3;
+  const bool direct = c.preshuffle && !c.unstable.shared_weights;
+  if (!is_specialised(c)) return direct ? c.stages : 1;
+  const bool odd_slices = group_k(c) / slice_k(c) % 2 == 1;
+  if (direct) return odd_slices ? 4 : 3;
+  return odd_slices && !finishes_each_step(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
 }
 
-/// Consumers come first in a block, k group after k group. Producers follow.
-struct Threads {
-  int wave_group = 0;
-  int k_group = 0;
-  int consumers = 0;
-  int producers = 0;
-  int all = 0;
-  int registers = 0;           ///< that every thread starts with, at most
-  int consumer_registers = 0;  ///< more than that where the producers hand theirs over
-  int needed_registers = 0;    ///< an estimate
-
-  static constexpr int kProducerRegisters = 32;
-};
-
-/// An SM has four schedulers, each with 512 registers a lane, which it gives out in eights.
-KACHEL_CONSTEXPR int registers_for(int threads, int blocks_per_sm) {
-  return lesser(512 / ceil_div(threads / 32 * blocks_per_sm, 4) / 8 * 8, 248);
-}
-
-KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
-  if (!c.preshuffle) return 0;
-  const int scales = is_scaled(c) ? ceil_div(group_k(c), c.unstable.scale_group) * bits_of(c.unstable.scale) / 16 : 0;
-  if (c.unstable.shared_weights) return is_scaled(c) ? slabs * (4 + scales) : 0;
-  return register_stages(c) * slabs * (group_k(c) * bits_of(c.b) / 64 + scales);
-}
-
-KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
-  constexpr int kAddressesAndCounters = 24;
-  const int slabs = mma_of(c).repeats.m;
-  const bool partial = has_partial_sums(c);
-  const int sums = slabs * c.tile.m / 2 * (partial ? 2 : 1);
-  const int held = sums + registers_for_packed_weights(c, slabs);
-  const int passing =
-      c.async ? 0 : (operand_of(c, Side::a).bytes() + operand_of(c, Side::b).bytes()) / lesser(c.vector_bytes, 4);
-  if (is_specialised(c))
-    return kAddressesAndCounters + greater(held + 32 * slabs, passing / 128 + (c.preshuffle ? 0 : 32));
-  // ptxas gathers more operands ahead of their use where late scaling breaks up the chains of sums.
-  const int operands = 8 * slabs + (partial ? c.tile.m + 8 * slabs : c.tile.m / 2) +
-                       (partial && c.unstable.scale_group < kSliceK ? sums : 0);
-  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) + (turns_in_registers(c) ? 24 : 0);
-  return kAddressesAndCounters + held + operands + guards + passing / consumers;
-}
-
-KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
-  const Config c = oriented(config);
-  Threads t;
-  t.wave_group = instruction_of(c).warps() * traits_of(c.arch).lanes;
-  t.k_group = t.wave_group * c.wave_groups;
-  t.consumers = t.k_group * c.unstable.k_groups;
-  t.needed_registers = estimate_registers(c, t.consumers);
-  // With TMA, one warp for each operand is enough. But only a whole warpgroup can hand its registers over.
-  const int blocks = c.unstable.blocks_per_sm;
-  const bool hand_over = is_specialised(c) && c.async && t.needed_registers > registers_for(t.consumers + 64, blocks);
-  if (is_specialised(c)) t.producers = c.async && !hand_over ? 64 : 128;
-  t.all = t.consumers + t.producers;
-  t.registers = registers_for(t.all, blocks);
-  const int pooled = (t.registers * t.all - Threads::kProducerRegisters * t.producers) / t.consumers / 8 * 8;
-  t.consumer_registers = hand_over ? greater(lesser(pooled, 248), t.registers) : t.registers;
-  return t;
-}
-
-/// A run of equal buffers in shared memory.
-struct Buffers {
-  int offset = 0;
-  int bytes = 0;  ///< of one
-  int count = 0;
-
-  KACHEL_CONSTEXPR int end() const { return offset + bytes * count; }
-  KACHEL_CONSTEXPR int at(int index) const { return offset + bytes * index; }
-};
-
-struct SharedPlan {
-  Buffers a = {};
-  Buffers b = {};       ///< if it is not packed
-  Buffers stores = {};  ///< pieces of C on their way to TMA
-  Buffers codes = {};
-  Buffers scales = {};
-  Buffers sums = {};  ///< each k group's tile, where C does not leave by TMA
-  int barriers = 0;
-  int bytes = 0;
-};
-
-/// The piece of the transposed C that one TMA store moves.
-KACHEL_CONSTEXPR Coord store_piece(const Config& c) { return {64, common_divisor(c.tile.m, 64)}; }
-
-/// The transposed tile of C, contiguous as C is. The spare words of each line put a fragment's lanes in different
-/// banks.
-KACHEL_CONSTEXPR Layout sums_layout(const Config& c) {
-  return c.unstable.c_row_major ? Layout::strided(c.tile.n, c.tile.m, 1, c.tile.n + 4)
-                                : Layout::strided(c.tile.n, c.tile.m, c.tile.m | 8, 1);
-}
-
-KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
-  constexpr int kBoxAlignment = 128;
-  const Config c = oriented(config);
-  const Packing packing = c.preshuffle ? packing_of(c) : Packing{};
-  const int slabs = c.preshuffle && c.unstable.shared_weights ? c.tile.n / Packing::slab_rows() : 0;
-  const int slices = c.tile.k / kSliceK;
-  SharedPlan plan;
-  // The swizzled kinds come first, as they need an alignment of 1024 bytes and keep it.
-  plan.a = {0, operand_of(c, Side::a).bytes(), c.stages};
-  plan.b = {plan.a.end(), operand_of(c, Side::b).bytes(), c.stages};
-  plan.stores = {plan.b.end(), store_piece(c).col * kSwizzleBytes, c.unstable.store_buffers * c.wave_groups};
-  plan.codes = {plan.stores.end(), slabs * packing.code_units(slices) * packing.code_unit_bytes(), c.stages};
-  const int scale_bytes = slabs * packing.scale_units(slices) * packing.scale_unit_bytes();
-  plan.scales = {plan.codes.end(), round_up(scale_bytes, kBoxAlignment), c.stages};
-  // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
-  plan.sums = {is_specialised(c) && c.persistent ? plan.scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
-               c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};
-  plan.barriers = greater(plan.scales.end(), plan.sums.end());
-  plan.bytes = plan.barriers + (is_specialised(c) ? 2 * c.stages * 8 : 0);
-  return plan;
-}
-
-// For device code, where each is worked out once.
+// For device code, where it is worked out once.
 template <Config C>
 inline constexpr TiledMma kMma = mma_of(C);
-template <Config C>
-inline constexpr Threads kThreads = threads_of(C);
-template <Config C>
-inline constexpr SharedPlan kShared = shared_plan_of(C);
 
 }  // namespace kachel::detail

@@ -6,103 +6,142 @@
 #include "kachel/gemm/main_loop.hpp"
 #include "kachel/gemm/matrix_feed.hpp"
 #include "kachel/gemm/packed_feed.hpp"
+#include "kachel/gemm/stream_parts.hpp"
 
 namespace kachel::detail {
 
-template <Config C>
+/// F is a Fusion.
+template <Config C, class F>
 struct OrientedKernel {
-  using Arguments = GemmArguments;
+  using Arguments = typename F::Arguments;
   static constexpr int kThreads = detail::kThreads<C>.all;
   static constexpr int kBlocksPerSm = C.unstable.blocks_per_sm;
 
-  static KACHEL_DEVICE void run(const Arguments& arguments) {
-    const Scheduler<C> scheduler(arguments.schedule);
-    const Role<C> role;
+  static KACHEL_DEVICE void run(const GemmArguments& arguments) {
+    const Block block{arguments, Scheduler<C>(arguments)};
+    if (block.scheduler.idle()) return;
     if constexpr (is_specialised(C)) {
-      run_specialised(arguments, scheduler, role);
+      run_specialised(block);
     } else {
-      compute(arguments, scheduler, role,
-              [&](auto& a, auto& b, auto& sum, int steps) KACHEL_INLINE_LAMBDA { warp_loop<C>(a, b, sum, steps); });
+      run_warp_loop(block);
     }
   }
 
  private:
-  using FeedA = MatrixFeed<C, Side::a>;
-  using FeedB = Conditional<C.preshuffle, PackedFeed<C>, MatrixFeed<C, Side::b>>;
+  using FeedA = MatrixFeed<C, Side::a, typename F::A>;
+  using FeedB = Conditional<C.preshuffle, PackedFeed<C>, MatrixFeed<C, Side::b, typename F::B>>;
+  using Writer = Epilogue<C, typename F::C>;
+
+  struct Block {
+    const GemmArguments& arguments;
+    Scheduler<C> scheduler;
+    Role<C> role = {};
+  };
 
   template <class MainLoop>
-  static KACHEL_DEVICE void compute(const Arguments& arguments, const Scheduler<C>& scheduler, const Role<C>& role,
-                                    const MainLoop& main_loop) {
-    Epilogue<C> epilogue(arguments, scheduler, role);
-    scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
-      FeedA a(arguments, work, role);
-      FeedB b(arguments, work, role);
-      Accumulator<C> sum;
-      main_loop(a, b, sum, work.steps);
-      epilogue.write(sum, work);
+  static KACHEL_DEVICE void compute(const Block& block, const Work& work, Writer& epilogue, const MainLoop& main_loop) {
+    FeedA a(block.arguments, work, block.role);
+    FeedB b(block.arguments, work, block.role);
+    Accumulator<C> sum;
+    main_loop(a, b, sum);
+    if constexpr (C.unstable.stream_k) {
+      if (work.part >= 0 && work.parts == 0) return StreamParts<C>::store(block.arguments, work.part, sum.sums());
+      StreamParts<C>::add_up(block.arguments, work, sum.sums());
+    }
+    epilogue.write(sum.sums(), work);
+  }
+
+  static KACHEL_DEVICE void run_warp_loop(const Block& block) {
+    Writer epilogue(block.arguments, block.scheduler, block.role);
+    block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
+      compute(block, work, epilogue,
+              [&](auto& a, auto& b, auto& sum) KACHEL_INLINE_LAMBDA { warp_loop<C>(a, b, sum, work.steps); });
+      if constexpr (C.persistent) sync_threads(kThreads);  // the next tile's stages replace these, and the sums
     });
     epilogue.finish();
   }
 
-  static KACHEL_DEVICE void run_specialised(const Arguments& arguments, const Scheduler<C>& scheduler,
-                                            const Role<C>& role) {
+  static KACHEL_DEVICE void run_specialised(const Block& block) {
     constexpr Threads kAll = detail::kThreads<C>;
     constexpr bool kHandsOver = kAll.consumer_registers > kAll.registers;
-    Ring<C> ring(shared_memory() + kShared<C>.barriers, scheduler.sharers());
-    ring.initialise(kAll.all, FeedA::kArrivals + FeedB::kArrivals, kAll.consumers / kLanes);
-    if (role.producer_warp() >= 0) {
-      if constexpr (kHandsOver) keep_registers<Threads::kProducerRegisters>();
-      produce(arguments, scheduler, role, ring);
+    constexpr int kWarpsOnATile = (C.unstable.take_turns ? kAll.wave_group : kAll.consumers) / kLanes;
+    Ring<C> ring(shared_memory() + kShared<C>.ring, block.scheduler.sharers());
+    Turns<C.wave_groups> turns(shared_memory() + kShared<C>.turns, block.role.wave_group());
+    if constexpr (C.unstable.take_turns) turns.initialise(kWarpsOnATile);
+    ring.initialise(kAll.all, FeedA::kArrivals + FeedB::kArrivals, kWarpsOnATile);
+    if (block.role.producer_warp() >= 0) {
+      if constexpr (kHandsOver) keep_registers<kAll.producer_registers>();
+      produce(block, ring);
     } else {
       if constexpr (kHandsOver) claim_registers<kAll.consumer_registers>();
-      compute(arguments, scheduler, role, [&](auto& a, auto& b, auto& sum, int steps) KACHEL_INLINE_LAMBDA {
-        consumer_loop<C>(ring, a, b, sum, steps);
-      });
+      consume(block, ring, turns);
     }
+  }
+
+  static KACHEL_DEVICE void consume(const Block& block, Ring<C>& ring, Turns<C.wave_groups>& turns) {
+    constexpr bool kTakesTurns = C.unstable.take_turns;
+    Writer epilogue(block.arguments, block.scheduler, block.role);
+    u32 tiles = 0;
+    block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
+      if (kTakesTurns && static_cast<int>(tiles++ % C.wave_groups) != block.role.wave_group()) {
+        return ring.skip(work.steps);
+      }
+      compute(block, work, epilogue, [&](auto& a, auto& b, auto& sum) KACHEL_INLINE_LAMBDA {
+        if constexpr (kTakesTurns) turns.wait();
+        consumer_loop<C>(ring, a, b, sum, work.steps);
+        if constexpr (kTakesTurns) turns.pass_on();
+      });
+    });
+    epilogue.finish();
   }
 
   /// With TMA each operand has a warp of its own, so a packed weight's can fill the ring before the previous kernel
   /// ends.
-  static KACHEL_DEVICE void produce(const Arguments& arguments, const Scheduler<C>& scheduler, const Role<C>& role,
-                                    Ring<C>& ring) {
-    constexpr bool kWithB = FeedB::kArrivals > 0;
+  static KACHEL_DEVICE void produce(const Block& block, Ring<C>& ring) {
+    const auto fill_a = [&](FeedA& a, FeedB& /*b*/, int step)
+                            KACHEL_INLINE_LAMBDA { a.produce(ring, step, block.scheduler.sharers()); };
+    const auto fill_b = [&](FeedA& /*a*/, auto& b, [[maybe_unused]] int step) KACHEL_INLINE_LAMBDA {
+      if constexpr (FeedB::kArrivals > 0) b.produce(ring, step, block.scheduler.sharers());
+    };
+    const int warp = block.role.producer_warp();
     if constexpr (!C.async) {
-      fill_ring<true, kWithB>(arguments, scheduler, role, ring);
-    } else if (role.producer_warp() == 0) {
-      if (elect_lane()) fill_ring<true, false>(arguments, scheduler, role, ring);
-    } else if constexpr (kWithB) {
-      if (role.producer_warp() == 1 && elect_lane()) fill_ring<false, true>(arguments, scheduler, role, ring);
+      fill_ring<false>(block, ring, [&](FeedA& a, FeedB& b, int step) KACHEL_INLINE_LAMBDA {
+        fill_b(a, b, step);
+        fill_a(a, b, step);
+      });
+    } else if (warp == 0 && elect_lane()) {
+      prefetch_tensor_map(FeedA::map(block.arguments));
+      fill_ring<false>(block, ring, fill_a);
+    } else if (FeedB::kArrivals > 0 && warp == 1 && elect_lane()) {
+      if constexpr (!FeedB::kMayStartEarly) prefetch_tensor_map(FeedB::map(block.arguments));
+      fill_ring<FeedB::kMayStartEarly>(block, ring, fill_b);
+    } else if constexpr (FeedA::ScaleFeed::kHasOwnWarp) {
+      if (warp != 2) return;
+      fill_ring<false>(block, ring, [&](FeedA& a, FeedB& /*b*/, int) KACHEL_INLINE_LAMBDA { a.produce_scales(ring); });
     }
   }
 
-  template <bool WithA, bool WithB>
-  static KACHEL_DEVICE void fill_ring(const Arguments& arguments, const Scheduler<C>& scheduler, const Role<C>& role,
-                                      Ring<C>& ring) {
-    if constexpr (WithA || !FeedB::kMayStartEarly) {
-      if constexpr (C.async) prefetch_tensor_map(WithA ? FeedA::map(arguments) : FeedB::map(arguments));
-      wait_for_previous_kernel();
-    }
-    scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
-      FeedA a(arguments, work, role);
-      FeedB b(arguments, work, role);
-      producer_loop<C>(ring, work.steps, [&](int step) KACHEL_INLINE_LAMBDA {
-        if constexpr (WithB) b.produce(ring, step, scheduler.sharers());
-        if constexpr (WithA) a.produce(ring, step, scheduler.sharers());
-      });
+  template <bool Early, class Fill>
+  static KACHEL_DEVICE void fill_ring(const Block& block, Ring<C>& ring, const Fill& fill) {
+    if constexpr (!Early) wait_for_previous_kernel();
+    block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
+      FeedA a(block.arguments, work, block.role);
+      FeedB b(block.arguments, work, block.role);
+      producer_loop<C>(ring, work.steps, [&](int step) KACHEL_INLINE_LAMBDA { fill(a, b, step); });
     });
   }
 };
 
 /// Each block finds the product that it belongs to, and then is like any other.
 template <Config C>
-struct GroupedKernel : OrientedKernel<C> {
+struct GroupedKernel : OrientedKernel<C, Fusion<>> {
   using Arguments = GroupedArguments;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     int group = 0;
     KACHEL_NO_UNROLL
     while (group + 1 < arguments.count && block_index() >= arguments.groups[group + 1].schedule.first_block) ++group;
-    OrientedKernel<C>::run(arguments.groups[group]);
+    OrientedKernel<C, Fusion<>>::run(arguments.groups[group]);
   }
 };
 
@@ -114,8 +153,8 @@ KACHEL_CONSTEXPR Config checked_and_oriented() {
   return kOriented;
 }
 
-template <Config C>
-using GemmKernel = Conditional<C.unstable.grouped, GroupedKernel<checked_and_oriented<C>()>,
-                               OrientedKernel<checked_and_oriented<C>()>>;
+template <Config C, class F = Fusion<>>
+using GemmKernel = Conditional<C.unstable.given.grouped, GroupedKernel<checked_and_oriented<C>()>,
+                               OrientedKernel<checked_and_oriented<C>(), F>>;
 
 }  // namespace kachel::detail

@@ -32,17 +32,28 @@ KACHEL_DEVICE void follow_previous_kernel() {
   let_next_kernel_start();
 }
 
+/// Multiplies a step's slices, and calls after(slice) when each has started.
+template <Config C, class A, class B, class After>
+KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Slot slot, const After& after) {
+  const auto of_a = a.scales(slot);
+  const auto of_b = b.scales(slot);
+  KACHEL_UNROLL
+  for (int slice = 0; slice < kSlices<C>; ++slice) {
+    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a);
+    after(slice);
+  }
+}
+
 /// Every warp loads and multiplies. One barrier a step says both that this step's stage has landed and that the last
 /// step's is free. A single stage needs a barrier for each.
 template <Config C, class A, class B>
 KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
   constexpr int kAhead = C.stages - 1;
+  constexpr bool kEarlyB = B::kMayStartEarly && C.async;
   // A step without loads still commits, so that the wait can count steps.
-  const auto fetch = [&](int slot, bool wanted) KACHEL_INLINE_LAMBDA {
-    if (wanted) {
-      a.fetch(slot);
-      b.fetch(slot);
-    }
+  const auto fetch = [&](int slot, bool wanted, bool with_b = true) KACHEL_INLINE_LAMBDA {
+    if (wanted) a.fetch(slot);
+    if (wanted && with_b) b.fetch(slot);
     if constexpr (C.async) commit_async_loads();
   };
   const auto deliver = [&](int slot, bool wanted) KACHEL_INLINE_LAMBDA {
@@ -51,10 +62,14 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     b.deliver(slot);
   };
   b.fill_registers();
+  KACHEL_UNROLL
+  for (int step = 0; step < kAhead; ++step) {
+    if (kEarlyB && step < steps) b.fetch(step);
+  }
   follow_previous_kernel();
   KACHEL_UNROLL
   for (int step = 0; step < kAhead; ++step) {
-    fetch(step, step < steps);
+    fetch(step, step < steps, !kEarlyB);
     deliver(step, step < steps);
   }
   for_each_step<kTurns<C>>(steps, [&](int turn, int step) KACHEL_INLINE_LAMBDA {
@@ -69,11 +84,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     if constexpr (C.async) wait_async_loads<greater(kAhead - 1, 0)>();
     sync_threads(kThreads<C>.consumers);
     if constexpr (kAhead > 0) fetch(free_slot, more);
-    const auto scales = b.scales(slot);
-    KACHEL_UNROLL
-    for (int slice = 0; slice < kSlices<C>; ++slice) {
-      sum.add(slice, b.operand(slot, slice, scales), a.operand(slot, slice), scales);
-    }
+    multiply_step<C>(a, b, sum, slot, [](int) KACHEL_INLINE_LAMBDA {});
     b.refill(turn, step + C.stages);
     if constexpr (kAhead > 0) deliver(free_slot, more);
   });
@@ -96,31 +107,29 @@ KACHEL_DEVICE void producer_loop(Ring<C>& ring, int steps, const Fill& fill) {
 /// The consumers' half. While one slice is in the tensor cores, the next one's weights are converted.
 template <Config C, class A, class B>
 KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, B& b, Accumulator<C>& sum, int steps) {
+  constexpr bool kFinishesEachStep = finishes_each_step(C);
+  // For when wgmma is done with a step: with its stage, and with its registers, which for 16-bit weights are the very
+  // ones that they were loaded into.
+  const auto retire = [&](int turn, int step) KACHEL_INLINE_LAMBDA {
+    ring.release_previous();
+    b.refill(turn, step + kTurns<C>);
+  };
   b.fill_registers();
   follow_previous_kernel();
   for_each_step<kTurns<C>>(steps, [&](int turn, int step) KACHEL_INLINE_LAMBDA {
-    const Slot slot{turn, ring.slot()};
     ring.wait_until_full();
-    const auto scales = b.scales(slot);
-    KACHEL_UNROLL
-    for (int slice = 0; slice < kSlices<C>; ++slice) {
-      sum.add(slice, b.operand(slot, slice, scales), a.operand(slot, slice), scales);
+    multiply_step<C>(a, b, sum, {turn, ring.slot()}, [&](int slice) KACHEL_INLINE_LAMBDA {
       wait_mma<kMma<C>, 1>();
-      if (slice == 0 && step > 0) {
-        // Only now is wgmma done with the previous step: with its stage, and with its registers, which for 16-bit
-        // weights are the very ones that they were loaded into.
-        if constexpr (C.stages > 1) ring.release_previous();
-        b.refill((turn + kTurns<C> - 1) % kTurns<C>, step - 1 + kTurns<C>);
-      }
-    }
+      if (!kFinishesEachStep && slice == 0 && step > 0) retire((turn + kTurns<C> - 1) % kTurns<C>, step - 1);
+    });
     ring.advance();
-    if constexpr (C.stages == 1) {
+    if constexpr (kFinishesEachStep) {
       wait_mma<kMma<C>, 0>();
-      ring.release_previous();
+      retire(turn, step);
     }
   });
   sum.finish();
-  if (C.persistent && C.stages > 1 && steps > 0) ring.release_previous();
+  if (C.persistent && !kFinishesEachStep && steps > 0) ring.release_previous();
 }
 
 }  // namespace kachel::detail

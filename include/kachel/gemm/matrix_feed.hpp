@@ -1,7 +1,8 @@
 // Feeds a strided matrix through a ring of shared-memory stages.
 #pragma once
 
-#include "kachel/gemm/feed.hpp"
+#include "kachel/gemm/fusion.hpp"
+#include "kachel/gemm/token_scale_feed.hpp"
 
 namespace kachel::detail {
 
@@ -15,38 +16,44 @@ KACHEL_CONSTEXPR Distribution copy_distribution(const Operand& operand, int vect
   return coalesced({operand.shape.col, operand.shape.row}, run, threads).transposed();
 }
 
-template <Config C, Side S>
+/// Prologue is a Fused or Unfused.
+template <Config C, Side S, class Prologue>
 class MatrixFeed : public Feed {
  public:
+  using ScaleFeed = Conditional<S == Side::a && (C.unstable.given.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
+
   static constexpr bool kByTma = is_specialised(C) && C.async;
   static constexpr bool kMayStartEarly = false;
   /// How many threads arrive at a stage's `full` barrier in the specialised loop.
-  static constexpr int kArrivals = kByTma ? 1 : kThreads<C>.producers;
+  static constexpr int kArrivals = (kByTma ? 1 : kThreads<C>.producers) + (ScaleFeed::kHasOwnWarp ? kLanes : 0);
 
   KACHEL_DEVICE MatrixFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : plane_(work.plane_of(matrices(arguments))),
+      : inputs_{arguments, work.batch},
+        plane_(work.plane_of(matrices(arguments))),
         origin_{S == Side::a ? work.m : work.n, work.k},
         role_(role),
-        source_(make_window<kLoad>(Source(work.array_of<kType>(matrices(arguments))), origin_, copier())) {}
+        copy_(copier()),
+        source_(copy_.window(Source(work.array_of<kType>(matrices(arguments))), origin_)),
+        scale_feed_(arguments, work, copier()) {}
 
   static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return matrices(arguments).map; }
 
-  /// Starts the next step's loads. With `async` off they end in registers, until deliver().
+  /// As in StageCopy, for the next step.
   KACHEL_DEVICE void fetch(int slot) {
-    if (!copies()) return;
-    if constexpr (C.async) {
-      async_load_tile(make_window<kStore>(stage(slot), {}, copier()), source_);
-    } else {
-      load_tile(passing_, source_);
-    }
+    copy_.fetch(stage(slot), {}, source_, [&](auto& tile, const auto& window) KACHEL_INLINE_LAMBDA {
+      if constexpr (Prologue::kExists) {
+        Prologue::load(tile, window, inputs_);
+      } else {
+        load_tile(tile, window);
+      }
+    });
     source_.move({0, C.tile.k});
+    scale_feed_.fetch(slot);
   }
 
-  /// Call it as late as possible after fetch(), and before the barrier that hands the stage over.
   KACHEL_DEVICE void deliver(int slot) const {
-    if constexpr (!C.async) {
-      if (copies()) store_tile(make_window<kStore>(stage(slot), {}, copier()), rearranged<kStore>(passing_));
-    }
+    copy_.deliver(stage(slot), {});
+    scale_feed_.deliver(slot);
   }
 
   /// Fills the ring's current stage. One thread calls it if kByTma, and otherwise every producer.
@@ -63,18 +70,28 @@ class MatrixFeed : public Feed {
     }
   }
 
+  /// The rest of that, for the warp that the scales may have.
+  template <class Ring>
+  KACHEL_DEVICE void produce_scales(const Ring& ring) {
+    scale_feed_.fetch(ring.slot());
+    scale_feed_.deliver(ring.slot());
+    ring.filled();
+  }
+
+  KACHEL_DEVICE auto scales(Slot slot) const { return ScaleFeed::scales(slot.shared, role_.first_k()); }
+
   /// One slice of this k group's part of a stage, as mma takes it.
-  KACHEL_DEVICE auto operand(Slot slot, int slice, Scales /*none*/ = {}) const {
+  template <class Scales>
+  KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& /*which are applied to the sums*/) const {
     const int k = slice * kSlice;
-    if constexpr (is_specialised(C)) {
-      const int row = S == Side::a ? 0 : role_.wave_group() * (C.tile.n / C.wave_groups);
-      return SharedOperand(stage(slot.shared), {row, role_.first_k() + k});
+    if constexpr (is_specialised(C) && !is_converted(C, S)) {
+      return SharedOperand(stage(slot.shared), {S == Side::a ? 0 : role_.first_row(), role_.first_k() + k});
     } else {
       constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();
       constexpr int kPanel = swizzle_width(kType);
       const Stage panels = stage(slot.shared).from({0, k / kPanel * kPanel});
-      Tile<kType, kFragment> fragment;
-      load_tile(fragment, make_window<kFragment>(panels, {0, role_.first_k() + k % kPanel}));
+      Tile<multiplied_type(C, S), kFragment> fragment;
+      load_and_convert_tile(fragment, make_window<kFragment>(panels, {0, role_.first_k() + k % kPanel}));
       return fragment;
     }
   }
@@ -86,17 +103,26 @@ class MatrixFeed : public Feed {
   static constexpr int kCopiers = is_specialised(C) ? kThreads<C>.producers : kThreads<C>.consumers;
   static constexpr Distribution kLoad = copy_distribution(kOperand, C.vector_bytes, kCopiers, false);
   static constexpr Distribution kStore = copy_distribution(kOperand, C.vector_bytes, kCopiers, true);
-  static constexpr int kBusyCopiers = kLoad.threads();
 
   using Source = GlobalView<kType, Access{C.vector_bytes, kOperand.contiguous, kOperand.guard_rows, C.pad_k}>;
   using Stage = SharedView<kType, kOperand.stage_layout()>;
+
+  struct Inputs {
+    const GemmArguments& arguments;
+    int batch;
+
+    template <Type T>
+    KACHEL_DEVICE StridedArray get(int index) const {
+      const StridedBatch& input = (S == Side::a ? with_inputs(arguments).of_a : with_inputs(arguments).of_b)[index];
+      return in_batch<T>(input.array, input.batch_stride, batch);
+    }
+  };
 
   static KACHEL_DEVICE const MatrixArguments& matrices(const GemmArguments& arguments) {
     return S == Side::a ? arguments.a : arguments.b;
   }
 
   static KACHEL_DEVICE int copier() { return thread_index() - (kThreads<C>.all - kCopiers); }
-  static KACHEL_DEVICE bool copies() { return kBusyCopiers == kCopiers || copier() < kBusyCopiers; }
 
   static KACHEL_DEVICE Stage stage(int slot) {
     constexpr Buffers kStages = S == Side::a ? kShared<C>.a : kShared<C>.b;
@@ -105,11 +131,13 @@ class MatrixFeed : public Feed {
 
   KACHEL_DEVICE Coord origin_at(int step) const { return origin_ + Coord{0, step * C.tile.k}; }
 
+  Inputs inputs_;
   MapPlane plane_;
   Coord origin_;
   const Role<C>& role_;
+  StageCopy<C.async, kCopiers, kType, kLoad, kStore> copy_;
   Window<Source, kLoad> source_;
-  Tile<kType, C.async ? Distribution{} : kLoad> passing_;
+  ScaleFeed scale_feed_;
 };
 
 }  // namespace kachel::detail

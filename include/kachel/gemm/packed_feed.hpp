@@ -1,138 +1,142 @@
-// Feeds a packed weight and its scales: straight into a ring of registers, or by TMA through shared memory.
+// Feeds a packed weight: makes the matrix instruction's operand of its codes, scales, zeros and metadata.
 #pragma once
 
-#include "kachel/gemm/feed.hpp"
+#include "kachel/gemm/packed_part.hpp"
 
 namespace kachel::detail {
 
 template <Config C>
 class PackedFeed : public Feed {
-  static constexpr Packing kPacking = packing_of(C);
-  static constexpr int kGroup = C.unstable.scale_group;
-  static constexpr int kGroupK = group_k(C);
-  static constexpr int kDepth = register_stages(C);
-  static constexpr Distribution kFragment = kMma<C>.a();
-  static constexpr Distribution kCodes = narrow_order(C.b, kFragment);
-  static constexpr Distribution kStepCodes = kCodes.repeat(Axis::col, kGroupK / kSliceK);
-  static constexpr Distribution kScales = kFragment.one_per_row().repeat(Axis::col, ceil_div(kGroupK, kGroup));
+  static constexpr Given kGiven = C.unstable.given;
+  static constexpr bool kHasZeros = has_groups(C) && kGiven.zeros;
+  /// How much of K one column of the codes stands for.
+  static constexpr int kSpread = C.sparse ? 2 : 1;
+  static constexpr Coord kBlock{kGiven.scale_rows, kGiven.scale_group / kSpread};
+
+  template <Part P, bool Exists>
+  using PartIf = Conditional<Exists, PackedPart<C, P>, NoPart>;
+  using CodePart = PackedPart<C, Part::codes>;
+  using ScalePart = PartIf<Part::scales, has_groups(C)>;
+  using ZeroPart = PartIf<Part::annex, kHasZeros>;
+  using MetadataPart = PartIf<Part::annex, C.sparse>;
 
  public:
-  static constexpr bool kScaled = kPacking.has_scales();
   static constexpr bool kDirect = !C.unstable.shared_weights;
   static constexpr int kArrivals = kDirect ? 0 : 1;
   static constexpr bool kMayStartEarly = true;
 
-  using Scales = Tile<C.unstable.scale, kScales>;
-  using Fragment = Tile<C.a, kFragment>;
+  /// Of this k group's part of a step.
+  struct Scales {
+    typename ScalePart::Piece scales;
+    typename ZeroPart::Piece zeros;
+
+    /// `row` is counted from this thread's first.
+    KACHEL_DEVICE float at(int row, int k) const { return scales.get(from(scales, k).index_for({row, 0})); }
+  };
 
   KACHEL_DEVICE PackedFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : arguments_(arguments),
-        work_(work),
-        first_k_(role.first_k()),
-        codes_(make_window<kStepCodes>(CodeSource(arguments.codes), Coord{work.n, work.k} + Coord{0, first_k_})),
-        scales_(make_window<kScales>(ScaleSource(arguments.scales), {work.n, group_at(0, first_k_)})) {}
+      : PackedFeed(arguments, work.n + (kGiven.experts ? work.batch * arguments.packed_rows : 0), work, role) {}
 
   /// Starts the loads of the next step, if there is one, into a slot whose last contents have been used.
   KACHEL_DEVICE void refill(int slot, int step) {
     if constexpr (kDirect) {
-      if (step >= work_.steps) return;
-      load_tile(held_[slot].codes, codes_);
-      codes_.move({0, C.tile.k});
-      if constexpr (kScaled) {
-        load_tile(held_[slot].scales, scales_);
-        scales_.move({0, C.tile.k >= kGroup ? C.tile.k / kGroup : group_at(step + 1, 0) - group_at(step, 0)});
-      }
+      if (step < steps_) for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.refill(slot, step); });
     }
   }
 
   KACHEL_DEVICE void fill_registers() {
+    constexpr int kDepth = register_stages(C);
     KACHEL_UNROLL
     for (int step = 0; step < kDepth; ++step) refill(step, step);
   }
 
-  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return arguments.codes_map; }
+  KACHEL_DEVICE void fetch(int slot) {
+    if constexpr (!kDirect) for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.fetch(slot, fetched_); });
+    ++fetched_;
+  }
+
+  KACHEL_DEVICE void deliver(int slot) const {
+    if constexpr (!kDirect) for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.deliver(slot); });
+  }
+
+  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return arguments.packed_maps[0]; }
 
   /// Fills the ring's current stage. One thread calls it or, with `async` off, every producer.
   template <class Ring, class Sharers>
   KACHEL_DEVICE void produce(const Ring& ring, int step, const Sharers& /*of_a*/) const {
     if (!C.async && thread_index() != kThreads<C>.all - 1) return;
-    const SharedAddress barrier = ring.expect(CodeStage::kBytes + (kScaled ? ScaleStage::kBytes : 0));
-    async_load_tile(code_stage(ring.slot()), arguments_.codes_map, {work_.n, work_.k + step * C.tile.k}, barrier);
-    if constexpr (kScaled) {
-      async_load_tile(scale_stage(ring.slot()), arguments_.scales_map, {work_.n, group_at(step, 0)}, barrier);
-    }
+    const SharedAddress barrier =
+        ring.expect(CodePart::kStageBytes + ScalePart::kStageBytes + ZeroPart::kStageBytes + MetadataPart::kStageBytes);
+    for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.produce(ring.slot(), step, barrier); });
   }
 
-  /// The scales of this k group's part of a step.
-  KACHEL_DEVICE Scales scales(Slot slot) const {
-    Scales result;
-    if constexpr (kScaled && kDirect) result = held_[slot.registers].scales;
-    if constexpr (kScaled && !kDirect) {
-      load_tile(result, make_window<kScales>(scale_stage(slot.shared), {0, first_k_ / kGroup}));
-    }
-    return result;
-  }
+  KACHEL_DEVICE Scales scales(Slot slot) const { return {scales_.piece(slot, 0), zeros_.piece(slot, 0)}; }
 
   /// One slice as mma takes it: with its scales multiplied in, unless they are to be applied late.
-  KACHEL_DEVICE Fragment operand(Slot slot, int slice, const Scales& step_scales) const {
-    Codes codes;
-    if constexpr (kDirect) {
-      codes = part_of<kCodes>(held_[slot.registers].codes, {0, slice * kSliceK});
+  KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& step_scales) const {
+    auto kept = values(slot, slice, step_scales);
+    if constexpr (C.sparse) {
+      auto metadata = metadata_.piece(slot, slice);
+      KACHEL_UNROLL
+      for (u32& word : metadata.words) word ^= kMetadataMask * 0x01010101U;
+      return SparseOperand<decltype(kept), decltype(metadata)>{kept, metadata};
     } else {
-      load_tile(codes, make_window<kCodes>(code_stage(slot.shared), {0, first_k_}).moved({0, slice * kSliceK}));
+      return kept;
     }
-    Fragment result;
-    if constexpr (kScaled && !C.unstable.late_scale) {
-      dequantize_tile<kGroup>(result, codes, step_scales, slice * kSliceK);
-    } else {
-      convert_tile(result, codes);
-    }
-    return result;
   }
 
  private:
-  static constexpr Access kAccess{.guard_rows = C.pad_n, .guard_cols = C.pad_k, .read_once = true};
-  // A warp wants only 32 bytes of scales at a time, and finds the next steps' in the same line of the L1.
-  static constexpr Access kScaleAccess{.guard_rows = C.pad_n, .guard_cols = C.pad_k};
-  static constexpr Distribution kCodeUnit = kPacking.code_unit();
-  static constexpr Distribution kScaleUnit = Packing::scale_unit();
+  KACHEL_DEVICE PackedFeed(const GemmArguments& arguments, int row, const Work& work, const Role<C>& role)
+      : role_(role),
+        steps_(work.steps),
+        codes_(arguments, row, work.k, role.first_k()),
+        scales_(arguments, row, work.k, role.first_k()),
+        zeros_(arguments, row, work.k, role.first_k()),
+        metadata_(arguments, row, work.k, role.first_k()) {}
 
-  using Codes = Tile<C.b, kCodes>;
-  using CodeSource = PackedView<C.b, kCodeUnit, kAccess>;
-  using ScaleSource = PackedView<C.unstable.scale, kScaleUnit, kScaleAccess>;
-  using CodeStage = SharedPackedView<C.b, kCodeUnit, Coord{C.tile.n, C.tile.k}>;
-  using ScaleStage = SharedPackedView<C.unstable.scale, kScaleUnit, Coord{C.tile.n, ceil_div(C.tile.k, kGroup)}>;
+  template <class Self, class Body>
+  static KACHEL_DEVICE void for_each_part(Self& self, const Body& body) {
+    body(self.codes_);
+    if constexpr (has_groups(C)) body(self.scales_);
+    if constexpr (kHasZeros) body(self.zeros_);
+    if constexpr (C.sparse) body(self.metadata_);
+  }
 
-  struct Step {
-    Tile<C.b, kStepCodes> codes;
-    Scales scales;
-  };
-
-  KACHEL_DEVICE int group_at(int step, int k_in_stage) const {
-    const u32 first = static_cast<u32>(work_.k) + k_in_stage;
-    if constexpr (C.tile.k % kGroup == 0) {
-      return static_cast<int>(first / kGroup) + step * (C.tile.k / kGroup);
+  /// A step's scales or zeros, for the codes from `k` on.
+  template <class Piece>
+  static KACHEL_DEVICE auto from(const Piece& piece, [[maybe_unused]] int k) {
+    if constexpr (kIsAbsent<Piece>) {
+      return piece;
     } else {
-      return static_cast<int>((first + step * C.tile.k) / kGroup);
+      return per_block<kBlock>(piece, k / kSpread);
     }
   }
 
-  static KACHEL_DEVICE CodeStage code_stage(int slot) {
-    constexpr Buffers kStages = kShared<C>.codes;
-    return CodeStage(shared_memory() + kStages.at(slot));
+  KACHEL_DEVICE auto values(Slot slot, int slice, const Scales& step) const {
+    if constexpr (b_stays_in_stage(C)) {
+      return codes_.piece_in_stage(slot, slice, role_.first_row());
+    } else {
+      constexpr int kSlice = slice_k(C);
+      const auto codes = codes_.piece(slot, slice);
+      Tile<multiplied_type(C, Side::b), kMma<C>.a()> result;
+      if constexpr (dequantizes(C)) {
+        dequantize_tile(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
+      } else if constexpr (is_converted(C, Side::b)) {
+        centre_tile(result, codes, from(step.zeros, slice * kSlice));
+      } else {
+        result = codes;
+      }
+      return result;
+    }
   }
 
-  static KACHEL_DEVICE ScaleStage scale_stage(int slot) {
-    constexpr Buffers kStages = kShared<C>.scales;
-    return ScaleStage(shared_memory() + kStages.at(slot));
-  }
-
-  const GemmArguments& arguments_;
-  Work work_;
-  int first_k_;
-  Window<CodeSource, kStepCodes> codes_;
-  Window<ScaleSource, kScales> scales_;
-  Step held_[kDirect ? kDepth : 1];
+  const Role<C>& role_;
+  int steps_;
+  int fetched_ = 0;
+  CodePart codes_;
+  ScalePart scales_;
+  ZeroPart zeros_;
+  MetadataPart metadata_;
 };
 
 }  // namespace kachel::detail

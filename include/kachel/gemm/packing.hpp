@@ -1,5 +1,5 @@
-// The order of a packed weight. It follows from the matrix instruction's first operand, and is the same for mma.sync
-// and wgmma, because a warp's share of wgmma's register operand is mma.sync's operand.
+// The order of a packed weight. It follows from the matrix instructions' first operand, and serves mma.sync and wgmma,
+// with 16-bit and with 8-bit activations.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -7,45 +7,71 @@
 
 namespace kachel::detail {
 
-/// The main loops take a packed weight in slices of this many values along K, and weights are padded with zeros to a
-/// multiple of it.
+/// Weights are padded to a multiple of these.
 inline constexpr int kSliceK = 64;
+inline constexpr int kSlabRows = 16;
 
-/// Codes and scales are two PackedArrays. Column c of the scales goes with columns [c, c + 1) * scale_group of the
-/// codes.
+/// The PackedArrays of a weight.
+enum class Part : u8 {
+  codes,
+  scales,  ///< of groups
+  annex,   ///< the groups' zero points or, of a sparse weight, the metadata
+};
+
+inline constexpr int kPartCount = 3;
+
+/// Each byte of metadata is stored XORed with this, so that the zeros which are read beyond an edge are valid.
+inline constexpr u32 kMetadataMask = 0x44;
+
+/// How one of them is stored.
+struct PackedForm {
+  bool exists = false;
+  Type type = Type::uint8;
+  Distribution unit = {};
+  Coord block = {1, 1};  ///< of the weight, that one element goes with
+
+  /// How much of the weight goes with one unit.
+  KACHEL_CONSTEXPR Coord cover() const { return {unit.shape().row * block.row, unit.shape().col * block.col}; }
+  KACHEL_CONSTEXPR int bytes() const { return unit_bytes(type, unit); }
+  KACHEL_CONSTEXPR int slabs(int rows) const { return exists ? rows / cover().row : 0; }
+  KACHEL_CONSTEXPR int units(i64 k) const { return static_cast<int>(ceil_div(k, i64{cover().col})); }
+};
+
+/// The members are those of Given and Config.
 struct Packing {
   Type codes = Type::bf16;
   Type scale = Type::bf16;
-  int scale_group = 128;
+  int scale_group = 0;
+  int scale_rows = 1;
+  bool zeros = false;
+  bool sparse = false;
 
-  KACHEL_CONSTEXPR bool has_scales() const { return !is_half(codes); }
+  KACHEL_CONSTEXPR bool has_groups() const { return !is_half(codes) && scale_group > 0; }
 
-  /// One warp's operand for one instruction. fp16 and bf16 have the same.
-  static KACHEL_CONSTEXPR Distribution fragment() { return mma_sync(Type::bf16).a(); }
-  static KACHEL_CONSTEXPR int slab_rows() { return fragment().shape().row; }
-
-  /// As many fragments along K as make 16 bytes a lane.
-  KACHEL_CONSTEXPR int unit_fragments() const {
-    constexpr int kElements = fragment().elements();
-    return 128 / (kElements * bits_of(codes));
+  KACHEL_CONSTEXPR PackedForm form(Part part) const {
+    if (part == Part::codes) return {true, codes, code_unit(), {1, sparse ? 2 : 1}};
+    if (part == Part::annex && sparse) return {true, Type::uint8, kachel::sparse(wide()).metadata(), {1, 8}};
+    if (!has_groups() || (part == Part::annex && !zeros)) return {};
+    const Distribution rows = wide().a().one_per_row().one_per(Coord{scale_rows, 1});
+    return {true,
+            part == Part::annex ? Type::uint8 : scale,
+            rows.repeat(Axis::col, ceil_div(kSliceK, scale_group)),
+            {scale_rows, scale_group}};
   }
+
+ private:
+  /// fp16 has the same operands.
+  static KACHEL_CONSTEXPR Instruction wide() { return mma_sync(Type::bf16); }
 
   KACHEL_CONSTEXPR Distribution code_unit() const {
-    return narrow_order(codes, fragment().repeat(Axis::col, unit_fragments()));
-  }
-
-  static KACHEL_CONSTEXPR Distribution scale_unit() { return fragment().one_per_row(); }
-
-  KACHEL_CONSTEXPR int code_unit_bytes() const { return unit_bytes(codes, code_unit()); }
-  KACHEL_CONSTEXPR int scale_unit_bytes() const { return unit_bytes(scale, scale_unit()); }
-
-  /// Units in a slab that covers this many slices.
-  KACHEL_CONSTEXPR int code_units(int slices) const {
-    constexpr int kFragmentsInSlice = kSliceK / fragment().shape().col;
-    return slices * (kFragmentsInSlice / unit_fragments());
-  }
-  KACHEL_CONSTEXPR int scale_units(int slices) const {
-    return has_scales() ? static_cast<int>(ceil_div(i64{slices} * kSliceK, i64{scale_group})) : 0;
+    if (is_half(codes)) return wide().a();
+    // wgmma reads these where they lie. To widen them, a lane picks out its pairs.
+    if (bits_of(codes) == 8) return core_matrix_unit(codes, sparse ? kSliceK / 2 : kSliceK);
+    // The two core matrices along K go last, so that a word holds only what one lane wants of an 8-bit instruction too.
+    Distribution slice = core_matrix().repeat(Axis::row, 2);
+    const int width = slice.shape().col;
+    slice.element = slice.element.then(kSliceK / (2 * width), {0, 2 * width}).then(2, {0, width});
+    return interleaved(slice);
   }
 };
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kachel/gemm/arguments.hpp"
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/experts.hpp"
+#include "kachel/gemm/resources.hpp"
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
@@ -13,10 +14,14 @@ struct Work {
   int n = 0;
   int k = 0;
   int steps = 0;
-  int batch = 0;
+  int batch = 0;      ///< or expert
+  int first_row = 0;  ///< of those that an expert's tile writes
+  int rows = 0;
+  int part = -1;  ///< of stream-K: where the sums go instead of into C, or the first of those to add up
+  int parts = 0;  ///< how many to add up
 
   template <Type T>
-  KACHEL_DEVICE StridedArray array_of(const MatrixArguments& matrices) const {
+  KACHEL_DEVICE StridedArray array_of(const StridedBatch& matrices) const {
     return in_batch<T>(matrices.array, matrices.batch_stride, batch);
   }
 
@@ -32,7 +37,18 @@ class Scheduler {
  public:
   static constexpr int kMulticast = C.unstable.multicast;
 
-  KACHEL_DEVICE explicit Scheduler(const Schedule& schedule) : schedule_(schedule) {}
+  /// Whole warps must make it.
+  KACHEL_DEVICE explicit Scheduler(const GemmArguments& arguments)
+      : schedule_(arguments.schedule), stream_(arguments.stream) {
+    if constexpr (kExperts) {
+      wait_for_previous_kernel();
+      const int tile = tile_of(cluster()).m / C.tile.m;
+      expert_ = find_expert_rows<C.tile.m>(arguments.offsets, arguments.c.array.cols, tile);
+    }
+  }
+
+  /// The grid has blocks for the most tiles that the experts could need. All of a cluster get the same answer.
+  KACHEL_DEVICE bool idle() const { return kExperts && expert_.count == 0; }
 
   KACHEL_DEVICE int parts() const { return kCanSplit ? schedule_.split : 1; }
   /// Which part of K this block sums.
@@ -46,22 +62,31 @@ class Scheduler {
 
   template <class Body>
   KACHEL_DEVICE void for_each_work(const Body& body) const {
-    const u32 first = block() / kMulticast / parts();
-    if constexpr (C.persistent) {
-      const u32 jobs = schedule_.jobs_m * schedule_.jobs_n * schedule_.batches;
+    if constexpr (C.unstable.stream_k) {
+      const int whole = stream_.finishing ? 0 : static_cast<int>(stream_.whole_jobs / clusters());
       KACHEL_NO_UNROLL
-      for (u32 job = first; job < jobs; job += static_cast<u32>(block_count()) / kMulticast) body(work_of(job));
+      for (int i = -whole; i < pieces_of_share(); ++i)
+        body(i < 0 ? work_of(cluster() + (i + whole) * clusters()) : piece(i));
+    } else if constexpr (C.persistent) {
+      KACHEL_NO_UNROLL
+      for (u32 job = cluster(); job < jobs(); job += clusters()) body(work_of(job));
     } else {
-      body(work_of(first));
+      body(work_of(cluster()));
     }
   }
 
  private:
-  static constexpr bool kCanSplit = traits_of(C.arch).max_cluster > 1 && !C.persistent && C.unstable.store_buffers == 0;
+  static constexpr bool kExperts = C.unstable.given.experts;
+  static constexpr bool kCanSplit =
+      traits_of(C.arch).max_cluster > 1 && !C.persistent && !C.unstable.stream_k && C.unstable.store_buffers == 0;
 
-  KACHEL_DEVICE u32 block() const { return block_index() - (C.unstable.grouped ? schedule_.first_block : 0); }
+  KACHEL_DEVICE u32 block() const { return block_index() - (C.unstable.given.grouped ? schedule_.first_block : 0); }
+  KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / parts(); }
+  static KACHEL_DEVICE u32 clusters() { return static_cast<u32>(block_count()) / kMulticast; }
+  KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_m * schedule_.jobs_n * schedule_.batches; }
 
-  KACHEL_DEVICE Work work_of(u32 job) const {
+  /// With no steps.
+  KACHEL_DEVICE Work tile_of(u32 job) const {
     const u32 jobs_in_product = schedule_.jobs_m * schedule_.jobs_n;
     const u32 batch = C.preshuffle ? 0 : job / jobs_in_product;
     job -= batch * jobs_in_product;
@@ -71,14 +96,58 @@ class Scheduler {
     const u32 in_band = job % jobs_in_band;
     const u32 tile_m = first_m + in_band % height;
     const u32 tile_n = in_band / height * kMulticast + block() % kMulticast;
+    return {.m = static_cast<int>(tile_m * C.tile.m),
+            .n = static_cast<int>(tile_n * C.tile.n),
+            .batch = static_cast<int>(batch)};
+  }
+
+  KACHEL_DEVICE Work work_of(u32 job) const {
+    Work work = tile_of(job);
     const int own_part = part();
     const u32 first_step = own_part * schedule_.steps_each + lesser(own_part, schedule_.longer_parts);
-    return {static_cast<int>(tile_m * C.tile.m), static_cast<int>(tile_n * C.tile.n),
-            static_cast<int>(first_step * C.tile.k), schedule_.steps_each + (own_part < schedule_.longer_parts ? 1 : 0),
-            static_cast<int>(batch)};
+    work.k = static_cast<int>(first_step * C.tile.k);
+    work.steps = schedule_.steps_each + (own_part < schedule_.longer_parts ? 1 : 0);
+    if constexpr (kExperts) {
+      work.m = lesser(expert_.first, expert_.end_of_all - C.tile.m);  // so that it ends where the rows in use do
+      work.batch = expert_.expert;
+      work.first_row = expert_.first;
+      work.rows = expert_.count;
+    }
+    return work;
+  }
+
+  KACHEL_DEVICE u32 share_begin() const { return cluster() * stream_.share; }
+  KACHEL_DEVICE u32 share_end() const {
+    return lesser(share_begin() + stream_.share, (jobs() - stream_.whole_jobs) * stream_.pitch);
+  }
+
+  KACHEL_DEVICE int pieces_of_share() const {
+    if (stream_.finishing) return 1;
+    if (share_begin() >= share_end()) return 0;
+    return static_cast<int>((share_end() - 1) / stream_.pitch - share_begin() / stream_.pitch) + 1;
+  }
+
+  KACHEL_DEVICE Work piece(int index) const {
+    const u32 job = stream_.finishing ? cluster() : share_begin() / stream_.pitch + index;
+    const u32 job_begin = job * stream_.pitch;
+    Work work = tile_of(stream_.whole_jobs + job);
+    if (stream_.finishing) {
+      const u32 first_cluster = job_begin / stream_.share;
+      work.part = static_cast<int>(first_cluster + job);
+      work.parts = static_cast<int>((job_begin + stream_.pitch - 1) / stream_.share - first_cluster) + 1;
+    } else {
+      const int first_step =
+          lesser(static_cast<int>(greater(share_begin(), job_begin) - job_begin), schedule_.steps_each);
+      work.k = static_cast<int>(static_cast<u32>(first_step) * C.tile.k);
+      work.steps = lesser(static_cast<int>(share_end() - job_begin), schedule_.steps_each) - first_step;
+      work.part = static_cast<int>(cluster() + job);
+    }
+    return work;
   }
 
   const Schedule& schedule_;
+  const StreamSchedule& stream_;
+  ExpertRows expert_;
 };
 
 /// A thread's role in its block, the same in all lanes of a warp.
@@ -93,6 +162,8 @@ struct Role {
     const int group = warp / (kThreads<C>.wave_group / kLanes);
     return C.unstable.k_groups == 1 ? group : group % C.wave_groups;
   }
+  /// Where the wave group's rows of B start in a tile.
+  KACHEL_DEVICE int first_row() const { return C.unstable.take_turns ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
   /// Negative in a consumer.
   KACHEL_DEVICE int producer_warp() const { return warp - kThreads<C>.consumers / kLanes; }
 };

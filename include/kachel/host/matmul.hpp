@@ -6,7 +6,7 @@
 #include <string>
 
 #include "kachel/core/activation.hpp"
-#include "kachel/host/types.hpp"
+#include "kachel/host/elementwise.hpp"
 
 namespace kachel {
 
@@ -27,6 +27,11 @@ struct MatmulOptions {
   /// Allows tf32 for fp32, and sums of fp8 products in the tensor cores' own, shorter format.
   bool fast_math = false;
   Batch batch = {};
+  /// The product is of these functions of a and of b, each rounded to its operand's type.
+  Elementwise prologue_a = {};
+  Elementwise prologue_b = {};
+  /// Applied last, after the activation.
+  Elementwise epilogue = {};
   /// As in LinearOptions.
   std::string config = {};
   Stream stream = nullptr;
@@ -39,11 +44,13 @@ struct MatmulOptions {
 };
 
 /// out[M, N] = activation(alpha * a[M, K] * b[K, N] + beta * out + bias), for any strides. a and b are both bf16, fp16,
-/// fp32 or int8, or each of them is fp8 or bf8. out is bf16, fp16 or fp32; or for int8 also int32, which is exact
-/// (modulo 2^32) and takes no alpha, beta, bias or activation. It never waits for the GPU, and may be captured.
+/// fp32 or int8; or each is fp8 or bf8; or one is bf16 or fp16, and the other fp8, bf8 or int8. out is bf16, fp16 or
+/// fp32; or for int8 by int8 also int32, which is exact (modulo 2^32) and takes no alpha, beta, bias, activation or
+/// epilogue. It never waits for the GPU, and may be captured.
 void matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options = {});
 
-/// How much scratch makes that call fastest: room for aligned copies of large, unaligned inputs, and otherwise 0.
+/// How much scratch makes that call fastest: room for aligned copies of large, unaligned inputs, and for the
+/// parts of a K that is cut across blocks. It is 0 for most calls.
 std::size_t matmul_workspace_bytes(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out,
                                    const MatmulOptions& options = {});
 
@@ -56,8 +63,8 @@ struct Group {
 };
 
 /// matmul for each group, with sizes of its own that may be zero. Groups of one type, layout and alignment share a
-/// launch, up to 24 of them. No out may overlap another group's arrays. The options have no bias and no batch, and
-/// their workspace is not used. On a GPU it needs CUDA 12.1 or later.
+/// launch, up to 24 of them. No out may overlap another group's arrays. The options have no bias, batch, prologue or
+/// epilogue, and their workspace is not used. On a GPU it needs CUDA 12.1 or later.
 void grouped_matmul(std::span<const Group> groups, const MatmulOptions& options = {});
 
 }  // namespace kachel

@@ -1,4 +1,5 @@
-// Copies a matrix of any strides into rows that are aligned, and padded with zeros, to 16 bytes.
+// Copies a matrix of any strides into rows that are aligned, and padded with zeros, to 16 bytes. It can gather the
+// columns in another order.
 #pragma once
 
 #include "kachel/ops/align_arguments.hpp"
@@ -7,7 +8,7 @@
 namespace kachel::detail {
 
 /// Only the size of T matters.
-template <Type T>
+template <Type T, bool Gathers>
 struct AlignKernel {
   using Arguments = AlignArguments;
   static constexpr int kThreads = AlignArguments::kThreads;
@@ -24,7 +25,17 @@ struct AlignKernel {
     const GlobalView<T> from(in_batch<T>(arguments.from, arguments.from_stride, batch));
     const GlobalView<T, Access{.vector_bytes = 4}> to(in_batch<T>(arguments.to, arguments.to_stride, batch));
     Tile<T, kCopy> tile;
-    load_tile(tile, make_window<kCopy>(from, origin));
+    if constexpr (Gathers) {
+      const auto window = make_window<kCopy>(from, origin);
+      KACHEL_UNROLL
+      for (int e = 0; e < Tile<T, kCopy>::kElements; ++e) {
+        const Coord where = window.position_of(e);
+        const u32 col = load_element(GlobalView<Type::int32>(arguments.columns), {0, where.col}).code(0);
+        tile.set_code(e, load_element(from, {where.row, static_cast<int>(col)}).code(0));
+      }
+    } else {
+      load_tile(tile, make_window<kCopy>(from, origin));
+    }
     store_tile(make_window<kCopy>(to, origin), tile);
   }
 };

@@ -11,7 +11,8 @@ struct AlignArguments {
 
   StridedArray from = {};
   StridedArray to = {};
-  i64 from_stride = 0;  ///< between the matrices of a batch
+  StridedArray columns = {};  ///< for a gather: a row of int32 with the column that each comes from, or -1 for zeros
+  i64 from_stride = 0;        ///< between the matrices of a batch
   i64 to_stride = 0;
 };
 

@@ -1,89 +1,42 @@
-// The kernels that quantise a weight, put it into fragment order, and take it out again.
+// The kernel that checks a weight, quantises it, and puts it into the packed order.
 #pragma once
 
-#include "kachel/gemm/packing.hpp"
-#include "kachel/ops/pack_arguments.hpp"
-#include "kachel/tile/load_store.hpp"
-#include "kachel/tile/reduce.hpp"
+#include "kachel/core/scaling.hpp"
+#include "kachel/ops/weight_order.hpp"
 
 namespace kachel::detail {
 
-/// A warp works on one slab's slice at a time, held in the order in which it is stored.
-template <Packing P>
-struct PackedSlices {
-  using Arguments = PackArguments;
-  static constexpr int kThreads = kPackThreads;
-  static constexpr int kBlocksPerSm = 1;
-
-  static constexpr bool kScaled = P.has_scales();
-  static constexpr Distribution kSlice = P.code_unit().repeat(Axis::col, P.code_units(1));
-  static constexpr Distribution kRows = Packing::scale_unit();
-  static constexpr Distribution kSliceScales = kRows.repeat(Axis::col, P.scale_units(1) + (kScaled ? 0 : 1));
-  static constexpr int kUnitsInSlice = P.code_units(1);
-  static constexpr int kSlabRows = Packing::slab_rows();
-
-  using Values = Tile<Type::fp32, kSlice>;
-  using CodeView = PackedView<P.codes, P.code_unit()>;
-  using ScaleView = PackedView<P.scale, kRows>;
-
-  /// Calls body(first row, i) for each slab and each i below `count`, shared out among the grid's warps.
-  template <class Body>
-  static KACHEL_DEVICE void for_each_in_slabs(const Arguments& arguments, int count, const Body& body) {
-    constexpr int kWarps = kThreads / kLanes;
-    const i64 items = i64{arguments.codes.slabs} * count;
-    KACHEL_NO_UNROLL
-    for (i64 item = block_index() * kWarps + warp_index(); item < items; item += block_count() * kWarps) {
-      body(static_cast<int>(item / count) * kSlabRows, static_cast<int>(item % count));
-    }
-  }
-
-  template <class Body>
-  static KACHEL_DEVICE void for_each_slice(const Arguments& arguments, const Body& body) {
-    for_each_in_slabs(arguments, arguments.codes.units / kUnitsInSlice,
-                      [&](int row, int slice) KACHEL_INLINE_LAMBDA { body(Coord{row, slice * kSliceK}); });
-  }
-
-  /// Replaces each value by change(value, its packed scale).
-  template <class Change>
-  static KACHEL_DEVICE void with_scales(Values& values, const Arguments& arguments, Coord corner,
-                                        const Change& change) {
-    Tile<Type::fp32, kSliceScales> scales;
-    const Coord origin{corner.row, corner.col / P.scale_group};
-    load_and_convert_tile(scales, make_window<kSliceScales>(ScaleView(arguments.scales), origin));
-    KACHEL_UNROLL
-    for (int e = 0; e < Values::kElements; ++e) {
-      const Coord where = place<kSlice.element>(e);
-      values.words[e] = change(values.words[e], value_at(scales, {where.row, where.col / P.scale_group}));
-    }
-  }
-};
-
 /// Source is the plain weight's type: uint8 for codes that come with their scales.
 template <Packing P, Type Source>
-struct PackKernel : PackedSlices<P> {
-  using Base = PackedSlices<P>;
-  using Base::kRows;
-  using Base::kSlice;
-  using typename Base::Values;
-  using Phase = PackArguments::Phase;
-
+struct PackKernel : WeightOrder<P> {
   static KACHEL_DEVICE void run(const PackArguments& arguments) {
-    if (arguments.phase == Phase::codes) {
-      Base::for_each_slice(arguments, [&](Coord corner) KACHEL_INLINE_LAMBDA { write_codes(arguments, corner); });
-    } else if (arguments.phase != Phase::nothing) {
-      PackFindings found;
-      Base::for_each_in_slabs(arguments, arguments.groups,
-                              [&](int row, int group) KACHEL_INLINE_LAMBDA { survey(arguments, row, group, found); });
-      report(arguments.findings->bad_value, found.bad_value);
-      report(arguments.findings->bad_scale, found.bad_scale);
-      report(arguments.findings->scale_unfit_for_bf16, found.scale_unfit_for_bf16);
-      report(arguments.findings->scale_unfit_for_fp16, found.scale_unfit_for_fp16);
+    if (arguments.phase == Phase::write) return write(arguments);
+    PackFindings found;
+    if (arguments.phase == Phase::survey_values) survey_values(arguments, found);
+    if constexpr (kNarrow) {
+      if (arguments.phase == Phase::survey_scales) survey_scales(arguments, found);
     }
+    PackFindings* all = arguments.findings;
+    report(all->bad_value, found.bad_value);
+    report(all->wild_code, found.wild_code);
+    report(all->too_dense, found.too_dense);
+    report(all->bad_scale, found.bad_scale);
+    report(all->bad_global, found.bad_global);
+    report(all->bad_zero, found.bad_zero);
+    report(all->scale_unfit_for_bf16, found.scale_unfit_for_bf16);
+    report(all->scale_unfit_for_fp16, found.scale_unfit_for_fp16);
   }
 
  private:
+  using Order = WeightOrder<P>;
+  using Phase = PackArguments::Phase;
+  using Element = Tile<Source, Distribution{}>;
+
+  static constexpr bool kNarrow = is_narrow(P.codes);
   static constexpr bool kGivenCodes = Source == Type::uint8;
-  using Rows = Tile<Type::fp32, kRows>;
+  static constexpr bool kQuantises = kNarrow && !kGivenCodes;
+  static constexpr float kLargestCode = kNarrow ? largest_value(P.codes) : 1;
+  static constexpr float kLargestFp8 = largest_value(Type::fp8);
 
   static KACHEL_DEVICE void report(u64& first, u64 index) {
     if (index != PackFindings::kNone) arch::atomic_min(&first, index);
@@ -93,53 +46,116 @@ struct PackKernel : PackedSlices<P> {
     if (found) first = lesser(first, static_cast<u64>(where.row) * cols + where.col);
   }
 
+  // ---- Values
+
+  static KACHEL_DEVICE Element element_at(const PackArguments& arguments, PlainRow plain, int col) {
+    return load_element(GlobalView<Source>(arguments.values), Order::in_values(arguments.shape, plain, col));
+  }
+
   static KACHEL_DEVICE bool can_pack(float value) {
-    if constexpr (kGivenCodes) return value < 16;
-    // Above this, -8 times the scale could pass the top of fp32. The comparisons also refuse NaN.
-    if constexpr (Base::kScaled) return value > -0x1p127F && value < 0x1p127F;
-    Tile<P.codes, Distribution{}> rounded;
-    rounded.set(0, value);
-    return is_finite(rounded.get(0));
+    if constexpr (kGivenCodes) return bits_of(P.codes) == 8 || value < 16;
+    // Above this, the lowest code times the scale could pass the top of fp32. The comparisons also refuse NaN.
+    if constexpr (kNarrow) return value > -0x1p127F && value < 0x1p127F;
+    return Source == P.codes || is_finite(Order::template value_of<P.codes>(Order::template code_of<P.codes>(value)));
   }
 
-  static KACHEL_DEVICE void survey(const PackArguments& arguments, int row, int group, PackFindings& found) {
-    const int first = group * arguments.group_size;
-    const int length = lesser(arguments.group_size, arguments.plain.cols - first);
-    StridedArray up_to_end = arguments.plain;
-    up_to_end.cols = first + length;
-    auto window = make_window<kSlice>(GlobalView<Source>(up_to_end), {row, first});
-    Rows reach;
-    KACHEL_NO_UNROLL
-    for (int left = length; left > 0; left -= kSliceK, window.move({0, kSliceK})) {
-      Values values;
-      load_and_convert_tile(values, window);
-      KACHEL_UNROLL
-      for (int e = 0; e < Values::kElements; ++e) {
-        float& value = values.words[e];
-        note(found.bad_value, !can_pack(value), window.position_of(e), arguments.plain.cols);
-        value = value < 0 ? value * (-7.0F / 8) : value;  // codes go down to -8, but only up to 7
+  /// Bit i says that value `first` + i is not zero.
+  static KACHEL_DEVICE u32 pattern_at(const PackArguments& arguments, PlainRow plain, int first) {
+    constexpr u32 kMagnitude = ~0U >> (33 - bits_of(Source));
+    u32 pattern = 0;
+    KACHEL_UNROLL
+    for (int i = 0; i < 4; ++i)
+      pattern |= (element_at(arguments, plain, first + i).code(0) & kMagnitude) != 0 ? 1U << i : 0;
+    return pattern;
+  }
+
+  static KACHEL_DEVICE u32 without_lowest(u32 bits) { return bits & (bits - 1); }
+  static KACHEL_DEVICE u32 lowest_place(u32 bits) {
+    return (bits & 1) != 0 ? 0 : (bits & 2) != 0 ? 1 : (bits & 4) != 0 ? 2 : 3;
+  }
+
+  /// The nibble of metadata for a pattern. The lowest free places make up for those that it lacks.
+  static KACHEL_DEVICE u32 kept_places(u32 pattern) {
+    while (without_lowest(pattern) == 0) pattern |= pattern + 1;
+    return lowest_place(pattern) | lowest_place(without_lowest(pattern)) << 2;
+  }
+
+  static KACHEL_DEVICE void survey_values(const PackArguments& arguments, PackFindings& found) {
+    const WeightShape& shape = arguments.shape;
+    const i64 chunks = shape.packed_k / Order::kChunk;
+    Order::for_each(shape.experts * shape.n, chunks, [&](int row, i64 chunk) KACHEL_INLINE_LAMBDA {
+      const PlainRow plain{row / shape.n, row % shape.n};
+      const int first = static_cast<int>(chunk) * Order::kChunk;
+      float reach = 0;
+      KACHEL_NO_UNROLL
+      for (int i = 0; i < Order::kChunk; ++i) {
+        const int col = Order::plain_col(shape, first + i);
+        if (col >= 0) reach = greater(reach, survey_value(arguments, plain, col, found));
       }
-      if constexpr (Base::kScaled && !kGivenCodes) {
-        reduce_rows(reach, values, [](float a, float b) KACHEL_INLINE_LAMBDA { return greater(a, b); });
-      }
+      if constexpr (kQuantises) raise(arguments.reach, Order::in_scales(shape, plain, first), reach);
+      if constexpr (kQuantises && Order::kHasGlobalScale) raise(arguments.expert_reach, {plain.expert, 0}, reach);
+    });
+  }
+
+  /// Returns how far the codes must reach for it.
+  static KACHEL_DEVICE float survey_value(const PackArguments& arguments, PlainRow plain, int col,
+                                          PackFindings& found) {
+    const Coord where = Order::in_values(arguments.shape, plain, col);
+    const Element element = element_at(arguments, plain, col);
+    const float value = element.get(0);
+    note(found.bad_value, !can_pack(value), where, arguments.shape.k);
+    if constexpr (kGivenCodes && is_fp8(P.codes)) {
+      note(found.wild_code, !is_finite(decode(P.codes, element.code(0))), where, arguments.shape.k);
     }
-    if constexpr (Base::kScaled)
-      write_scales(arguments, scales_of(arguments, reach, {row, group}), {row, group}, found);
+    if constexpr (P.sparse) {
+      const bool dense = col % 4 == 0 && without_lowest(without_lowest(pattern_at(arguments, plain, col))) != 0;
+      note(found.too_dense, dense, where, arguments.shape.k);
+    }
+    // int4 goes one further down than up, and has too few codes to leave that one unused.
+    return value >= 0 ? value : value * (P.codes == Type::int4 ? -7.0F / 8 : -1.0F);
   }
 
-  static KACHEL_DEVICE Rows scales_of(const PackArguments& arguments, Rows reach, Coord origin) {
-    if constexpr (kGivenCodes) {
-      load_and_convert_tile(reach, make_window<kRows>(GlobalView<P.scale>(arguments.given_scales), origin));
+  // ---- Scales
+
+  static KACHEL_DEVICE float reach_at(const StridedArray& reaches, Coord where) {
+    return bit_cast<float>(~load_element(GlobalView<Type::int32>(reaches), where).code(0));
+  }
+
+  static KACHEL_DEVICE void raise(const StridedArray& reaches, Coord where, float reach) {
+    if (!(reach > reach_at(reaches, where))) return;  // spares most of the atomics
+    void* address = GlobalView<Type::int32>(reaches).locate(where);
+    arch::atomic_min(static_cast<u64*>(address), ~u64{bit_cast<u32>(reach)});
+  }
+
+  static KACHEL_DEVICE float global_scale(const PackArguments& arguments, int expert) {
+    if constexpr (!Order::kHasGlobalScale) {
+      return 1;
+    } else if constexpr (kGivenCodes) {
+      if (arguments.global_scales.data == nullptr) return 1;
+      return Order::template read_value<Type::fp32>(arguments.global_scales, {expert, 0});
     } else {
-      KACHEL_UNROLL
-      for (float& value : reach.words) value = round_scale_up(value / 7);
+      return greater(reach_at(arguments.expert_reach, {expert, 0}) / (kLargestCode * kLargestFp8), 0x1p-116F);
     }
-    return reach;
   }
 
-  /// Up, so that no value is clipped. To bf16's precision, which fp16 holds too; for an fp16 weight also to a multiple
-  /// of fp16's smallest step. So either type of activations can take the fast way of scaling.
+  static KACHEL_DEVICE float scale_at(const PackArguments& arguments, Coord where, int expert) {
+    if constexpr (kGivenCodes) {
+      return Order::template read_value<P.scale>(arguments.scales, where);
+    } else {
+      return round_scale_up(reach_at(arguments.reach, where) / kLargestCode / global_scale(arguments, expert));
+    }
+  }
+
+  /// Up, so that no value is clipped. A group's wide scale goes to bf16's precision, which fp16 holds too, and for an
+  /// fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise it early.
   static KACHEL_DEVICE float round_scale_up(float scale) {
+    if constexpr (bits_of(P.scale) == 8) {
+      if (P.scale == Type::e8m0 && scale == 0) return 1;
+      const u32 nearest = encode(P.scale, scale);
+      const bool short_of_it = decode(P.scale, nearest) < scale && is_finite(decode(P.scale, nearest + 1));
+      return decode(P.scale, nearest + (short_of_it ? 1 : 0));
+    }
+    if (Order::kScalesRows && P.scale == Type::fp32) return scale;
     if (Source == Type::fp16 && scale < 0x1p-17F) {
       const auto steps = static_cast<float>(static_cast<int>(scale * 0x1p24F));
       return (steps < scale * 0x1p24F ? steps + 1 : steps) * 0x1p-24F;
@@ -147,62 +163,87 @@ struct PackKernel : PackedSlices<P> {
     return bit_cast<float>((bit_cast<u32>(scale) + 0xffffU) & 0xffff0000U);
   }
 
-  /// A group that is longer than the packing's has its scale stored several times.
-  static KACHEL_DEVICE void write_scales(const PackArguments& arguments, const Rows& scales, Coord origin,
-                                         PackFindings& found) {
-    KACHEL_UNROLL
-    for (int e = 0; e < Rows::kElements; ++e) {
-      const Coord where = origin + place<kRows.thread>(lane_index()) + place<kRows.element>(e);
-      const float scale = scales.words[e];
-      note(found.bad_scale, kGivenCodes && !is_finite(scale), where, arguments.groups);
-      note(found.scale_unfit_for_bf16, !can_dequantize_with(Type::bf16, scale), where, arguments.groups);
-      note(found.scale_unfit_for_fp16, !can_dequantize_with(Type::fp16, scale), where, arguments.groups);
-    }
-    if (arguments.phase != Phase::scales) return;
-    const int copies = arguments.group_size / P.scale_group;
-    const int first = origin.col * copies;
-    const int end = origin.col + 1 == arguments.groups ? arguments.scales.units : first + copies;
-    for (int unit = first; unit < end; ++unit) {
-      convert_and_store_tile(make_window<kRows>(typename Base::ScaleView(arguments.scales), {origin.row, unit}),
-                             scales);
-    }
+  static KACHEL_DEVICE u32 zero_at(const PackArguments& arguments, Coord where) {
+    return arguments.zeros.data == nullptr ? 8 : load_element(GlobalView<Type::uint8>(arguments.zeros), where).code(0);
   }
 
-  static KACHEL_DEVICE void write_codes(const PackArguments& arguments, Coord corner) {
-    const auto from = make_window<kSlice>(GlobalView<Source>(arguments.plain), corner);
-    const auto to = make_window<kSlice>(typename Base::CodeView(arguments.codes), corner);
-    if constexpr (Base::kScaled) {
-      Values values;
-      load_and_convert_tile(values, from);
-      if constexpr (kGivenCodes) {
-        KACHEL_UNROLL
-        for (int e = 0; e < Values::kElements; ++e) values.words[e] = from.contains(e) ? values.words[e] - 8 : 0;
-      } else {
-        Base::with_scales(values, arguments, corner,
-                          [](float value, float scale) KACHEL_INLINE_LAMBDA { return scale == 0 ? 0 : value / scale; });
+  static KACHEL_DEVICE void survey_scales(const PackArguments& arguments, PackFindings& found) {
+    const WeightShape& shape = arguments.shape;
+    Order::for_each(shape.experts * shape.scale_rows, shape.scale_cols, [&](int row, i64 col) KACHEL_INLINE_LAMBDA {
+      const Coord where{row, static_cast<int>(col)};
+      const int expert = row / shape.scale_rows;
+      const float scale = scale_at(arguments, where, expert);
+      note(found.bad_scale, !is_finite(scale), where, shape.scale_cols);
+      note(found.bad_global, !is_finite(global_scale(arguments, expert)), {0, expert}, 0);
+      note(found.bad_zero, zero_at(arguments, where) > 16, where, shape.scale_cols);
+      if constexpr (P.has_groups()) {
+        const bool for_bf16 = can_dequantize_with(Type::bf16, scale, P.codes, P.zeros);
+        const bool for_fp16 = can_dequantize_with(Type::fp16, scale, P.codes, P.zeros);
+        note(found.scale_unfit_for_bf16, !for_bf16, where, shape.scale_cols);
+        note(found.scale_unfit_for_fp16, !for_fp16, where, shape.scale_cols);
       }
-      convert_and_store_tile(to, values);
+    });
+  }
+
+  // ---- Writing
+
+  /// Padding is zero bits. It meets activations that are zero, or gives results that are dropped.
+  template <Part Which, class CodeAt>
+  static KACHEL_DEVICE void write_part(const PackArguments& arguments, const CodeAt& code_at) {
+    Order::template Stored<Which>::write(arguments, [&](Coord where) KACHEL_INLINE_LAMBDA {
+      const PlainRow plain = Order::plain_row(arguments.shape, where.row);
+      return plain.row < 0 ? 0 : code_at(plain, where.col);
+    });
+  }
+
+  static KACHEL_DEVICE void write(const PackArguments& arguments) {
+    const WeightShape& shape = arguments.shape;
+    write_part<Part::codes>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
+      if constexpr (P.sparse)
+        col = col / 4 * 4 + (kept_places(pattern_at(arguments, plain, col / 4 * 4)) >> (col % 4) & 3);
+      return code_at(arguments, plain, col);
+    });
+    if constexpr (P.sparse) {
+      write_part<Part::annex>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
+        const u32 second = kept_places(pattern_at(arguments, plain, col + 4));
+        return (kept_places(pattern_at(arguments, plain, col)) | second << 4) ^ kMetadataMask;
+      });
+    }
+    if constexpr (P.has_groups()) {
+      write_part<Part::scales>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
+        return Order::template code_of<P.scale>(scale_at(arguments, Order::in_scales(shape, plain, col), plain.expert));
+      });
+    }
+    if constexpr (P.zeros) {
+      write_part<Part::annex>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
+        return zero_at(arguments, Order::in_scales(shape, plain, col));
+      });
+    }
+    if constexpr (Order::kScalesRows || Order::kHasGlobalScale) write_row_scales(arguments);
+  }
+
+  static KACHEL_DEVICE u32 code_at(const PackArguments& arguments, PlainRow plain, int packed_col) {
+    const int col = Order::plain_col(arguments.shape, packed_col);
+    if (col < 0) return 0;
+    const Element element = element_at(arguments, plain, col);
+    if constexpr (kGivenCodes || Source == P.codes) {
+      return element.code(0);
+    } else if constexpr (kQuantises) {
+      const float scale = scale_at(arguments, Order::in_scales(arguments.shape, plain, packed_col), plain.expert) *
+                          global_scale(arguments, plain.expert);
+      return encode(P.codes, scale == 0 ? 0 : element.get(0) / scale);
     } else {
-      Tile<P.codes, kSlice> codes;
-      load_and_convert_tile(codes, from);
-      store_tile(to, codes);
+      return Order::template code_of<P.codes>(element.get(0));
     }
   }
-};
 
-template <Packing P>
-struct UnpackKernel : PackedSlices<P> {
-  using Base = PackedSlices<P>;
-
-  static KACHEL_DEVICE void run(const PackArguments& arguments) {
-    Base::for_each_slice(arguments, [&](Coord corner) KACHEL_INLINE_LAMBDA {
-      typename Base::Values values;
-      load_and_convert_tile(values, make_window<Base::kSlice>(typename Base::CodeView(arguments.codes), corner));
-      if constexpr (Base::kScaled) {
-        Base::with_scales(values, arguments, corner,
-                          [](float code, float scale) KACHEL_INLINE_LAMBDA { return code * scale; });
-      }
-      store_tile(make_window<Base::kSlice>(GlobalView<Type::fp32>(arguments.plain), corner), values);
+  static KACHEL_DEVICE void write_row_scales(const PackArguments& arguments) {
+    const WeightShape& shape = arguments.shape;
+    Order::for_each(shape.experts * shape.n, 1, [&](int row, i64 /*col*/) KACHEL_INLINE_LAMBDA {
+      const PlainRow plain{row / shape.n, row % shape.n};
+      const float scale = Order::kScalesRows ? scale_at(arguments, Order::in_scales(shape, plain, 0), plain.expert)
+                                             : global_scale(arguments, plain.expert);
+      Order::template write_code<Type::fp32>(arguments.row_scales, {row, 0}, bit_cast<u32>(scale));
     });
   }
 };

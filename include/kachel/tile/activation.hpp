@@ -22,7 +22,7 @@ KACHEL_DEVICE float erfc_of_positive(float x) {
 
 }  // namespace detail
 
-/// NaN stays NaN.
+/// NaN stays NaN. For swiglu it is the gate's function.
 template <Activation A>
 KACHEL_DEVICE float activate(float x) {
   if constexpr (A == Activation::relu) {
@@ -33,7 +33,7 @@ KACHEL_DEVICE float activate(float x) {
   } else if constexpr (A == Activation::gelu_tanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel.
     return x * detail::sigmoid(1.595769122F * (x + 0.044715F * x * x * x));
-  } else if constexpr (A == Activation::silu) {
+  } else if constexpr (A == Activation::silu || A == Activation::swiglu) {
     return x * detail::sigmoid(x);
   } else {
     return x;

@@ -150,6 +150,17 @@ KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& c
   convert_tile(tile, values);
 }
 
+/// A tile of the one element at `where`, for accesses that follow no pattern.
+template <class View>
+KACHEL_DEVICE Tile<View::kType, Distribution{}> load_element(const View& view, Coord where) {
+  return detail::loaded<Distribution{}>(make_window<Distribution{}>(view, where, 0));
+}
+
+template <class View>
+KACHEL_DEVICE void store_element(const View& view, Coord where, const Tile<View::kType, Distribution{}>& element) {
+  store_tile(make_window<Distribution{}>(view, where, 0), element);
+}
+
 template <Type T, Distribution D, class View, Distribution Covered>
 KACHEL_DEVICE void convert_and_store_tile(const Window<View, Covered>& window, const Tile<T, D>& tile) {
   Tile<View::kType, Covered> stored;

@@ -45,6 +45,36 @@ class SharedOperand {
   u32 first_;
 };
 
+/// The same for the first operand of a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
+template <Type T, Distribution Unit, Coord Extent>
+class PackedOperand {
+  using View = SharedPackedView<T, Unit, Extent>;
+
+ public:
+  static constexpr Type kType = T;
+  static_assert(Unit == core_matrix_unit(T, Unit.shape().col), "wgmma reads a packed matrix only in core_matrix_unit");
+
+  KACHEL_DEVICE PackedOperand(const View& view, Coord origin) : first_((view.locate(origin).value & 0x3ffffU) / 16) {}
+
+  KACHEL_DEVICE u64 descriptor(Coord step) const {
+    constexpr u64 kToNextEightRows = u64{View::kUnits * View::kUnitBytes / 16} << 32;
+    constexpr u32 kToNextCoreMatrix = 128 / 16 << 16;
+    return kToNextEightRows | (first_ + (kToNextCoreMatrix + View(SharedAddress{}).locate(step).value / 16));
+  }
+
+ private:
+  u32 first_;
+};
+
+/// The first operand of a sparse() instruction: the values that are kept, and a uint8 tile in TiledMma::metadata().
+template <class Values, class Metadata>
+struct SparseOperand {
+  static constexpr Type kType = Values::kType;
+
+  Values values;
+  Metadata metadata;
+};
+
 namespace detail {
 
 template <class Operand>
@@ -62,15 +92,35 @@ KACHEL_DEVICE void pin(Tile<T, D>& tile) {
 template <TiledMma M, Type T, Distribution D>
 KACHEL_DEVICE const auto* a_operand(const Tile<T, D>& a, int m, int k) {
   static_assert(D == M.a(), "mma needs an A tile in the distribution TiledMma::a()");
-  static_assert(is_half(T) || M.instruction.kind != Instruction::Kind::warpgroup,
-                "wgmma takes A from registers only for fp16 and bf16: give a SharedOperand");
+  static_assert(
+      is_half(T) || (is_fp8(T) && !M.instruction.sparse) || M.instruction.kind != Instruction::Kind::warpgroup,
+      "wgmma takes A from registers only for fp16, bf16, and dense fp8 and bf8: give a SharedOperand");
   constexpr int kWords = M.instruction.a().elements() * bits_of(T) / 32;
   return a.words + (m * M.repeats.k + k) * kWords;
 }
 
-template <TiledMma M, Type T, Layout L>
-KACHEL_DEVICE u64 a_operand(const SharedOperand<T, L>& a, int m, int k) {
-  return a.descriptor({m * M.instruction.shape.m, k * M.instruction.shape.k});
+template <TiledMma M, class InSharedMemory>
+KACHEL_DEVICE u64 a_operand(const InSharedMemory& a, int m, int k) {
+  constexpr int kCols = M.instruction.a_cols();
+  return a.descriptor({m * M.instruction.shape.m, k * kCols});
+}
+
+template <TiledMma M, class Values, class Metadata>
+KACHEL_DEVICE auto a_operand(const SparseOperand<Values, Metadata>& a, int m, int k) {
+  return a_operand<M>(a.values, m, k);
+}
+
+template <TiledMma M, class Dense>
+KACHEL_DEVICE u32 metadata_of(const Dense& /*a*/, int /*m*/, int /*k*/) {
+  static_assert(!M.instruction.sparse, "a sparse instruction needs a SparseOperand");
+  return 0;
+}
+
+template <TiledMma M, class Values, Distribution D>
+KACHEL_DEVICE u32 metadata_of(const SparseOperand<Values, Tile<Type::uint8, D>>& a, int m, int k) {
+  static_assert(M.instruction.sparse && D == M.metadata(),
+                "a SparseOperand needs a sparse instruction, and metadata in the distribution TiledMma::metadata()");
+  return a.metadata.words[(m * M.repeats.k + k) * M.instruction.shape.k / Instruction::kMetadataK];
 }
 
 template <TiledMma M, Type T, Distribution D>
@@ -92,9 +142,14 @@ KACHEL_DEVICE Tile<T, D> settled(Tile<T, D> tile) {
   return tile;
 }
 
-template <Type T, Layout L>
-KACHEL_DEVICE SharedOperand<T, L> settled(SharedOperand<T, L> operand) {
+template <class InSharedMemory>
+KACHEL_DEVICE InSharedMemory settled(InSharedMemory operand) {
   return operand;
+}
+
+template <class Values, class Metadata>
+KACHEL_DEVICE SparseOperand<Values, Metadata> settled(SparseOperand<Values, Metadata> operand) {
+  return {settled(operand.values), settled(operand.metadata)};
 }
 
 /// One instruction whose operands are both in registers.
@@ -111,9 +166,9 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
     KACHEL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32* rows = a + 2 * half;
-      const u32 left[4] = {widen_fp8_pair<I.type>(rows[0], 0), widen_fp8_pair<I.type>(rows[1], 0),
-                           widen_fp8_pair<I.type>(rows[0], 1), widen_fp8_pair<I.type>(rows[1], 1)};
-      const u32 right[2] = {widen_fp8_pair<I.b_type>(b[half], 0), widen_fp8_pair<I.b_type>(b[half], 1)};
+      const u32 left[4] = {widen_to_fp16_pair<I.type>({rows[0]}), widen_to_fp16_pair<I.type>({rows[1]}),
+                           widen_to_fp16_pair<I.type>({rows[0] >> 16}), widen_to_fp16_pair<I.type>({rows[1] >> 16})};
+      const u32 right[2] = {widen_to_fp16_pair<I.b_type>({b[half]}), widen_to_fp16_pair<I.b_type>({b[half] >> 16})};
       arch::warp_mma<Type::fp16>(c, left, right);
     }
   } else if constexpr (I.type == Type::fp32) {
@@ -125,49 +180,67 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
   }
 }
 
-template <TiledMma M, int FirstK, int EndK, class Sums, class A, class B>
+/// Where two instructions share a register of metadata, Selector says whose lanes' it is.
+template <TiledMma M, int Selector, class A, class B, class Sum>
+KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool add) {
+  constexpr Instruction kOne = M.instruction;
+  const auto left = a_operand<M>(a, repeat.m, repeat.k);
+  const auto right = b_operand<M>(b, repeat.n, repeat.k);
+  [[maybe_unused]] const u32 metadata = metadata_of<M>(a, repeat.m, repeat.k);
+  if constexpr (kOne.kind == Instruction::Kind::warpgroup) {
+    constexpr WgmmaForm kForm{kOne.shape.n, A::kType, B::kType, kIsMnMajor<A>, kIsMnMajor<B>, kOne.sparse, Selector};
+    arch::warpgroup_mma<kForm>(c, left, right, add, metadata);
+  } else if constexpr (kOne.sparse) {
+    arch::warp_sparse_mma<kOne.type, Selector>(c, left, right, metadata);
+  } else {
+    multiply_registers<kOne>(c, left, right);
+  }
+}
+
+template <TiledMma M, Repeats R, class Sums, class A, class B>
 KACHEL_DEVICE void issue_mma(Sums& c, const A& a, const B& b, bool add) {
   constexpr int kSums = M.instruction.c().elements();
+  constexpr int kOddSelector = M.instruction.sparse && M.instruction.shape.k < Instruction::kMetadataK ? 1 : 0;
   KACHEL_UNROLL
-  for (int k = FirstK; k < EndK; ++k) {
+  for (int k = 0; k < R.count.k; ++k) {
     KACHEL_UNROLL
-    for (int i = 0; i < M.repeats.m * M.repeats.n; ++i) {
-      const auto left = a_operand<M>(a, i / M.repeats.n, k);
-      const auto right = b_operand<M>(b, i % M.repeats.n, k);
-      if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) {
-        constexpr WgmmaForm kForm{M.instruction.shape.n, A::kType, B::kType, kIsMnMajor<A>, kIsMnMajor<B>};
-        arch::warpgroup_mma<kForm>(c.words + i * kSums, left, right, add || k > FirstK);
-      } else {
-        multiply_registers<M.instruction>(c.words + i * kSums, left, right);
+    for (int i = 0; i < R.count.m * R.count.n; ++i) {
+      const Shape repeat{R.first.m + i / R.count.n, R.first.n + i % R.count.n, R.first.k + k};
+      if constexpr (kOddSelector != 0) {
+        if (repeat.k % 2 == 1) {
+          issue_one<M, kOddSelector>(c.words + i * kSums, a, b, repeat, add || k > 0);
+          continue;
+        }
       }
+      issue_one<M, 0>(c.words + i * kSums, a, b, repeat, add || k > 0);
     }
   }
 }
 
 }  // namespace detail
 
-/// c = a * b^T + (add ? c : 0), over the repeats FirstK to EndK along k. An operand is a tile or, for wgmma, a
-/// SharedOperand. wgmma only starts here: until wait_mma or finish_mma, leave c and both operands alone. That goes for
-/// the tile that `a` is a copy of, too, as the compiler may give both the same registers.
-template <TiledMma M, int FirstK = 0, int EndK = M.repeats.k, Type Sum, Distribution D, class A, class B>
+/// c = a * b^T + (add ? c : 0). With only some of the repeats, c is that of only(M, R). An operand is a tile or, for
+/// wgmma, one in shared memory. wgmma only starts here: until wait_mma or finish_mma, leave c and both operands alone.
+/// That goes for the tile that `a` is a copy of, too, as the compiler may give both the same registers.
+template <TiledMma M, Repeats R = Repeats{{}, M.repeats}, Type Sum, Distribution D, class A, class B>
 KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true) {
   constexpr bool kAsync = M.instruction.kind == Instruction::Kind::warpgroup;
   static_assert(can_multiply(M.instruction.type, M.instruction.b_type),
                 "mma needs fp16, bf16, fp32 or int8 for both operands, or fp8 or bf8 for each");
   static_assert(!kAsync || is_wgmma_width(M.instruction.shape.n),
-                "wgmma needs a width of 8, 16, 32, 48, 64, 96, 128, 192 or 256");
-  static_assert(D == M.c(), "mma needs a C tile in the distribution TiledMma::c()");
+                "wgmma needs a width of 8, 16, 48, or a multiple of 32 up to 256");
+  static_assert(D == only(M, R).c(), "mma needs a C tile in the distribution TiledMma::c()");
   static_assert(Sum == M.instruction.sum_type(), "mma needs a C tile of fp32, or of int32 for int8");
   static_assert(A::kType == M.instruction.type && B::kType == M.instruction.b_type,
                 "mma needs operands of the instruction's type");
   if constexpr (kAsync) {
     const A ready = detail::settled(a);
     arch::warpgroup_fence();
-    detail::issue_mma<M, FirstK, EndK>(c, ready, b, add);
+    detail::issue_mma<M, R>(c, ready, b, add);
     arch::warpgroup_commit();
   } else {
     if (!add) c = {};
-    detail::issue_mma<M, FirstK, EndK>(c, a, b, true);
+    detail::issue_mma<M, R>(c, a, b, true);
   }
 }
 

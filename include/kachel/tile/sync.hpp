@@ -80,6 +80,13 @@ class StageRing {
     }
   }
 
+  /// Passes over stages that others drain. It must not then wait for one that is more than a lap ahead of them.
+  KACHEL_DEVICE void skip(int stages) {
+    const u32 ahead = slot_ + stages;
+    slot_ = static_cast<int>(ahead % Stages);
+    lap_ ^= static_cast<int>(ahead / Stages % 2);
+  }
+
   KACHEL_DEVICE void wait_until_empty() const { arch::barrier_wait(empty(slot_), lap_ ^ 1); }
 
   /// Arrives, and announces asynchronous loads of this many bytes. Returns the barrier to give them.
@@ -116,6 +123,36 @@ class StageRing {
   int first_rank_;
   int slot_ = 0;
   int lap_ = 0;
+};
+
+/// Groups of warps that do something one after the other, round and round, starting with group 0.
+template <int Groups>
+class Turns {
+ public:
+  static constexpr int kBytes = Groups * 8;
+
+  KACHEL_DEVICE Turns(SharedAddress barriers, int group)
+      : barriers_(barriers), group_(group), lap_(group == 0 ? 1 : 0) {}
+
+  /// All threads call this once, ahead of a barrier of the block.
+  KACHEL_DEVICE void initialise(int warps_in_group) const {
+    if (thread_index() < Groups) arch::barrier_init(barriers_ + 8 * thread_index(), warps_in_group);
+  }
+
+  KACHEL_DEVICE void wait() {
+    arch::barrier_wait(barriers_ + 8 * group_, lap_);
+    lap_ ^= 1;
+  }
+
+  KACHEL_DEVICE void pass_on() const {
+    sync_warp();  // no lane may still be waiting for this turn when the next one comes
+    if (lane_index() == 0) arch::barrier_arrive(barriers_ + 8 * (group_ + 1 == Groups ? 0 : group_ + 1));
+  }
+
+ private:
+  SharedAddress barriers_;
+  int group_;
+  int lap_;
 };
 
 }  // namespace kachel

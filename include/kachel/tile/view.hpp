@@ -76,6 +76,13 @@ inline constexpr bool kIsLocal = false;
 template <>
 inline constexpr bool kIsLocal<SharedAddress> = true;
 
+/// For how many indices two maps agree, as a power of two.
+KACHEL_CONSTEXPR int common_run(const Digits& a, const Digits& b, int most) {
+  int run = 1;
+  while (run < most && a.size() % (2 * run) == 0 && run < b.size() && a.place(run) == b.place(run)) run *= 2;
+  return run;
+}
+
 /// Addresses in a matrix that is stored as PackedArray describes.
 template <Type T, Distribution Unit>
 struct PackedOrder {
@@ -86,9 +93,7 @@ struct PackedOrder {
 
   template <Distribution D>
   static KACHEL_CONSTEXPR int run() {
-    static_assert(D.element.starts_with(Unit.element) && D.thread.starts_with(Unit.thread),
-                  "a tile of a packed matrix must be made of whole units of the order that it was packed in");
-    constexpr int kRun = Unit.elements();
+    constexpr int kRun = common_run(D.element, storage_order(Unit), 128 / bits_of(T));
     return kRun;
   }
 
@@ -98,6 +103,8 @@ struct PackedOrder {
   static KACHEL_DEVICE int slab_of(Coord where) { return (where.row & -kUnitRows) / kUnitRows; }
   static KACHEL_DEVICE int unit_of(Coord where) { return (where.col & -kUnitCols) / kUnitCols; }
   static KACHEL_DEVICE bool allows(Coord step) { return step.row % kUnitRows == 0 && step.col % kUnitCols == 0; }
+
+  /// A thread's position and the steps to its elements have no bit in common, so their results add up.
   static KACHEL_DEVICE int byte_in_unit(Coord where) { return bytes_for<T>(index_at<storage_order(Unit)>(where)); }
 };
 
@@ -222,12 +229,11 @@ struct PackedView : detail::InGlobalMemory<A.read_once>, detail::PackedOrder<T, 
 
   KACHEL_DEVICE explicit PackedView(const PackedArray& source) : array(source) {}
 
-  KACHEL_DEVICE char* locate(Coord position) const {
-    return reach(static_cast<char*>(array.data) + Order::byte_in_unit(position), {}, position);
-  }
+  KACHEL_DEVICE char* locate(Coord position) const { return reach(static_cast<char*>(array.data), {}, position); }
 
   KACHEL_DEVICE char* reach(char* base, Coord /*position*/, Coord step) const {
-    return base + (static_cast<i64>(Order::slab_of(step)) * array.units + Order::unit_of(step)) * Order::kUnitBytes;
+    const i64 unit = static_cast<i64>(Order::slab_of(step)) * array.units + Order::unit_of(step);
+    return base + unit * Order::kUnitBytes + Order::byte_in_unit(step);
   }
 
   KACHEL_DEVICE bool contains(Coord position) const {
@@ -249,12 +255,11 @@ struct SharedPackedView : detail::InSharedMemory<SharedAddress>, detail::PackedO
 
   KACHEL_DEVICE explicit SharedPackedView(SharedAddress address) : start(address) {}
 
-  KACHEL_DEVICE SharedAddress locate(Coord position) const {
-    return reach(start + Order::byte_in_unit(position), {}, position);
-  }
+  KACHEL_DEVICE SharedAddress locate(Coord position) const { return reach(start, {}, position); }
 
   KACHEL_DEVICE SharedAddress reach(SharedAddress base, Coord /*position*/, Coord step) const {
-    return base + (Order::slab_of(step) * kUnits + Order::unit_of(step)) * Order::kUnitBytes;
+    return base + (Order::slab_of(step) * kUnits + Order::unit_of(step)) * Order::kUnitBytes +
+           Order::byte_in_unit(step);
   }
 
   KACHEL_DEVICE bool contains(Coord /*position*/) const { return true; }

@@ -1,0 +1,108 @@
+// What each element of C is made of its sum. All tiles here are of the transposed C: its rows are B's, its columns A's.
+#pragma once
+
+#include "kachel/gemm/accumulator.hpp"
+#include "kachel/gemm/fusion.hpp"
+#include "kachel/gemm/scheduler.hpp"
+#include "kachel/tile/activation.hpp"
+
+namespace kachel::detail {
+
+/// The scale and the bias that go with each row, or each column, of a tile in D.
+template <Config C, Distribution D, Axis A>
+class LineTerms {
+ public:
+  /// `first` is the tile's first row or column in the whole of C.
+  KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
+    const Coord origin = toward(A, first);
+    if constexpr (kScaled && A == Axis::col) read<Type::fp32>(scales_, arguments.a_scales, origin);
+    if constexpr (kScaled && A == Axis::row) {
+      read<Type::fp32>(scales_, in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch), origin);
+    }
+    if constexpr (kBiased) {
+      if (arguments.bias.array.data == nullptr) return;
+      if (arguments.bias_type == Type::bf16) {
+        read<Type::bf16>(bias_, work.array_of<Type::bf16>(arguments.bias), origin);
+      } else if (arguments.bias_type == Type::fp16) {
+        read<Type::fp16>(bias_, work.array_of<Type::fp16>(arguments.bias), origin);
+      } else {
+        read<Type::fp32>(bias_, work.array_of<Type::fp32>(arguments.bias), origin);
+      }
+    }
+  }
+
+  KACHEL_DEVICE float scale(Coord where) const { return kScaled ? value_at(scales_, where) : 1.0F; }
+  KACHEL_DEVICE float bias(Coord where) const { return kBiased ? value_at(bias_, where) : -0.0F; }
+
+ private:
+  static constexpr Given kGiven = C.unstable.given;
+  static constexpr bool kScaled = A == Axis::row ? kGiven.row_scales : kGiven.a_row_scales;
+  static constexpr bool kBiased = kGiven.bias_along_m == (A == Axis::col) && C.c != Type::int32;
+  static constexpr Distribution kLine = D.one_per(A);
+
+  template <Type T>
+  static KACHEL_DEVICE void read(Tile<Type::fp32, kLine>& to, const StridedArray& array, Coord origin) {
+    load_and_convert_tile(to, make_window<kLine>(GlobalView<T>(array), origin));
+  }
+
+  Tile<Type::fp32, kLine> scales_;
+  Tile<Type::fp32, kLine> bias_;
+};
+
+/// Scaled, and with the bias. The tile starts at `corner` of what the terms cover.
+template <Config C, Type Sum, Distribution D, class Rows, class Cols>
+KACHEL_DEVICE Tile<Type::fp32, D> linear_values(const GemmArguments& arguments, const Tile<Sum, D>& sums,
+                                                const Rows& rows, const Cols& cols, Coord corner = {}) {
+  const float factor = C.preshuffle ? Accumulator<C>::kFactor : arguments.alpha;
+  Tile<Type::fp32, D> values;
+  KACHEL_UNROLL
+  for (int e = 0; e < Tile<Sum, D>::kElements; ++e) {
+    const Coord where = corner + place<D.element>(e);
+    // The two scales meet first, as one may be huge and the other tiny.
+    values.words[e] =
+        sums.get(e) * factor * (rows.scale(where) * cols.scale(where)) + (rows.bias(where) + cols.bias(where));
+  }
+  return values;
+}
+
+template <Config C, Distribution D>
+KACHEL_DEVICE void activate_tile(Tile<Type::fp32, D>& values) {
+  KACHEL_UNROLL
+  for (int e = 0; e < Tile<Type::fp32, D>::kElements; ++e) {
+    values.words[e] = activate<C.unstable.given.activation>(values.words[e]);
+  }
+}
+
+/// The part of C, and of the epilogue's inputs, that a piece of work may touch. A gated weight's halves each have one.
+template <Config C>
+struct OutputPart {
+  static constexpr Given kGiven = C.unstable.given;
+
+  const GemmArguments& arguments;
+  const Work& work;
+  int half = 0;
+
+  /// The tile's, in this part.
+  KACHEL_DEVICE Coord corner() const { return {kGiven.gated ? work.n / 2 : work.n, work.m - work.first_row}; }
+
+  template <Type T>
+  KACHEL_DEVICE StridedArray of(const StridedBatch& whole) const {
+    StridedArray array = work.array_of<T>(whole);
+    if constexpr (kGiven.experts) {
+      array = in_batch<T>(array, array.col_stride, work.first_row);
+      array.cols = work.rows;
+    }
+    if constexpr (kGiven.gated) {
+      array.rows = arguments.n / 2;
+      array = in_batch<T>(array, array.row_stride, half * array.rows);
+    }
+    return array;
+  }
+
+  template <Type T>
+  KACHEL_DEVICE StridedArray get(int input) const {
+    return of<T>(with_inputs(arguments).of_c[input]);
+  }
+};
+
+}  // namespace kachel::detail

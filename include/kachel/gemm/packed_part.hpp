@@ -1,0 +1,131 @@
+// Brings one array of a packed weight to the threads that multiply it: straight into a ring of registers, or through
+// the ring of shared-memory stages.
+#pragma once
+
+#include "kachel/gemm/feed.hpp"
+
+namespace kachel::detail {
+
+/// What a thread takes of a part at a time: a slice of codes or metadata, or the scales or zeros of a whole step.
+KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
+  const PackedForm form = packing_of(c).form(part);
+  const TiledMma whole = mma_of(c);
+  if (part == Part::codes) return bits_of(c.b) == 4 ? as_stored(whole.a(), form.unit) : whole.a();
+  if (part == Part::annex && c.sparse) return whole.metadata();
+  const Distribution rows = whole.a().one_per_row().one_per(form.block);
+  return as_stored(rows.repeat(Axis::col, ceil_div(group_k(c), form.block.col)), form.unit);
+}
+
+template <Config C, Part P>
+class PackedPart {
+  static constexpr PackedForm kForm = packing_of(C).form(P);
+  static constexpr int kIndex = static_cast<int>(P);
+  static constexpr Type kType = kForm.type;
+  static constexpr Distribution kUnit = kForm.unit;
+  static constexpr int kUnitCols = kUnit.shape().col;
+  static constexpr int kUnitK = kForm.cover().col;
+  static constexpr int kUnits = kForm.units(C.tile.k);
+  static constexpr int kBlockRows = kForm.block.row;
+  static constexpr bool kDirect = !C.unstable.shared_weights;
+  static constexpr Distribution kPiece = piece_of(C, P);
+  static constexpr int kPieceCols = kPiece.shape().col;
+
+ public:
+  using Stage = SharedPackedView<kType, kUnit, Coord{C.tile.n / kBlockRows, kUnits * kUnitCols}>;
+  using Piece = Tile<kType, kPiece>;
+
+  static constexpr int kStageBytes = Stage::kBytes;
+
+  /// `row` is the tile's first in the whole array.
+  KACHEL_DEVICE PackedPart(const GemmArguments& arguments, int row, int k, int first_k)
+      : arguments_(arguments),
+        row_(static_cast<int>(static_cast<u32>(row) / kBlockRows)),
+        k_(k),
+        first_k_(first_k),
+        source_(make_window<kStep>(Source(arguments.packed[kIndex]), {row_, unit_at(0, first_k) * kUnitCols})) {}
+
+  /// Starts a step's loads into the ring of registers. Steps must come in order.
+  KACHEL_DEVICE void refill(int slot, int step) {
+    load_tile(held_[slot], source_);
+    source_.move({0, (kEven ? kUnits : unit_at(step + 1, 0) - unit_at(step, 0)) * kUnitCols});
+  }
+
+  /// As in StageCopy.
+  KACHEL_DEVICE void fetch(int slot, int step) {
+    const PackedArray& array = arguments_.packed[kIndex];
+    const Words words({array.data, array.slabs, array.units * kUnitWords, array.units * kUnitWords});
+    const Coord origin{Stage::slab_of({row_, 0}), unit_at(step, 0) * kUnitWords};
+    copy_.fetch(StageWords(stage(slot).start), {}, copy_.window(words, origin));
+  }
+
+  KACHEL_DEVICE void deliver(int slot) const { copy_.deliver(StageWords(stage(slot).start), {}); }
+
+  /// By TMA.
+  KACHEL_DEVICE void produce(int slot, int step, SharedAddress barrier) const {
+    async_load_tile(stage(slot), arguments_.packed_maps[kIndex], {row_, unit_at(step, 0) * kUnitCols}, barrier);
+  }
+
+  /// Of this k group's part of a step.
+  KACHEL_DEVICE Piece piece(Slot slot, int index) const {
+    if constexpr (!kDirect) {
+      return loaded<kPiece>(make_window<kPiece>(stage(slot.shared), {0, first_col()}).moved({0, index * kPieceCols}));
+    } else if constexpr (kStep == kPiece) {
+      return held_[slot.registers];
+    } else {
+      return part_of<kPiece>(held_[slot.registers], {0, index * kPieceCols});
+    }
+  }
+
+  /// The same where it lies, for a warpgroup whose rows start at `row`.
+  KACHEL_DEVICE auto piece_in_stage(Slot slot, int index, int row) const {
+    return PackedOperand(stage(slot.shared), {row, first_col() + index * kPieceCols});
+  }
+
+ private:
+  static constexpr bool kEven = C.tile.k % kUnitK == 0;
+  static constexpr Distribution kStep = kPiece.repeat(Axis::col, ceil_div(group_k(C), kPieceCols* kForm.block.col));
+  // A warp wants only some bytes of the smaller parts at a time, and finds the next steps' in the same line of the L1.
+  using Source =
+      PackedView<kType, kUnit, Access{.guard_rows = C.pad_n, .guard_cols = C.pad_k, .read_once = P == Part::codes}>;
+
+  // The warp loop copies a stage as plain words, a row for each slab.
+  static constexpr bool kCopied = !kDirect && !is_specialised(C);
+  static constexpr int kUnitWords = kForm.bytes() / 4;
+  static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits * kUnitWords};
+  using Words = GlobalView<Type::fp32, Access{16, Axis::col, C.pad_n, C.pad_k}>;
+  using StageWords = SharedView<Type::fp32, Layout::strided(kWords.row, kWords.col, kWords.col)>;
+  static constexpr Distribution kCopy = kCopied ? coalesced(kWords, 4, kThreads<C>.consumers) : Distribution{};
+  using Copy = StageCopy<C.async, kThreads<C>.consumers, Type::fp32, kCopy, kCopy>;
+
+  KACHEL_DEVICE int unit_at(int step, int k_in_stage) const {
+    const u32 first = static_cast<u32>(k_) + k_in_stage;
+    return static_cast<int>(kEven ? first / kUnitK + step * kUnits : (first + step * C.tile.k) / kUnitK);
+  }
+
+  KACHEL_DEVICE int first_col() const { return first_k_ / kUnitK * kUnitCols; }
+
+  static KACHEL_DEVICE Stage stage(int slot) {
+    constexpr Buffers kStages = kShared<C>.packed[kIndex];
+    return Stage(shared_memory() + kStages.at(slot));
+  }
+
+  const GemmArguments& arguments_;
+  int row_;
+  int k_;
+  int first_k_;
+  Window<Source, kStep> source_;
+  Tile<kType, kDirect ? kStep : Distribution{}> held_[kDirect ? register_stages(C) : 1];
+  Copy copy_{thread_index()};
+};
+
+/// In place of a part that a weight does not have.
+struct NoPart {
+  using Piece = Absent;
+
+  static constexpr int kStageBytes = 0;
+
+  KACHEL_DEVICE NoPart(const GemmArguments& /*arguments*/, int /*row*/, int /*k*/, int /*first_k*/) {}
+  static KACHEL_DEVICE Absent piece(Slot /*slot*/, int /*index*/) { return {}; }
+};
+
+}  // namespace kachel::detail

@@ -1,0 +1,154 @@
+// What a Config takes of an SM: threads, registers and shared memory. The host and the kernel both use it. Only
+// threads_of and shared_plan_of take any Config. The rest needs an oriented() one.
+#pragma once
+
+#include "kachel/gemm/geometry.hpp"
+
+namespace kachel::detail {
+
+/// Consumers come first in a block, k group after k group. Producers follow.
+struct Threads {
+  int wave_group = 0;
+  int k_group = 0;
+  int consumers = 0;
+  int producers = 0;
+  int all = 0;
+  int registers = 0;           ///< that every thread starts with, at most
+  int consumer_registers = 0;  ///< more than that where the producers hand theirs over
+  int producer_registers = 0;  ///< what they then keep
+  int needed_registers = 0;    ///< an estimate
+};
+
+/// An SM has four schedulers, each with 512 registers a lane, which it gives out in eights.
+KACHEL_CONSTEXPR int registers_for(int threads, int blocks_per_sm) {
+  return lesser(512 / ceil_div(threads / 32 * blocks_per_sm, 4) / 8 * 8, 248);
+}
+
+/// Of a packed weight's part, in one stage or in one k group's share of it.
+KACHEL_CONSTEXPR int packed_bytes(const Config& c, Part part, int k) {
+  const PackedForm form = c.preshuffle ? packing_of(c).form(part) : PackedForm{};
+  return form.slabs(c.tile.n) * form.units(k) * form.bytes();
+}
+
+KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
+  if (!c.preshuffle) return 0;
+  const Packing packing = packing_of(c);
+  const int groups = has_groups(c) ? ceil_div(group_k(c), packing.scale_group) : 0;
+  const int scales =
+      ceil_div(groups * (bits_of(packing.scale) + (packing.zeros ? 8 : 0)), packing.scale_rows > 1 ? 32 : 16);
+  if (c.unstable.shared_weights) return slabs * ((is_converted(c, Side::b) ? 4 : 0) + scales);
+  const int codes = c.sparse ? group_k(c) * (bits_of(c.b) + 2) / 128 : group_k(c) * bits_of(c.b) / 64;
+  return register_stages(c) * slabs * (codes + scales);
+}
+
+KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
+  constexpr int kAddressesAndCounters = 24;
+  const Given& given = c.unstable.given;
+  const int slabs = mma_of(c).repeats.m;
+  const int sums = slabs * c.tile.m / 2;
+  const int partial = partial_k(c) > 0 ? only(mma_of(c), {{}, partial_repeats(c)}).c().elements() : 0;
+  const int held =
+      sums + partial + registers_for_packed_weights(c, slabs) + (given.a_scale_group > 0 ? partial / 4 : 0);
+  const int staged = greater<int>(given.a_inputs, 1) * operand_of(c, Side::a).bytes() +
+                     greater<int>(given.b_inputs, 1) * operand_of(c, Side::b).bytes() +
+                     (!is_specialised(c) && c.unstable.shared_weights ? packed_bytes(c, Part::codes, c.tile.k) : 0);
+  const int passing = c.async ? 0 : staged / lesser(c.vector_bytes, 4);
+  if (is_specialised(c)) {
+    const int operands = b_stays_in_stage(c) ? (partial > 0 ? 4 : 32) : 32 * slabs;
+    return kAddressesAndCounters + greater(held + operands, passing / 128 + (c.preshuffle ? 0 : 32));
+  }
+  // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
+  const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
+                       (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
+  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) + (turns_in_registers(c) ? 24 : 0);
+  return kAddressesAndCounters + held + operands + guards + passing / consumers;
+}
+
+KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
+  const Config c = oriented(config);
+  Threads t;
+  t.wave_group = instruction_of(c).warps() * traits_of(c.arch).lanes;
+  t.k_group = t.wave_group * c.wave_groups;
+  t.consumers = t.k_group * c.unstable.k_groups;
+  t.needed_registers = estimate_registers(c, t.consumers);
+  // With TMA, one warp for each operand is enough, and one for A's scales. But only a whole warpgroup can hand its
+  // registers over.
+  const int few = c.unstable.given.a_scale_group > 0 ? 96 : 64;
+  const int blocks = c.unstable.blocks_per_sm;
+  const bool hand_over = is_specialised(c) && c.async && t.needed_registers > registers_for(t.consumers + few, blocks);
+  if (is_specialised(c)) t.producers = c.async && !hand_over ? few : 128;
+  t.all = t.consumers + t.producers;
+  t.registers = registers_for(t.all, blocks);
+  t.consumer_registers = t.registers;
+  for (int kept = 32; hand_over && kept >= 24 && t.consumer_registers < t.needed_registers; kept -= 8) {
+    const int pooled = (t.registers * t.all - kept * t.producers) / t.consumers / 8 * 8;
+    t.producer_registers = kept;
+    t.consumer_registers = greater(lesser(pooled, 248), t.registers);
+  }
+  return t;
+}
+
+/// A run of equal buffers in shared memory.
+struct Buffers {
+  int offset = 0;
+  int bytes = 0;  ///< of one
+  int count = 0;
+
+  KACHEL_CONSTEXPR int end() const { return offset + bytes * count; }
+  KACHEL_CONSTEXPR int at(int index) const { return offset + bytes * index; }
+};
+
+struct SharedPlan {
+  Buffers a = {};
+  Buffers b = {};       ///< if it is not packed
+  Buffers stores = {};  ///< pieces of C on their way to TMA
+  Buffers packed[kPartCount] = {};
+  Buffers a_scales = {};
+  Buffers sums = {};  ///< each k group's tile, where C does not leave by TMA
+  int ring = 0;       ///< where its barriers are
+  int turns = 0;
+  int bytes = 0;
+};
+
+/// The piece of the transposed C that one TMA store moves.
+KACHEL_CONSTEXPR Coord store_piece(const Config& c) { return {64, common_divisor(c.tile.m, 64)}; }
+
+/// The transposed tile of C, contiguous as C is. The spare words of each line put a fragment's lanes in different
+/// banks.
+KACHEL_CONSTEXPR Layout sums_layout(const Config& c) {
+  return c.unstable.given.c_row_major ? Layout::strided(c.tile.n, c.tile.m, 1, c.tile.n + 4)
+                                      : Layout::strided(c.tile.n, c.tile.m, c.tile.m | 8, 1);
+}
+
+KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
+  constexpr int kBoxAlignment = 128;
+  const Config c = oriented(config);
+  SharedPlan plan;
+  // The swizzled kinds come first, as they need an alignment of 1024 bytes and keep it.
+  plan.a = {0, operand_of(c, Side::a).bytes(), c.stages};
+  plan.b = {plan.a.end(), operand_of(c, Side::b).bytes(), c.stages};
+  plan.stores = {plan.b.end(), store_piece(c).col * kSwizzleBytes, c.unstable.store_buffers * c.wave_groups};
+  int end = plan.stores.end();
+  for (int part = 0; part < kPartCount; ++part) {
+    const int bytes = c.unstable.shared_weights ? packed_bytes(c, static_cast<Part>(part), c.tile.k) : 0;
+    plan.packed[part] = {end, round_up(bytes, kBoxAlignment), c.stages};
+    end = plan.packed[part].end();
+  }
+  const int a_group = c.unstable.given.a_scale_group;
+  plan.a_scales = {end, a_group > 0 ? c.tile.k / a_group * c.tile.m * 4 : 0, c.stages};
+  // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
+  plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
+               c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};
+  plan.ring = greater(plan.a_scales.end(), plan.sums.end());
+  plan.turns = plan.ring + (is_specialised(c) ? 2 * c.stages * 8 : 0);
+  plan.bytes = plan.turns + (c.unstable.take_turns ? c.wave_groups * 8 : 0);
+  return plan;
+}
+
+// For device code, where each is worked out once.
+template <Config C>
+inline constexpr Threads kThreads = threads_of(C);
+template <Config C>
+inline constexpr SharedPlan kShared = shared_plan_of(C);
+
+}  // namespace kachel::detail

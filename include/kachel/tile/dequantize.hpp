@@ -1,0 +1,171 @@
+// From narrow codes, with their scales and zero points, to 16-bit values in the fewest instructions.
+#pragma once
+
+#include "kachel/core/scaling.hpp"
+#include "kachel/tile/convert.hpp"
+
+namespace kachel {
+
+/// One value for each Block of a tile of codes. The tile's first column is column `first_col` of what `values` covers.
+template <Coord Block, Type T, Distribution D>
+struct PerBlock {
+  static constexpr Type kType = T;
+  static constexpr Coord kBlock = Block;
+
+  Tile<T, D> values;
+  int first_col = 0;
+
+  /// Which element goes with a place that is counted from this thread's first code.
+  KACHEL_DEVICE int index_for(Coord where) const {
+    return index_at<D.element>({where.row / Block.row, (first_col + where.col) / Block.col});
+  }
+
+  template <Distribution Codes>
+  KACHEL_DEVICE void check() const {
+    static_assert(Block.col % (Codes.thread.place(Codes.threads() - 1).col + Codes.run(Axis::col)) == 0,
+                  "a block must be a multiple of the columns across which the threads lie");
+    static_assert(D.thread == Codes.one_per_row().one_per(Block).thread,
+                  "scales and zeros must lie in the threads of one_per_row().one_per(Block)");
+    KACHEL_EXPECT((first_col % Block.col == 0 || first_col % Block.col + Codes.shape().col <= Block.col) &&
+                      first_col + Codes.shape().col <= D.shape().col * Block.col,
+                  "there are too few scales or zeros, or the first column is inside a block that the codes leave");
+  }
+};
+
+template <Coord Block, Type T, Distribution D>
+KACHEL_DEVICE PerBlock<Block, T, D> per_block(const Tile<T, D>& values, int first_col = 0) {
+  return {values, first_col};
+}
+
+/// In place of scales or zeros that a format does not have.
+struct Absent {
+  template <Distribution Codes>
+  KACHEL_DEVICE void check() const {}
+};
+
+namespace detail {
+
+template <class T>
+inline constexpr bool kIsAbsent = false;
+template <>
+inline constexpr bool kIsAbsent<Absent> = true;
+
+/// The register that holds this element and its neighbour, as 16-bit values. For what passes can_dequantize_with.
+template <Type To, Type From, Distribution D>
+KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
+  constexpr bool kInPairs = Tile<From, D>::kElements % 2 == 0;
+  const int first = element / 2 * 2;
+  if constexpr (To == From) {
+    return tile.words[element / 2];
+  } else if constexpr (From == Type::e8m0 && To == Type::bf16 && kInPairs) {
+    return arch::pick_bytes(tile.words[first / 4], 0, first % 4 == 0 ? 0x4140 : 0x4342) << 7;
+  } else if constexpr (From == Type::uint8 && kInPairs) {
+    // As widen_int4_pair does it.
+    constexpr float kBase = To == Type::fp16 ? 1024 : 128;
+    constexpr u32 kBaseBits = pair_of<To>(kBase);
+    constexpr u32 kOffset = pair_of<To>(-kBase);
+    return add_pairs<To>(arch::pick_bytes(tile.words[first / 4], kBaseBits, first % 4 == 0 ? 0x5150 : 0x5352), kOffset);
+  } else if constexpr (is_fp8(From) && kInPairs) {
+    return widen_pair<To, From>({tile.template packet<2>(first).words[0]});
+  } else {
+    return arch::round_to_pair<To>(tile.get(first), tile.get(kInPairs ? first + 1 : element));
+  }
+}
+
+/// The value for a place, times a factor unless that is 1, in both halves of a word.
+template <Type To, u32 Factor = pair_of<To>(1), class Values>
+KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
+  if constexpr (kIsAbsent<Values>) {
+    return Factor;
+  } else {
+    const int element = blocks.index_for(where);
+    u32 word = word_as<To>(blocks.values, element);
+    if constexpr (Factor != pair_of<To>(1)) word = multiply_pairs<To>(word, Factor);
+    return arch::pick_bytes(word, 0, element % 2 == 0 ? 0x1010 : 0x3232);
+  }
+}
+
+/// code - zero, exactly.
+template <Type To, Type From, class Zeros>
+KACHEL_DEVICE u32 centred_pair(CodePair codes, const Zeros& zeros, Coord where) {
+  const u32 wide = widen_pair<To, From>(codes);
+  if constexpr (kIsAbsent<Zeros>) {
+    return wide;
+  } else {
+    constexpr u32 kUsualZero = pair_of<To>(8);
+    return add_pairs<To>(wide, add_pairs<To>(doubled<To, pair_of<To>(-1)>(zeros, where), kUsualZero));
+  }
+}
+
+/// One multiply-add takes a tiny pair to its size, applies the scale and cancels an integer's offset, whose product
+/// with the scale is exact. That of a zero point is not, so it takes a second instruction. A scale of 1 would need a
+/// multiplier of up to 2^133, hence dequantize_shortfall.
+template <Type From, int Exponent, class Scales, class Zeros>
+KACHEL_DEVICE u32 scale_tiny_pair(u32 tiny, const Scales& scales, const Zeros& zeros, Coord where) {
+  constexpr Type kTo = Type::bf16;
+  constexpr float kShortfall = dequantize_shortfall(kTo);
+  constexpr u32 kGain = pair_of<kTo>(power_of_two(Exponent - 64) / kShortfall * 0x1p64F);
+  if constexpr (!kIsAbsent<Zeros>) {
+    const u32 centred = arch::fma_pairs<kTo>(tiny, kGain, doubled<kTo, pair_of<kTo>(-1 / kShortfall)>(zeros, where));
+    return multiply_pairs<kTo>(centred, doubled<kTo>(scales, where));
+  } else if constexpr (is_integer(From)) {
+    constexpr u32 kOffset = pair_of<kTo>(-(largest_value(From) + 1) / kShortfall);
+    return arch::fma_pairs<kTo>(tiny, doubled<kTo, kGain>(scales, where), doubled<kTo, kOffset>(scales, where));
+  } else {
+    return multiply_pairs<kTo>(tiny, doubled<kTo, kGain>(scales, where));
+  }
+}
+
+template <Type To, Type From, class Scales, class Zeros>
+KACHEL_DEVICE u32 dequantize_pair(CodePair codes, const Scales& scales, const Zeros& zeros, Coord where) {
+  if constexpr (To == Type::fp16) {
+    const u32 centred = centred_pair<To, From>(codes, zeros, where);
+    return kIsAbsent<Scales> ? centred : multiply_pairs<To>(centred, doubled<To>(scales, where));
+  } else {
+    const u32 tiny = tiny_bf16_pair<From>(codes);
+    if constexpr (From == Type::int4) {
+      if (codes.index % 2 == 1) return scale_tiny_pair<From, tiny_exponent(From) - 4>(tiny, scales, zeros, where);
+    }
+    return scale_tiny_pair<From, tiny_exponent(From)>(tiny, scales, zeros, where);
+  }
+}
+
+template <Type To, Distribution D, Type From, Distribution Source, class Zeros, class Convert>
+KACHEL_DEVICE void for_each_pair(Tile<To, D>& to, const Tile<From, Source>& codes, const Zeros& zeros,
+                                 const Convert& convert) {
+  static_assert(is_half(To) && D.thread == Source.thread && holds_pairs(From, Source, D),
+                "only fp8, bf8, int8, and interleaved 4-bit codes, can be dequantised, and only to fp16 or bf16");
+  static_assert(kIsAbsent<Zeros> || From == Type::int4, "only int4 has zero points");
+  zeros.template check<D>();
+  KACHEL_UNROLL
+  for (int i = 0; i < Tile<To, D>::kWords; ++i) to.words[i] = convert(code_pair<D>(codes, i), place<D.element>(2 * i));
+}
+
+}  // namespace detail
+
+/// to = (codes - zeros) * scales / dequantize_shortfall(To), for finite codes and for scales that pass
+/// can_dequantize_with. Scales and zeros are each a PerBlock or Absent. Zeros are uint8 up to 16, in place of int4's 8.
+template <Type To, Distribution D, Type From, Distribution Source, class Scales = Absent, class Zeros = Absent>
+KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Tile<From, Source>& codes, const Scales& scales = {},
+                                   const Zeros& zeros = {}) {
+  scales.template check<D>();
+  detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
+    return detail::dequantize_pair<To, From>(pair, scales, zeros, where);
+  });
+}
+
+/// to = codes - zeros, exactly: for scales that are applied to the sums.
+template <Type To, Distribution D, Type From, Distribution Source, class Zeros>
+KACHEL_DEVICE void centre_tile(Tile<To, D>& to, const Tile<From, Source>& codes, const Zeros& zeros) {
+  if constexpr (is_fp8(To)) {
+    Tile<Type::fp16, D> wide;
+    centre_tile(wide, codes, zeros);
+    convert_tile(to, wide);
+  } else {
+    detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
+      return detail::centred_pair<To, From>(pair, zeros, where);
+    });
+  }
+}
+
+}  // namespace kachel

@@ -1,0 +1,24 @@
+// Values that pass between the lanes of a warp, all of which must make each call.
+#pragma once
+
+#include "kachel/tile/tile.hpp"
+
+namespace kachel {
+
+KACHEL_DEVICE int from_lane(int value, int lane) {
+  return static_cast<int>(arch::shuffle(static_cast<u32>(value), lane));
+}
+
+/// The values of lanes 0 up to this one, combined in that order.
+template <class Combine>
+KACHEL_DEVICE int scan_lanes(int value, const Combine& combine) {
+  const int lane = lane_index();
+  KACHEL_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int before = from_lane(value, greater(lane - distance, 0));
+    if (lane >= distance) value = combine(before, value);
+  }
+  return value;
+}
+
+}  // namespace kachel

@@ -1,0 +1,27 @@
+// What each Format is made of.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "kachel/host/weight.hpp"
+
+namespace kachel::detail {
+
+struct FormatTraits {
+  Format format;
+  const char* name;
+  Type codes;
+  std::int64_t group_size = 0;     ///< the default. 0 without scales
+  std::optional<Type> scale = {};  ///< where the format prescribes it, and then the group size too
+};
+
+std::span<const FormatTraits> all_formats();
+
+/// Throws BadCall for a value that is no Format.
+const FormatTraits& format_traits(Format format);
+
+using kachel::name_of;
+inline const char* name_of(Format format) { return format_traits(format).name; }
+
+}  // namespace kachel::detail

@@ -1,0 +1,69 @@
+// Matrices inside poisoned buffers, random values for them, and choices of targets.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "support/process.hpp"
+#include "support/target.hpp"
+
+namespace kachel::test {
+
+/// Where a matrix lies in its buffer.
+struct Placement {
+  int offset = 0;   ///< elements past an aligned address
+  int row_gap = 0;  ///< unused elements after each row, or after each column if `column_major`
+  int spacing = 1;  ///< from one element of a row to the next
+  bool column_major = false;
+  bool backwards = false;  ///< the rows run from the last to the first
+};
+
+/// A matrix in a target's memory. All around it and in its gaps every byte is 0xff, which is NaN in each float type.
+class PoisonedMatrix {
+ public:
+  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement = {});
+  /// Rounds the row-major values to the type.
+  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols,
+                 const std::vector<float>& values, Placement placement = {});
+
+  const Matrix& view() const { return view_; }
+  ConstVector as_vector() const;
+  std::vector<float> values() const;
+  /// Whether every byte outside the matrix is still 0xff.
+  bool surroundings_intact() const;
+
+ private:
+  std::size_t byte_of(std::int64_t index) const;
+
+  Matrix view_;
+  std::int64_t first_ = 0;
+  DeviceArray<std::uint8_t> buffer_;
+};
+
+enum class Data : std::uint8_t {
+  random,  ///< normal values; the error must stay under the contract's bound
+  exact,   ///< small integers and power-of-two scales; the result must be the reference, rounded once
+};
+
+std::string describe(const Placement& p);
+std::vector<float> make_values(std::int64_t count, Type type, Data data, std::mt19937& random);
+float rounded(Type type, double value);
+
+/// That the call throws, with all the parts in its message.
+template <class Exception, class Call, class... Parts>
+void expect_error(const Call& call, const Parts&... parts) {
+  EXPECT_THAT(call, throws_with<Exception>(parts...));
+}
+
+/// Whether to run the case with this number: all with KACHEL_TEST_ALL or on a GPU, and otherwise one in `one_in`.
+bool is_sampled(const detail::Target& target, std::size_t number, std::size_t one_in);
+
+/// The targets of test_targets() that have the specialised loop and clusters.
+std::vector<detail::Target*> hopper_targets();
+
+/// One simulator, and any GPU: for what does not depend on the instruction set.
+std::vector<detail::Target*> main_targets();
+
+}  // namespace kachel::test
