@@ -10,6 +10,7 @@
 #include "cli/ck_flags.hpp"
 #include "cli/commands.hpp"
 #include "cli/values.hpp"
+#include "gemm/format.hpp"
 
 namespace kachel::cli {
 namespace {
@@ -24,10 +25,10 @@ Exit 0: done. Exit 1: a wrong result or a fault. Exit 2: a bad call, or a missin
 
 constexpr std::array kLayouts{"rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "ccc"};
 constexpr std::array kTypesOfA{Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8};
-constexpr std::array kTypesOfB{Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8, Type::int4};
+constexpr std::array kTypesOfB{"bf16", "fp16", "fp32", "int8", "fp8", "bf8", "int4", "mxfp4", "nvfp4"};
 constexpr std::array kTypesOfC{Type::bf16, Type::fp16, Type::fp32, Type::int32};
-constexpr std::array kActivations{Activation::none, Activation::relu, Activation::gelu, Activation::gelu_tanh,
-                                  Activation::silu};
+constexpr std::array kActivations{Activation::none,      Activation::relu, Activation::gelu,
+                                  Activation::gelu_tanh, Activation::silu, Activation::swiglu};
 
 /// `read` takes the flag and its text, and returns the value or throws BadCall.
 template <class Value, class Read>
@@ -48,13 +49,26 @@ void add_size(CLI::App& command, const char* flag, std::int64_t& size, const cha
   add_value(command, flag, size, parse_size, help)->type_name("SIZE")->required();
 }
 
+void add_type_of_b(CLI::App& command, ProblemOptions& problem) {
+  const auto read = [&problem](std::string_view flag, std::string_view text) {
+    const std::string_view name = parse_choice(flag, text, kTypesOfB);
+    for (const detail::FormatTraits& format : detail::all_formats()) {
+      if (name != format.name) continue;
+      if (format.codes == Type::fp4) problem.fp4_format = format.format;
+      return format.codes;
+    }
+    return Type::fp32;
+  };
+  add_value(command, "--b", problem.b, read, "B's type or format (default: as --a)")->type_name(names_of(kTypesOfB));
+}
+
 void add_operands(CLI::App& command, ProblemOptions& problem) {
   add_size(command, "-m", problem.m, "Rows of A and C: the tokens");
   add_size(command, "-n", problem.n, "Columns of B and C: the weight's outputs");
   add_size(command, "-k", problem.k, "Columns of A and rows of B: the weight's inputs");
   add_choice(command, "--a", problem.a, kTypesOfA, "A's type (default: bf16)");
-  add_choice(command, "--b", problem.b, kTypesOfB, "B's type (default: as --a)");
-  add_choice(command, "--c", problem.c, kTypesOfC, "C's type (default: as --a; int32 for int8; fp16 for fp8, bf8)");
+  add_type_of_b(command, problem);
+  add_choice(command, "--c", problem.c, kTypesOfC, "C's type (default: the wider input's; fp16 or int32 for 8 bits)");
   add_choice(command, "--layout", problem.layout, kLayouts, "A, B and C as row- or column-major (default: rcr)");
   constexpr const char* kStrideHelp = "The leading dimension in elements (default: 0, which is packed)";
   add_value(command, "--stride-a", problem.stride_a, parse_stride, kStrideHelp)->type_name("SIZE");
@@ -66,19 +80,22 @@ void add_operands(CLI::App& command, ProblemOptions& problem) {
 
 void add_packing(CLI::App& command, ProblemOptions& problem) {
   command.add_flag("--preshuffle", problem.preshuffle, "Pack B as a weight and run linear, not matmul");
-  const auto read = [](std::string_view flag, std::string_view text) {
-    return parse_integer(flag, text, -1, kLargestSize, "Use a multiple of 16, or -1 for one scale a row");
-  };
-  add_value(command, "--group-size", problem.group_size, read,
-            "int4 values that share a scale: a multiple of 16, or -1 (default: 128)")
+  add_value(command, "--group-size", problem.group, parse_group,
+            "Values of a packed B that share a scale: a multiple of 16, -1 for a row, or a block such as 128x128")
+      ->type_name("[ROWSx]SIZE");
+  add_value(command, "--a-group-size", problem.a_group_size, parse_a_group_size,
+            "Values of an 8-bit A that share a scale: a multiple of 32, or -1 for a row (the default)")
       ->type_name("SIZE");
+  command.add_flag("--zeros", problem.zeros, "Give each group of an int4 B a zero point");
+  command.add_flag("--sparse", problem.sparse, "Prune a packed B to 2:4, and pack it as sparse");
 }
 
 void add_arithmetic(CLI::App& command, ProblemOptions& problem) {
   add_value(command, "--alpha", problem.alpha, parse_factor, "The product's factor (default: 1)")->type_name("NUMBER");
   add_value(command, "--beta", problem.beta, parse_factor, "The old C's factor (default: 0)")->type_name("NUMBER");
   command.add_flag("--bias", problem.bias, "Add a bias of N values");
-  add_choice(command, "--activation", problem.activation, kActivations, "Applied last (default: none)");
+  add_choice(command, "--activation", problem.activation, kActivations,
+             "Applied last. swiglu packs B as gated (default: none)");
   command.add_flag("--fast-math", problem.fast_math, "Allow tf32 for fp32, and the tensor cores' short sums for fp8");
 }
 
@@ -91,14 +108,15 @@ void add_problem(CLI::App& command, ProblemOptions& problem) {
       ->join(',');
 }
 
-Type usual_result_type(Type a) {
-  if (a == Type::int8) return Type::int32;
-  return is_fp8(a) ? Type::fp16 : a;
+Type usual_result_type(const ProblemOptions& problem) {
+  if (!is_narrow(problem.a)) return problem.a;
+  if (is_half(problem.b)) return problem.b;
+  return problem.a == Type::int8 && !problem.preshuffle ? Type::int32 : Type::fp16;
 }
 
 void let_types_follow_a(const CLI::App& command, ProblemOptions& problem) {
   if (command.count("--b") == 0) problem.b = problem.a;
-  if (command.count("--c") == 0) problem.c = usual_result_type(problem.a);
+  if (command.count("--c") == 0) problem.c = usual_result_type(problem);
 }
 
 CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags) {

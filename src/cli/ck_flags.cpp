@@ -38,8 +38,8 @@ void set_precision(GemmOptions& options, Text flag, Text text) {
     throw bad_value(flag, text, "Here int4 is a packed weight with scales: use -prec=fp16 --b int4 --preshuffle");
   }
   options.problem.a = parse_choice(flag, text, kTypes);
-  if (options.problem.preshuffle && !is_half(options.problem.a)) {
-    throw bad_value(flag, text, "With --preshuffle, use fp16 or bf16");
+  if (options.problem.preshuffle && options.problem.a == Type::fp32) {
+    throw bad_value(flag, text, "With --preshuffle, use a type of 16 or 8 bits");
   }
 }
 

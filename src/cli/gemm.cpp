@@ -41,7 +41,7 @@ std::string coverage_text(const Verdict& verdict, const ProblemOptions& problem)
   const std::string batch =
       problem.batch > 1 ? fmt::format(" in {} of {} matrices", verdict.matrices, problem.batch) : "";
   return fmt::format("a seeded sample of {} of {} rows by {} of {} columns{}", verdict.rows, problem.m, verdict.cols,
-                     problem.n, batch);
+                     columns_of_c(problem), batch);
 }
 
 std::string failure_text(const Verdict& verdict, const ProblemOptions& problem) {

@@ -19,10 +19,6 @@ namespace {
 /// The bits of the element with this row-major index.
 using BitsAt = std::function<u32(std::int64_t)>;
 
-Storage storage_of_scales(const ProblemOptions& problem) {
-  return {Inputs::kScaleType, problem.n, has_scales(problem) ? Inputs(problem).groups() : 0};
-}
-
 Storage storage_of_bias(const ProblemOptions& problem) {
   return {bias_type_of(problem), problem.bias ? 1 : 0, problem.n};
 }
@@ -60,9 +56,9 @@ Memory make_array(detail::Target& target, const Storage& storage, const BitsAt& 
 }  // namespace
 
 double Operands::needed_bytes(const ProblemOptions& problem) {
-  return storage_of_a(problem).bytes() + storage_of_b(problem).bytes() + storage_of_scales(problem).bytes() +
-         storage_of_bias(problem).bytes() + storage_of_c(problem).bytes() +
-         (problem.preshuffle ? packed_bytes(problem) : 0);
+  return storage_of_a(problem).bytes() + storage_of_b(problem).bytes() + storage_of_a_scales(problem).bytes() +
+         storage_of_scales(problem).bytes() + storage_of_zeros(problem).bytes() + storage_of_bias(problem).bytes() +
+         storage_of_c(problem).bytes() + (problem.preshuffle ? packed_bytes(problem) : 0);
 }
 
 Operands::Operands(detail::Target& target, const ProblemOptions& problem)
@@ -70,17 +66,18 @@ Operands::Operands(detail::Target& target, const ProblemOptions& problem)
       problem_(problem),
       a_(make_array(target, storage_of_a(problem), std::bind_front(&Inputs::activation, Inputs(problem)))),
       plain_b_(make_plain_b()),
-      scales_(make_array(target, storage_of_scales(problem), Inputs::scale)),
+      a_scales_(make_array(target, storage_of_a_scales(problem), std::bind_front(&Inputs::a_scale, Inputs(problem)))),
+      scales_(make_array(target, storage_of_scales(problem), std::bind_front(&Inputs::scale, Inputs(problem)))),
+      zeros_(make_array(target, storage_of_zeros(problem), Inputs::zero)),
+      global_scale_(
+          make_array(target, {Type::fp32, 1, 1}, [](std::int64_t) { return bit_cast<u32>(Inputs::kGlobalScale); })),
       bias_(make_array(target, storage_of_bias(problem), std::bind_front(&Inputs::bias, Inputs(problem)))),
       c_(make_c()),
-      options_(matmul_options(problem, bias_.get(), target.device())) {
+      options_(matmul_options(problem, bias_.get(), target.device())),
+      linear_options_(linear_options(problem, bias_.get(), a_scales_.get(), target.device())) {
   if (target.device() == Device::cpu()) options_.target = target.name();
-  if (problem.preshuffle) {
-    weight_ = pack_weight();
-  } else {
-    weight_ = plain_b_;
-    provide_workspace();
-  }
+  weight_ = problem.preshuffle ? Weight(pack_weight()) : Weight(plain_b_);
+  provide_workspace();
 }
 
 Matrix Operands::view(const Storage& storage, const Memory& memory) const {
@@ -101,37 +98,38 @@ Memory Operands::make_c() const {
 }
 
 PackedWeight Operands::pack_weight() const {
-  PackOptions options{.allocator = [this](std::size_t bytes) { return allocate(*target_, bytes); },
-                      .target = options_.target};
-  if (has_scales(problem_)) {
-    options.group_size = group_size_of(problem_);
-    options.scales = view(storage_of_scales(problem_), scales_);
-  }
-  return pack(view(storage_of_b(problem_).transposed(), plain_b_), weight_format(problem_), options);
+  const Device device = target_->device();
+  const Format format = format_of_b(problem_).format;
+  PackOptions options = pack_options(problem_, scales_.get(), zeros_.get(), device);
+  if (format == Format::nvfp4) options.global_scale = ConstVector{global_scale_.get(), Type::fp32, device, 1};
+  options.allocator = [this](std::size_t bytes) { return allocate(*target_, bytes); };
+  options.target = options_.target;
+  return pack(view(storage_of_b(problem_).transposed(), plain_b_), format, options);
 }
 
 void Operands::provide_workspace() {
-  const std::size_t bytes =
-      matmul_workspace_bytes(view(storage_of_a(problem_), a_), view(storage_of_b(problem_), plain_b_),
-                             view(storage_of_c(problem_), c_), options_);
+  const Matrix a = view(storage_of_a(problem_), a_);
+  const Matrix c = view(storage_of_c(problem_), c_);
+  const auto* packed = std::get_if<PackedWeight>(&weight_);
+  const std::size_t bytes = packed != nullptr
+                                ? linear_workspace_bytes(a, *packed, c, linear_options_)
+                                : matmul_workspace_bytes(a, view(storage_of_b(problem_), plain_b_), c, options_);
   if (bytes == 0) return;
   check_memory(*target_, static_cast<double>(bytes));
   workspace_ = allocate(*target_, bytes);
-  options_.workspace = workspace_.get();
-  options_.workspace_bytes = bytes;
+  options_.workspace = linear_options_.workspace = workspace_.get();
+  options_.workspace_bytes = linear_options_.workspace_bytes = bytes;
 }
 
 Weight Operands::another_weight() const { return problem_.preshuffle ? Weight(pack_weight()) : Weight(make_plain_b()); }
-
-LinearOptions Operands::linear_options(Stream stream) const {
-  return {.bias = options_.bias, .activation = options_.activation, .config = options_.config, .stream = stream};
-}
 
 void Operands::multiply(const Weight& weight, Stream stream) const {
   const Matrix a = view(storage_of_a(problem_), a_);
   const Matrix c = view(storage_of_c(problem_), c_);
   if (const auto* packed = std::get_if<PackedWeight>(&weight)) {
-    linear(a, *packed, c, linear_options(stream));
+    LinearOptions options = linear_options_;
+    options.stream = stream;
+    linear(a, *packed, c, options);
     return;
   }
   MatmulOptions options = options_;
@@ -143,7 +141,7 @@ Config Operands::config() const {
   const Matrix a = view(storage_of_a(problem_), a_);
   const Matrix c = view(storage_of_c(problem_), c_);
   if (const auto* packed = std::get_if<PackedWeight>(&weight_)) {
-    return detail::config_for(a, *packed, c, linear_options(nullptr));
+    return detail::config_for(a, *packed, c, linear_options_);
   }
   return detail::plan_matmul(a, view(storage_of_b(problem_), plain_b_), c, options_, target_->hardware()).config;
 }
@@ -155,8 +153,8 @@ std::size_t Operands::weight_bytes() const {
 
 double Operands::bytes_moved() const {
   const std::int64_t passes_over_c = problem_.beta == 0 ? 1 : 2;
-  return static_cast<double>(storage_of_a(problem_).value_bytes() + weight_bytes() +
-                             storage_of_bias(problem_).value_bytes() +
+  return static_cast<double>(storage_of_a(problem_).value_bytes() + storage_of_a_scales(problem_).value_bytes() +
+                             weight_bytes() + storage_of_bias(problem_).value_bytes() +
                              passes_over_c * storage_of_c(problem_).value_bytes());
 }
 

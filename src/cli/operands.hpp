@@ -18,7 +18,7 @@ using Weight = std::variant<Memory, PackedWeight>;
 
 class Operands {
  public:
-  /// At most, and without matmul's scratch.
+  /// At most, and without the call's scratch.
   static double needed_bytes(const ProblemOptions& problem);
 
   /// Holds the values of Inputs. Gaps are blank, and so is C unless there is a beta. Throws OutOfMemory.
@@ -33,7 +33,7 @@ class Operands {
 
   const void* c() const { return c_.get(); }
   std::size_t weight_bytes() const;
-  /// Of A, the weight, the bias and C, each counted once, and C again if it is read.
+  /// Of A and its scales, the weight, the bias and C, each counted once, and C again if it is read.
   double bytes_moved() const;
 
  private:
@@ -42,17 +42,20 @@ class Operands {
   Memory make_c() const;
   PackedWeight pack_weight() const;
   void provide_workspace();
-  LinearOptions linear_options(Stream stream) const;
 
   detail::Target* target_;
   ProblemOptions problem_;
   Memory a_;
   Memory plain_b_;
+  Memory a_scales_;
   Memory scales_;
+  Memory zeros_;
+  Memory global_scale_;
   Memory bias_;
   Memory c_;
   Memory workspace_;
-  MatmulOptions options_;  ///< linear takes a part of them
+  MatmulOptions options_;
+  LinearOptions linear_options_;
   Weight weight_;
 };
 

@@ -7,6 +7,7 @@
 
 #include "kachel/core/activation.hpp"
 #include "kachel/core/number.hpp"
+#include "kachel/host/weight.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::cli {
@@ -17,6 +18,12 @@ struct StrideOption {
   std::string flag = {};
 };
 
+/// The part of a packed B that shares one scale. Either side may be -1, for all.
+struct GroupOption {
+  std::int64_t size = -1;  ///< along K
+  std::int64_t rows = 1;
+};
+
 /// C[m, n] = activation(alpha * A[m, k] * B[k, n] + beta * C + bias[n]). The flags that `gemm` and `compile` share.
 struct ProblemOptions {
   std::int64_t m = 0;
@@ -24,6 +31,7 @@ struct ProblemOptions {
   std::int64_t k = 0;
   Type a = Type::bf16;
   Type b = Type::bf16;
+  Format fp4_format = Format::mxfp4;  ///< two formats have codes of that type
   Type c = Type::bf16;
   std::string layout = "rcr";
   StrideOption stride_a = {};
@@ -31,7 +39,10 @@ struct ProblemOptions {
   StrideOption stride_c = {};
   std::int64_t batch = 1;
   bool preshuffle = false;
-  std::optional<std::int64_t> group_size = {};
+  std::optional<GroupOption> group = {};
+  std::optional<std::int64_t> a_group_size = {};
+  bool zeros = false;
+  bool sparse = false;
   float alpha = 1;
   float beta = 0;
   bool bias = false;

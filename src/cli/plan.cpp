@@ -4,7 +4,6 @@
 
 #include <bit>
 
-#include "cli/inputs.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
 #include "gemm/grid.hpp"
@@ -32,12 +31,24 @@ Plan plan_unpacked(const ProblemOptions& problem, const detail::Hardware& hardwa
 }
 
 Plan plan_packed(const ProblemOptions& problem, const detail::Hardware& hardware) {
-  const auto planned = detail::contiguous_problem(problem.m, weight_plan_of(problem), problem.a, problem.c,
-                                                  {.activation = problem.activation});
-  return {planned, detail::config_for(planned, hardware, detail::Constraints(problem.constraints))};
+  const Device device = Device::cpu();
+  const auto imagined = [](std::size_t /*bytes*/) { return std::shared_ptr<void>(imagined_address(2), [](void*) {}); };
+  detail::Weight weight(weight_plan_of(problem), detail::find_target("sim:sm90"), imagined);
+  const LinearOptions options = linear_options(problem, imagined_address(4), imagined_address(5), device);
+  // This also refuses scales of A that do not suit the weight.
+  const detail::Given given = detail::contiguous_problem(problem.m, weight, problem.a, problem.c, options).given;
+  const detail::Call call{.a = ConstMatrix(storage_of_a(problem).first_matrix(imagined_address(1), device)),
+                          .weight = &weight,
+                          .c = ConstMatrix(storage_of_c(problem).first_matrix(imagined_address(3), device)),
+                          .k = problem.k,
+                          .a_scales = options.x_scales,
+                          .a_group_size = given.a_row_scales ? -1 : options.x_group_size,
+                          .activation = options.activation,
+                          .fast_math = options.fast_math};
+  return detail::plan_call(call, hardware, options.config, kRoomForAnArray);
 }
 
-/// The library speaks of a config, which someone who typed -split_k=9 has never written.
+/// The library speaks of a config, which someone who typed -persistent=1 has never written.
 template <class Step>
 auto naming_ck_flags(const ProblemOptions& problem, const Step& step) {
   try {
@@ -51,12 +62,8 @@ auto naming_ck_flags(const ProblemOptions& problem, const Step& step) {
 }  // namespace
 
 detail::WeightPlan weight_plan_of(const ProblemOptions& problem) {
-  PackOptions options;
-  if (has_scales(problem)) {
-    options.group_size = group_size_of(problem);
-    options.scales = ConstMatrix{.type = Inputs::kScaleType};
-  }
-  return detail::plan_weight(weight_format(problem), problem.n, problem.k, options);
+  return detail::plan_weight(format_of_b(problem).format, problem.n, problem.k,
+                             pack_options(problem, nullptr, nullptr, Device::cpu()));
 }
 
 void check_constraints(const ProblemOptions& problem) {
@@ -75,16 +82,20 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
   const std::string clusters = grid.cluster > 1 ? fmt::format(" in clusters of {}", grid.cluster) : "";
   const std::string copies =
       plan.copies > 0 ? ", after " + count_text(plan.copies, "aligning copy", "aligning copies") : "";
+  const std::string finish = grid.finishing_blocks > 0
+                                 ? ", then " + count_text(grid.finishing_blocks, "block", "blocks") + " to add up K"
+                                 : "";
   report.say("plan", detail::to_string(plan.config));
   report.say("launch",
-             fmt::format("{}{}, with {} threads and {} bytes of shared memory a block{}",
-                         count_text(grid.blocks, "block", "blocks"), clusters, threads, shared_bytes, copies));
+             fmt::format("{}{}, with {} threads and {} bytes of shared memory a block{}{}",
+                         count_text(grid.blocks, "block", "blocks"), clusters, threads, shared_bytes, copies, finish));
   report.set("/plan/config", detail::to_string(plan.config));
   report.set("/plan/blocks", grid.blocks);
   report.set("/plan/cluster", grid.cluster);
   report.set("/plan/threads", threads);
   report.set("/plan/shared_bytes", shared_bytes);
   report.set("/plan/aligning_copies", plan.copies);
+  report.set("/plan/workspace_bytes", static_cast<std::int64_t>(plan.workspace_bytes));
 }
 
 }  // namespace kachel::cli

@@ -15,7 +15,8 @@ detail::WeightPlan weight_plan_of(const ProblemOptions& problem);
 /// Throws BadCall if the constraints are malformed.
 void check_constraints(const ProblemOptions& problem);
 
-/// For aligned addresses, and all the scratch that matmul asks for. Throws BadCall if the constraints leave no kernel.
+/// For aligned addresses, and all the scratch that the call asks for. Throws BadCall if the constraints leave no
+/// kernel.
 Plan plan_for(const ProblemOptions& problem, const detail::Hardware& hardware);
 
 void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardware);

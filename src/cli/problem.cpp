@@ -4,6 +4,7 @@
 
 #include "cli/storage.hpp"
 #include "gemm/weight.hpp"
+#include "kachel/gemm/fault.hpp"
 
 namespace kachel::cli {
 namespace {
@@ -15,8 +16,21 @@ std::string flag_for_matmul(const ProblemOptions& problem) {
   }
   if (problem.batch != 1) return "--batch";
   if (problem.alpha != 1) return "--alpha";
-  if (problem.beta != 0) return "--beta";
-  return problem.fast_math ? "--fast-math" : "";
+  return problem.beta != 0 ? "--beta" : "";
+}
+
+/// The first flag that only a packed weight has, or nothing.
+std::string flag_for_linear(const ProblemOptions& problem) {
+  if (bits_of(problem.b) == 4) return fmt::format("--b {}", format_of_b(problem).name);
+  if (problem.group) return "--group-size";
+  if (problem.a_group_size) return "--a-group-size";
+  if (problem.zeros) return "--zeros";
+  if (problem.sparse) return "--sparse";
+  return is_gated(problem) ? "--activation swiglu" : "";
+}
+
+const char* name_of_b(const ProblemOptions& problem) {
+  return problem.b == Type::fp4 ? format_of_b(problem).name : name_of(problem.b);
 }
 
 /// The first flag that changes the sums before they are stored, or nothing.
@@ -27,31 +41,57 @@ std::string flag_for_epilogue(const ProblemOptions& problem) {
   return problem.activation != Activation::none ? "--activation" : "";
 }
 
+void check_input_types(const ProblemOptions& problem) {
+  const auto can_multiply = problem.preshuffle ? detail::can_multiply_packed : detail::can_multiply_unpacked;
+  if (can_multiply(problem.a, problem.b)) return;
+  std::string fitting;
+  for (const Type a : {Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8}) {
+    if (can_multiply(a, problem.b)) fitting += fmt::format("{}{}", fitting.empty() ? "" : "|", name_of(a));
+  }
+  if (fitting.empty())
+    throw BadCall("B is fp32, which cannot be packed. Use a narrower type, or leave out --preshuffle");
+  throw BadCall(fmt::format("--a is {} and --b is {}, which cannot be multiplied{}. Use --a {}", name_of(problem.a),
+                            name_of_b(problem), problem.preshuffle ? " with --preshuffle" : "", fitting));
+}
+
+/// What suits one format and not another is left to plan_weight, which needs no data either.
+void check_scales(const ProblemOptions& problem) {
+  if (problem.a_group_size && !a_has_scales(problem)) {
+    throw BadCall(fmt::format("--a-group-size is {}, but a {} A has no scales. Leave it out, or use --a fp8",
+                              *problem.a_group_size, name_of(problem.a)));
+  }
+  if (!problem.group) return;
+  if (!has_scales(problem)) {
+    throw BadCall(fmt::format("--group-size is {}, but a {} weight has no scales. Leave it out, or use --b int4",
+                              problem.group->size, name_of(problem.b)));
+  }
+  detail::stored_scale_group("--group-size", problem.group->size, problem.k);
+}
+
 void check_packed_call(const ProblemOptions& problem) {
   if (problem.layout != "rcr") {
     throw BadCall(fmt::format("--layout is '{}', but packed weights have only one. Use --layout rcr", problem.layout));
   }
-  if (!is_half(problem.a)) {
-    throw BadCall(fmt::format("--a is {}, but a packed weight takes bf16 or fp16. Use one, or leave out --preshuffle",
-                              name_of(problem.a)));
-  }
   if (const std::string flag = flag_for_matmul(problem); !flag.empty()) {
     throw BadCall(fmt::format("{} does not go with --preshuffle. Leave out one of them", flag));
   }
+  if (problem.c == Type::int32) throw BadCall("--c is int32, which does not go with --preshuffle. Use --c fp32");
+  if (is_gated(problem) && problem.n % 2 != 0) {
+    throw BadCall(fmt::format("-n is {}, but swiglu takes half of it for the gate. Give an even number", problem.n));
+  }
+  check_scales(problem);
 }
 
-void check_input_types(const ProblemOptions& problem) {
-  if (has_scales(problem)) {
-    if (!problem.preshuffle) throw BadCall("--b is int4, which exists only as a packed weight. Add --preshuffle");
-  } else if (problem.a != problem.b && !(is_fp8(problem.a) && is_fp8(problem.b))) {
-    throw BadCall(fmt::format("--a is {0} and --b is {1}, but only fp8 and bf8 may be mixed. Use --a {1} --b {1}",
-                              name_of(problem.a), name_of(problem.b)));
+void check_unpacked_call(const ProblemOptions& problem) {
+  if (const std::string flag = flag_for_linear(problem); !flag.empty()) {
+    throw BadCall(fmt::format("{} is only for a packed weight. Add --preshuffle", flag));
   }
 }
 
 void check_integer_result(const ProblemOptions& problem) {
-  if (problem.a != Type::int8) {
-    throw BadCall(fmt::format("--c is int32, but the inputs are {}. Use --a int8, or --c fp32", name_of(problem.a)));
+  if (problem.a != Type::int8 || problem.b != Type::int8) {
+    throw BadCall(fmt::format("--c is int32, but the inputs are {} and {}. Use --a int8 --b int8, or --c fp32",
+                              name_of(problem.a), name_of(problem.b)));
   }
   if (const std::string flag = flag_for_epilogue(problem); !flag.empty()) {
     throw BadCall(fmt::format("C is int32, which holds exact sums and takes no {}. Use --c fp32", flag));
@@ -65,19 +105,20 @@ void check_stride(const StrideOption& stride, const char* name, const Storage& s
                             storage.line_length()));
 }
 
-void check_group_size(const ProblemOptions& problem) {
-  if (!problem.group_size) return;
-  const std::int64_t size = *problem.group_size;
-  if (!has_scales(problem)) {
-    throw BadCall(fmt::format("--group-size is {}, but a {} weight has no scales. Leave it out, or use --b int4", size,
-                              name_of(problem.b)));
-  }
-  detail::stored_scale_group("--group-size", size, problem.k);
+std::string group_text(GroupOption group) {
+  if (group.rows != 1) return fmt::format("blocks of {}x{}", group.rows, group.size);
+  return group.size == -1 ? "one scale a row" : fmt::format("groups of {}", group.size);
 }
 
-std::string scales_text(const ProblemOptions& problem) {
-  if (!has_scales(problem)) return "";
-  return group_size_of(problem) == -1 ? " (one scale a row)" : fmt::format(" (groups of {})", group_size_of(problem));
+std::string a_text(const ProblemOptions& problem) {
+  if (!a_has_scales(problem)) return name_of(problem.a);
+  return fmt::format("{} ({})", name_of(problem.a), group_text({problem.a_group_size.value_or(-1)}));
+}
+
+std::string b_text(const ProblemOptions& problem) {
+  std::string text = fmt::format("{}{}", problem.sparse ? "sparse " : "", name_of_b(problem));
+  if (!has_scales(problem)) return text;
+  return fmt::format("{} ({}{})", text, group_text(group_of(problem)), problem.zeros ? ", with zero points" : "");
 }
 
 std::string details_text(const ProblemOptions& problem) {
@@ -97,13 +138,13 @@ std::string details_text(const ProblemOptions& problem) {
 }  // namespace
 
 void check_problem(const ProblemOptions& problem) {
-  if (problem.preshuffle) check_packed_call(problem);
+  if (!problem.preshuffle) check_unpacked_call(problem);
   check_input_types(problem);
+  if (problem.preshuffle) check_packed_call(problem);
   if (problem.c == Type::int32) check_integer_result(problem);
   check_stride(problem.stride_a, "A", storage_of_a(problem));
   check_stride(problem.stride_b, "B", storage_of_b(problem));
   check_stride(problem.stride_c, "C", storage_of_c(problem));
-  check_group_size(problem);
 }
 
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device) {
@@ -118,15 +159,35 @@ MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, De
   return options;
 }
 
+LinearOptions linear_options(const ProblemOptions& problem, const void* bias, void* a_scales, Device device) {
+  LinearOptions options{.bias = matmul_options(problem, bias, device).bias,
+                        .activation = problem.activation,
+                        .x_group_size = problem.a_group_size.value_or(-1),
+                        .fast_math = problem.fast_math,
+                        .config = problem.constraints};
+  if (a_has_scales(problem)) options.x_scales = storage_of_a_scales(problem).first_matrix(a_scales, device);
+  return options;
+}
+
+PackOptions pack_options(const ProblemOptions& problem, void* scales, void* zeros, Device device) {
+  PackOptions options{.sparse = problem.sparse, .gated = is_gated(problem)};
+  if (problem.zeros) options.zeros = storage_of_zeros(problem).first_matrix(zeros, device);
+  if (!has_scales(problem)) return options;
+  options.group_size = group_of(problem).size;
+  options.group_rows = group_of(problem).rows;
+  options.scales = storage_of_scales(problem).first_matrix(scales, device);
+  return options;
+}
+
 void report_problem(Report& report, const ProblemOptions& problem) {
-  report.say("problem", fmt::format("M={} N={} K={}, {} x {}{}{} -> {}{}", problem.m, problem.n, problem.k,
-                                    name_of(problem.a), name_of(problem.b), scales_text(problem),
-                                    problem.bias ? " + bias" : "", name_of(problem.c), details_text(problem)));
+  report.say("problem",
+             fmt::format("M={} N={} K={}, {} x {}{} -> {}{}", problem.m, problem.n, problem.k, a_text(problem),
+                         b_text(problem), problem.bias ? " + bias" : "", name_of(problem.c), details_text(problem)));
   report.set("/problem/m", problem.m);
   report.set("/problem/n", problem.n);
   report.set("/problem/k", problem.k);
   report.set("/problem/a", name_of(problem.a));
-  report.set("/problem/b", name_of(problem.b));
+  report.set("/problem/b", name_of_b(problem));
   report.set("/problem/c", name_of(problem.c));
   report.set("/problem/layout", problem.layout);
   report.set("/problem/stride_a", storage_of_a(problem).line_stride());
@@ -134,7 +195,12 @@ void report_problem(Report& report, const ProblemOptions& problem) {
   report.set("/problem/stride_c", storage_of_c(problem).line_stride());
   report.set("/problem/batch", problem.batch);
   report.set("/problem/preshuffle", problem.preshuffle);
-  report.set("/problem/group_size", has_scales(problem) ? Report::Value(group_size_of(problem)) : nullptr);
+  report.set("/problem/group_size", has_scales(problem) ? Report::Value(group_of(problem).size) : nullptr);
+  report.set("/problem/group_rows", has_scales(problem) ? Report::Value(group_of(problem).rows) : nullptr);
+  report.set("/problem/a_group_size",
+             a_has_scales(problem) ? Report::Value(problem.a_group_size.value_or(-1)) : nullptr);
+  report.set("/problem/zeros", problem.zeros);
+  report.set("/problem/sparse", problem.sparse);
   report.set("/problem/alpha", double{problem.alpha});
   report.set("/problem/beta", double{problem.beta});
   report.set("/problem/bias", problem.bias);

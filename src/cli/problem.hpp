@@ -1,10 +1,12 @@
 // The problem that the flags describe, and whether Kachel can run it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cli/options.hpp"
 #include "cli/report.hpp"
+#include "gemm/format.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::cli {
@@ -12,17 +14,39 @@ namespace kachel::cli {
 /// Throws BadCall, in terms of the flags, for what the library would refuse only after the data has been made.
 void check_problem(const ProblemOptions& problem);
 
-inline bool has_scales(const ProblemOptions& problem) { return problem.b == Type::int4; }
-inline Format weight_format(const ProblemOptions& problem) {
-  if (has_scales(problem)) return Format::int4;
-  return problem.b == Type::fp16 ? Format::fp16 : Format::bf16;
+inline bool has_scales(const ProblemOptions& problem) { return problem.preshuffle && is_narrow(problem.b); }
+inline bool a_has_scales(const ProblemOptions& problem) { return problem.preshuffle && is_narrow(problem.a); }
+inline bool is_gated(const ProblemOptions& problem) { return problem.activation == Activation::swiglu; }
+inline std::int64_t columns_of_c(const ProblemOptions& problem) {
+  return is_gated(problem) ? problem.n / 2 : problem.n;
 }
 inline bool is_empty(const ProblemOptions& problem) { return problem.m == 0 || problem.n == 0 || problem.batch == 0; }
-inline std::int64_t group_size_of(const ProblemOptions& problem) { return problem.group_size.value_or(128); }
 inline Type bias_type_of(const ProblemOptions& problem) { return is_half(problem.a) ? problem.a : Type::fp32; }
+
+/// B's type must be one that can be packed.
+inline const detail::FormatTraits& format_of_b(const ProblemOptions& problem) {
+  if (problem.b == Type::fp4) return detail::format_traits(problem.fp4_format);
+  return *std::ranges::find(detail::all_formats(), problem.b, &detail::FormatTraits::codes);
+}
+
+inline GroupOption group_of(const ProblemOptions& problem) {
+  return has_scales(problem) ? problem.group.value_or(GroupOption{format_of_b(problem).group_size}) : GroupOption{};
+}
+
+/// As checkpoints usually have them.
+inline Type scale_type_of(const ProblemOptions& problem) {
+  if (bits_of(problem.b) != 4) return Type::fp32;
+  return format_of_b(problem).scale.value_or(Type::bf16);
+}
 
 /// All but the scratch, the stream and the target. `bias` is used only if the problem has one.
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device);
+
+/// Likewise. `a_scales` is used only if A has scales.
+LinearOptions linear_options(const ProblemOptions& problem, const void* bias, void* a_scales, Device device);
+
+/// All but the global scale, the allocator and the target. The arrays are used only if the problem has them.
+PackOptions pack_options(const ProblemOptions& problem, void* scales, void* zeros, Device device);
 
 void report_problem(Report& report, const ProblemOptions& problem);
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cli/options.hpp"
+#include "cli/problem.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::cli {
@@ -60,14 +61,37 @@ inline Storage storage_of_a(const ProblemOptions& problem) {
   return {problem.a, problem.m, problem.k, problem.layout[0] == 'c', problem.stride_a.elements, problem.batch};
 }
 
-/// As [K, N], before any packing. pack takes int4 codes one to a byte.
+/// As [K, N], before any packing. pack takes 4-bit codes one to a byte.
 inline Storage storage_of_b(const ProblemOptions& problem) {
-  const Type type = problem.b == Type::int4 ? Type::uint8 : problem.b;
+  const Type type = bits_of(problem.b) == 4 ? Type::uint8 : problem.b;
   return {type, problem.k, problem.n, problem.layout[1] == 'c', problem.stride_b.elements, problem.batch};
 }
 
 inline Storage storage_of_c(const ProblemOptions& problem) {
-  return {problem.c, problem.m, problem.n, problem.layout[2] == 'c', problem.stride_c.elements, problem.batch};
+  return {problem.c,    problem.m, columns_of_c(problem), problem.layout[2] == 'c', problem.stride_c.elements,
+          problem.batch};
+}
+
+inline std::int64_t count_groups(std::int64_t extent, std::int64_t size) {
+  return size == -1 ? 1 : ceil_div(extent, size);
+}
+
+/// This and the next two are empty for a problem that has none.
+inline Storage storage_of_scales(const ProblemOptions& problem) {
+  if (!has_scales(problem)) return {};
+  const GroupOption group = group_of(problem);
+  return {scale_type_of(problem), count_groups(problem.n, group.rows), count_groups(problem.k, group.size)};
+}
+
+inline Storage storage_of_zeros(const ProblemOptions& problem) {
+  const Storage scales = storage_of_scales(problem);
+  return problem.zeros ? Storage{Type::uint8, scales.rows, scales.cols} : Storage{};
+}
+
+/// Column-major, which the kernels load fastest.
+inline Storage storage_of_a_scales(const ProblemOptions& problem) {
+  if (!a_has_scales(problem)) return {};
+  return {Type::fp32, problem.m, count_groups(problem.k, problem.a_group_size.value_or(-1)), true};
 }
 
 }  // namespace kachel::cli

@@ -38,6 +38,24 @@ StrideOption parse_stride(std::string_view flag, std::string_view text) {
   return {parse_size(flag, text), std::string(flag)};
 }
 
+GroupOption parse_group(std::string_view flag, std::string_view text) {
+  const auto side = [&](std::string_view digits) {
+    const auto value = whole_text_as<std::int64_t>(digits);
+    if (value && (*value == -1 || (*value > 0 && *value <= kLargestSize))) return *value;
+    throw bad_value(flag, text, "Use a multiple of 16, -1 for one scale a row, or a block such as 128x128");
+  };
+  const std::size_t cross = text.find('x');
+  if (cross == std::string_view::npos) return {side(text)};
+  return {side(text.substr(cross + 1)), side(text.substr(0, cross))};
+}
+
+std::int64_t parse_a_group_size(std::string_view flag, std::string_view text) {
+  constexpr std::string_view kFix = "Use a multiple of 32, or -1 for one scale a row";
+  const std::int64_t size = parse_integer(flag, text, -1, kLargestSize, kFix);
+  if (size == 0 || (size > 0 && size % 32 != 0)) throw bad_value(flag, text, kFix);
+  return size;
+}
+
 float parse_factor(std::string_view flag, std::string_view text) {
   const auto value = whole_text_as<float>(text);
   if (!value || !std::isfinite(*value)) throw bad_value(flag, text, "Give a finite fp32 number, such as -0.5");

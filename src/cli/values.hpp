@@ -19,6 +19,8 @@ std::int64_t parse_integer(std::string_view flag, std::string_view text, std::in
                            std::string_view fix);
 std::int64_t parse_size(std::string_view flag, std::string_view text);
 StrideOption parse_stride(std::string_view flag, std::string_view text);
+GroupOption parse_group(std::string_view flag, std::string_view text);
+std::int64_t parse_a_group_size(std::string_view flag, std::string_view text);
 float parse_factor(std::string_view flag, std::string_view text);
 
 /// Lets words be choices, beside the enums.

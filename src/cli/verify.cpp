@@ -69,12 +69,14 @@ double activate(Activation activation, double x) {
     case Activation::gelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);
     case Activation::gelu_tanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-    case Activation::silu: return x / (1 + std::exp(-x));
+    case Activation::silu:
+    case Activation::swiglu: return x / (1 + std::exp(-x));
   }
   return x;
 }
 
-std::vector<double> expected_values(const ProblemOptions& problem, const Sample& sample) {
+/// Before the activation.
+std::vector<double> linear_values(const ProblemOptions& problem, const Sample& sample) {
   const Inputs inputs(problem);
   std::vector<double> values;
   for (const std::int64_t matrix : sample.matrices) {
@@ -84,9 +86,18 @@ std::vector<double> expected_values(const ProblemOptions& problem, const Sample&
       const std::int64_t col = sample.cols[i % sample.cols.size()];
       const double old = problem.beta == 0 ? 0 : inputs.old_c_value(row * problem.n + col);
       const double bias = problem.bias ? inputs.bias_value(col) : 0;
-      values.push_back(activate(problem.activation, problem.alpha * sums[i] + problem.beta * old + bias));
+      values.push_back(problem.alpha * sums[i] + problem.beta * old + bias);
     }
   }
+  return values;
+}
+
+std::vector<double> expected_values(const ProblemOptions& problem, Sample sample) {
+  std::vector<double> values = linear_values(problem, sample);
+  for (double& value : values) value = activate(problem.activation, value);
+  if (!is_gated(problem)) return values;
+  for (std::int64_t& col : sample.cols) col += columns_of_c(problem);
+  std::ranges::transform(values, linear_values(problem, sample), values.begin(), std::multiplies());
   return values;
 }
 
@@ -175,9 +186,10 @@ double bound_for_short_sums(std::int64_t k) { return std::min(2e-3 + 0x1p-13 * s
 
 double error_bound(const ProblemOptions& problem) {
   if (problem.c == Type::int32) return 0;
-  const double bound = std::max(bound_for_type(problem.a), bound_for_type(problem.c));
+  const Type input = is_half(problem.b) ? problem.b : problem.a;
+  const double bound = std::max(bound_for_type(input), bound_for_type(problem.c));
   if (problem.fast_math && problem.a == Type::fp32) return std::max(bound, 2e-3);
-  if (problem.fast_math && is_fp8(problem.a)) return std::max(bound, bound_for_short_sums(problem.k));
+  if (problem.fast_math && is_fp8(input)) return std::max(bound, bound_for_short_sums(problem.k));
   return bound;
 }
 
@@ -185,13 +197,13 @@ Sample choose_sample(const ProblemOptions& problem) {
   if (is_empty(problem)) return {};
   std::int64_t matrices = problem.batch;
   std::int64_t rows = problem.m;
-  std::int64_t cols = problem.n;
+  std::int64_t cols = columns_of_c(problem);
   while (!is_cheap(matrices, rows, cols, problem.k) && std::max({matrices, rows, cols}) > 1) {
     std::int64_t& longer_side = rows > cols ? rows : cols;
     std::int64_t& longest = matrices > longer_side ? matrices : longer_side;
     longest = ceil_div<std::int64_t>(longest, 2);
   }
-  return {spread_over(problem.batch, matrices), spread_over(problem.m, rows), spread_over(problem.n, cols)};
+  return {spread_over(problem.batch, matrices), spread_over(problem.m, rows), spread_over(columns_of_c(problem), cols)};
 }
 
 Verdict verify(detail::Target& target, const ProblemOptions& problem, const void* c) {

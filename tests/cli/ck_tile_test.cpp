@@ -64,6 +64,14 @@ TEST_F(CkFlags, SplitKAndPersistentPinThePlan) {
   EXPECT_THAT(succeed(call + "-persistent=1").at("/plan/config"), HasSubstr("persistent=1"));
 }
 
+TEST_F(CkFlags, SplitKGoesThroughTheWorkspaceWhereNoClusterCanSumIt) {
+  for (const std::string flags : {"--target sim:sm90 -split_k=9", "--target sim:sm80 -split_k=2"}) {
+    const Outcome outcome = succeed("gemm --json -m=40 -n=48 -k=1024 " + flags);
+    EXPECT_THAT(outcome.at("/plan/config"), HasSubstr("unstable.stream_k=1"));
+    EXPECT_EQ(outcome.at("/verify/passed"), "true");
+  }
+}
+
 TEST_F(CkFlags, ABadValueIsNamedAsTyped) {
   for (const std::string word : {"-m=-1", "-n=", "-k=1e3", "-a_layout=r", "-b_layout=T", "-c_layout=RR", "-stride_a=-1",
                                  "-stride_b=x", "-stride_c=1.5", "-prec=fp64", "-prec=pk_int4_t", "-split_k=0",
@@ -76,12 +84,12 @@ TEST_F(CkFlags, ABadValueIsNamedAsTyped) {
 TEST_F(CkFlags, AConflictIsNamedAsTyped) {
   const std::string call = "gemm --target sim:sm90 -m=8 -n=8 -k=512 ";
   expect_refusal(call + "-stride_b=511", {"-stride_b is 511", "a column of B has 512"});
-  expect_refusal(call + "-split_k=9", {"-split_k=9", "from 1 to 8"});
+  expect_refusal(call + "-split_k=1025", {"-split_k=1025", "up to 1024"});
   expect_refusal(call + "-split_k=2 -persistent=1", {"-split_k=2 -persistent=1"});
   expect_refusal(call + "-split_k=2 --set split_k=2", {"-split_k=2", "twice"});
   expect_refusal(call + "-prec=bf16 --a fp16", {"-prec=bf16 and --a"});
   expect_refusal(call + "-b_layout=R --preshuffle", {"-b_layout is 'R'", "--preshuffle"});
-  expect_refusal(call + "-prec=fp8 --preshuffle", {"-prec is 'fp8'", "--preshuffle"});
+  expect_refusal(call + "-prec=fp32 --preshuffle", {"-prec is 'fp32'", "--preshuffle"});
   expect_refusal(call + "-m=8", {"-m is given twice"});
   expect_refusal(call + "-prec fp16", {"Write -prec=VALUE"});
   expect_refusal(call + "-timer=gpu", {"-timer is not a flag", "-warmup -repeat"});
@@ -107,7 +115,9 @@ TEST_F(CkManual, EveryConfigForMatmulRuns) { expect_each_runs("--set", 4); }
 
 TEST_F(CkManual, EveryConfigForAPackedWeightRuns) { expect_each_runs("--preshuffle --set", 1); }
 
-TEST_F(CkManual, SparsityIsRefused) { expect_refusal("gemm -m 8 -n 8 -k 8 --set sparse=1", {"sparse is 1"}); }
+TEST_F(CkManual, TheSparseConfigRuns) { expect_each_runs("--preshuffle --sparse --set", 1); }
+
+TEST_F(CkManual, SparsityNeedsASparseWeight) { expect_refusal("gemm -m 8 -n 8 -k 8 --set sparse=1", {"sparse is 1"}); }
 
 }  // namespace
 }  // namespace kachel::test

@@ -75,9 +75,9 @@ TEST_F(Gemm, VerifiesWithAsyncOffAndOn) {
 TEST_F(Gemm, JsonHoldsTheProblemThePlanAndTheVerdict) {
   const Outcome outcome = succeed(kSimulated + " --bias --group-size -1 --verify --json");
   EXPECT_EQ(outcome.at("/problem"),
-            R"({"a":"bf16","activation":"none","alpha":1.0,"b":"int4","batch":1,"beta":0.0,"bias":true,"c":"bf16",)"
-            R"("fast_math":false,"group_size":-1,"k":392,"layout":"rcr","m":5,"n":200,"preshuffle":true,)"
-            R"("stride_a":392,"stride_b":392,"stride_c":200})");
+            R"({"a":"bf16","a_group_size":null,"activation":"none","alpha":1.0,"b":"int4","batch":1,"beta":0.0,)"
+            R"("bias":true,"c":"bf16","fast_math":false,"group_rows":1,"group_size":-1,"k":392,"layout":"rcr","m":5,)"
+            R"("n":200,"preshuffle":true,"sparse":false,"stride_a":392,"stride_b":392,"stride_c":200,"zeros":false})");
   EXPECT_EQ(outcome.at("/target"), R"({"gpu":"H100 SXM","name":"sim:sm90","simulated":true})");
   for (const char* size : {"/plan/blocks", "/plan/threads", "/plan/shared_bytes"}) EXPECT_GT(outcome.number(size), 0);
   EXPECT_GT(outcome.number("/verify/relative_error"), 0);
@@ -112,17 +112,16 @@ TEST_F(Gemm, ZeroSizesWork) {
 
 TEST_F(Gemm, ABadCallNamesTheValueAndTheFix) {
   expect_refusal("gemm -m 5 -n 8 -k 8 --b int4", {"Add --preshuffle"});
-  expect_refusal("gemm -m 5 -n 8 -k 8 --a fp8 --preshuffle", {"--a is fp8", "bf16 or fp16"});
+  expect_refusal("gemm -m 5 -n 8 -k 8 --a fp32 --preshuffle", {"B is fp32", "leave out --preshuffle"});
   for (const std::string flag : {"--stride-a", "--stride-b", "--stride-c", "--batch", "--alpha", "--beta"}) {
     expect_refusal(fmt::format("{} {} 400", kSmall, flag), {flag + " does not go with --preshuffle"});
   }
-  expect_refusal(kSmall + " --fast-math", {"--fast-math does not go with --preshuffle"});
   expect_refusal(kSmall + " --layout rrr", {"'rrr'", "Use --layout rcr"});
   expect_refusal(kSmall + " --c int4", {"--c is 'int4'", "bf16|fp16|fp32"});
   expect_refusal("gemm -m 5 -n 8 -k 8 --b fp16 --preshuffle", {"--a is bf16", "Use --a fp16"});
   expect_refusal("gemm -m 5 -n 8 -k 8 --group-size 32 --preshuffle", {"--group-size is 32", "--b int4"});
   expect_refusal(kSmall + " --group-size 24", {"--group-size is 24", "multiple of 16"});
-  expect_refusal(kSmall + " --group-size 0", {"--group-size is 0", "multiple of 16"});
+  expect_refusal(kSmall + " --group-size 0", {"--group-size is '0'", "multiple of 16"});
   expect_refusal(kSmall + " --target tpu", {"'tpu'", "sim:sm90"});
   expect_refusal(kSmall + " --target cuda:999", {"GPU"});
   expect_refusal(kSmall + " --set speed=11", {"'speed'", "stages"});
@@ -137,10 +136,11 @@ TEST_F(Gemm, RefusesSizesOutOfRange) {
 }
 
 TEST_F(Gemm, RefusesMoreThanMemoryHolds) {
-  for (const char* sizes : {"-m 2147483647 -n 2147483647 -k 2147483647", "-m 4000000 -n 4000000 -k 1",
+  for (const char* sizes : {"-m 2147483647 -n 65536 -k 2147483647", "-m 4000000 -n 4000000 -k 1",
                             "-m 0 -n 4000000 -k 4000000 --target sim:sm90"}) {
     expect_refusal(std::string("gemm --preshuffle --c fp32 ") + sizes, {"of memory on", "Use a smaller"});
   }
+  expect_refusal("gemm --preshuffle -m 1 -n 2147483647 -k 2147483647", {"more than can be packed"});
 }
 
 TEST_F(Gemm, SaysHowToGetACompiler) {
@@ -164,6 +164,71 @@ TEST_F(Gemm, AFaultInTheKernelExitsWith1) {
   EXPECT_EQ(outcome.exit_code, 1);
   EXPECT_EQ(outcome.at("/error/kind"), "fault");
   EXPECT_THAT(outcome.err, HasSubstr("outside every region"));
+}
+
+struct Packed {
+  const char* name;
+  const char* flags;
+  const char* inputs;  ///< as the report gives them
+};
+
+void PrintTo(const Packed& one, std::ostream* stream) { *stream << one.flags; }
+
+class EveryFormat : public CommandTest, public testing::WithParamInterface<Packed> {};
+
+TEST_P(EveryFormat, VerifiesOnTheDefaultTarget) {
+  const std::string text =
+      succeed(fmt::format("gemm -m 5 -n 72 -k 400 --preshuffle --verify {}", GetParam().flags)).out;
+  EXPECT_THAT(text, AllOf(HasSubstr(GetParam().inputs), HasSubstr("passed: relative error"), HasSubstr("all of C")));
+  EXPECT_THAT(text, HasSubstr("unstable.late_scale=0"));  // so `compile`, which sees no scales, has the same plan
+}
+
+// Each case costs two compiles, so the flags are spread over the formats.
+INSTANTIATE_TEST_SUITE_P(Linear, EveryFormat,
+                         testing::Values(Packed{"fp8", "--a fp8 --a-group-size 128 --group-size 32x128",
+                                                "fp8 (groups of 128) x fp8 (blocks of 32x128) -> fp16"},
+                                         Packed{"bf8", "--a fp16 --b bf8 --sparse --group-size 64",
+                                                "fp16 x sparse bf8 (groups of 64) -> fp16"},
+                                         Packed{"int8", "--a int8 --c fp32 --group-size -1x-1",
+                                                "int8 (one scale a row) x int8 (blocks of -1x-1) -> fp32"},
+                                         Packed{"int4", "--b int4 --zeros --group-size 32",
+                                                "bf16 x int4 (groups of 32, with zero points) -> bf16"},
+                                         Packed{"mxfp4", "--b mxfp4 --bias --activation swiglu",
+                                                "bf16 x mxfp4 (groups of 32) + bias -> bf16"},
+                                         Packed{"nvfp4", "--a fp16 --b nvfp4", "fp16 x nvfp4 (groups of 16) -> fp16"}),
+                         [](const auto& named) { return named.param.name; });
+
+TEST_F(Gemm, APackedWeightGetsItsWorkspace) {
+  // Only a copy of A allows such wide loads, and no cluster has nine blocks.
+  const Outcome outcome = succeed(
+      "gemm -m 40 -n 130 -k 4001 --preshuffle --target sim:sm90 --set vector_bytes=16,split_k=9 --verify --json");
+  EXPECT_EQ(outcome.at("/plan/aligning_copies"), "1");
+  EXPECT_THAT(outcome.at("/plan/config"), HasSubstr("unstable.stream_k=1"));
+  EXPECT_GT(outcome.number("/plan/workspace_bytes"), 40 * 4001 * 2 + 9 * 40 * 130 * 4);
+}
+
+TEST_F(Gemm, RefusesWhatAFormatDoesNotHave) {
+  const std::string unpacked = "gemm -m 5 -n 8 -k 256 ";
+  const std::string packed = unpacked + "--preshuffle ";
+  for (const std::string flag : {"--b nvfp4", "--zeros", "--sparse", "--activation swiglu"}) {
+    expect_refusal(unpacked + flag, {flag + " is only for a packed weight", "Add --preshuffle"});
+  }
+  expect_refusal(unpacked + "--a fp8 --group-size 32", {"--group-size is only for a packed weight"});
+  expect_refusal(unpacked + "--a fp8 --a-group-size 32", {"--a-group-size is only for a packed weight"});
+  expect_refusal(packed + "--a int8 --b mxfp4", {"--a is int8 and --b is mxfp4", "Use --a bf16|fp16|fp8|bf8"});
+  expect_refusal(packed + "--a int8 --c int32", {"--c is int32", "Use --c fp32"});
+  expect_refusal(packed + "--a int8 --group-size 16", {"int8", "after 16 values"});
+  expect_refusal(packed + "--a-group-size 32", {"--a-group-size is 32", "--a fp8"});
+  expect_refusal(packed + "--a fp8 --a-group-size 48", {"--a-group-size is '48'", "multiple of 32"});
+  for (const std::string block : {"x128", "128x", "0x128", "2x2x32", "-2x32"}) {
+    expect_refusal(packed + "--b fp8 --group-size=" + block, {"--group-size is '" + block + "'", "128x128"});
+  }
+  expect_refusal(packed + "--b mxfp4 --group-size 64", {"mxfp4 has groups of 32"});
+  expect_refusal(packed + "--b fp8 --zeros", {"no zero points"});
+  expect_refusal(packed + "--zeros", {"no zero points"});
+  expect_refusal(packed + "--b int4 --sparse", {"int4 has no sparse form"});
+  expect_refusal(packed + "--b fp8 --sparse --group-size 32", {"multiples of 64"});
+  expect_refusal("gemm -m 5 -n 9 -k 8 --preshuffle --activation swiglu", {"-n is 9", "even"});
 }
 
 /// The mock driver runs no kernel, and says that each replay of a graph takes a millisecond.

@@ -49,9 +49,10 @@ TEST_F(Matmul, AnEmptyProblemStillReportsItsFlags) {
   const Outcome outcome =
       succeed(kSmall + "--batch 0 --layout crc --stride-b 64 --alpha 0.25 --beta -2 --verify --json");
   EXPECT_EQ(outcome.at("/problem"),
-            R"({"a":"bf16","activation":"none","alpha":0.25,"b":"bf16","batch":0,"beta":-2.0,"bias":false,"c":"bf16",)"
-            R"("fast_math":false,"group_size":null,"k":141,"layout":"crc","m":37,"n":50,"preshuffle":false,)"
-            R"("stride_a":37,"stride_b":64,"stride_c":37})");
+            R"({"a":"bf16","a_group_size":null,"activation":"none","alpha":0.25,"b":"bf16","batch":0,"beta":-2.0,)"
+            R"("bias":false,"c":"bf16","fast_math":false,"group_rows":null,"group_size":null,"k":141,"layout":"crc",)"
+            R"("m":37,"n":50,"preshuffle":false,"sparse":false,"stride_a":37,"stride_b":64,"stride_c":37,)"
+            R"("zeros":false})");
   EXPECT_EQ(outcome.at("/plan"), "null");
   EXPECT_EQ(outcome.at("/verify/passed"), "true");
 }
@@ -67,6 +68,11 @@ TEST_F(Matmul, FastMathReachesTheKernel) {
   EXPECT_GT(outcome.number("/verify/relative_error"), 1e-5);
 }
 
+TEST_F(Matmul, MixesAnOperandOf8BitsWithOneOf16) {
+  EXPECT_THAT(succeed(kSmall + "--a fp8 --b bf16 --layout rrr --verify").out, HasSubstr("fp8 x bf16 -> bf16"));
+  EXPECT_THAT(succeed(kSmall + "--a fp16 --b int8 --verify").out, HasSubstr("fp16 x int8 -> fp16"));
+}
+
 TEST_F(Matmul, GetsScratchForAligningCopies) {
   // Only copies of these inputs allow such wide loads.
   const Outcome outcome = succeed("gemm -m 130 -n 130 -k 1001 --set vector_bytes=16 --verify --json");
@@ -76,7 +82,8 @@ TEST_F(Matmul, GetsScratchForAligningCopies) {
 TEST_F(Matmul, ABadCallNamesTheValueAndTheFix) {
   expect_refusal(kSmall + "--layout rcx", {"--layout is 'rcx'", "rcr|rrr"});
   expect_refusal(kSmall + "--a int4", {"--a is 'int4'", "int8|fp8|bf8"});
-  expect_refusal(kSmall + "--a fp8 --b int8", {"--a is fp8 and --b is int8", "only fp8 and bf8"});
+  expect_refusal(kSmall + "--a fp8 --b int8", {"--a is fp8 and --b is int8", "Use --a bf16|fp16|int8"});
+  expect_refusal(kSmall + "--a int8 --b fp16 --c int32", {"are int8 and fp16", "--c fp32"});
   expect_refusal(kSmall + "--c int32", {"--c is int32", "--a int8"});
   for (const std::string flag : {"--alpha 2", "--beta 1", "--bias", "--activation relu"}) {
     expect_refusal(kSmall + flag + " --a int8", {"takes no " + flag.substr(0, flag.find(' ')), "Use --c fp32"});

@@ -47,6 +47,12 @@ TEST_F(Compile, PlansAsGemmDoes) {
             succeed("gemm --verify --target sim:sm80" + problem).at("/plan"));
 }
 
+TEST_F(Compile, PlansScaledActivationsAsGemmDoes) {
+  const std::string problem = " -m 5 -n 72 -k 400 --preshuffle --a fp8 --a-group-size 128 --group-size 32x128 --json";
+  EXPECT_EQ(succeed("compile --arch sm_90a" + problem).at("/plan"),
+            succeed("gemm --target sim:sm90" + problem).at("/plan"));
+}
+
 TEST_F(Compile, PlansMatmulAsGemmDoes) {
   const std::string problem = " -m 37 -n 50 -k 141 --a int8 --layout crc --json";
   const Outcome compiled = succeed("compile --arch sm_90a" + problem);

@@ -53,7 +53,8 @@ TEST(Verify, SeesAWrongLastElementAndAnUnwrittenOneOutsideTheSample) {
 }
 
 TEST(Verify, SumsAllOfALongK) {
-  const ProblemOptions problem{.m = 1, .n = 1, .k = 200001, .b = Type::int4, .c = Type::fp32, .bias = true};
+  const ProblemOptions problem{
+      .m = 1, .n = 1, .k = 200001, .b = Type::int4, .c = Type::fp32, .preshuffle = true, .bias = true};
   const Inputs inputs(problem);
   double sum = inputs.bias_value(0);
   for (std::int64_t i = 0; i < problem.k; ++i) sum += double{inputs.activation_value(0, i)} * inputs.weight_value(0, i);
@@ -123,6 +124,7 @@ TEST(Verify, TheBoundIsThatOfTheLeastPreciseStep) {
   EXPECT_EQ(bound_of(Type::fp32, Type::fp32), 1e-5);
   EXPECT_EQ(bound_of(Type::int8, Type::fp32), 1e-5);
   EXPECT_EQ(bound_of(Type::int8, Type::int32), 0);
+  EXPECT_EQ(error_bound({.a = Type::fp8, .b = Type::fp16, .c = Type::fp32, .fast_math = true}), 6e-4);
   EXPECT_EQ(bound_of(Type::fp8, Type::fp16, true), 2e-3 + 0x1p-6);
   EXPECT_EQ(bound_of(Type::fp8, Type::fp16, true, 1 << 30), 0.5);
 }
