@@ -29,6 +29,22 @@ KACHEL_DEVICE void store_as(const Arguments& a) {
   convert_and_store_tile(make_window<D>(GlobalView<To, kVectors>(a.out), origin), tile);
 }
 
+/// From a column-major matrix to a row-major one.
+template <Type To, Type From>
+KACHEL_DEVICE void turn(const Arguments& a) {
+  constexpr Distribution kDown = turning_blocks({64, 64}, 4, 128, kRow);
+  constexpr Distribution kAcross = turning_blocks({64, 64}, 4, 128, kCol);
+  Tile<From, kDown> loaded;
+  load_tile(loaded, make_window<kDown>(GlobalView<From, Access{.vector_bytes = 16, .vector_axis = kRow}>(a.in)));
+  Tile<To, kAcross> turned;
+  if constexpr (To == From) {
+    turned = rearranged<kAcross>(loaded);
+  } else {
+    convert_tile(turned, loaded);
+  }
+  store_tile(make_window<kAcross>(GlobalView<To, kVectors>(a.out)), turned);
+}
+
 constexpr Distribution kThrees = Distribution{}.repeat(kCol, 3).spread(kCol, 128);
 constexpr Distribution kUnit = kFragment.repeat(kCol, 4);
 
@@ -66,6 +82,11 @@ KACHEL_DEVICE void dequantize(const Arguments& a) {
 constexpr int kLine = 512;
 constexpr std::array kHalves = {Type::bf16, Type::fp16};
 constexpr std::array kWideTypes = {Type::fp32, Type::bf16, Type::fp16};
+constexpr std::array kFp8Types = {Type::fp8, Type::bf8};
+/// To and from.
+constexpr std::array kTurns = {std::pair(Type::int8, Type::int8), std::pair(Type::fp16, Type::fp16),
+                               std::pair(Type::fp32, Type::fp32), std::pair(Type::bf16, Type::fp8),
+                               std::pair(Type::fp16, Type::fp32), std::pair(Type::fp8, Type::fp16)};
 
 std::vector<Type> all_types() {
   std::vector<Type> types(kTypeCount);
@@ -90,7 +111,9 @@ Kernels kernels() {
   for (const Type half : kHalves) {
     all.functions.push_back(instance("widen_interleaved", half));
     for (const Type scale : kWideTypes) all.functions.push_back(instance("dequantize", half, scale));
+    for (const Type fp8 : kFp8Types) all.functions.push_back(instance("load_as", fp8, half));
   }
+  for (const auto& [to, from] : kTurns) all.functions.push_back(instance("turn", to, from));
   return all;
 }
 
@@ -126,6 +149,23 @@ TEST(Convert, StoresFp32AsEveryType) {
   for (const Type type : all_types()) {
     expect_output(kernels(), {.function = instance("store_as", type), .blocks = in.shape.row, .in = in},
                   converted(in, type), Match::bits_or_nan);
+  }
+}
+
+TEST(Convert, NarrowsEvery16BitValueToFp8AndBf8) {
+  for (const Type half : kHalves) {
+    const Matrix in = sample_codes(half);
+    for (const Type fp8 : kFp8Types) {
+      expect_output(kernels(), {.function = instance("load_as", fp8, half), .blocks = in.shape.row, .in = in},
+                    converted(in, fp8), Match::bits_or_nan);
+    }
+  }
+}
+
+TEST(Convert, ChangesTheOrderOfAThreadsElements) {
+  for (const auto& [to, from] : kTurns) {
+    const Matrix in = random_codes(from, {64, 64}, {Axis::row});
+    expect_output(kernels(), {.function = instance("turn", to, from), .in = in}, converted(in, to), Match::bits_or_nan);
   }
 }
 

@@ -40,6 +40,18 @@ KACHEL_DEVICE void unpack(const Arguments& a) {
   move_and_copy<D>(Plain<T>(a.out), packed_view<T, Unit>(a.in), a);
 }
 
+/// Loads in the stored order, and leaves it to the conversion to bring the elements into the wanted one.
+template <Type T, Distribution Unit, Distribution Wanted>
+KACHEL_DEVICE void widen(const Arguments& a) {
+  Tile<Type::bf16, Wanted> tile;
+  load_and_convert_tile(tile, make_window<as_stored(Wanted, Unit)>(packed_view<T, Unit>(a.in), a.in_origin));
+  store_tile(make_window<Wanted>(Plain<Type::bf16>(a.out)), tile);
+}
+
+constexpr Distribution kCodeUnit = interleaved(kFragment.repeat(kCol, 4));
+constexpr Distribution kPairs = kFragment.repeat(kCol, 8).repeat(kRow, 2);
+constexpr Distribution kFours = mma_sync(Type::fp8).a().repeat(kCol, 4).repeat(kRow, 2);
+
 KACHEL_DEVICE void pack(const Arguments& a) {
   move_and_copy<kUnits>(packed_view<Type::bf16, kFragment>(a.out), Plain<Type::bf16>(a.in), a);
 }
@@ -71,10 +83,14 @@ const std::vector<Strided> kStrided = {
 constexpr const char* kUnguarded = "strided<Type::bf16, Access{.guard_rows = false, .guard_cols = false}, kRuns>";
 constexpr const char* kUnpackFragments = "unpack<Type::bf16, kFragment, kUnits>";
 constexpr const char* kUnpackColumns = "unpack<Type::fp16, kColumn, kColumn.repeat(kCol, 3).spread(kRow, 4)>";
+constexpr const char* kUnpackRuns = "unpack<Type::bf16, kFragment, kRuns>";
+constexpr const char* kWidenCoreMatrices = "widen<Type::int8, core_matrix_unit(Type::int8, 64), kPairs>";
+constexpr const char* kWidenInterleaved = "widen<Type::int4, kCodeUnit, kFours>";
 
 Kernels kernels() {
   Kernels all{kText, functions_of(kStrided)};
-  all.functions.insert(all.functions.end(), {kUnguarded, "transpose", "pack", kUnpackFragments, kUnpackColumns});
+  all.functions.insert(all.functions.end(), {kUnguarded, "transpose", "pack", kUnpackFragments, kUnpackColumns,
+                                             kUnpackRuns, kWidenCoreMatrices, kWidenInterleaved});
   return all;
 }
 
@@ -148,6 +164,26 @@ TEST(PackedView, GivesLanesOfOneRowTheSameValue) {
                   {.function = kUnpackColumns, .in = pack_columns(plain), .in_origin = origin, .step = origin},
                   window_of(plain, origin, {64, 3}));
   }
+}
+
+TEST(PackedView, LoadsInAnotherDistributionThanItsUnit) {
+  const Matrix plain = random_codes(Type::bf16, {48, 64});
+  for (const Coord origin : {Coord{0, 0}, {32, 48}}) {
+    expect_output(kernels(), {.function = kUnpackRuns, .in = pack_fragments(plain), .in_origin = origin},
+                  window_of(plain, origin, kTile));
+  }
+}
+
+TEST(PackedView, LoadsAsStoredForAnotherInstruction) {
+  const auto expect_widened = [](const char* function, const Matrix& plain, const Matrix& packed) {
+    expect_output(kernels(), {.function = function, .threads = 32, .in = packed, .in_origin = {16, 64}},
+                  make_matrix(Type::bf16, {32, 128},
+                              [&](int row, int col) { return encode(Type::bf16, plain.value(16 + row, 64 + col)); }));
+  };
+  const Matrix bytes = random_codes(Type::int8, {48, 192});
+  expect_widened(kWidenCoreMatrices, bytes, pack_core_matrices(bytes));
+  const Matrix nibbles = random_codes(Type::int4, {48, 192});
+  expect_widened(kWidenInterleaved, nibbles, pack_interleaved(nibbles));
 }
 
 TEST(GlobalView, CompilesForGpus) { expect_compiles_for_gpus(kernels().source()); }

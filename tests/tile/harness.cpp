@@ -20,6 +20,7 @@ struct Arguments {
   TensorMap out_map = {};
   StridedArray in = {};
   StridedArray other = {};
+  StridedArray annex = {};
   StridedArray out = {};
   Coord in_origin = {};
   Coord out_origin = {};
@@ -31,6 +32,7 @@ struct Arguments {
 
 constexpr const char* kPrelude = R"(
 #include "kachel/tile/dequantize.hpp"
+#include "kachel/tile/lanes.hpp"
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/reduce.hpp"
 #include "kachel/tile/sync.hpp"
@@ -39,7 +41,7 @@ using namespace kachel;
 
 struct Arguments {
   TensorMap in_map, out_map;
-  StridedArray in, other, out;
+  StridedArray in, other, annex, out;
   Coord in_origin, out_origin, step;
   int function;
   int threads;
@@ -120,12 +122,14 @@ Matrix execute(detail::Target& target, const Kernels& kernels, const Call& call,
   if (function == kernels.functions.end()) throw std::invalid_argument("no test kernel is called " + call.function);
   const DeviceMatrix in(target, call.in);
   const DeviceMatrix other(target, call.other);
+  const DeviceMatrix annex(target, call.annex);
   const DeviceMatrix out(target, blank);
-  const std::array regions = {in.region(false), other.region(false), out.region(true)};
+  const std::array regions = {in.region(false), other.region(false), annex.region(false), out.region(true)};
   const Arguments arguments{.in_map = map_of(target, call.in_map, in),
                             .out_map = map_of(target, call.out_map, out),
                             .in = in.array(),
                             .other = other.array(),
+                            .annex = annex.array(),
                             .out = out.array(),
                             .in_origin = call.in_origin,
                             .out_origin = call.out_origin,

@@ -95,6 +95,7 @@ struct Call {
   int cluster = 1;
   Matrix in = {};
   Matrix other = {};
+  Matrix annex = {};  ///< zero points or metadata
   Coord in_origin = {};
   Coord out_origin = {};
   Coord step = {};

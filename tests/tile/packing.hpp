@@ -29,6 +29,12 @@ inline Matrix pack_interleaved(const Matrix& codes) {
   return pack_units(codes, 64, [](int i) { return in_fragments(i / 32, i % 32 / 8 * 8 + 2 * (i % 4) + i % 8 / 4); });
 }
 
+/// In slabs of 8 rows, each a run of blocks of 8 x 16 bytes.
+inline Matrix pack_core_matrices(const Matrix& bytes) {
+  return make_matrix(bytes.type, {bytes.shape.row / 8, bytes.shape.col * 8},
+                     [&](int slab, int i) { return bytes.code(8 * slab + i / 16 % 8, i / 128 * 16 + i % 16); });
+}
+
 /// In units of one column, each row next to the one eight further down.
 inline Matrix pack_columns(const Matrix& scales) {
   return pack_units(scales, 1, [](int i) { return Coord{i / 2 + 8 * (i % 2), 0}; });

@@ -76,6 +76,28 @@ KACHEL_DEVICE void exchange(const Arguments& a) {
   done_with_other_blocks();
   wait_until_others_are_done();
 }
+
+/// Three groups of two warps. In its turn each warp adds up what both warps of the group before have left, and 1.
+KACHEL_DEVICE void take_turns(const Arguments& a) {
+  const int group = warp_index() / 2;
+  const Coord own{group, warp_index() % 2};
+  const SharedView<Type::fp32, Layout::strided(3, 2, 2)> left(shared_memory() + Turns<3>::kBytes);
+  Turns<3> turns(shared_memory(), group);
+  turns.initialise(2);
+  Tile<Type::fp32, Distribution{}> value;
+  if (lane_index() == 0) store_element(left, own, value);
+  sync_threads(a.threads);
+  for (int round = 0; round < 5; ++round) {
+    turns.wait();
+    if (lane_index() == 0) {
+      const int before = (group + 2) % 3;
+      value.set(0, load_element(left, {before, 0}).get(0) + load_element(left, {before, 1}).get(0) + 1);
+      store_element(left, own, value);
+      store_element(Plain<Type::fp32>(a.out), {3 * round + group, own.col}, value);
+    }
+    turns.pass_on();
+  }
+}
 )";
 
 constexpr Coord kShape{16, 128};
@@ -84,7 +106,7 @@ const std::vector<Type> kTypes = {Type::bf16, Type::fp32, Type::fp8};
 std::string of_type(const std::string& function, Type type) { return function + "<Type::" + name_of(type) + ">"; }
 
 Kernels kernels() {
-  Kernels all{kText, {"multicast", "load_packed", "exchange"}, Arch::sm90};
+  Kernels all{kText, {"multicast", "load_packed", "exchange", "take_turns"}, Arch::sm90};
   for (const Type type : kTypes) {
     all.functions.insert(all.functions.end(), {of_type("load_through_ring", type), of_type("store", type)});
   }
@@ -157,6 +179,12 @@ TEST(Cluster, ReadsAnotherBlocksView) {
   const Matrix in = random_codes(Type::bf16, {32, 128});
   expect_output(kernels(), {.function = "exchange", .blocks = 2, .cluster = 2, .in = in},
                 make_matrix(in.type, in.shape, [&](int row, int col) { return in.code(row ^ 16, col); }));
+}
+
+TEST(Turns, GoRoundTheGroupsAndWaitForEachWarp) {
+  expect_output(kernels(), {.function = "take_turns", .threads = 192},
+                make_matrix(Type::fp32, {15, 2},
+                            [](int turn, int) { return encode(Type::fp32, static_cast<float>((2 << turn) - 1)); }));
 }
 
 TEST(Tma, CompilesForGpus) { expect_compiles_for_gpus(kernels().source(), Arch::sm90); }
