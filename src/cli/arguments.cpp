@@ -124,6 +124,8 @@ CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags)
   add_problem(*command, options.problem);
   command->add_option("--target", options.target, "auto (the default), cuda, cuda:N, sim:sm90 or sim:sm80");
   command->add_flag("--verify", options.verify, "Compare C with an fp64 reference, and exit 1 if it is wrong");
+  command->add_flag("--check", options.check,
+                    "On the simulator: look for races, exit 1 on a finding, and count bank conflicts and sectors");
   command->footer(CkFlags::help());
   for (const char* size : {"-m", "-n", "-k"}) command->get_option(size)->required(ck_flags.empty());
   command->callback([command, &options, &ck_flags] {

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <optional>
 
+#include "cli/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/memory.hpp"
 #include "cli/operands.hpp"
@@ -91,27 +92,34 @@ Report run_gemm(const GemmOptions& options) {
   const ProblemOptions& problem = options.problem;
   check_problem(problem);
   check_constraints(problem);
-  detail::Target& target = detail::find_target(options.target);
+  detail::Target& target = options.check ? target_to_check(options.target) : detail::find_target(options.target);
   check_memory(target, Operands::needed_bytes(problem));
   // Refuse a --set that fits no kernel before making the data, which is slow on the simulator.
   std::optional<Plan> plan;
   if (!is_empty(problem)) plan = plan_for(problem, target.hardware());
   warn_if_slow(target, problem);
   const Operands operands(target, problem);
-  operands.multiply(operands.weight());
+  const auto multiply = [&] { operands.multiply(operands.weight()); };
+  std::optional<Check> check;
+  if (options.check) {
+    check = run_checked(multiply);
+  } else {
+    multiply();
+  }
   target.synchronize();
 
   Report report;
   report_problem(report, problem);
   report_target(report, target);
-  for (const char* optional_part : {"/plan", "/verify", "/speed"}) report.set(optional_part, nullptr);
+  for (const char* optional_part : {"/plan", "/check", "/verify", "/speed"}) report.set(optional_part, nullptr);
   if (plan) {
     plan->config = operands.config();  // the values of the scales can change it
     report_plan(report, *plan, target.hardware());
   } else {
     report.say("plan", "none, as C is empty");
   }
-  if (options.verify) report_verdict(report, verify(target, problem, operands.c()), problem);
+  if (check) report_check(report, *check);
+  if (options.verify && !report.failure()) report_verdict(report, verify(target, problem, operands.c()), problem);
   if (!is_simulator(target) && plan && !report.failure()) {
     report_speed(report, time_product(target, operands, options.replays), problem, operands.bytes_moved());
   }

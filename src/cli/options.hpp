@@ -56,6 +56,7 @@ struct GemmOptions {
   ProblemOptions problem;
   std::string target = "auto";
   bool verify = false;
+  bool check = false;
   detail::Replays replays = {};
 };
 

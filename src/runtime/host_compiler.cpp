@@ -13,6 +13,7 @@
 #include "runtime/environment.hpp"
 #include "runtime/files.hpp"
 #include "runtime/process.hpp"
+#include "sim/check/sites.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -86,8 +87,9 @@ Compilation run_compiler(const Command& command, const KernelSource& source) {
   for (const EmbeddedHeader& header : embedded_headers()) write_file(prefix + header.name, header.text);
   write_file(input, source.text);
 
-  ProcessResult result =
-      run_process(with(command, {"-I", prefix, "-ffile-prefix-map=" + prefix + "=", input, "-o", output}));
+  ProcessResult result = run_process(
+      with(command, {"-I", prefix, "-fmacro-prefix-map=" + prefix + "=",
+                     fmt::format("-fdebug-prefix-map={}={}", prefix, sim::kDebugBuildFolder), input, "-o", output}));
   std::string log = without(std::move(result.output), prefix);
   auto library = read_file(output);
   if (!result.succeeded || !library) {
@@ -104,11 +106,14 @@ HostCompiler find_host_compiler() {
   return {command, version_of(command)};
 }
 
-Compilation compile_for_simulator(const KernelSource& source, Arch arch) {
+Compilation compile_for_simulator(const KernelSource& source, Arch arch, DebugInfo debug_info) {
   const HostCompiler compiler = find_host_compiler();
-  const Command command =
+  // The checker finds an instruction's callers by the frame pointers.
+  Command command =
       with(compiler.command, {"-std=c++20", "-O1", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-strict-aliasing",
-                              "-ffp-contract=off", fmt::format("-DKACHEL_ARCH={}", traits_of(arch).name)});
+                              "-ffp-contract=off", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls",
+                              fmt::format("-DKACHEL_ARCH={}", traits_of(arch).name)});
+  if (debug_info == DebugInfo::lines) command = with(command, {"-gdwarf-4", "-g1"});
   const std::string key = cache_key(source, compiler.version + " " + processor(), command);
   return cached(key, [&] { return run_compiler(command, source); });
 }

@@ -57,11 +57,19 @@ sim::Entry load_entry(const std::string& name, const std::string& binary) {
 
 class SimKernel final : public Kernel {
  public:
-  SimKernel(sim::Entry entry, const Hardware& hardware) : entry_(entry), hardware_(hardware) {}
+  SimKernel(const KernelSource& source, const Hardware& hardware)
+      : source_(source),
+        entry_(load_entry(source.name, compile_for_simulator(source, hardware.arch).binary)),
+        hardware_(hardware) {}
 
-  void launch(const Launch& launch) const override { sim::run(entry_, launch, hardware_, completion()); }
+  void launch(const Launch& launch) const override {
+    // Only a finding or a count needs lines, so only they pay for the debug information.
+    const auto debug_build = [this] { return compile_for_simulator(source_, hardware_.arch, DebugInfo::lines).binary; };
+    sim::run(entry_, launch, hardware_, completion(), debug_build);
+  }
 
  private:
+  KernelSource source_;
   sim::Entry entry_;
   const Hardware& hardware_;
 };
@@ -76,10 +84,7 @@ class SimTarget final : public Target {
   const Hardware& hardware() const override { return hardware_; }
 
   const Kernel& kernel(const KernelSource& source) override {
-    return kernels_.find_or_load(source, [&] {
-      const Compilation library = compile_for_simulator(source, hardware_.arch);
-      return std::make_unique<SimKernel>(load_entry(source.name, library.binary), hardware_);
-    });
+    return kernels_.find_or_load(source, [&] { return std::make_unique<SimKernel>(source, hardware_); });
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -66,7 +67,8 @@ void Box::check_origin(int rank, const GlobalAccess& access) const {
     fail("{} gives {} coordinates for a tensor map of rank {}", access.instruction, rank, spec_.rank);
   }
   if (origin_[0] * spec_.element_bytes % kChunkBytes != 0) {
-    fail("{} at x = {} is misaligned: a box must start at a multiple of 16 bytes", access.instruction, origin_[0]);
+    fail_as(Finding::Kind::misaligned, "{} at x = {} is misaligned: a box must start at a multiple of 16 bytes",
+            access.instruction, origin_[0]);
   }
   if (access.writes && std::ranges::min(origin_) < 0) {
     fail("{} at ({}): only a load may start at a negative coordinate", access.instruction,
@@ -77,6 +79,12 @@ void Box::check_origin(int rank, const GlobalAccess& access) const {
 u8* Box::place(SharedMemory& shared, SharedAddress address, std::string_view instruction) const {
   const u32 alignment = std::max(128U, 8 * static_cast<u32>(spec_.swizzle_bytes));
   return shared.at(address.value, bytes(), alignment, instruction);
+}
+
+std::vector<Extent> Box::global_extents() const {
+  std::vector<Extent> extents;
+  for_each_run([&](const Run& run) { extents.push_back({std::bit_cast<std::uintptr_t>(run.global), run.bytes}); });
+  return extents;
 }
 
 void Box::load(u8* tile) const {

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "kachel/sim/machine.hpp"
 #include "runtime/target.hpp"
+#include "sim/check/counter.hpp"
 #include "sim/memory.hpp"
 
 namespace kachel::sim {
@@ -19,6 +21,8 @@ class Box {
 
   /// The box's bytes in shared memory. Fails if it does not fit there.
   u8* place(SharedMemory& shared, SharedAddress address, std::string_view instruction) const;
+
+  std::vector<Extent> global_extents() const;
 
   /// `tile` comes from place().
   void load(u8* tile) const;

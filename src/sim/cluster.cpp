@@ -8,8 +8,14 @@
 #include "sim/fault.hpp"
 
 namespace kachel::sim {
+namespace {
 
-Cluster::Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion)
+constexpr MemoryGeometry kGeometry{.banks = 32, .bank_bytes = 4, .sector_bytes = 32};
+
+}  // namespace
+
+Cluster::Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion,
+                 const CheckOptions& options)
     : entry_(entry),
       launch_(launch),
       arch_(arch),
@@ -17,9 +23,13 @@ Cluster::Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::C
       global_(launch.regions),
       scheduler_(*this, launch.cluster, launch.threads, traits_of(arch).lanes,
                  late_ ? Scheduler::Order::descending : Scheduler::Order::ascending),
-      blocks_(static_cast<std::size_t>(launch.cluster), Block(launch.shared_bytes)),
       thread_states_(scheduler_.thread_count()),
-      wgmmas_(scheduler_.warp_count()) {}
+      wgmmas_(scheduler_.warp_count()) {
+  for (std::size_t rank = 0; rank < scheduler_.block_count(); ++rank) blocks_.emplace_back(rank, launch.shared_bytes);
+  if (!options.checks) return;
+  checker_ =
+      std::make_unique<Checker>(scheduler_, options, kGeometry, kSharedBase + static_cast<u32>(launch.shared_bytes));
+}
 
 void Cluster::run(std::int64_t first_block) {
   for (Block& block : blocks_) {
@@ -30,7 +40,14 @@ void Cluster::run(std::int64_t first_block) {
   for (auto& queue : wgmmas_) queue.clear();
   cluster_barrier_.live_threads = scheduler_.thread_count();
   cluster_barrier_.missing = scheduler_.thread_count();
+  cluster_barrier_.signal = {};
+  if (checker_) checker_->start_cluster();
   scheduler_.run(first_block);
+  if (checker_) checker_->end_cluster();
+}
+
+void Cluster::add_counts_to(Tally& tally) {
+  if (checker_ && checker_->counter) checker_->counter->add_to(tally, checker_->sites);
 }
 
 void Cluster::run_thread() {
@@ -38,6 +55,7 @@ void Cluster::run_thread() {
   state.copies.clear();
   state.cluster_arrival.reset();
   state.early = launch_.overlap && arch_ == Arch::sm90;
+  state.top_frame = __builtin_frame_address(0);
   entry_(this, launch_.arguments);
   end_thread();
 }
@@ -46,11 +64,20 @@ void Cluster::end_thread() {
   const ThreadState& state = own_state();
   // No other thread can wait for this one's stores, so the block is bound to end with them unfinished.
   if (!state.box_stores.empty()) {
-    fail("ends without waiting for its store_box from shared address {:#x}", state.box_stores.oldest().address.value);
+    own_thread().site = state.box_stores.oldest().site;
+    fail_as(Finding::Kind::unfinished, "ends without waiting for its store_box from shared address {:#x}",
+            state.box_stores.oldest().address.value);
   }
   Block& block = own_block();
   if (--block.live_threads == 0 && !block.box_loads.empty()) {
-    fail("the block ends with an unfinished TMA load to shared address {:#x}", block.box_loads.front().address.value);
+    own_thread().site = block.box_loads.front().site;
+    fail_as(Finding::Kind::unfinished, "the block ends with an unfinished TMA load to shared address {:#x}",
+            block.box_loads.front().address.value);
+  }
+  if (checker_) {
+    checker_->end_thread(own_thread());
+    if (block.live_threads == 0) checker_->races.end_block(block.rank);
+    checker_->order.arrive(own_thread(), cluster_barrier_.signal, Reach::ended);
   }
   --cluster_barrier_.live_threads;
   if (state.cluster_arrival != cluster_barrier_.phase) count_cluster_arrival();
@@ -86,12 +113,63 @@ std::string Cluster::describe_wait(const Thread& thread) const {
   return fmt::format("{}, for the rest of the warp", wait.instruction);
 }
 
+std::string Cluster::describe_site(const Thread& thread) const {
+  return checker_ && thread.site != 0 ? checker_->sites.describe(thread.site) : "";
+}
+
+bool Cluster::meet_warp(std::string_view instruction, void* operands) {
+  const bool leads = scheduler_.meet_warp(instruction, operands);
+  if (leads && checker_) checker_->meet(own_warp());
+  return leads;
+}
+
 bool Cluster::meet_whole_warp(std::string_view instruction, void* operands) {
-  if (!scheduler_.meet_warp(instruction, operands)) return false;
+  if (!meet_warp(instruction, operands)) return false;
   if (const int lanes = std::popcount(own_warp().alive); std::cmp_not_equal(lanes, kWarpLanes)) {
     fail("{} needs all {} lanes of the warp, but only {} are running", instruction, kWarpLanes, lanes);
   }
   return true;
+}
+
+// ---- What several instructions tell the checker
+
+void Cluster::check_shared(const SharedBytes& bytes, const Use& use) {
+  if (!checker_) return;
+  count(Space::shared, bytes.address, bytes.count);
+  checker_->races.access(own_thread(), bytes, use);
+}
+
+void Cluster::count(Space space, std::uintptr_t address, u32 bytes) {
+  if (checker_ && checker_->counter) checker_->counter->add(own_thread(), space, {address, bytes});
+}
+
+void Cluster::count_box(const Box& box) {
+  if (checker_ && checker_->counter) checker_->counter->add_whole(own_thread(), box.global_extents());
+}
+
+void Cluster::check_values(std::span<const u32> words) {
+  if (checker_ && checker_->registers.is_marked(own_thread(), words)) checker_->registers.report_marked(own_thread());
+}
+
+// Conversions are many, so they look for their site only when there is something to report.
+void Cluster::check_pair(std::string_view instruction, float first, float second, const void* frame) {
+  const std::array words = {std::bit_cast<u32>(first), std::bit_cast<u32>(second)};
+  if (!checker_ || !checker_->registers.is_marked(own_thread(), words)) return;
+  enter(instruction, frame);
+  checker_->registers.report_marked(own_thread());
+}
+
+// The rows move between two meetings of the warp, since any lane's word may come from any lane's row.
+void Cluster::check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes) {
+  if (!checker_) return;
+  const Warp& warp = own_warp();
+  for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {
+    const MatrixRow& row = *lanes[lane];
+    const bool same_value = writes && std::ranges::equal(row.old_row, std::span(row.row, row.old_row.size()));
+    checker_->races.access(warp.lanes[lane], {warp.rank, row.address, 16},
+                           {.writes = writes, .same_value = same_value});
+  }
+  checker_->order.meet(warp);
 }
 
 }  // namespace kachel::sim

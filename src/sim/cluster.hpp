@@ -1,14 +1,17 @@
 // The machine that a kernel sees on an NVIDIA GPU: the blocks of one cluster, with their memories, barriers and
 // unfinished operations. cluster.cpp runs it, and cluster_sm80.cpp and cluster_sm90.cpp have the instructions.
+// If there is a checker, each instruction also tells it what it touches and what it orders.
 #pragma once
 
 #include <array>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "kachel/sim/machine.hpp"
 #include "sim/box.hpp"
+#include "sim/check/checker.hpp"
 #include "sim/group_queue.hpp"
 #include "sim/mbarrier.hpp"
 #include "sim/memory.hpp"
@@ -20,10 +23,14 @@ namespace kachel::sim {
 
 class Cluster final : public Machine, private Program {
  public:
-  Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion);
+  Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion,
+          const CheckOptions& options);
 
   /// Runs the cluster that starts with this block. After a fault, the object is of no further use.
   void run(std::int64_t first_block);
+
+  /// Adds what has been counted, if the options asked for that. Also after a fault.
+  void add_counts_to(Tally& tally);
 
   int thread_index() override;
   int block_index() override;
@@ -34,8 +41,8 @@ class Cluster final : public Machine, private Program {
   void sync_warp() override;
   u32 shuffle(u32 value, int source) override;
   u32 ballot(bool vote) override;
-  void load_global(u32* words, const char* address, int bytes) override;
-  void store_global(char* address, const u32* words, int bytes) override;
+  void load_global(u32* words, const char* address, int bytes, bool valid) override;
+  void store_global(char* address, const u32* words, int bytes, bool valid) override;
   void atomic_min(u64* address, u64 value) override;
   void load_shared(u32* words, SharedAddress address, int bytes) override;
   void store_shared(SharedAddress address, const u32* words, int bytes) override;
@@ -59,7 +66,7 @@ class Cluster final : public Machine, private Program {
   void store_matrices(SharedAddress row, const u32* words, bool transpose) override;
   u32 round_to_fp8_pair(Type type, float first, float second) override;
   u32 widen_fp8_pair(u32 codes) override;
-  void cluster_arrive() override;
+  void cluster_arrive(bool relaxed) override;
   void cluster_wait() override;
   ClusterAddress in_block(SharedAddress address, int rank) override;
   void load_remote(u32* words, ClusterAddress address, int bytes) override;
@@ -83,6 +90,7 @@ class Cluster final : public Machine, private Program {
     u8* to = nullptr;
     const char* from = nullptr;  ///< null for zeros
     std::size_t bytes = 0;
+    Ticket ticket = kNoTicket;
   };
 
   struct BoxCopy {
@@ -90,6 +98,13 @@ class Cluster final : public Machine, private Program {
     SharedAddress address;
     u8* tile = nullptr;
     Mbarrier* barrier = nullptr;  ///< of a load
+    Ticket ticket = kNoTicket;
+    Site site = 0;
+  };
+
+  struct RunningWgmma {
+    WgmmaSlice slice;
+    Ticket ticket = kNoTicket;
   };
 
   struct ThreadState {
@@ -97,16 +112,19 @@ class Cluster final : public Machine, private Program {
     GroupQueue<BoxCopy> box_stores;
     std::optional<std::int64_t> cluster_arrival;  ///< the phase in which it arrived, until it has waited
     bool early = false;                           ///< the previous kernel may still be running
+    const void* top_frame = nullptr;              ///< of the function that called the kernel
   };
 
   struct BlockBarrier {
     int threads = 0;
     std::vector<Warp*> arrived;
+    Signal signal;
   };
 
   struct Block {
-    explicit Block(int shared_bytes) : shared(shared_bytes) {}
+    Block(std::size_t own_rank, int shared_bytes) : rank(own_rank), shared(shared_bytes) {}
 
+    std::size_t rank;
     SharedMemory shared;
     int live_threads = 0;
     std::array<BlockBarrier, 16> barriers;
@@ -119,20 +137,29 @@ class Cluster final : public Machine, private Program {
     std::size_t live_threads = 0;
     std::size_t missing = 0;
     std::vector<Thread*> waiters;
+    Signal signal;
   };
 
   void run_thread() override;
   bool finish_awaited_operation() override;
   std::string describe_wait(const Thread& thread) const override;
+  std::string describe_site(const Thread& thread) const override;
   void end_thread();
 
+  /// Notes where the kernel is. Call it first, in the very function that the kernel called.
+  void enter(std::string_view instruction, const void* frame = __builtin_frame_address(0)) {
+    if (checker_) own_thread().site = checker_->sites.find(instruction, frame, own_state().top_frame);
+  }
+
+  Thread& own_thread() const { return scheduler_.current(); }
   Warp& own_warp() const { return *scheduler_.current().warp; }
   ThreadState& own_state() { return thread_states_[scheduler_.current().id]; }
   Block& own_block() { return blocks_[own_warp().rank]; }
   GlobalAccess reading(std::string_view instruction) { return {instruction, false, own_state().early}; }
   GlobalAccess writing(std::string_view instruction) { return {instruction, true, own_state().early}; }
 
-  /// Scheduler::meet_warp for an instruction that needs all 32 lanes.
+  bool meet_warp(std::string_view instruction, void* operands = nullptr);
+  /// meet_warp for an instruction that needs all 32 lanes.
   bool meet_whole_warp(std::string_view instruction, void* operands = nullptr);
   bool meet_in_warpgroup(std::string_view instruction, void* operands = nullptr);
 
@@ -146,16 +173,28 @@ class Cluster final : public Machine, private Program {
     return operands;
   }
 
+  // These do nothing without a checker.
+  Ticket start_operation() { return checker_ ? checker_->order.start() : kNoTicket; }
+  void check_shared(const SharedBytes& bytes, const Use& use);
+  void count(Space space, std::uintptr_t address, u32 bytes);
+  void check_values(std::span<const u32> words);
+  void check_pair(std::string_view instruction, float first, float second,
+                  const void* frame = __builtin_frame_address(0));
+  void check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes);
+  void count_box(const Box& box);
+
   void arrive_at_block_barrier(int id, int threads);
   void count_cluster_arrival();
   void require_sm90(std::string_view instruction) const;
   Block& live_block(std::size_t rank, u32 address, std::string_view instruction);
   Block& block_at(ClusterAddress address, std::string_view instruction);
-  static Mbarrier& mbarrier_at(Block& block, u32 address, std::string_view instruction);
+  Mbarrier& mbarrier_at(Block& block, u32 address, std::string_view instruction, Reach reach = Reach::visible);
   void start_box_load(Block& block, const Box& box, SharedAddress to, SharedAddress barrier,
-                      std::string_view instruction) const;
-  static void finish(const AsyncCopy& copy);
-  static void finish_box_load(const BoxCopy& load);
+                      std::string_view instruction);
+  static void land(const AsyncCopy& copy);
+  void finish_box_load(const BoxCopy& load);
+  void check_wgmma(RunningWgmma& wgmma);
+  void finish_wgmma(const RunningWgmma& wgmma);
   WgmmaSlice gather_wgmma() const;
 
   Entry entry_;
@@ -166,8 +205,10 @@ class Cluster final : public Machine, private Program {
   Scheduler scheduler_;
   std::vector<Block> blocks_;
   std::vector<ThreadState> thread_states_;
-  std::vector<GroupQueue<WgmmaSlice>> wgmmas_;  ///< of each warp
+  std::vector<GroupQueue<RunningWgmma>> wgmmas_;  ///< of each warp
   ClusterBarrier cluster_barrier_;
+  std::unique_ptr<Checker> checker_;
+  std::vector<u32> chunks_;  ///< that a wgmma reads; a member, so that it keeps its memory
 };
 
 }  // namespace kachel::sim

@@ -46,15 +46,19 @@ int Cluster::thread_index() { return scheduler_.current().index; }
 int Cluster::block_index() { return static_cast<int>(scheduler_.current_block()); }
 int Cluster::block_count() { return static_cast<int>(launch_.blocks); }
 SharedAddress Cluster::shared_memory() { return {kSharedBase}; }
-void Cluster::fail_expectation(const char* text) { fail("{}", text); }
+void Cluster::fail_expectation(const char* text) {
+  enter("expect");
+  fail("{}", text);
+}
 
 // ---- Between threads
 
 void Cluster::sync_threads(int id, int threads) {
+  enter("sync_threads");
   constexpr int kWidth = kWarpLanes;
   if (id < 0 || id > 15) fail("sync_threads at barrier {}, but a block has barriers 0 to 15", id);
   if (threads <= 0 || threads % kWidth != 0) fail("sync_threads for {} threads, which are not whole warps", threads);
-  if (scheduler_.meet_warp("sync_threads")) arrive_at_block_barrier(id, threads);
+  if (meet_warp("sync_threads")) arrive_at_block_barrier(id, threads);
 }
 
 // As on the GPU, a warp counts as 32 threads however many of its lanes have ended.
@@ -65,46 +69,63 @@ void Cluster::arrive_at_block_barrier(int id, int threads) {
   }
   barrier.threads = threads;
   barrier.arrived.push_back(&own_warp());
+  if (checker_) checker_->order.arrive(own_thread(), barrier.signal);
   if (barrier.arrived.size() * kWarpLanes < static_cast<std::size_t>(threads)) {
     scheduler_.sleep(own_warp().alive, {Wait::Kind::block_barrier, "sync_threads", static_cast<u32>(id)});
     return;
   }
   for (Warp* warp : barrier.arrived) Scheduler::wake(*warp, warp->alive);
+  if (checker_) checker_->order.pass_together(barrier.arrived, barrier.signal);
   barrier.arrived.clear();
   scheduler_.yield();  // the last warp to arrive must not be the first to leave, or the two orders would not mirror
 }
 
-void Cluster::sync_warp() { scheduler_.meet_warp("sync_warp"); }
+void Cluster::sync_warp() {
+  enter("sync_warp");
+  meet_warp("sync_warp");
+}
 
 u32 Cluster::shuffle(u32 value, int source) {
+  enter("shuffle");
+  check_values({&value, 1});
   ShuffleOperands operands{value, source};
-  if (scheduler_.meet_warp("shuffle", &operands)) shuffle_lanes(own_warp());
+  if (meet_warp("shuffle", &operands)) shuffle_lanes(own_warp());
   return operands.result;
 }
 
 u32 Cluster::ballot(bool vote) {
+  enter("ballot");
   u32 votes = vote ? static_cast<u32>(scheduler_.current().bit) : 0;
-  if (scheduler_.meet_warp("ballot", &votes)) count_votes(own_warp());
+  if (meet_warp("ballot", &votes)) count_votes(own_warp());
   return votes;
 }
 
 // ---- Loads and stores
 
-void Cluster::load_global(u32* words, const char* address, int bytes) {
-  const auto size = static_cast<std::size_t>(bytes);
+void Cluster::load_global(u32* words, const char* address, int bytes, bool valid) {
+  enter("load");
+  const auto size = static_cast<u32>(bytes);
+  count(Space::global, std::bit_cast<std::uintptr_t>(address), valid ? size : 0);
+  if (!valid) return;
   global_.check(address, size, size, reading("load"));
   std::memcpy(words, address, size);
 }
 
-void Cluster::store_global(char* address, const u32* words, int bytes) {
-  const auto size = static_cast<std::size_t>(bytes);
+void Cluster::store_global(char* address, const u32* words, int bytes, bool valid) {
+  enter("store");
+  const auto size = static_cast<u32>(bytes);
+  count(Space::global, std::bit_cast<std::uintptr_t>(address), valid ? size : 0);
+  if (!valid) return;
+  check_values({words, size / 4});
   global_.check(address, size, size, writing("store"));
   std::memcpy(address, words, size);
 }
 
 // Atomic on the host too, since launches from several host threads may share the word.
 void Cluster::atomic_min(u64* address, u64 value) {
+  enter("atomic_min");
   global_.check(address, sizeof value, sizeof value, writing("atomic_min"));
+  count(Space::global, std::bit_cast<std::uintptr_t>(address), sizeof value);
   const std::atomic_ref<u64> word(*address);
   u64 seen = word.load();
   while (value < seen && !word.compare_exchange_weak(seen, value)) {
@@ -112,36 +133,55 @@ void Cluster::atomic_min(u64* address, u64 value) {
 }
 
 void Cluster::load_shared(u32* words, SharedAddress address, int bytes) {
+  enter("load");
   const auto size = static_cast<u32>(bytes);
   std::memcpy(words, own_block().shared.at(address.value, size, size, "load"), size);
+  check_shared({own_warp().rank, address.value, size}, {});
 }
 
 void Cluster::store_shared(SharedAddress address, const u32* words, int bytes) {
+  enter("store");
   const auto size = static_cast<u32>(bytes);
-  std::memcpy(own_block().shared.at(address.value, size, size, "store"), words, size);
+  u8* place = own_block().shared.at(address.value, size, size, "store");
+  if (checker_) {
+    check_values({words, size / 4});
+    check_shared({own_warp().rank, address.value, size},
+                 {.writes = true, .same_value = std::memcmp(place, words, size) == 0});
+  }
+  std::memcpy(place, words, size);
 }
 
 void Cluster::load_matrices(u32* words, SharedAddress row, bool transpose) {
-  MatrixRow operands{own_block().shared.at(row.value, 16, 16, "load_matrices")};
-  if (meet_whole_warp("load_matrices", &operands)) read_matrices(operands_of_lanes<MatrixRow>(), transpose);
+  enter("load_matrices");
+  MatrixRow operands{own_block().shared.at(row.value, 16, 16, "load_matrices"), row.value};
+  count(Space::shared, row.value, 16);
+  if (meet_whole_warp("load_matrices", &operands)) {
+    const PerLane<MatrixRow*> lanes = operands_of_lanes<MatrixRow>();
+    read_matrices(lanes, transpose);
+    check_matrix_rows(lanes, false);
+  }
   std::memcpy(words, operands.words.data(), sizeof operands.words);
 }
 
 // ---- cp.async
 
 void Cluster::copy_async(SharedAddress to, const char* from, int bytes, bool valid) {
+  enter("copy_async");
   const auto size = static_cast<u32>(bytes);
-  const AsyncCopy copy{own_block().shared.at(to.value, size, size, "copy_async"), valid ? from : nullptr, size};
+  const AsyncCopy copy{own_block().shared.at(to.value, size, size, "copy_async"), valid ? from : nullptr, size,
+                       start_operation()};
   if (valid) global_.check(from, size, size, reading("copy_async"));
+  count(Space::global, std::bit_cast<std::uintptr_t>(from), valid ? size : 0);
+  check_shared({own_warp().rank, to.value, size}, {.writes = true, .ticket = copy.ticket});
   if (late_) {
     std::memset(copy.to, kPoison, size);  // the old contents may be gone at any time from now on
-    own_state().copies.add(copy);
   } else {
-    finish(copy);
+    land(copy);
   }
+  if (late_ || checker_) own_state().copies.add(copy);
 }
 
-void Cluster::finish(const AsyncCopy& copy) {
+void Cluster::land(const AsyncCopy& copy) {
   if (copy.from != nullptr) {
     std::memcpy(copy.to, copy.from, copy.bytes);
   } else {
@@ -150,12 +190,19 @@ void Cluster::finish(const AsyncCopy& copy) {
 }
 
 void Cluster::commit_copies() { own_state().copies.commit(); }
-void Cluster::wait_copies(int in_flight) { own_state().copies.finish_due(in_flight, &Cluster::finish); }
+
+void Cluster::wait_copies(int in_flight) {
+  own_state().copies.finish_due(in_flight, [this](const AsyncCopy& copy) {
+    if (late_) land(copy);
+    if (checker_) checker_->order.finish(copy.ticket, own_thread());
+  });
+}
 
 // ---- Arithmetic
 
 u32 Cluster::fma_pairs(Type type, u32 a, u32 b, u32 c) { return fused_multiply_add(type, a, b, c); }
 u32 Cluster::round_to_pair(Type type, float first, float second) {
+  check_pair("round_to_pair", first, second);
   return narrow(type, second) << 16 | narrow(type, first);
 }
 float Cluster::widen_fp16(u32 code) { return widen(Type::fp16, code & 0xffffU); }
@@ -165,11 +212,13 @@ float Cluster::log2(float value) { return std::log2(value); }
 float Cluster::reciprocal_root(float value) { return 1 / std::sqrt(value); }
 
 void Cluster::warp_mma(Type type, void* c, const u32* a, const u32* b) {
+  enter("warp_mma");
   MmaOperands operands{.c = c, .a = a, .b = b};
   if (meet_whole_warp("warp_mma", &operands)) multiply(type, operands_of_lanes<MmaOperands>());
 }
 
 void Cluster::warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) {
+  enter("warp_sparse_mma");
   MmaOperands operands{.c = c, .a = a, .b = b, .metadata = metadata};
   if (meet_whole_warp("warp_sparse_mma", &operands)) multiply_sparse(type, selector, operands_of_lanes<MmaOperands>());
 }

@@ -45,9 +45,17 @@ void Cluster::require_sm90(std::string_view instruction) const {
   if (arch_ != Arch::sm90) fail("{} is an sm90 instruction, but the target is {}", instruction, traits_of(arch_).name);
 }
 
-void Cluster::hint(Hint hint) { require_sm90(name_of(hint)); }
+void Cluster::hint(Hint hint) {
+  enter(name_of(hint));
+  require_sm90(name_of(hint));
+  if (!checker_) return;
+  if (hint == Hint::fence_async_proxy) checker_->order.fence_proxy(own_thread());
+  if (hint != Hint::fence_barrier_init) return;
+  for (auto& [address, mbarrier] : own_block().mbarriers) mbarrier.fence_init(own_thread());
+}
 
 void Cluster::wait_for_previous_kernel() {
+  enter("wait_for_previous_kernel");
   require_sm90("wait_for_previous_kernel");
   own_state().early = false;
 }
@@ -66,32 +74,46 @@ bool Cluster::meet_in_warpgroup(std::string_view instruction, void* operands) {
 }
 
 bool Cluster::elect_lane() {
+  enter("elect_lane");
   require_sm90("elect_lane");
   bool elected = false;
-  if (scheduler_.meet_warp("elect_lane", &elected)) {
+  if (meet_warp("elect_lane", &elected)) {
     const Warp& warp = own_warp();
     *static_cast<bool*>(warp.lanes[static_cast<std::size_t>(std::countr_zero(warp.alive))].operands) = true;
   }
   return elected;
 }
 
-void Cluster::set_register_count() { meet_in_warpgroup("shrink_registers or grow_registers"); }
+void Cluster::set_register_count() {
+  enter("shrink_registers or grow_registers");
+  meet_in_warpgroup("shrink_registers or grow_registers");
+}
 
 void Cluster::store_matrices(SharedAddress row, const u32* words, bool transpose) {
+  enter("store_matrices");
   require_sm90("store_matrices");
-  MatrixRow operands{own_block().shared.at(row.value, 16, 16, "store_matrices")};
+  MatrixRow operands{own_block().shared.at(row.value, 16, 16, "store_matrices"), row.value};
   std::memcpy(operands.words.data(), words, sizeof operands.words);
-  if (meet_whole_warp("store_matrices", &operands)) write_matrices(operands_of_lanes<MatrixRow>(), transpose);
+  check_values(operands.words);
+  count(Space::shared, row.value, 16);
+  if (!meet_whole_warp("store_matrices", &operands)) return;
+  const PerLane<MatrixRow*> lanes = operands_of_lanes<MatrixRow>();
+  for (MatrixRow* lane : lanes) std::memcpy(lane->old_row.data(), lane->row, lane->old_row.size());
+  write_matrices(lanes, transpose);
+  check_matrix_rows(lanes, true);
 }
 
 // ---- Pairs of fp8 or bf8
 
 u32 Cluster::round_to_fp8_pair(Type type, float first, float second) {
+  if (arch_ != Arch::sm90) enter("round_to_fp8_pair");
   require_sm90("round_to_fp8_pair or narrow_fp16_pair");
+  check_pair("round_to_fp8_pair", first, second);
   return encode(type, second) << 8 | encode(type, first);
 }
 
 u32 Cluster::widen_fp8_pair(u32 codes) {
+  if (arch_ != Arch::sm90) enter("widen_fp8_pair");
   require_sm90("widen_fp8_pair");
   const auto widened = [](u32 code) { return narrow(Type::fp16, decode(Type::fp8, code & 0xffU)); };
   return widened(codes >> 8) << 16 | widened(codes);
@@ -99,22 +121,26 @@ u32 Cluster::widen_fp8_pair(u32 codes) {
 
 // ---- Clusters
 
-void Cluster::cluster_arrive() {
+void Cluster::cluster_arrive(bool relaxed) {
+  enter("cluster_arrive");
   require_sm90("cluster_arrive");
   if (own_state().cluster_arrival) fail("a second cluster_arrive with no cluster_wait between the two");
   own_state().cluster_arrival = cluster_barrier_.phase;
+  if (checker_) checker_->order.arrive(own_thread(), cluster_barrier_.signal, relaxed ? Reach::ended : Reach::fenced);
   count_cluster_arrival();
 }
 
 void Cluster::count_cluster_arrival() {
   if (--cluster_barrier_.missing != 0) return;
   ++cluster_barrier_.phase;
+  cluster_barrier_.signal.end_phase();
   cluster_barrier_.missing = cluster_barrier_.live_threads;
   for (const Thread* thread : cluster_barrier_.waiters) Scheduler::wake(*thread->warp, thread->bit);
   cluster_barrier_.waiters.clear();
 }
 
 void Cluster::cluster_wait() {
+  enter("cluster_wait");
   require_sm90("cluster_wait");
   ThreadState& state = own_state();
   if (!state.cluster_arrival) fail("cluster_wait with no cluster_arrive before it");
@@ -125,10 +151,12 @@ void Cluster::cluster_wait() {
     scheduler_.yield();  // as at sync_threads, the last to arrive must not be the first to leave
   }
   state.cluster_arrival.reset();
+  if (checker_) checker_->order.pass(own_thread(), cluster_barrier_.signal);
 }
 
 // Only an access through the address is a fault, not working it out.
 ClusterAddress Cluster::in_block(SharedAddress address, int rank) {
+  enter("in_block");
   require_sm90("in_block");
   const u32 block = std::min(static_cast<u32>(rank), kLargestRank) + 1;
   return {block << kRankShift | (address.value & kSharedAddressMask)};
@@ -152,24 +180,29 @@ Cluster::Block& Cluster::block_at(ClusterAddress address, std::string_view instr
 }
 
 void Cluster::load_remote(u32* words, ClusterAddress address, int bytes) {
+  enter("cluster load");
   const auto size = static_cast<u32>(bytes);
-  SharedMemory& shared = block_at(address, "cluster load").shared;
-  std::memcpy(words, shared.at(address.value & kSharedAddressMask, size, size, "cluster load"), size);
+  Block& block = block_at(address, "cluster load");
+  std::memcpy(words, block.shared.at(address.value & kSharedAddressMask, size, size, "cluster load"), size);
+  check_shared({block.rank, address.value & kSharedAddressMask, size}, {});
 }
 
 // ---- mbarriers
 
 void Cluster::barrier_init(SharedAddress barrier, int arrivals) {
+  enter("barrier_init");
   require_sm90("barrier_init");
   Block& block = own_block();
   std::memcpy(block.shared.at(barrier.value, 8, 8, "barrier_init"), &kMbarrierTag, sizeof kMbarrierTag);
   if (const auto old = block.mbarriers.find(barrier.value); old != block.mbarriers.end() && old->second.is_awaited()) {
     fail("barrier_init while a thread waits at {}", old->second.describe());
   }
-  block.mbarriers.insert_or_assign(barrier.value, Mbarrier(barrier.value, arrivals));
+  block.mbarriers.insert_or_assign(barrier.value, Mbarrier(barrier.value, arrivals, own_thread()));
+  if (checker_) checker_->races.access(own_thread(), {block.rank, barrier.value, 8}, {.writes = true});
 }
 
-Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instruction) {
+/// `reach` is what must be known of the barrier_init, unless fence_barrier_init followed it.
+Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instruction, Reach reach) {
   const u8* place = block.shared.at(address, 8, 8, instruction);
   const auto found = block.mbarriers.find(address);
   if (found == block.mbarriers.end()) {
@@ -178,24 +211,34 @@ Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instr
   if (std::memcmp(place, &kMbarrierTag, sizeof kMbarrierTag) != 0) {
     fail("{} uses an mbarrier at shared address {:#x} that has been overwritten", instruction, address);
   }
+  if (checker_) {
+    checker_->races.use_atomically(own_thread(), {block.rank, address, 8},
+                                   found->second.is_init_fenced() ? Reach::ended : reach);
+  }
   return found->second;
 }
 
 void Cluster::barrier_arrive(ClusterAddress barrier) {
+  enter("barrier_arrive");
   Block& block = block_at(barrier, "barrier_arrive");
-  Warp* woken = mbarrier_at(block, barrier.value & kSharedAddressMask, "barrier_arrive").arrive();
+  Mbarrier& mbarrier = mbarrier_at(block, barrier.value & kSharedAddressMask, "barrier_arrive");
+  if (checker_) checker_->order.arrive(own_thread(), mbarrier.signal());
+  Warp* woken = mbarrier.arrive();
   // A stage that is released before its last read must be refilled before that read, for the fault to show.
   if (woken != nullptr && !late_) scheduler_.yield(woken);
 }
 
 void Cluster::barrier_arrive_and_expect(SharedAddress barrier, int bytes) {
+  enter("barrier_arrive_and_expect");
   require_sm90("barrier_arrive_and_expect");
   Mbarrier& mbarrier = mbarrier_at(own_block(), barrier.value, "barrier_arrive_and_expect");
   mbarrier.expect_bytes(bytes);
+  if (checker_) checker_->order.arrive(own_thread(), mbarrier.signal());
   mbarrier.arrive();
 }
 
 void Cluster::barrier_wait(SharedAddress barrier, int parity) {
+  enter("barrier_wait");
   require_sm90("barrier_wait");
   if (parity != 0 && parity != 1) fail("barrier_wait for parity {}, which must be 0 or 1", parity);
   Mbarrier& mbarrier = mbarrier_at(own_block(), barrier.value, "barrier_wait");
@@ -204,19 +247,25 @@ void Cluster::barrier_wait(SharedAddress barrier, int parity) {
     mbarrier.add_waiter(scheduler_.current());
     scheduler_.sleep(scheduler_.current().bit, {Wait::Kind::mbarrier, "barrier_wait", barrier.value});
   }
+  if (checker_) checker_->order.pass(own_thread(), mbarrier.signal());
 }
 
 // ---- TMA
 
 void Cluster::load_box(SharedAddress to, const TensorMap& map, BoxOrigin origin, SharedAddress barrier) {
+  enter("load_box");
   require_sm90("load_box");
-  start_box_load(own_block(), Box(map, origin, global_, reading("load_box")), to, barrier, "load_box");
+  const Box box(map, origin, global_, reading("load_box"));
+  count_box(box);
+  start_box_load(own_block(), box, to, barrier, "load_box");
 }
 
 void Cluster::multicast_box(SharedAddress to, const TensorMap& map, BoxOrigin origin, SharedAddress barrier,
                             u32 ranks) {
+  enter("multicast_box");
   require_sm90("multicast_box");
   const Box box(map, origin, global_, reading("multicast_box"));
+  count_box(box);
   for (u32 rest = ranks; rest != 0; rest &= rest - 1) {
     Block& block = live_block(static_cast<std::size_t>(std::countr_zero(rest)), to.value, "multicast_box");
     start_box_load(block, box, to, barrier, "multicast_box");
@@ -224,9 +273,17 @@ void Cluster::multicast_box(SharedAddress to, const TensorMap& map, BoxOrigin or
 }
 
 void Cluster::start_box_load(Block& block, const Box& box, SharedAddress to, SharedAddress barrier,
-                             std::string_view instruction) const {
-  const BoxCopy load{box, to, box.place(block.shared, to, instruction),
-                     &mbarrier_at(block, barrier.value, instruction)};
+                             std::string_view instruction) {
+  const BoxCopy load{box,
+                     to,
+                     box.place(block.shared, to, instruction),
+                     &mbarrier_at(block, barrier.value, instruction, Reach::fenced),
+                     start_operation(),
+                     own_thread().site};
+  if (checker_) {
+    checker_->races.access(own_thread(), {block.rank, to.value, box.bytes()},
+                           {.writes = true, .ticket = load.ticket, .other_proxy = true});
+  }
   if (late_) {
     // Otherwise a late load would hide that a late wgmma or store still needs the old contents.
     std::memset(load.tile, kPoison, box.bytes());
@@ -238,45 +295,79 @@ void Cluster::start_box_load(Block& block, const Box& box, SharedAddress to, Sha
 
 void Cluster::finish_box_load(const BoxCopy& load) {
   load.box.load(load.tile);
+  if (checker_) checker_->order.finish(load.ticket, load.barrier->signal());
   load.barrier->deliver_bytes(static_cast<int>(load.box.bytes()));
 }
 
 void Cluster::store_box(const TensorMap& map, BoxOrigin origin, SharedAddress from) {
+  enter("store_box");
   require_sm90("store_box");
   const Box box(map, origin, global_, writing("store_box"));
   u8* tile = box.place(own_block().shared, from, "store_box");
+  const BoxCopy store{box, from, tile, nullptr, start_operation(), own_thread().site};
+  count_box(box);
+  if (checker_) {
+    checker_->races.access(own_thread(), {own_warp().rank, from.value, box.bytes()},
+                           {.ticket = store.ticket, .other_proxy = true});
+  }
   if (!late_) box.store(tile);
-  own_state().box_stores.add({box, from, tile});
+  own_state().box_stores.add(store);
 }
 
 void Cluster::commit_box_stores() {
+  enter("commit_box_stores");
   require_sm90("commit_box_stores");
   own_state().box_stores.commit();
 }
 
 void Cluster::wait_box_stores(int in_flight) {
+  enter("wait_box_stores");
   require_sm90("wait_box_stores");
   GroupQueue<BoxCopy>& stores = own_state().box_stores;
   if (late_ && stores.has_due(in_flight)) scheduler_.let_others_run(scheduler_.current().bit);
   stores.finish_due(in_flight, [this](const BoxCopy& store) {
     if (late_) store.box.store(store.tile);
+    if (checker_) checker_->order.finish(store.ticket, own_thread());
   });
 }
 
 // ---- wgmma
 
-void Cluster::warpgroup_fence() { meet_in_warpgroup("warpgroup_fence"); }
+void Cluster::warpgroup_fence() {
+  enter("warpgroup_fence");
+  meet_in_warpgroup("warpgroup_fence");
+}
 
 void Cluster::warpgroup_mma(const WarpgroupMma& operands) {
+  enter("warpgroup_mma");
   WarpgroupMma own = operands;
   if (!meet_in_warpgroup("warpgroup_mma", &own)) return;
-  const WgmmaSlice slice = gather_wgmma();
-  check_operands(slice, own_block().shared);
-  if (late_) {
-    wgmmas_[own_warp().id].add(slice);
-  } else {
-    multiply(slice, own_block().shared);
+  RunningWgmma wgmma{gather_wgmma(), start_operation()};
+  check_operands(wgmma.slice, own_block().shared);
+  if (checker_) check_wgmma(wgmma);
+  if (!late_) multiply(wgmma.slice, own_block().shared);
+  if (late_ || checker_) wgmmas_[own_warp().id].add(wgmma);
+}
+
+/// From here on, the slice works on sums that the checker keeps aside.
+void Cluster::check_wgmma(RunningWgmma& wgmma) {
+  WgmmaSlice& slice = wgmma.slice;
+  list_chunks(slice, chunks_);
+  checker_->races.read_pieces(own_thread(), chunks_, {.ticket = wgmma.ticket, .other_proxy = true});
+  const PerLane<WarpgroupMma*> lanes = operands_of_lanes<WarpgroupMma>();
+  const auto sums = static_cast<std::size_t>(slice.form.n / 2);
+  for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {
+    const std::span<const u32> a(lanes[lane]->a_registers, lanes[lane]->a_is_variable ? 4 : 0);
+    slice.c[lane] = checker_->registers.start(own_warp().lanes[lane], slice.c[lane], sums, slice.add, a);
   }
+}
+
+void Cluster::finish_wgmma(const RunningWgmma& wgmma) {
+  if (late_) multiply(wgmma.slice, own_block().shared);
+  if (!checker_) return;
+  for (const Thread& lane : own_warp().lanes) checker_->registers.finish_oldest(lane);
+  checker_->order.finish(wgmma.ticket, own_thread());
+  checker_->order.meet(own_warp());  // every lane has waited
 }
 
 WgmmaSlice Cluster::gather_wgmma() const {
@@ -300,15 +391,18 @@ WgmmaSlice Cluster::gather_wgmma() const {
 }
 
 void Cluster::warpgroup_commit() {
+  enter("warpgroup_commit");
   if (meet_in_warpgroup("warpgroup_commit")) wgmmas_[own_warp().id].commit();
 }
 
 void Cluster::warpgroup_wait(int in_flight) {
+  enter("warpgroup_wait");
   if (!meet_in_warpgroup("warpgroup_wait")) return;
-  GroupQueue<WgmmaSlice>& queue = wgmmas_[own_warp().id];
+  GroupQueue<RunningWgmma>& queue = wgmmas_[own_warp().id];
   if (!queue.has_due(in_flight)) return;
-  scheduler_.let_others_run(own_warp().alive);  // a producer that was let in too soon now spoils the operands
-  queue.finish_due(in_flight, [this](const WgmmaSlice& slice) { multiply(slice, own_block().shared); });
+  if (late_)
+    scheduler_.let_others_run(own_warp().alive);  // a producer that was let in too soon now spoils the operands
+  queue.finish_due(in_flight, [this](const RunningWgmma& wgmma) { finish_wgmma(wgmma); });
 }
 
 }  // namespace kachel::sim

@@ -50,9 +50,13 @@ inline u32 Descriptor::mn_major_offset(u32 first_row, u32 k) const {
   return (along_mn / width_ * leading_) + (along_mn % width_) + (k / 8 * stride_) + (k % 8 * width_);
 }
 
-inline const u8* Descriptor::chunk(SharedMemory& shared, u32 first_row, u32 index) const {
+inline u32 Descriptor::chunk_address(u32 first_row, u32 index) const {
   const u32 offset = mn_major_ ? mn_major_offset(first_row, index) : k_major_offset(first_row + (index / 2), index % 2);
-  return shared.at(swizzle(start_ + offset, width_), kChunkBytes, kChunkBytes, "wgmma's read");
+  return swizzle(start_ + offset, width_);
+}
+
+inline const u8* Descriptor::chunk(SharedMemory& shared, u32 first_row, u32 index) const {
+  return shared.at(chunk_address(first_row, index), kChunkBytes, kChunkBytes, "wgmma's read");
 }
 
 void Descriptor::read_rows(SharedMemory& shared, u32 first, EightRows& rows) const {
@@ -71,6 +75,15 @@ void Descriptor::check_rows(SharedMemory& shared, u32 first, u32 count) const {
   // Addresses grow from one group of eight rows to the next, so the outer groups tell.
   for (const u32 group : {first, first + count - 8}) {
     for (u32 index = 0; index < kChunks; ++index) chunk(shared, group, index);
+  }
+}
+
+void Descriptor::list_chunks(u32 first, u32 count, std::vector<u32>& addresses) const {
+  const Descriptor own = *this;  // as in read_rows
+  std::size_t next = addresses.size();
+  addresses.resize(next + (count / 8 * kChunks));
+  for (u32 group = first; group < first + count; group += 8) {
+    for (u32 index = 0; index < kChunks; ++index) addresses[next++] = own.chunk_address(group, index);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "kachel/core/base.hpp"
 #include "sim/memory.hpp"
@@ -27,8 +28,12 @@ class Descriptor {
   /// Fails unless the rows lie in shared memory.
   void check_rows(SharedMemory& shared, u32 first, u32 count) const;
 
+  /// Appends the addresses of the rows' 16-byte chunks.
+  void list_chunks(u32 first, u32 count, std::vector<u32>& addresses) const;
+
  private:
   /// Eight rows lie in 16 chunks of 16 bytes: two for each row if K-major, and one for each k if MN-major.
+  u32 chunk_address(u32 first_row, u32 index) const;
   const u8* chunk(SharedMemory& shared, u32 first_row, u32 index) const;
   u32 k_major_offset(u32 row, u32 half) const;
   u32 mn_major_offset(u32 first_row, u32 k) const;

@@ -9,7 +9,8 @@ constexpr int kLargestCount = (1 << 20) - 1;
 
 }  // namespace
 
-Mbarrier::Mbarrier(u32 address, int arrivals) : address_(address), arrivals_(arrivals), missing_arrivals_(arrivals) {
+Mbarrier::Mbarrier(u32 address, int arrivals, const Thread& initialiser)
+    : address_(address), arrivals_(arrivals), missing_arrivals_(arrivals), initialiser_(&initialiser) {
   if (arrivals < 1 || arrivals > kLargestCount) {
     fail("the mbarrier at shared address {:#x} is given {} arrivals, but counts from 1 to {}", address, arrivals,
          kLargestCount);
@@ -42,6 +43,7 @@ std::string Mbarrier::describe() const {
 Warp* Mbarrier::end_phase_if_complete() {
   if (missing_arrivals_ != 0 || missing_bytes_ != 0) return nullptr;
   parity_ ^= 1;
+  signal_.end_phase();
   missing_arrivals_ = arrivals_;
   Warp* woken = waiters_.empty() ? nullptr : waiters_.front()->warp;
   for (const Thread* thread : waiters_) Scheduler::wake(*thread->warp, thread->bit);

@@ -4,13 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "sim/check/order.hpp"
 #include "sim/scheduler.hpp"
 
 namespace kachel::sim {
 
 class Mbarrier {
  public:
-  Mbarrier(u32 address, int arrivals);
+  Mbarrier(u32 address, int arrivals, const Thread& initialiser);
 
   /// Returns a warp that the arrival woke, if any.
   Warp* arrive();
@@ -24,6 +25,11 @@ class Mbarrier {
 
   std::string describe() const;
 
+  // For the checker.
+  Signal& signal() { return signal_; }
+  void fence_init(const Thread& thread) { init_fenced_ = init_fenced_ || &thread == initialiser_; }
+  bool is_init_fenced() const { return init_fenced_; }
+
  private:
   Warp* end_phase_if_complete();
 
@@ -33,6 +39,9 @@ class Mbarrier {
   int missing_bytes_ = 0;  ///< negative when bytes come before they are expected
   int parity_ = 0;
   std::vector<Thread*> waiters_;
+  Signal signal_;
+  const Thread* initialiser_;
+  bool init_fenced_ = false;
 };
 
 }  // namespace kachel::sim

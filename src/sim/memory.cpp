@@ -8,6 +8,8 @@
 namespace kachel::sim {
 namespace {
 
+constexpr std::string_view kOutside = "is outside every region of the launch";
+
 bool contains(const detail::Region& region, std::uintptr_t address, std::size_t bytes) {
   const std::uintptr_t offset = address - std::bit_cast<std::uintptr_t>(region.begin);
   return offset <= region.bytes && bytes <= region.bytes - offset;
@@ -19,22 +21,26 @@ void SharedMemory::poison() { std::ranges::fill(bytes_, kPoison); }
 
 void SharedMemory::refuse(u32 address, u32 bytes, u32 alignment, std::string_view instruction) const {
   if (address % alignment != 0) {
-    fail("{} of {} bytes at shared address {:#x} is misaligned: it needs a multiple of {}", instruction, bytes, address,
-         alignment);
+    fail_as(Finding::Kind::misaligned,
+            "{} of {} bytes at shared address {:#x} is misaligned: it needs a multiple of {}", instruction, bytes,
+            address, alignment);
   }
-  fail("{} of {} bytes at shared address {:#x} is out of bounds: the block has {} bytes from {:#x}", instruction, bytes,
-       address, bytes_.size(), kSharedBase);
+  fail_as(Finding::Kind::out_of_bounds,
+          "{} of {} bytes at shared address {:#x} is out of bounds: the block has {} bytes from {:#x}", instruction,
+          bytes, address, bytes_.size(), kSharedBase);
 }
 
 void GlobalMemory::check(const void* address, std::size_t bytes, std::size_t alignment,
                          const GlobalAccess& access) const {
   const auto number = std::bit_cast<std::uintptr_t>(address);
   if ((number & (alignment - 1)) != 0) {
-    fail("{} of {} bytes at global address {:#x} is misaligned: it needs a multiple of {}", access.instruction, bytes,
-         number, alignment);
+    fail_as(Finding::Kind::misaligned,
+            "{} of {} bytes at global address {:#x} is misaligned: it needs a multiple of {}", access.instruction,
+            bytes, number, alignment);
   }
   if (const std::string_view reason = objection(number, bytes, access); !reason.empty()) {
-    fail("{} of {} bytes at global address {:#x} {}", access.instruction, bytes, number, reason);
+    fail_as(reason == kOutside ? Finding::Kind::out_of_bounds : Finding::Kind::misuse,
+            "{} of {} bytes at global address {:#x} {}", access.instruction, bytes, number, reason);
   }
 }
 
@@ -42,7 +48,7 @@ void GlobalMemory::check(const void* address, std::size_t bytes, std::size_t ali
 std::string_view GlobalMemory::objection(std::uintptr_t address, std::size_t bytes, const GlobalAccess& access) const {
   if (access.writes && access.early) return "writes before this thread's wait_for_previous_kernel()";
   if (regions_.empty()) return {};
-  std::string_view reason = "is outside every region of the launch";
+  std::string_view reason = kOutside;
   for (const detail::Region& region : regions_) {
     if (!contains(region, address, bytes)) continue;
     if (access.writes && !region.writable) {

@@ -158,7 +158,12 @@ Warp* Scheduler::choose_warp() {
 std::string Scheduler::describe_waits(const Warp& warp) const {
   std::vector<std::string> waits;
   for (const Thread& thread : warp.lanes) {
-    waits.push_back((warp.alive & thread.bit) != 0 ? program_->describe_wait(thread) : "ended");
+    if ((warp.alive & thread.bit) == 0) {
+      waits.emplace_back("ended");
+      continue;
+    }
+    const std::string site = program_->describe_site(thread);
+    waits.push_back(program_->describe_wait(thread) + (site.empty() ? "" : "\n    at " + site));
   }
   std::string text;
   std::size_t first = 0;
@@ -176,15 +181,21 @@ std::string Scheduler::describe_waits(const Warp& warp) const {
 void Scheduler::report_deadlock() const {
   std::string waits;
   for (const Warp& warp : warps_) waits += describe_waits(warp);
-  fail("deadlock: no thread can go on{}", waits);
+  throw Finding(Finding::Kind::deadlock, "deadlock: no thread can go on" + waits);
 }
 
 void Scheduler::report_fault() const {
   try {
     std::rethrow_exception(fault_);
-  } catch (const Error& error) {
-    fail("block {}, thread {}: {}", current_block(), current_->index, error.what());
+  } catch (const Fault& fault) {
+    const std::string site = program_->describe_site(*current_);
+    throw Finding(fault.kind(),
+                  fmt::format("{}: {}{}", name_of(*current_), fault.what(), site.empty() ? "" : "\n  at " + site));
   }
+}
+
+std::string Scheduler::name_of(const Thread& thread) const {
+  return fmt::format("block {}, thread {}", block_of(*thread.warp), thread.index);
 }
 
 }  // namespace kachel::sim

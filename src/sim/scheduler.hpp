@@ -19,6 +19,9 @@ namespace kachel::sim {
 
 using LaneMask = std::uint64_t;
 
+/// The checker's number for a place in the kernel's source. 0 is none.
+using Site = std::uint32_t;
+
 /// What a thread that cannot run is waiting for.
 struct Wait {
   enum class Kind : std::uint8_t { own_warp, block_barrier, cluster_barrier, mbarrier };
@@ -38,6 +41,7 @@ struct Thread {
   LaneMask bit = 0;
   Wait wait;
   void* operands = nullptr;  ///< of the instruction at which it meets its warp
+  Site site = 0;             ///< of its latest instruction
 };
 
 struct Warp {
@@ -68,6 +72,8 @@ class Program {
   /// Called when no thread can run. Finishes an operation that one waits for, or returns false if there is none.
   virtual bool finish_awaited_operation() = 0;
   virtual std::string describe_wait(const Thread& thread) const = 0;
+  /// The source lines of the thread's latest instruction, or nothing.
+  virtual std::string describe_site(const Thread& thread) const = 0;
 };
 
 class Scheduler {
@@ -76,13 +82,20 @@ class Scheduler {
 
   Scheduler(Program& program, int blocks, int threads_per_block, int lanes, Order order);
 
-  /// Runs every thread to its end. Throws Error for a deadlock, or for the first Error that a thread throws.
+  /// Runs every thread to its end. Throws Finding for a deadlock, or for the first Fault that a thread throws.
   void run(std::int64_t first_block);
 
   Thread& current() const { return *current_; }
   std::int64_t current_block() const { return block_of(*current_->warp); }
   std::size_t thread_count() const { return threads_.size(); }
   std::size_t warp_count() const { return warps_.size(); }
+  std::size_t block_count() const { return warps_.back().rank + 1; }
+  const Thread& thread(std::size_t id) const { return threads_[id]; }
+  const Warp& warp(std::size_t id) const { return warps_[id]; }
+  /// The index in the grid of this cluster's block with that rank.
+  std::int64_t block_at(std::size_t rank) const { return first_block_ + static_cast<std::int64_t>(rank); }
+  /// Such as "block 1, thread 7".
+  std::string name_of(const Thread& thread) const;
 
   /// Waits for all lanes of this warp that have not ended. Returns true in the lane that goes on first, the leader,
   /// which can then execute the instruction for all of them through Thread::operands.
@@ -106,7 +119,7 @@ class Scheduler {
   Thread& first_runnable_lane(const Warp& warp) const;
   Warp* first_warp_with(LaneMask Warp::* lanes);
   Warp* choose_warp();
-  std::int64_t block_of(const Warp& warp) const { return first_block_ + static_cast<std::int64_t>(warp.rank); }
+  std::int64_t block_of(const Warp& warp) const { return block_at(warp.rank); }
   std::string describe_waits(const Warp& warp) const;
   [[noreturn]] void report_deadlock() const;
   [[noreturn]] void report_fault() const;

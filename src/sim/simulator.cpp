@@ -1,8 +1,12 @@
 #include "sim/simulator.hpp"
 
+#include <atomic>
 #include <cfenv>
+#include <cstdio>
 #include <limits>
+#include <optional>
 
+#include "runtime/environment.hpp"
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
@@ -45,15 +49,67 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_ = {};
 };
 
+enum class Checking : std::uint8_t { off, on, on_and_printing_counts };
+
+std::atomic<std::optional<Checking>> chosen_checking;
+
+Checking checking_from_environment() {
+  const std::string setting = detail::environment("KACHEL_CHECK").value_or("0");
+  if (setting == "0") return Checking::off;
+  if (setting == "1") return Checking::on;
+  if (setting == "counts") return Checking::on_and_printing_counts;
+  throw BadCall(fmt::format("KACHEL_CHECK is '{}'. Set it to 0, 1 or counts.", setting));
+}
+
+Checking checking() {
+  if (const auto chosen = chosen_checking.load()) return *chosen;
+  static const Checking at_start = checking_from_environment();
+  return at_start;
+}
+
+void run_grid(Cluster& cluster, const detail::Launch& launch, Tally* tally) {
+  try {
+    for (std::int64_t first_block = 0; first_block < launch.blocks; first_block += launch.cluster) {
+      cluster.run(first_block);
+    }
+  } catch (const Finding&) {
+    if (tally != nullptr) cluster.add_counts_to(*tally);
+    throw;
+  }
+  if (tally != nullptr) cluster.add_counts_to(*tally);
+}
+
+void print_counts(const detail::Launch& launch, const LineCounts& lines) {
+  std::string text = fmt::format("kachel: counts of a launch of {} x {} threads\n", launch.blocks, launch.threads);
+  for (const auto& [line, counts] : lines) text += fmt::format("  {}: {}\n", line.text(), to_string(counts));
+  std::fputs(text.c_str(), stderr);
+}
+
 }  // namespace
 
-void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion) {
+void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion,
+         const DebugBuild& debug_build) {
   check_launch(launch, hardware);
   const DefaultFloatEnvironment environment;
-  Cluster cluster(entry, launch, hardware.arch, completion);
-  for (std::int64_t first_block = 0; first_block < launch.blocks; first_block += launch.cluster) {
-    cluster.run(first_block);
-  }
+  std::optional<Tally> to_print;
+  if (checking() == Checking::on_and_printing_counts && Tally::current() == nullptr) to_print.emplace();
+  Tally* tally = Tally::current();
+  const CheckOptions options{.checks = tally != nullptr || checking() != Checking::off,
+                             .counts = tally != nullptr,
+                             .debug_build = debug_build};
+  Cluster cluster(entry, launch, hardware.arch, completion, options);
+  run_grid(cluster, launch, tally);
+  if (to_print) print_counts(launch, to_print->lines());
 }
 
 }  // namespace kachel::sim
+
+namespace kachel::detail {
+
+bool set_sim_checking(bool on) {
+  const bool was_on = sim::checking() != sim::Checking::off;
+  sim::chosen_checking = on ? sim::Checking::on : sim::Checking::off;
+  return was_on;
+}
+
+}  // namespace kachel::detail

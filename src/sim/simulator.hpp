@@ -3,6 +3,8 @@
 
 #include "kachel/core/hardware.hpp"
 #include "runtime/target.hpp"
+#include "sim/check/sites.hpp"
+#include "sim/finding.hpp"
 
 namespace kachel::sim {
 
@@ -11,11 +13,23 @@ class Machine;
 /// What KACHEL_EXPORT_KERNEL defines. The second parameter points to the kernel's arguments.
 using Entry = void (*)(Machine*, const void*);
 
-/// Returns when the last block has ended. Throws Error for a launch that the hardware would refuse, and for the first
-/// fault of the kernel. Safe to call from several threads at once.
-void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion);
+/// Returns when the last block has ended. Throws Error for a launch that the hardware would refuse, and Finding for the
+/// first fault of the kernel. Safe to call from several threads at once.
+///
+/// The launch is checked if detail::set_sim_checking or KACHEL_CHECK says so, or a Tally lives on this thread. For
+/// source lines the kernel needs frame pointers and no sibling calls, and debug information in its own binary or from
+/// `debug_build`.
+void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion,
+         const DebugBuild& debug_build = {});
 
 /// Throws Error for a spec that the CUDA driver would refuse.
 TensorMap make_tensor_map(const detail::TensorMapSpec& spec);
 
 }  // namespace kachel::sim
+
+namespace kachel::detail {
+
+/// For the simulated launches of the whole process. The start value is KACHEL_CHECK. Returns whether it was on.
+bool set_sim_checking(bool on);
+
+}  // namespace kachel::detail

@@ -311,6 +311,14 @@ void check_operands(const WgmmaSlice& slice, SharedMemory& shared) {
   }
 }
 
+void list_chunks(const WgmmaSlice& slice, std::vector<u32>& addresses) {
+  addresses.clear();
+  if (!slice.a_in_registers) Descriptor(slice.a, slice.form.a_mn_major).list_chunks(slice.first_row, kRows, addresses);
+  const Descriptor b(slice.b, slice.form.b_mn_major);
+  b.list_chunks(0, static_cast<u32>(slice.form.n), addresses);
+  if (slice.form.sparse) b.second_run().list_chunks(0, static_cast<u32>(slice.form.n), addresses);
+}
+
 void multiply(const WgmmaSlice& slice, SharedMemory& shared) {
   switch (slice.form.a) {
     case Type::fp16: multiply_slice<Type::fp16>(slice, shared); break;

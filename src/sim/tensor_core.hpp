@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <vector>
 
 #include "kachel/core/hardware.hpp"
 #include "sim/memory.hpp"
@@ -18,7 +19,9 @@ using PerLane = std::array<T, kWarpLanes>;
 /// One lane's operands of ldmatrix or stmatrix.
 struct MatrixRow {
   u8* row = nullptr;
+  u32 address = 0;  ///< of the row
   std::array<u32, 4> words = {};
+  std::array<u8, 16> old_row = {};  ///< before a store
 };
 
 void read_matrices(const PerLane<MatrixRow*>& lanes, bool transpose);
@@ -52,6 +55,9 @@ struct WgmmaSlice {
 
 /// Fails unless the operands lie in shared memory, and the metadata of a sparse A is valid.
 void check_operands(const WgmmaSlice& slice, SharedMemory& shared);
+
+/// The addresses of the 16-byte chunks of shared memory that it reads.
+void list_chunks(const WgmmaSlice& slice, std::vector<u32>& addresses);
 
 void multiply(const WgmmaSlice& slice, SharedMemory& shared);
 

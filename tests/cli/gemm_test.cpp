@@ -63,6 +63,41 @@ TEST_F(Gemm, VerifiesOnTheDefaultTargetAndTimesOnlyAGpu) {
   EXPECT_EQ(testing::Value(outcome.err, HasSubstr("running on the simulator")), !on_gpu);
 }
 
+TEST_F(Gemm, ChecksOnTheSimulatorAndCountsEachLine) {
+  environment_["KACHEL_CHECK"] = "0";
+  const Outcome text = succeed(kSmall + " --check --verify");
+  EXPECT_THAT(text.out, AllOf(ContainsRegex("target +sim:sm90"), ContainsRegex("check +passed"),
+                              ContainsRegex("kachel/gemm/[a-z_]+\\.hpp:[0-9]+: shared requests [1-9]")));
+  const Outcome json = succeed(kSmall + " --check --json");
+  EXPECT_EQ(json.at("/check/passed"), "true");
+  EXPECT_EQ(json.at("/check/finding"), "null");
+  EXPECT_THAT(json.at("/check/lines/0/file"), testing::StartsWith("kachel/gemm/"));
+  EXPECT_GT(json.number("/check/lines/0/line"), 0);
+  const double bytes_of_b = json.number("/problem/n") * json.number("/problem/k") / 2;
+  EXPECT_GE(32 * json.number("/check/total/sectors"), bytes_of_b);
+  expect_refusal(kSmall + " --check --target cuda:0", {"--check", "cuda:0", "sim:sm90"});
+}
+
+TEST_F(Gemm, ExitsWith1AndStillCountsOnAFinding) {
+  environment_["KACHEL_CHECK"] = "0";
+  sabotage(R"(1i #include "kachel/arch/arch.hpp"\nnamespace kachel::arch { template <int> void no_wait() {} }\n)"
+           "#define wait_copies no_wait");
+  const Outcome outcome = run(kSmall + " --check --verify --json --target sim:sm80 --set async=1");
+  EXPECT_EQ(outcome.exit_code, 1);
+  EXPECT_EQ(outcome.at("/check/passed"), "false");
+  EXPECT_EQ(outcome.at("/check/finding/kind"), "unfinished");
+  EXPECT_GT(outcome.number("/check/total/global_requests"), 0);
+  EXPECT_EQ(outcome.at("/verify"), "null");
+  EXPECT_THAT(outcome.err, ContainsRegex("the copy_async is by block 0, thread [0-9]+, at kachel/gemm/"));
+}
+
+TEST_F(Gemm, TakesTheCheckersSwitchFromTheEnvironment) {
+  environment_["KACHEL_CHECK"] = "counts";
+  EXPECT_THAT(succeed(kSmall + " --target sim:sm90").err, ContainsRegex("counts of a launch.*kachel/gemm/.*sectors"));
+  environment_["KACHEL_CHECK"] = "yes";
+  expect_refusal(kSmall + " --target sim:sm90", {"KACHEL_CHECK is 'yes'", "0, 1 or counts"});
+}
+
 TEST_F(Gemm, VerifiesWithAsyncOffAndOn) {
   for (const char* setting : {"async=0", "async=1"}) {
     const Outcome outcome = succeed(kSmall + " --verify --json --set", {setting});

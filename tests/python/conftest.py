@@ -6,6 +6,7 @@ import libraries
 
 # JAX would take three quarters of the GPU's memory at its first use.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("KACHEL_CHECK", "1")
 
 WRITABLE = ["numpy-cpu", "torch-cpu", "torch-cuda", "cupy-cuda"]
 EVERY = [*WRITABLE, "jax-cpu", "jax-cuda"]

@@ -28,7 +28,7 @@ constexpr const char* kHelpers = R"(
 #define SHARED shared_memory()
 #define BARRIER (shared_memory() + 2048)
 #define ONLY(block, thread) if (block_index() == (block) && thread_index() == (thread))
-#define INIT barrier_init(BARRIER, 1);
+#define INIT barrier_init(BARRIER, 1); fence_barrier_init();
 )";
 
 std::vector<Fault> memory_faults() {
@@ -236,7 +236,13 @@ TEST_P(PlantedFault, IsReportedAndLeavesTheSimulatorSound) {
   for (const Completion completion : {Completion::early, Completion::late}) {
     if (fault.only_late && completion == Completion::early) continue;
     detail::Target& target = simulator(fault.arch, completion);
-    expect_refusal(target, call_of(fault), fault.message);
+    {
+      const Checking checking(false);
+      expect_refusal(target, call_of(fault), fault.message);
+    }
+    // The checker may come upon a race first, but on the same line.
+    const Checking checking(true);
+    expect_refusal(target, call_of(fault), kernels().line_with("void " + fault.name + "(") + "($|[^0-9])");
     EXPECT_EQ(execute(target, kernels(), {.name = "sound", .threads = 128, .input = {42}}), Words{42});
   }
 }

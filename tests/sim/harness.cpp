@@ -93,6 +93,13 @@ KACHEL_EXPORT_KERNEL(test_kernels, TestKernels)
                                       kPrelude, text, most_threads, calls)};
 }
 
+std::string Kernels::line_with(const std::string& part) const {
+  const std::string all = source().text;
+  const std::size_t at = all.find(part);
+  if (at == std::string::npos) throw std::invalid_argument("no line of the test kernels has " + part);
+  return fmt::format("kernel.cpp:{}", 1 + std::ranges::count(std::string_view(all).substr(0, at), '\n'));
+}
+
 Words execute(detail::Target& target, const Kernels& kernels, const Call& call) {
   const auto name = std::ranges::find(kernels.names, call.name);
   if (name == kernels.names.end()) throw std::invalid_argument("no test kernel is called " + call.name);
@@ -142,6 +149,16 @@ void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Wo
 detail::Target& simulator(Arch arch, detail::Completion completion) {
   detail::set_sim_completion(completion);
   return detail::find_target(fmt::format("sim:{}", traits_of(arch).name));
+}
+
+std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, detail::Completion completion) {
+  const Checking checking(true);
+  try {
+    execute(simulator(Arch::sm90, completion), kernels, call);
+  } catch (const sim::Finding& finding) {
+    return finding;
+  }
+  return std::nullopt;
 }
 
 Words random_words(std::size_t count, u32 seed) {

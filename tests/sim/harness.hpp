@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/target.hpp"
+#include "sim/simulator.hpp"
 
 namespace kachel::test {
 
@@ -24,6 +25,8 @@ struct Kernels {
   int most_threads = 256;
 
   detail::KernelSource source() const;
+  /// Such as "kernel.cpp:12", for the first line of the source that has this part.
+  std::string line_with(const std::string& part) const;
 };
 
 struct Call {
@@ -50,6 +53,21 @@ void on_targets(Arch arch, const std::function<void(detail::Target&)>& body);
 void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Words& expected);
 
 detail::Target& simulator(Arch arch, detail::Completion completion);
+
+/// Switches the checker, which is on in all tests, until the end of the scope.
+class Checking {
+ public:
+  explicit Checking(bool on) : was_on_(detail::set_sim_checking(on)) {}
+  Checking(const Checking&) = delete;
+  Checking& operator=(const Checking&) = delete;
+  ~Checking() { detail::set_sim_checking(was_on_); }
+
+ private:
+  bool was_on_;
+};
+
+/// What the checker finds in the call on sm90, if anything.
+std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, detail::Completion completion);
 
 Words random_words(std::size_t count, u32 seed = 1);
 

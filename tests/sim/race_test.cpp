@@ -1,4 +1,5 @@
-// Kernels with a planted race, which option 0 switches on. It must spoil the answer, and its absence must not.
+// Kernels with a planted race, which option 0 switches on. It must spoil the answer under some completion and be a
+// finding under both, and its absence must do neither.
 #include <gtest/gtest.h>
 
 #include <bit>
@@ -63,6 +64,7 @@ KACHEL_DEVICE void start_box(const Arguments& a, int row) {
 
 KACHEL_DEVICE void box_read_before_wait(const Arguments& a) {
   if (lane() == 0) barrier_init(barrier(), 1);
+  fence_barrier_init();
   if (lane() == 0) start_box(a, 0);
   sync_block(a);
   if (mended(a)) barrier_wait(barrier(), 0);
@@ -75,6 +77,7 @@ KACHEL_DEVICE void released_before_read(const Arguments& a) {
   const SharedAddress empty = barrier() + 8;
   if (thread_index() == 0) barrier_init(barrier(), 1);
   if (thread_index() == 0) barrier_init(empty, 32);
+  fence_barrier_init();
   sync_block(a);
   if (warp() != a.option[1]) {
     barrier_wait(barrier(), 0);
@@ -92,6 +95,7 @@ KACHEL_DEVICE void released_before_read(const Arguments& a) {
 // Option 1 is the thread that stores.
 KACHEL_DEVICE void overwritten_while_stored(const Arguments& a) {
   input_to_shared(a, 32);
+  fence_async_proxy();
   sync_block(a);
   if (thread_index() == a.option[1]) {
     store_box(a.output_map, 0, 0, shared_memory());
@@ -107,6 +111,7 @@ KACHEL_DEVICE void overwritten_while_stored(const Arguments& a) {
 KACHEL_DEVICE void sums_read_before_wait(const Arguments& a) {
   constexpr u32 kOnes = 0x3f803f80;
   share(thread_index(), kOnes);
+  fence_async_proxy();
   sync_block(a);
   u32 rows[4] = {kOnes, kOnes, kOnes, kOnes};
   float c[4] = {};
@@ -127,6 +132,7 @@ KACHEL_DEVICE void never_written(const Arguments& a) {
 )";
 
 using detail::Completion;
+using Kind = sim::Finding::Kind;
 
 struct Spoils {
   bool early = false;
@@ -137,10 +143,11 @@ constexpr Spoils kEarly{.early = true};
 constexpr Spoils kLate{.late = true};
 constexpr Spoils kBoth{.early = true, .late = true};
 
-void expect_spoiled(const Kernels& kernels, Call call, const Words& expected, Spoils spoils) {
+void expect_spoiled(const Kernels& kernels, Call call, const Words& expected, Spoils spoils, Kind kind) {
   SCOPED_TRACE(call.name + " with options " + testing::PrintToString(call.options));
   call.output_words = expected.size();
   const auto is_right = [&](Completion completion, bool planted) {
+    const Checking checking(!planted);
     call.options[0] = planted ? 1 : 0;
     return execute(simulator(Arch::sm90, completion), kernels, call) == expected;
   };
@@ -148,6 +155,13 @@ void expect_spoiled(const Kernels& kernels, Call call, const Words& expected, Sp
   EXPECT_TRUE(is_right(Completion::late, false));
   EXPECT_EQ(is_right(Completion::early, true), !spoils.early);
   EXPECT_EQ(is_right(Completion::late, true), !spoils.late);
+  for (const Completion completion : {Completion::early, Completion::late}) {
+    const auto finding = finding_of(kernels, call, completion);
+    ASSERT_TRUE(finding);
+    // Where the copy comes first, the same two accesses are a read of what it has not finished.
+    const bool seen_from_the_read = kind == Kind::early_overwrite && finding->kind() == Kind::unfinished;
+    EXPECT_TRUE(finding->kind() == kind || seen_from_the_read) << finding->what();
+  }
 }
 
 Kernels kernels() {
@@ -157,14 +171,14 @@ Kernels kernels() {
            "never_written"}};
 }
 
-void expect_copy_spoiled(Call call, Spoils spoils) {
+void expect_copy_spoiled(Call call, Spoils spoils, Kind kind) {
   const detail::TensorMapSpec row{
       .element_bytes = 4, .rank = 2, .extents = {32, 1}, .stride_bytes = {128}, .box = {32, 1}};
   call.shared_bytes = 1040;
   call.input = random_words(32);
   call.input_map = row;
   call.output_map = row;
-  expect_spoiled(kernels(), call, call.input, spoils);
+  expect_spoiled(kernels(), call, call.input, spoils, kind);
 }
 
 TEST(Race, AMissingBarrierShowsBetweenAnyTwoWarps) {
@@ -172,47 +186,55 @@ TEST(Race, AMissingBarrierShowsBetweenAnyTwoWarps) {
     for (int reader = 0; reader < 4; ++reader) {
       if (reader == writer) continue;
       expect_copy_spoiled({.name = "no_block_barrier", .threads = 128, .options = {0, writer, reader}},
-                          reader < writer ? kEarly : kLate);
+                          reader < writer ? kEarly : kLate, Kind::race);
     }
   }
 }
 
 TEST(Race, AMissingBarrierShowsBetweenLanes) {
-  expect_copy_spoiled({.name = "no_warp_barrier", .options = {0, 20, 3}}, kEarly);
-  expect_copy_spoiled({.name = "no_warp_barrier", .options = {0, 3, 20}}, kLate);
+  expect_copy_spoiled({.name = "no_warp_barrier", .options = {0, 20, 3}}, kEarly, Kind::race);
+  expect_copy_spoiled({.name = "no_warp_barrier", .options = {0, 3, 20}}, kLate, Kind::race);
 }
 
-TEST(Race, AWaitThatLeavesOneCopyTooMany) { expect_copy_spoiled({.name = "copy_wait_too_lax"}, kLate); }
+TEST(Race, AWaitThatLeavesOneCopyTooMany) {
+  expect_copy_spoiled({.name = "copy_wait_too_lax"}, kLate, Kind::unfinished);
+}
 
-TEST(Race, ACopyThatWasNeverCommitted) { expect_copy_spoiled({.name = "copy_not_committed"}, kLate); }
+TEST(Race, ACopyThatWasNeverCommitted) { expect_copy_spoiled({.name = "copy_not_committed"}, kLate, Kind::unfinished); }
 
-TEST(Race, ACopyOverAStageThatIsStillToBeRead) { expect_copy_spoiled({.name = "copy_over_unread_stage"}, kBoth); }
+TEST(Race, ACopyOverAStageThatIsStillToBeRead) {
+  expect_copy_spoiled({.name = "copy_over_unread_stage"}, kBoth, Kind::unfinished);
+}
 
-TEST(Race, ABoxReadBeforeItsBarrier) { expect_copy_spoiled({.name = "box_read_before_wait"}, kLate); }
+TEST(Race, ABoxReadBeforeItsBarrier) { expect_copy_spoiled({.name = "box_read_before_wait"}, kLate, Kind::unfinished); }
 
 TEST(Race, AStageReleasedBeforeItIsRead) {
   for (const int producer : {0, 1}) {
-    expect_copy_spoiled({.name = "released_before_read", .threads = 64, .options = {0, producer}}, kEarly);
+    expect_copy_spoiled({.name = "released_before_read", .threads = 64, .options = {0, producer}}, kEarly,
+                        Kind::early_overwrite);
   }
 }
 
 TEST(Race, ATileOverwrittenWhileTmaStoresIt) {
   for (const int storer : {0, 33, 95}) {
-    expect_copy_spoiled({.name = "overwritten_while_stored", .threads = 96, .options = {0, storer}}, kLate);
+    expect_copy_spoiled({.name = "overwritten_while_stored", .threads = 96, .options = {0, storer}}, kLate,
+                        Kind::early_overwrite);
   }
 }
 
 TEST(Race, SumsReadBeforeTheirWait) {
   expect_spoiled(kernels(), {.name = "sums_read_before_wait", .threads = 128, .shared_bytes = 512},
-                 Words(128, std::bit_cast<u32>(16.0F)), kLate);
+                 Words(128, std::bit_cast<u32>(16.0F)), kLate, Kind::unfinished);
 }
 
 TEST(Race, AStageReleasedBeforeItsWgmmaHasEnded) {
   const Pipeline pipeline = make_pipeline();
-  expect_spoiled(pipeline.kernels, pipeline.call, pipeline.expected, kLate);
+  expect_spoiled(pipeline.kernels, pipeline.call, pipeline.expected, kLate, Kind::early_overwrite);
 }
 
-TEST(Race, SharedMemoryThatNothingWrote) { expect_copy_spoiled({.name = "never_written", .blocks = 2}, kBoth); }
+TEST(Race, SharedMemoryThatNothingWrote) {
+  expect_copy_spoiled({.name = "never_written", .blocks = 2}, kBoth, Kind::unwritten);
+}
 
 }  // namespace
 }  // namespace kachel::test

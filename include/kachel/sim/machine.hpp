@@ -7,7 +7,7 @@
 
 namespace kachel::sim {
 
-/// Hopper instructions that change nothing in a machine that runs one thread of one kernel at a time.
+/// Hopper instructions that change no value in a machine that runs one thread of one kernel at a time.
 enum class Hint : u8 { let_next_kernel_start, fence_barrier_init, fence_async_proxy, prefetch_map };
 
 /// Where a TMA box starts, in elements.
@@ -27,6 +27,7 @@ struct WarpgroupMma {
   u64 b = 0;
   bool add = false;
   u32 metadata = 0;
+  bool a_is_variable = false;  ///< the registers are the kernel's own, and not a copy that may end before the wait
 };
 
 /// Each function acts for the GPU thread that calls it, and is described under the same name in arch/. One that finds
@@ -53,8 +54,8 @@ class Machine {
   virtual u32 shuffle(u32 value, int source) = 0;
   virtual u32 ballot(bool vote) = 0;
 
-  virtual void load_global(u32* words, const char* address, int bytes) = 0;
-  virtual void store_global(char* address, const u32* words, int bytes) = 0;
+  virtual void load_global(u32* words, const char* address, int bytes, bool valid) = 0;
+  virtual void store_global(char* address, const u32* words, int bytes, bool valid) = 0;
   virtual void atomic_min(u64* address, u64 value) = 0;
   virtual void load_shared(u32* words, SharedAddress address, int bytes) = 0;
   virtual void store_shared(SharedAddress address, const u32* words, int bytes) = 0;
@@ -84,7 +85,7 @@ class Machine {
   virtual u32 round_to_fp8_pair(Type type, float first, float second) = 0;
   virtual u32 widen_fp8_pair(u32 codes) = 0;
 
-  virtual void cluster_arrive() = 0;
+  virtual void cluster_arrive(bool relaxed) = 0;
   virtual void cluster_wait() = 0;
   virtual ClusterAddress in_block(SharedAddress address, int rank) = 0;
   virtual void load_remote(u32* words, ClusterAddress address, int bytes) = 0;

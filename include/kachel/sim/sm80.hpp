@@ -32,13 +32,13 @@ inline u32 ballot(bool vote) { return sim::current_machine->ballot(vote); }
 template <int Bytes, bool ReadOnce = false>
 Packet<Bytes> load(const char* address, bool valid) {
   Packet<Bytes> packet{};
-  if (valid) sim::current_machine->load_global(packet.words, address, Bytes);
+  sim::current_machine->load_global(packet.words, address, Bytes, valid);
   return packet;
 }
 
 template <int Bytes>
 void store(char* address, const Packet<Bytes>& packet, bool valid) {
-  if (valid) sim::current_machine->store_global(address, packet.words, Bytes);
+  sim::current_machine->store_global(address, packet.words, Bytes, valid);
 }
 
 inline void atomic_min(u64* address, u64 value) { sim::current_machine->atomic_min(address, value); }

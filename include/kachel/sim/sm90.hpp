@@ -49,9 +49,9 @@ inline u32 widen_fp8_pair(u32 codes) { return sim::current_machine->widen_fp8_pa
 
 // ---- Clusters
 
-inline void cluster_arrive() { sim::current_machine->cluster_arrive(); }
+inline void cluster_arrive() { sim::current_machine->cluster_arrive(false); }
 inline void cluster_wait() { sim::current_machine->cluster_wait(); }
-inline void cluster_arrive_relaxed() { sim::current_machine->cluster_arrive(); }
+inline void cluster_arrive_relaxed() { sim::current_machine->cluster_arrive(true); }
 inline ClusterAddress in_block(SharedAddress address, int rank) {
   return sim::current_machine->in_block(address, rank);
 }
@@ -143,6 +143,12 @@ void set_a(sim::WarpgroupMma& operands, const u32* registers) {
   static_assert(is_half(F.a) || (is_fp8(F.a) && !F.sparse), "wgmma takes this A only from shared memory");
   static_assert(!F.a_mn_major, "only an A in shared memory can be MN-major");
   operands.a_registers = registers;
+}
+
+template <WgmmaForm F>
+void set_a(sim::WarpgroupMma& operands, u32* registers) {
+  set_a<F>(operands, static_cast<const u32*>(registers));
+  operands.a_is_variable = true;
 }
 
 template <WgmmaForm F>

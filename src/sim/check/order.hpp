@@ -1,0 +1,153 @@
+// Which accesses happen before which, by the barriers and waits alone, and not by the order in which threads ran.
+//
+// These are vector clocks. A slot is a thread, a warp, or a barrier at which asynchronous copies report. What a thread
+// knows is a snapshot that it shares with others, and besides that its own past and its warp's up to their last
+// meeting. So the most frequent event, a meeting, costs next to nothing.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "sim/scheduler.hpp"
+
+namespace kachel::sim {
+
+using Time = std::int32_t;
+
+/// How much is known of an access. Each includes the ones before it.
+enum class Reach : std::uint8_t {
+  ended,    ///< enough to overwrite what it read
+  visible,  ///< what it wrote can be read
+  fenced,   ///< also by units that use another proxy
+};
+
+/// When a thread made an access, or when an asynchronous one was seen to finish.
+struct Stamp {
+  std::size_t slot = 0;
+  Time time = std::numeric_limits<Time>::max();
+};
+
+/// Stands for an asynchronous operation, whose stamp is not known until it finishes.
+using Ticket = std::int32_t;
+inline constexpr Ticket kNoTicket = -1;
+
+class Clock {
+ public:
+  Time at(std::size_t slot, Reach reach) const {
+    const std::size_t index = (kReaches * slot) + static_cast<std::size_t>(reach);
+    return index < times_.size() ? times_[index] : 0;
+  }
+
+  void raise(const Stamp& stamp, Reach up_to);
+  void join(const Clock& other, Reach up_to);
+  /// What is visible in `other` becomes fenced here.
+  void join_fenced(const Clock& other);
+
+  bool empty() const { return times_.empty(); }
+
+ private:
+  static constexpr std::size_t kReaches = 3;
+
+  std::vector<Time> times_;
+};
+
+using Snapshot = std::shared_ptr<const Clock>;
+
+/// A barrier as the checker sees it: arrivals gather in it, and each phase that ends hands them to those who wait.
+class Signal {
+ public:
+  void end_phase();
+
+ private:
+  friend class Order;
+
+  Clock gathered_;
+  Snapshot passed_;
+  // Lanes arrive one by one with the same snapshots, which need to be joined only once.
+  Snapshot joined_;
+  Reach joined_up_to_ = Reach::ended;
+  Snapshot joined_fence_;
+  std::size_t slot_ = 0;  ///< 0 until a copy reports here
+  Time copies_ = 0;
+};
+
+class Order {
+ public:
+  explicit Order(const Scheduler& scheduler);
+
+  /// Forgets all, for the next cluster.
+  void restart();
+
+  Time time_of(const Thread& thread) const { return greater(threads_[thread.id].time, met(*thread.warp) + 1); }
+  /// The lanes know of each other all that happened up to this time.
+  Time met(const Warp& warp) const { return warps_[warp.id].met; }
+
+  bool knows(const Thread& thread, const Stamp& stamp, Reach reach) const;
+  /// Whether the thread knows what all lanes of a warp did at that time. If not, it may still know it of some.
+  bool knows_warp(const Thread& thread, std::size_t warp, Time time, Reach reach) const;
+  /// Whether any arrival at the signal knew of it.
+  bool has_ended(const Signal& signal, const Stamp& stamp) const;
+
+  /// All lanes are at one instruction.
+  void meet(const Warp& warp);
+  /// An arrival that is relaxed passes on Reach::ended alone.
+  void arrive(const Thread& thread, Signal& signal, Reach up_to = Reach::fenced);
+  /// The thread has waited for the last phase that ended.
+  void pass(const Thread& thread, const Signal& signal);
+  /// Ends the phase for these warps alone. Others may use the barrier next, and learn nothing from that.
+  void pass_together(std::span<Warp* const> warps, Signal& signal);
+  void fence_proxy(const Thread& thread);
+
+  Ticket start();
+  /// The thread has waited for the operation.
+  void finish(Ticket ticket, const Thread& thread) { stamp(ticket) = {thread.id, time_of(thread)}; }
+  /// The operation counts towards the signal's current phase.
+  void finish(Ticket ticket, Signal& signal);
+  const Stamp& stamp_of(Ticket ticket) const { return tickets_[static_cast<std::size_t>(ticket)]; }
+
+ private:
+  /// What a thread knew at its last proxy fence, until its warp's next meeting makes that part of the snapshot.
+  struct Fence {
+    Snapshot known;
+    Time met = 0;
+    Time time = 0;
+  };
+
+  struct ThreadView {
+    Snapshot known;
+    Time time = 0;
+    Fence fence;
+  };
+
+  struct WarpView {
+    Time met = 0;
+    Time latest = 0;     ///< of any lane
+    bool apart = false;  ///< some lanes may know more than others
+  };
+
+  struct Join {
+    Snapshot own;
+    Snapshot passed;
+    Snapshot result;
+  };
+
+  std::size_t slot_of_warp(std::size_t warp) const { return threads_.size() + warp; }
+  Stamp& stamp(Ticket ticket) { return tickets_[static_cast<std::size_t>(ticket)]; }
+  bool covers(const Clock& clock, const Stamp& stamp, Reach reach) const;
+  void tick(const Thread& thread);
+  void add_view(const Thread& thread, Signal& signal, Reach up_to) const;
+  void unite(const Warp& warp);
+
+  std::vector<ThreadView> threads_;
+  std::vector<WarpView> warps_;
+  std::vector<u16> warp_of_;  ///< each thread
+  std::vector<Stamp> tickets_;
+  std::size_t slots_ = 0;
+  Join last_join_;
+};
+
+}  // namespace kachel::sim
