@@ -256,7 +256,8 @@ TEST_F(Gemm, RefusesWhatAFormatDoesNotHave) {
   expect_refusal(packed + "--a-group-size 32", {"--a-group-size is 32", "--a fp8"});
   expect_refusal(packed + "--a fp8 --a-group-size 48", {"--a-group-size is '48'", "multiple of 32"});
   for (const std::string block : {"x128", "128x", "0x128", "2x2x32", "-2x32"}) {
-    expect_refusal(packed + "--b fp8 --group-size=" + block, {"--group-size is '" + block + "'", "128x128"});
+    expect_refusal(fmt::format("{}--b fp8 --group-size={}", packed, block),
+                   {"--group-size is '" + block + "'", "128x128"});
   }
   expect_refusal(packed + "--b mxfp4 --group-size 64", {"mxfp4 has groups of 32"});
   expect_refusal(packed + "--b fp8 --zeros", {"no zero points"});

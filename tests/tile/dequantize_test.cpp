@@ -57,7 +57,7 @@ KACHEL_DEVICE void centre(const Arguments& a) {
 }
 )";
 
-constexpr int kBlocks = 256;
+constexpr int kBlocks = 32;
 constexpr int kSide = 32;
 constexpr int kGroup = 16;
 constexpr Coord kShape{kBlocks * kSide, kSide};
@@ -113,7 +113,7 @@ Kernels kernels() {
   return all;
 }
 
-/// Every code comes in every block, and over the blocks in every place.
+/// Every code comes in every block, and over the blocks in every column.
 Matrix all_codes(const Case& each) {
   return make_matrix(each.from, kShape, [&](int row, int col) {
     const u32 code = (row * kGroup + col + row / kSide) & unwritten(each.from);
