@@ -23,7 +23,7 @@ Counts& Counts::operator+=(const Counts& other) {
 }
 
 std::string to_string(const Counts& counts) {
-  const std::string shared =
+  std::string shared =
       fmt::format("shared requests {}, bank conflicts {}", counts.shared_requests, counts.bank_conflicts);
   const std::string global = fmt::format("global requests {}, sectors {} ({} at best)", counts.global_requests,
                                          counts.sectors, counts.fewest_sectors);
