@@ -8,7 +8,7 @@ GPU arrays run on their framework's current stream. CPU arrays run on the simula
 """
 
 from . import _native, _nvrtc
-from ._linear import linear, warm_up
+from ._linear import grouped_linear, linear, warm_up
 from ._matmul import grouped_matmul, matmul
 from ._ops import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax, transpose
 from ._quantized import Quantized
@@ -19,6 +19,7 @@ __all__ = [
     "Quantized",
     "__version__",
     "add_rms_norm_quantize",
+    "grouped_linear",
     "grouped_matmul",
     "layer_norm",
     "linear",

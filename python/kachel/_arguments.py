@@ -1,11 +1,15 @@
-"""Reads the arguments that linear and matmul have in common."""
+"""Reads the arguments that several calls have in common."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
 
-from ._dtypes import DTYPE_NAMES, parse_dtype
+import numpy as np
+
+from ._dtypes import DTYPE_NAMES, dtype_spelling, parse_dtype
 from ._frameworks import Framework, refuse_other_framework
 from ._native import Activation, View
 
+_LARGEST_FP32 = float(np.finfo(np.float32).max)
 _NO_ACTIVATION = Activation.none
 _ACTIVATIONS = {each.name: each for each in Activation if each is not _NO_ACTIVATION}
 
@@ -25,6 +29,13 @@ def view_beside(first_name: str, framework: Framework, name: str, array: Any) ->
     return framework.view(name, array)
 
 
+def view_of_indices(first_name: str, framework: Framework, name: str, array: Any) -> View:
+    refuse_other_framework(name, array, first_name, framework)
+    if (spelling := dtype_spelling(array.dtype)) != "int32":
+        raise ValueError(f"{name} has dtype {spelling}: convert it to int32")
+    return framework.view(name, array)
+
+
 def view_of_out(first_name: str, framework: Framework, out: Any, shape: tuple[int, ...], out_dtype: Any) -> View:
     view = view_beside(first_name, framework, "out", out)
     framework.refuse_read_only(out)
@@ -33,3 +44,20 @@ def view_of_out(first_name: str, framework: Framework, out: Any, shape: tuple[in
     if out_dtype is not None and parse_dtype("out_dtype", out_dtype) is not view.type:
         raise ValueError(f"out_dtype is {out_dtype!r} and out has dtype {DTYPE_NAMES[view.type]}: leave out_dtype out")
     return view
+
+
+def reshaped(view: View, shape: Sequence[int], strides: Sequence[int] | None) -> View:
+    """The same memory and array."""
+    return View(view.array, view.address, view.type, view.device, shape, strides)
+
+
+def with_even_rows(framework: Framework, name: str, view: View) -> View:
+    """The view itself if one stride walks through its leading dimensions, and otherwise that of a dense copy."""
+    if view.collapses:
+        return view
+    copy = framework.view(name, framework.contiguous(view.array))
+    return View(copy.array, copy.address, view.type, view.device, view.shape, None)
+
+
+def is_finite_in_fp32(number: SupportsFloat) -> bool:
+    return abs(float(number)) <= _LARGEST_FP32

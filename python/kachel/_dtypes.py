@@ -16,13 +16,14 @@ DTYPE_NAMES = {
     Type.bf8: "float8_e5m2",
     Type.int8: "int8",
     Type.uint8: "uint8",
+    Type.e8m0: "float8_e8m0fnu",
     Type.int32: "int32",
 }
-FLOAT8_TYPES = (Type.fp8, Type.bf8)
+FLOAT8_TYPES = (Type.fp8, Type.bf8, Type.e8m0)
 _TYPES = {spelling: type_ for type_, name in DTYPE_NAMES.items() for spelling in (name, type_.name)}
 
 
-def _spelling(dtype: Any) -> str:
+def dtype_spelling(dtype: Any) -> str:
     if isinstance(dtype, type):  # a scalar type, such as np.float16 or jnp.bfloat16
         return dtype.__name__
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
@@ -30,14 +31,14 @@ def _spelling(dtype: Any) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _find_type(dtype: Any) -> Type | None:
-    return _TYPES.get(_spelling(dtype))
+    return _TYPES.get(dtype_spelling(dtype))
 
 
 def element_type(name: str, dtype: Any) -> Type:
     """The type of the array `name`, from its dtype."""
     found = _find_type(dtype)
     if found is None:
-        spelling = _spelling(dtype)
+        spelling = dtype_spelling(dtype)
         for_integers = ", to int8 for matmul, or to uint8 if it holds codes" if "int" in spelling else ""
         raise ValueError(f"{name} has dtype {spelling}: convert it to bfloat16 or float16{for_integers}")
     return found

@@ -4,19 +4,16 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from . import _native
-from ._arguments import parse_activation, view_beside, view_of_out
+from ._arguments import is_finite_in_fp32, parse_activation, view_beside, view_of_out
 from ._config import Config, config_text
 from ._dtypes import parse_dtype
 from ._frameworks import Framework, framework_of
 from ._native import Activation, Product, Type, View, product_shape
 from ._overlap import refuse_overlap
 
-# Any other type is its own result's.
+# For two operands of 8 bits. Otherwise the result has the wider one's type.
 _RESULT_TYPES = {Type.int8: Type.int32, Type.fp8: Type.bf16, Type.bf8: Type.bf16}
-_LARGEST_FACTOR = float(np.finfo(np.float32).max)
 
 
 def matmul(
@@ -38,14 +35,15 @@ def matmul(
 
     Args:
         a: [..., M, K] or [K], of bfloat16, float16, float32, int8, float8_e4m3fn or float8_e5m2.
-        b: [..., K, N] or [K], of a's type. The two float8 types may be mixed.
+        b: [..., K, N] or [K], of a's type. The two float8 types may be mixed, and so may a 16-bit float with an
+            8-bit type, either way round.
         bias: [N] of float32, float16 or bfloat16.
         activation: "relu", "gelu", "gelu_tanh", "silu" or None.
         alpha: the product's factor.
         beta: the factor of out's old values. With 0 they are not read.
         out: of the result's shape, to be written and returned. It must not overlap an input.
-        out_dtype: bfloat16, float16, float32, or for int8 also int32, which takes no alpha, beta, bias or activation.
-            The default is the type of `out`, else int32 for int8, bfloat16 for float8, and otherwise a's type.
+        out_dtype: bfloat16, float16, float32, or for two int8 also int32, with no alpha, beta, bias or activation.
+            The default is the type of `out`, else int32 for two int8, bfloat16 for two float8, or the wider type.
         fast_math: allows tf32 for float32, and sums of float8 products in the tensor cores' own, shorter format.
         config: constraints on the plan, such as {"persistent": True, "stages": 3}.
 
@@ -59,7 +57,7 @@ def matmul(
     a_view, b_view = framework.view("a", a), view_beside("a", framework, "b", b)
     bias_view = None if bias is None else view_beside("a", framework, "bias", bias)
     shape, device = product_shape(a_view, b_view), a_view.device
-    out_view = _result_view(framework, a_view, shape, out, out_dtype)
+    out_view = _result_view(framework, a_view, b_view, shape, out, out_dtype)
 
     stream = framework.stream(device)
     product = Product(a_view, b_view, bias_view, out_view, *epilogue, bool(fast_math), constraints, stream)
@@ -118,7 +116,7 @@ def grouped_matmul(
         views("bias", bias or [], 1),
     )
     results = [
-        _result_view(framework, a, (a.shape[0], b.shape[1]), given, out_dtype)
+        _result_view(framework, a, b, (a.shape[0], b.shape[1]), given, out_dtype)
         for a, b, given in zip(a_views, b_views, out or [None] * len(a_views), strict=True)
     ]
     device = a_views[0].device
@@ -138,20 +136,23 @@ def _parse_epilogue(activation: str | None, alpha: float, beta: float, out: obje
     return epilogue
 
 
-def _result_view(framework: Framework, a: View, shape: tuple[int, ...], out: Any, out_dtype: Any) -> View:
+def _result_view(framework: Framework, a: View, b: View, shape: tuple[int, ...], out: Any, out_dtype: Any) -> View:
     if out is None:
-        return framework.empty(shape, _result_type(a.type, out_dtype), a.device)
+        return framework.empty(shape, _result_type(a, b, out_dtype), a.device)
     return view_of_out("a", framework, out, shape, out_dtype)
 
 
 def _parse_factor(name: str, factor: object) -> float:
-    if isinstance(factor, float | int | Real) and abs(float(factor)) <= _LARGEST_FACTOR:
+    if isinstance(factor, float | int | Real) and is_finite_in_fp32(factor):
         return float(factor)
     raise ValueError(f"{name} is {factor!r}: use a plain number that is finite in float32")
 
 
-def _result_type(a_type: Type, out_dtype: Any) -> Type:
-    return _RESULT_TYPES.get(a_type, a_type) if out_dtype is None else parse_dtype("out_dtype", out_dtype)
+def _result_type(a: View, b: View, out_dtype: Any) -> Type:
+    if out_dtype is not None:
+        return parse_dtype("out_dtype", out_dtype)
+    wider = b.type if a.type in _RESULT_TYPES and b.type not in _RESULT_TYPES else a.type
+    return _RESULT_TYPES.get(wider, wider)
 
 
 def _run(framework: Framework, product: Product, device: int) -> None:

@@ -16,6 +16,7 @@ class Type(enum.Enum):
     bf8 = 4
     int8 = 7
     uint8 = 8
+    e8m0 = 11
     int32 = 12
 
 class Activation(enum.Enum):
@@ -24,11 +25,17 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     silu = 4
+    swiglu = 5
 
 class Format(enum.Enum):
     bf16 = 0
     fp16 = 1
     int4 = 2
+    fp8 = 3
+    bf8 = 4
+    int8 = 5
+    mxfp4 = 6
+    nvfp4 = 7
 
 class View:
     def __init__(
@@ -54,25 +61,65 @@ class View:
     def collapses(self) -> bool:
         """Whether one stride walks through all dimensions but the last."""
 
+class WeightInfo:
+    """As in kachel/host/weight.hpp, and read-only."""
+
+    shape: tuple[int, ...]
+    format: Format
+    group_size: int
+    group_rows: int
+    scale_rows: int
+    scale_cols: int
+    scale_type: Type
+    has_zeros: bool
+    sparse: bool
+    gated: bool
+
 class Weight:
+    """The experts' dimension comes first in any array that has it, and the rows of each array are evenly spaced."""
+
     @property
-    def shape(self) -> tuple[int, int]: ...
-    @property
-    def format(self) -> Format: ...
-    @property
-    def group_size(self) -> int: ...
+    def info(self) -> WeightInfo: ...
     @property
     def device(self) -> int: ...
-    def result_shape(self, x: View) -> tuple[int, ...]:
+    def group_index(self) -> bytes:
+        """K values of int32, or none."""
+    def memory_as_tensor(self) -> Any:
+        """The packed bytes themselves, for PyTorch."""
+    def result_shape(self, x: View, activation: Activation) -> tuple[int, ...]:
         """Raises ValueError for an x of the wrong shape or device."""
     def linear(
-        self, x: View, bias: View | None, out: View, activation: Activation, config: str, stream: int
+        self,
+        x: View,
+        x_scales: View | None,
+        x_group_size: int,
+        offsets: View | None,
+        bias: View | None,
+        out: View,
+        activation: Activation,
+        fast_math: bool,
+        config: str,
+        stream: int,
+        empty: Callable[[tuple[int, ...], Type, int], View],
+    ) -> View | None:
+        """Returns the scratch, if it has taken any from `empty`."""
+    def warm_up(
+        self, x_type: Type, x_group_size: int, out_type: Type, activation: Activation, fast_math: bool, config: str
+    ) -> int: ...
+    def unpack(self, out: View, stream: int) -> None: ...
+    def unpack_parts(
+        self, codes: View | None, scales: View | None, zeros: View | None, global_scale: View | None, stream: int
     ) -> None: ...
-    def warm_up(self, x_type: Type, out_type: Type, activation: Activation, config: str) -> int: ...
-    def unpack(self, out: View, stream: int) -> None:
-        """`out` is on the weight's device, or else dense and on the CPU."""
-    def update(self, weight: View, scales: View | None, stream: int) -> None: ...
-    def to(self, device: int, allocate: _Allocate | None) -> Weight: ...
+    def update(
+        self,
+        weight: View,
+        scales: View | None,
+        zeros: View | None,
+        global_scale: View | None,
+        stream: int,
+        allocate: _Allocate,
+    ) -> None: ...
+    def to(self, device: int, allocate: _Allocate) -> Weight: ...
 
 class Product:
     """a @ b as the fewest calls of the library. `out` has `product_shape`, and the views must outlive it."""
@@ -114,8 +161,26 @@ def grouped_matmul(
     """`biases` is empty, or has one for each group."""
 
 def pack(
-    weight: View, format: Format, group_size: int | None, scales: View | None, stream: int, allocate: _Allocate | None
+    weight: View,
+    scales: View | None,
+    zeros: View | None,
+    global_scale: View | None,
+    group_index: View | None,
+    format: Format,
+    group_rows: int,
+    group_size: int | None,
+    sparse: bool,
+    gated: bool,
+    stream: int,
+    allocate: _Allocate,
 ) -> Weight: ...
+def allocate(size: int, device: int) -> tuple[object, int]:
+    """An object that holds the memory, and its address."""
+
+def upload(to: View, host_address: int, size: int, stream: int) -> None:
+    """In the stream's order, and finished on return. So is `download`."""
+
+def download(host_address: int, source: View, size: int, stream: int) -> None: ...
 def synchronize(device: int) -> None:
     """Waits for all streams of the device."""
 

@@ -1,39 +1,54 @@
 """Packed weights."""
 
-from collections.abc import Callable
-from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _native
+from ._arguments import view_of_indices
 from ._devices import device_name, parse_device
-from ._frameworks import NUMPY, Framework, framework_of, refuse_other_framework
-from ._native import Format, Type, View
+from ._frameworks import Framework, framework_of
+from ._native import Type
+from ._pack_arguments import GroupSize, groups_of_scales, parse_flag, parse_format, parse_group_size, read_source
+from ._place import Place
+from ._plain import Plain, unpack_plain
+from ._shard import check_shard, shard
 
 
 class PackedWeight:
-    """An [N, K] weight in the order that its device's tensor cores read. `pack` makes one."""
+    """An [N, K] or [E, N, K] weight in the order that its device's tensor cores read. `pack` makes one."""
 
     __module__ = "kachel"
-    __slots__ = ("__weakref__", "_origin", "_packed")
+    __slots__ = ("__weakref__", "_origin", "_packed", "_shape")
 
     def __init__(self, packed: _native.Weight, origin: Framework) -> None:
         self._packed = packed
         self._origin = origin
+        self._shape = packed.info.shape
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """(N, K)."""
-        return self._packed.shape
+    def shape(self) -> tuple[int, ...]:
+        """(N, K), or (E, N, K) for experts."""
+        return self._shape
 
     @property
     def format(self) -> str:
         """As given to `pack`."""
-        return self._packed.format.name
+        return self._packed.info.format.name
 
     @property
-    def group_size(self) -> int | None:
-        """As given to `pack`, or its default. None for a format without scales."""
-        return self._packed.group_size or None
+    def group_size(self) -> GroupSize | None:
+        """A length along K, or (rows, length) where rows share their scales. None for a format without scales."""
+        info = self._packed.info
+        return info.group_size or None if info.group_rows == 1 else (info.group_rows, info.group_size)
+
+    @property
+    def sparse(self) -> bool:
+        """As given to `pack`."""
+        return self._packed.info.sparse
+
+    @property
+    def gated(self) -> bool:
+        """As given to `pack`."""
+        return self._packed.info.gated
 
     @property
     def device(self) -> str:
@@ -41,84 +56,128 @@ class PackedWeight:
         return device_name(self._packed.device)
 
     def unpack(self) -> Any:
-        """The weight's values as a float32 [N, K] array of the framework that it was packed from.
+        """The weight's values as a float32 array of the framework that it was packed from.
 
         Where that framework has no arrays on the weight's device, the result is a NumPy array.
         """
-        device = self._packed.device
-        framework = self._origin if self._origin.has_device(device) else NUMPY
-        values = framework.empty(self.shape, Type.fp32, device)
-        self._packed.unpack(values, framework.stream(device))
-        framework.finish(device)
-        return values.array
+        return self._unpack_for(self._origin)
 
-    def update(self, weight: Any, scales: Any = None) -> None:
+    def update(self, weight: Any, scales: Any = None, *, zeros: Any = None, global_scale: Any = None) -> None:
         """Replaces the values in place, so that a captured graph sees the new ones. The arguments are as in `pack`.
 
         It runs in the current stream's order. No other stream or thread may use the weight meanwhile.
         """
-        framework, weight_view, scales_view = _read(weight, scales)
-        self._packed.update(weight_view, scales_view, framework.stream(weight_view.device))
-        framework.finish(weight_view.device)
+        framework = _framework_of_weight(weight)
+        source = read_source(framework, weight, scales, zeros, global_scale)
+        if source.weight.shape != self._shape:
+            raise ValueError(f"weight has shape {source.weight.shape}: it must keep the shape {self._shape}")
+        place = Place(framework, source.weight.device)
+        self._packed.update(*source, place.stream, place.allocate)
+        place.finish()
 
     def to(self, device: object) -> "PackedWeight":
         """A copy on "cpu", "cuda", "cuda:N" or a framework's device. Waits for the work on both devices."""
-        origin = self._origin
-        index = parse_device(device, origin.current_gpu)
-        allocate = _allocator(origin, index) if origin.has_device(index) else None
-        return PackedWeight(self._packed.to(index, allocate), origin)
+        return self._copy_for(self._origin, parse_device(device, self._origin.current_gpu))
+
+    def shard(self, dim: int, rank: int, world_size: int) -> "PackedWeight":
+        """Part `rank` of `world_size` along a dimension, with exactly the values that it has here.
+
+        The parts are those of torch.tensor_split. Along N, a gated weight's two halves are each cut that way.
+        """
+        check_shard(self._shape, dim, rank, world_size)
+        part = shard(self._plain(), int(dim), int(rank), int(world_size))
+        return from_plain(part, self._origin, self._packed.device)
+
+    def _plain(self) -> Plain:
+        return unpack_plain(self._packed, self._origin)
+
+    def _unpack_for(self, framework: Framework) -> Any:
+        place = Place(framework, self._packed.device)
+        values = place.empty(self._shape, Type.fp32)
+        place.begin()
+        self._packed.unpack(values, place.stream)
+        place.finish()
+        return values.array if place.framework else place.download(values)
+
+    def _copy_for(self, framework: Framework, device: int) -> "PackedWeight":
+        return PackedWeight(self._packed.to(device, Place(framework, device).allocate), framework)
+
+    def __copy__(self) -> "PackedWeight":
+        return self.to(self.device)
+
+    def __deepcopy__(self, memo: object) -> "PackedWeight":
+        return self.to(self.device)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a packed weight cannot be pickled: use kachel.save, or save the model's state_dict()")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+        """With this, PyTorch's own modules also leave their fused paths, which would bypass a converted layer."""
+        raise TypeError(
+            f"{getattr(function, '__name__', function)} was given a packed weight, which is not a tensor: "
+            "use kachel.linear or w.unpack(), or name this layer in the skip of kachel.nn.convert"
+        )
 
     def __repr__(self) -> str:
-        group = "" if self.group_size is None else f", group_size={self.group_size}"
-        return f"kachel.PackedWeight(shape={self.shape}, format={self.format!r}{group}, device={self.device!r})"
+        optional = {"group_size": self.group_size, "sparse": self.sparse, "gated": self.gated}
+        options = "".join(f", {name}={value}" for name, value in optional.items() if value)
+        return f"kachel.PackedWeight(shape={self.shape}, format={self.format!r}{options}, device={self.device!r})"
 
 
-def pack(weight: Any, format: str, *, group_size: int | None = None, scales: Any = None) -> PackedWeight:
-    """Packs an [N, K] weight, laid out as in torch.nn.Linear, on the device where it lies.
+def pack(
+    weight: Any,
+    format: str,
+    *,
+    group_size: GroupSize | None = None,
+    scales: Any = None,
+    zeros: Any = None,
+    global_scale: Any = None,
+    group_index: Any = None,
+    sparse: bool = False,
+    gated: bool = False,
+) -> PackedWeight:
+    """Packs a weight on the device where it lies. A value is (code - zero) * scale.
 
     Args:
-        weight: float32, float16 or bfloat16 values, which are rounded to nearest. With `scales`, uint8 codes.
-        format: "bf16", "fp16" or "int4".
-        group_size: how many int4 values along K share a scale: a multiple of 16, or -1 for a whole row. Default 128.
-        scales: [N, ceil(K / group_size)]. A code from 0 to 15 then stands for (code - 8) * scale.
+        weight: [N, K] as in torch.nn.Linear, or [E, N, K] for `grouped_linear`. float32, float16 or bfloat16 values,
+            which are rounded to nearest. With `scales`, codes, one an element: int8 for "int8", and otherwise their
+            bits as uint8, or for "fp8" and "bf8" that type.
+        format: "bf16", "fp16", "fp8", "bf8", "int8", "int4", "mxfp4" or "nvfp4".
+        group_size: how many values along K share a scale: a multiple of 16, or -1 for a whole row. (rows, length) is a
+            block, and (-1, -1) a whole matrix. The default is 128 for int4, 32 for mxfp4, 16 for nvfp4, and otherwise
+            -1, unless `scales` plainly has one scale for each row or each matrix.
+        scales: one for each group, after the experts' dimension. e8m0 for mxfp4 and e4m3 for nvfp4, or their bits.
+        zeros: for int4: uint8 from 0 to 16, in the shape of `scales`. The default is 8.
+        global_scale: for nvfp4: a number that multiplies every scale, or float32 [E].
+        group_index: int32 [K], each column's group, as GPTQ's g_idx.
+        sparse: keeps only the two values of each four along K that may differ from zero.
+        gated: the first N / 2 rows are a gate for the others, for activation="swiglu".
     """
-    framework, weight_view, scales_view = _read(weight, scales)
-    device = weight_view.device
-    packed = _native.pack(
-        weight_view,
-        _parse_format(format),
-        _parse_group_size(group_size),
-        scales_view,
-        framework.stream(device),
-        _allocator(framework, device),
-    )
-    framework.finish(device)
+    framework = _framework_of_weight(weight)
+    source = read_source(framework, weight, scales, zeros, global_scale)
+    kind = parse_format(format)
+    if group_size is None and group_index is None and source.scales is not None:
+        groups = groups_of_scales(kind, source.weight, source.scales)
+    else:
+        groups = parse_group_size(group_size)
+    flags = parse_flag("sparse", sparse), parse_flag("gated", gated)
+    index = None if group_index is None else view_of_indices("weight", framework, "group_index", group_index)
+    place = Place(framework, source.weight.device)
+    packed = _native.pack(*source, index, kind, *groups, *flags, place.stream, place.allocate)
+    place.finish()
     return PackedWeight(packed, framework)
 
 
-def _read(weight: Any, scales: Any) -> tuple[Framework, View, View | None]:
+def from_plain(plain: Plain, origin: Framework, device: int) -> PackedWeight:
+    return PackedWeight(plain.pack(Place(origin, device)), origin)
+
+
+def not_packed(name: str, w: object) -> TypeError:
+    return TypeError(f"{name} is of type {type(w).__name__}, not a packed weight: pass what kachel.pack returns for it")
+
+
+def _framework_of_weight(weight: Any) -> Framework:
     if isinstance(weight, PackedWeight):
         raise TypeError(f"weight is already packed, as {weight!r}: use it as it is, or pass weight.unpack()")
-    framework = framework_of("weight", weight)
-    if scales is None:
-        return framework, framework.view("weight", weight), None
-    refuse_other_framework("scales", scales, "weight", framework)
-    return framework, framework.view("weight", weight), framework.view("scales", scales)
-
-
-def _allocator(framework: Framework, device: int) -> Callable[[int], View]:
-    return lambda size: framework.empty((size,), Type.uint8, device)
-
-
-def _parse_format(format: object) -> Format:
-    if isinstance(format, str) and format in Format.__members__:
-        return Format[format]
-    raise ValueError(f"format is {format!r}: use one of {', '.join(map(repr, Format.__members__))}")
-
-
-def _parse_group_size(group_size: object) -> int | None:
-    if group_size is None:
-        return None
-    if isinstance(group_size, Integral) and abs(int(group_size)) < 2**31:
-        return int(group_size)
-    raise ValueError(f"group_size is {group_size!r}: use an integer below 2^31, either a multiple of 16 or -1")
+    return framework_of("weight", weight)

@@ -8,7 +8,7 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The Python extension needs nanobind 3.1 or later: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp ops.cpp product.cpp view.cpp)
+nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp ops.cpp product.cpp view.cpp weight.cpp)
 set_target_properties(kachel_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(kachel_native PRIVATE kachel kachel_private)
 # Exported, the library's copy of fmt could be mixed up with the one in a framework.

@@ -47,6 +47,12 @@ std::string to_string(const Extents& shape) {
   return fmt::format("({}{})", fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
 }
 
+nb::tuple to_tuple(const Extents& extents) {
+  nb::list list;
+  for (const std::int64_t extent : extents) list.append(extent);
+  return nb::tuple(list);
+}
+
 View::View(nb::object array, std::uintptr_t address, Type type, int device, Extents shape,
            std::optional<Extents> strides)
     : array_(std::move(array)),

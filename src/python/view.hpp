@@ -63,5 +63,6 @@ class View {
 
 /// As Python prints a tuple.
 std::string to_string(const Extents& shape);
+nb::tuple to_tuple(const Extents& extents);
 
 }  // namespace kachel::python

@@ -58,7 +58,7 @@ def test_linear_refuses(name, rows):
 BAD_PACK_CALLS = {
     "weight is a list": ({"weight": [[1.0]]}, TypeError, "weight is of type list"),
     "weight is a vector": ({"weight": WEIGHT[0]}, ValueError, r"weight has shape \(256,\)"),
-    "weight has three dimensions": ({"weight": WEIGHT[None]}, ValueError, r"weight has shape \(1, 48, 256\)"),
+    "weight has four dimensions": ({"weight": WEIGHT[None, None]}, ValueError, r"weight has shape \(1, 1, 48, 256\)"),
     "weight is float64": ({"weight": np.zeros((N, K))}, ValueError, "weight has dtype float64"),
     "weight holds NaN": ({"weight": np.full((N, K), np.nan, BF16)}, ValueError, r"weight.*(NaN|nan|finite)"),
     "codes are int64": ({"weight": CODES.astype(np.int64), "scales": SCALES}, ValueError, r"int64.*uint8"),
@@ -70,7 +70,7 @@ BAD_PACK_CALLS = {
     "group_size is huge": ({"group_size": 2**70}, ValueError, f"group_size is {2**70}"),
     "group_size without scales": ({"format": "bf16", "group_size": 128}, ValueError, "group_size"),
     "scales are a number": ({"weight": CODES, "scales": 1.0}, TypeError, "scales is of type float"),
-    "scales are a vector": ({"weight": CODES, "scales": SCALES[:, 0]}, ValueError, r"scales has shape \(48,\)"),
+    "scales are flattened": ({"weight": CODES, "scales": SCALES.ravel()}, ValueError, r"scales has shape \(96,\)"),
     "scales are too few": ({"weight": CODES, "scales": SCALES[1:]}, ValueError, r"scales.*47"),
 }
 

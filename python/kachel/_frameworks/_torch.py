@@ -12,7 +12,7 @@ from .._dtypes import DTYPE_NAMES, element_type
 from .._native import Type, View
 from ._base import Framework
 
-_DTYPES = {type_: getattr(torch, name) for type_, name in DTYPE_NAMES.items()}
+_DTYPES = {type_: getattr(torch, name) for type_, name in DTYPE_NAMES.items() if hasattr(torch, name)}
 _TYPES = {dtype: type_ for type_, dtype in _DTYPES.items()}
 
 
@@ -89,6 +89,9 @@ class PyTorch(Framework):
                 f"{name} requires grad, and Kachel computes no gradient: "
                 f"call it under torch.no_grad(), or pass {name}.detach()"
             )
+        self.refuse_tangent(name, array)
+
+    def refuse_tangent(self, name: str, array: Any) -> None:
         if getattr(forward_ad, "_current_level", 0) >= 0 and _has_tangent(array):
             raise ValueError(f"{name} has a tangent, and Kachel computes no gradient: pass {name}.detach()")
 

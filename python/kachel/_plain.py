@@ -1,0 +1,103 @@
+"""A weight as plain codes and scales in host memory: the form in which it is saved, loaded and cut."""
+
+import dataclasses
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import _native
+from ._devices import CPU
+from ._frameworks import NUMPY, Framework
+from ._native import Format, Type, View
+from ._pack_arguments import Source, parse_format
+from ._place import Place
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+_CODE_TYPES = {"bf16": Type.bf16, "fp16": Type.fp16, "int8": Type.int8}
+_FORMATS_WITH_BYTE_SCALES = ("mxfp4", "nvfp4")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plain:
+    """The arguments of `pack`, as NumPy arrays. Floats of 8 bits or fewer are their bits, one to a uint8."""
+
+    format: str
+    codes: Array  # [N, K] or [E, N, K]
+    scales: Array | None = None  # with as many dimensions
+    zeros: Array | None = None
+    global_scale: Array | None = None  # [1] or [E]
+    group_index: Array | None = None
+    group_rows: int = 1
+    group_size: int | None = None
+    sparse: bool = False
+    gated: bool = False
+
+    def source(self, place: Place) -> Source:
+        return Source(
+            place.upload("weight", self.codes),
+            _upload(place, "scales", self.scales),
+            _upload(place, "zeros", self.zeros),
+            _upload(place, "global_scale", self.global_scale),
+        )
+
+    def pack(self, place: Place) -> _native.Weight:
+        source, group_index = self.source(place), _upload(place, "group_index", self.group_index)
+        format, groups, flags = parse_format(self.format), (self.group_rows, self.group_size), (self.sparse, self.gated)
+        packed = _native.pack(*source, group_index, format, *groups, *flags, place.stream, place.allocate)
+        place.finish()
+        return packed
+
+    def can_update(self, packed: _native.Weight) -> bool:
+        """Whether the two differ in their values alone."""
+        info = packed.info
+        group_index = b"" if self.group_index is None else self.group_index.tobytes()
+        return (
+            (self.format, self.codes.shape, self.sparse, self.gated)
+            == (info.format.name, info.shape, info.sparse, info.gated)
+            and (self.group_rows, self.group_size or 0, self.zeros is not None)
+            == (info.group_rows, info.group_size, info.has_zeros)
+            and group_index == packed.group_index()
+            and (self.scales is None or _fits_scales(NUMPY.view("scales", self.scales), info))
+        )
+
+
+def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
+    """In the order of the framework's current stream."""
+    place, info = Place(NUMPY if packed.device == CPU else framework, packed.device), packed.info
+    experts = info.shape[:-2]
+    groups = (*experts, info.scale_rows, info.scale_cols)
+    codes = place.empty(info.shape, code_type(info.format.name))
+    scales = place.empty(groups, _scale_type(info)) if info.group_size else None
+    zeros = place.empty(groups, Type.uint8) if info.has_zeros else None
+    global_scale = place.empty((*(experts or (1,)), 1), Type.fp32) if info.format is Format.nvfp4 else None
+    place.begin()
+    packed.unpack_parts(codes, scales, zeros, global_scale, place.stream)
+    return Plain(
+        info.format.name,
+        place.download(codes),
+        None if scales is None else place.download(scales),
+        None if zeros is None else place.download(zeros),
+        None if global_scale is None else place.download(global_scale)[:, 0],
+        np.frombuffer(packed.group_index(), np.int32) if packed.group_index() else None,
+        info.group_rows,
+        info.group_size or None,
+        info.sparse,
+        info.gated,
+    )
+
+
+def code_type(format: str) -> Type:
+    return _CODE_TYPES.get(format, Type.uint8)
+
+
+def _scale_type(info: _native.WeightInfo) -> Type:
+    return Type.uint8 if info.format.name in _FORMATS_WITH_BYTE_SCALES else info.scale_type
+
+
+def _fits_scales(scales: View, info: _native.WeightInfo) -> bool:
+    return scales.type is _scale_type(info) and scales.shape[-2:] == (info.scale_rows, info.scale_cols)
+
+
+def _upload(place: Place, name: str, array: Array | None) -> View | None:
+    return None if array is None else place.upload(name, array)
