@@ -8,6 +8,7 @@ GPU arrays run on their framework's current stream. CPU arrays run on the simula
 """
 
 from . import _native, _nvrtc
+from ._checkpoints import load, save
 from ._linear import grouped_linear, linear, warm_up
 from ._matmul import grouped_matmul, matmul
 from ._ops import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax, transpose
@@ -23,11 +24,13 @@ __all__ = [
     "grouped_matmul",
     "layer_norm",
     "linear",
+    "load",
     "matmul",
     "pack",
     "quantize",
     "reduce",
     "rms_norm",
+    "save",
     "softmax",
     "topk_softmax",
     "transpose",

@@ -25,9 +25,9 @@ def run_python(code):
 def test_public_names():
     public = {name for name in dir(kachel) if not name.startswith("_")}
     operators = {"add_rms_norm_quantize", "layer_norm", "reduce", "rms_norm", "softmax", "topk_softmax", "transpose"}
-    assert operators | {"Quantized", "quantize"} <= public
-    public -= operators | {"Quantized", "quantize"}
-    assert public == {"PackedWeight", "grouped_matmul", "linear", "matmul", "pack", "warm_up"}
+    weights = {"PackedWeight", "Quantized", "load", "pack", "quantize", "save", "warm_up"}
+    products = {"grouped_linear", "grouped_matmul", "linear", "matmul"}
+    assert public - {"nn"} == operators | weights | products == set(kachel.__all__) - {"__version__"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", kachel.__version__)
 
 
@@ -38,7 +38,7 @@ def test_type_information_is_shipped():
 def test_import_loads_no_framework():
     modules = run_python("import sys, kachel; print(*sys.modules)").stdout.split()
     assert "kachel" in modules
-    assert not {"torch", "cupy", "jax", "ml_dtypes"} & set(modules)
+    assert not {"torch", "cupy", "jax", "ml_dtypes", "safetensors", "tqdm"} & set(modules)
 
 
 def test_numpy_alone_is_enough():

@@ -1,0 +1,101 @@
+"""A stored layer, whose tensors' types and shapes have been checked, but whose values have not been read."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from .._frameworks import Framework
+from .._pack_arguments import ALL
+from .._plain import Array, Plain
+from .._weight import PackedWeight, from_plain
+from ._tensor import Tensor
+
+FLOATS = ("float16", "bfloat16", "float32")
+FLOAT8_FORMATS = {"float8_e4m3fn": "fp8", "float8_e5m2": "bf8"}
+ANY = None  # as an extent
+USUAL_ZERO = 8  # of int4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    name: str
+    origin: str
+    shape: tuple[int, ...]
+    tensors: Sequence[str]
+    read: Callable[[], Plain]
+
+    def pack(self, framework: Framework, device: int) -> PackedWeight:
+        plain = self.read()
+        try:
+            return from_plain(plain, framework, device)
+        except ValueError as error:
+            raise ValueError(f"{self.origin}: layer {self.name} cannot be packed: {error}") from error
+
+
+class LayerTensors:
+    """The tensors whose names begin with a layer's. `found` is the one that showed that there is such a layer."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], name: str, found: Tensor) -> None:
+        self.name = name
+        self._tensors = tensors
+        self._origin = found.origin
+        self._taken: list[str] = []
+
+    def error(self, cause: str) -> ValueError:
+        return ValueError(f"{self._origin}: layer {self.name} {cause}")
+
+    def has(self, suffix: str) -> bool:
+        return self.name + suffix in self._tensors
+
+    def take(self, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]) -> Tensor:
+        """It must have one of the dtypes and one of the shapes."""
+        if not self.has(suffix):
+            raise self.error(f"lacks the tensor {self.name}{suffix}. If this is one of several shards, give the folder")
+        tensor = self._tensors[self.name + suffix]
+        if tensor.dtype not in dtypes:
+            raise tensor.error(f"has the dtype {tensor.dtype}, and its scheme calls for {' or '.join(dtypes)}")
+        if not any(_fits(tensor.shape, shape) for shape in shapes):
+            wanted = " or ".join(str(list(shape)).replace("None", "any") for shape in shapes)
+            raise tensor.error(f"has the shape {list(tensor.shape)}, and its layer and scheme call for {wanted}")
+        self._taken.append(tensor.name)
+        return tensor
+
+    def take_if_there(self, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]) -> Tensor | None:
+        return self.take(suffix, dtypes, *shapes) if self.has(suffix) else None
+
+    def layer(self, shape: tuple[int, ...], read: Callable[[], Plain]) -> Layer:
+        return Layer(self.name, self._origin, shape, self._taken, read)
+
+
+def ceil_div(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def group_count(size: int, group: int) -> int:
+    return 1 if group == ALL else ceil_div(size, group)
+
+
+def unless_usual(zeros: Array) -> Array | None:
+    """A weight without zero points is faster."""
+    return None if (zeros == USUAL_ZERO).all() else zeros
+
+
+def read_group_index(tensor: Tensor | None, group_size: int, groups: int) -> Array | None:
+    """None where the groups simply follow each other."""
+    if tensor is None:
+        return None
+    index = tensor.read()
+    columns = np.arange(len(index))
+    if np.array_equal(index, columns * 0 if group_size == ALL else columns // group_size):
+        return None
+    if not np.array_equal(np.unique(index), np.arange(groups)):
+        raise tensor.error(
+            f"has {len(np.unique(index))} different values from {index.min()} to {index.max()}, "
+            f"and must name each of the groups from 0 to {groups - 1}"
+        )
+    return index.astype(np.int32)
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return len(shape) == len(wanted) and all(want in (ANY, size) for size, want in zip(shape, wanted, strict=True))

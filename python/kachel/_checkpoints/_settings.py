@@ -1,0 +1,100 @@
+"""How a checkpoint says that it is quantised."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._pack_arguments import ALL
+from ._files import read_json
+
+# Files beside config.json, and the method that each implies if it names none.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+
+
+class Settings:
+    """A JSON object. What is null counts as left out. Each method raises ValueError for a value of another kind."""
+
+    def __init__(self, origin: str, values: Mapping[str, Any]) -> None:
+        self.origin = origin
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def error(self, key: str, fix: str) -> ValueError:
+        found = f"is {json.dumps(self.values[key])[:200]}" if key in self.values else "is missing"
+        return ValueError(f"{self.origin}: {key} {found}. {fix}")
+
+    def first_of(self, *spellings: str) -> str:
+        return next((key for key in spellings if key in self.values), spellings[0])
+
+    def choice(self, key: str, supported: Collection[Any], default: Any = None) -> Any:
+        """A word matches in any letter case."""
+        value = self.values.get(key, default)
+        value = value.strip().lower() if isinstance(value, str) else value
+        for each in supported:
+            if each == value and isinstance(each, bool) == isinstance(value, bool):
+                return each
+        raise self.error(key, f"Kachel supports {', '.join(map(json.dumps, supported))}")
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.choice(key, (True, False), default))
+
+    def group_size(self, key: str) -> int:
+        size = self.values.get(key)
+        if type(size) is not int or (size < 1 and size != ALL):
+            raise self.error(key, "It must be a positive integer, or -1 for whole rows")
+        return size
+
+    def block(self, key: str) -> tuple[int, int]:
+        sides = self.values.get(key)
+        if not isinstance(sides, list) or len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+            raise self.error(key, "It must be two positive integers, such as [128, 128]")
+        return sides[0], sides[1]
+
+    def section(self, key: str) -> "Settings":
+        values = self.values.get(key, {})
+        if not isinstance(values, dict):
+            raise self.error(key, "It must be an object in braces")
+        return Settings(self.origin, values)
+
+    def refuse(self, key: str, what: str) -> None:
+        if self.values.get(key):
+            raise self.error(key, f"Kachel does not support {what}")
+
+
+def find_settings(folder: Path) -> Settings | None:
+    """config.json has the last word, but a tool's own file may know more, such as a GPTQ checkpoint's version."""
+    main = _in_model_config(folder / "config.json")
+    for name, method in _OWN_FILES.items():
+        if not (file := folder / name).is_file():
+            continue
+        own = Settings(str(file), read_json(file))
+        own = own.section("quantization") if "quantization" in own.values else own
+        values = {"quant_method": method} | own.values
+        if main is None:
+            return Settings(own.origin, values)
+        if _word(main.values.get("quant_method", method)) == _word(values["quant_method"]):
+            _refuse_contradiction(main, own)
+            return Settings(f"{main.origin} with {name}", values | main.values)
+    return main
+
+
+def _in_model_config(file: Path) -> Settings | None:
+    if not file.is_file():
+        return None
+    model = Settings(str(file), read_json(file))
+    for holder in (model, model.section("text_config")):
+        key = holder.first_of("quantization_config", "compression_config")
+        if key in holder.values:
+            return holder.section(key)
+    return None
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _refuse_contradiction(main: Settings, own: Settings) -> None:
+    """Only of the one setting that the tensors' shapes cannot confirm."""
+    key = "checkpoint_format"
+    if key in main.values and key in own.values and _word(main.values[key]) != _word(own.values[key]):
+        raise main.error(key, f"{own.origin} says {json.dumps(own.values[key])}: correct the one that is wrong")

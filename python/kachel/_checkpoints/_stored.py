@@ -1,0 +1,132 @@
+"""Kachel's own form of a layer, in a file and in a state_dict alike. docs/checkpoints.md specifies it.
+
+Whatever a release has written must load in every later one. So any change of meaning, and any new field or tensor,
+takes a new version, and the older ones stay readable.
+"""
+
+import json
+
+import numpy as np
+
+from .._dtypes import DTYPE_NAMES
+from .._native import Format
+from .._pack_arguments import ALL
+from .._plain import Array, Plain, code_type
+from . import _nibbles
+from ._layer import ANY, FLOATS, Layer, LayerTensors, ceil_div, group_count
+from ._scheme import Scheme
+from ._settings import Settings
+from ._tensor import Tensor
+
+VERSION = 1
+VERSION_KEY = "kachel_version"
+DESCRIPTION = "kachel"
+PARTS = ("codes", "scales", "zeros", "global_scale", "group_index")
+
+_FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
+_FOUR_BIT_FORMATS = ("int4", "mxfp4", "nvfp4")
+_SCALE_TYPES = {"mxfp4": ["uint8"], "nvfp4": ["uint8"]}
+_FORMATS_WITHOUT_SCALES = ("bf16", "fp16")
+
+
+def encode(plain: Plain) -> dict[str, Array]:
+    arrays = {part: getattr(plain, part) for part in PARTS if getattr(plain, part) is not None}
+    if plain.format in _FOUR_BIT_FORMATS:
+        arrays["codes"] = _nibbles.join(plain.codes)
+    description = {
+        "version": VERSION,
+        "format": plain.format,
+        "shape": plain.codes.shape,
+        "group_size": None if plain.group_size is None else [plain.group_rows, plain.group_size],
+        "sparse": plain.sparse,
+        "gated": plain.gated,
+        "tensors": list(arrays),
+    }
+    arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
+    return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
+
+
+def check_version(origin: str, version: object) -> None:
+    if str(version) != str(VERSION):
+        raise ValueError(
+            f"{origin} has version {version} of Kachel's format, and this release reads version {VERSION}: "
+            "upgrade Kachel"
+        )
+
+
+class Stored(Scheme):
+    marks = (f".{DESCRIPTION}",)
+
+    def layer(self, tensors: LayerTensors) -> Layer:
+        description = _read_description(tensors.take(f".{DESCRIPTION}", ["uint8"], (ANY,)))
+        format, shape = description.choice("format", Format.__members__), _read_shape(description)
+        flags = {name: description.flag(name) for name in ("sparse", "gated")}
+        rows, length = (1, None) if format in _FORMATS_WITHOUT_SCALES else _read_group_size(description)
+        listed = _read_list_of_tensors(description, format)
+        taken = {"codes": _take_codes(tensors, format, shape)}
+        if length is not None:
+            columns = ANY if "group_index" in listed else group_count(shape[-1], length)
+            groups = (*shape[:-2], group_count(shape[-2], rows), columns)
+            taken["scales"] = tensors.take(".scales", _SCALE_TYPES.get(format, FLOATS), groups)
+            optional = {
+                "zeros": (["uint8"], taken["scales"].shape),
+                "global_scale": (["float32"], shape[:-2] or (1,)),
+                "group_index": (["int32"], shape[-1:]),
+            }
+            taken |= {part: tensors.take(f".{part}", *form) for part, form in optional.items() if part in listed}
+
+        def read() -> Plain:
+            def array(part: str, tensor: Tensor) -> Array:
+                in_pairs = part == "codes" and format in _FOUR_BIT_FORMATS
+                return _nibbles.read_rows(tensor, shape) if in_pairs else tensor.read()
+
+            arrays = {part: array(part, tensor) for part, tensor in taken.items()}
+            return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
+
+        return tensors.layer(shape, read)
+
+
+def _read_description(tensor: Tensor) -> Settings:
+    try:
+        values = json.loads(tensor.read().tobytes())
+    except (ValueError, RecursionError) as error:
+        raise tensor.error(f"is not valid JSON: {error}") from error
+    if not isinstance(values, dict) or "version" not in values:
+        raise tensor.error("is not a JSON object with a version")
+    origin = f"{tensor.origin}: {tensor.name}"
+    check_version(origin, values["version"])
+    if values.keys() != _FIELDS:
+        raise tensor.error(f"has the fields {sorted(values)}, and version {VERSION} has {sorted(_FIELDS)}")
+    return Settings(origin, values)
+
+
+def _is_list_of_integers(value: object, lengths: tuple[int, ...]) -> bool:
+    return isinstance(value, list) and len(value) in lengths and all(type(each) is int for each in value)
+
+
+def _read_shape(description: Settings) -> tuple[int, ...]:
+    shape = description.values.get("shape", [])
+    if not _is_list_of_integers(shape, (2, 3)) or min(shape) < 0:
+        raise description.error("shape", "It must be [N, K] or [E, N, K]")
+    return tuple(shape)
+
+
+def _read_group_size(description: Settings) -> tuple[int, int]:
+    sides = description.values.get("group_size", [])
+    if not _is_list_of_integers(sides, (2,)) or not all(0 < side < 2**31 or side == ALL for side in sides):
+        raise description.error("group_size", "It must be [rows, length], each positive or -1")
+    return sides[0], sides[1]
+
+
+def _read_list_of_tensors(description: Settings, format: str) -> list[str]:
+    """With this list, a lost tensor of zero points is an error, and not another weight."""
+    listed = description.values.get("tensors")
+    known = PARTS[:1] if format in _FORMATS_WITHOUT_SCALES else PARTS
+    if not isinstance(listed, list) or not all(part in known for part in listed):
+        raise description.error("tensors", f"For {format} it may list {', '.join(known)}")
+    return listed
+
+
+def _take_codes(tensors: LayerTensors, format: str, shape: tuple[int, ...]) -> Tensor:
+    stored_shape = (*shape[:-1], ceil_div(shape[-1], 2)) if format in _FOUR_BIT_FORMATS else shape
+    return tensors.take(".codes", [DTYPE_NAMES[code_type(format)]], stored_shape)
