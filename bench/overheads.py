@@ -88,21 +88,24 @@ def host_microseconds(linear: Callable[..., Any], x: Any, weight: Any, bias: Any
 def host_time_row(weight: Any, leading_shape: tuple[int, ...], with_bias: bool) -> list[str]:
     n, k = weight.shape
     x, bias = timing.random_bf16(*leading_shape, k), timing.random_bf16(n) if with_bias else None
+    module = kachel.nn.Linear(kachel.pack(weight, "int4"), bias)
     entrants = {
-        "kachel": functools.partial(host_microseconds, kachel.linear, x, kachel.pack(weight, "int4"), bias),
+        "kachel": functools.partial(host_microseconds, kachel.linear, x, module.weight, bias),
+        "module": functools.partial(host_microseconds, lambda x, layer, _: layer(x), x, module, bias),
         "torch": functools.partial(host_microseconds, torch.nn.functional.linear, x, weight, bias),
     }
     for warm_up in entrants.values():
         warm_up()
     times = timing.race(entrants, HOST_TURNS)
     case = f"x of {shape_text(x.shape)}{', with bias' if with_bias else ''}"
-    return [case, f"{times['kachel']:.1f}", f"{times['torch']:.1f}", f"{times['kachel'] / times['torch']:.2f}"]
+    return [case, *(f"{each:.1f} ({each / times['torch']:.2f} x)" for each in times.values())]
 
 
 def host_times() -> str:
     weight = timing.random_bf16(*CALL_LAYER)
     rows = [host_time_row(weight, shape, bias) for shape in [(1,), (16, 1), (256,)] for bias in (False, True)]
-    return timing.markdown_table(["Host microseconds of a warm call", "kachel, int4", "F.linear", "ratio"], rows)
+    head = ["Host microseconds of a warm call", "kachel.linear, int4", "kachel.nn.Linear", "F.linear"]
+    return timing.markdown_table(head, rows)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

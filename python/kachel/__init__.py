@@ -5,7 +5,11 @@
     c = kachel.matmul(a, b)
 
 GPU arrays run on their framework's current stream. CPU arrays run on the simulator, which is for checking, not speed.
+`kachel.nn` has the PyTorch modules.
 """
+
+import importlib as _importlib
+import typing as _typing
 
 from . import _native, _nvrtc
 from ._checkpoints import load, save
@@ -39,3 +43,13 @@ __all__ = [
 __version__: str = _native.version
 
 _nvrtc.offer_pip_packages()
+
+if _typing.TYPE_CHECKING:
+    from . import nn as nn
+else:
+
+    def __getattr__(name: str) -> object:
+        """Only `nn` needs PyTorch, so it is imported at its first use."""
+        if name == "nn":
+            return _importlib.import_module(".nn", __name__)
+        raise AttributeError(f"module 'kachel' has no attribute {name!r}")

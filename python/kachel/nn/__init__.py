@@ -1,0 +1,12 @@
+"""PyTorch modules on packed weights.
+
+model = kachel.nn.convert(model, "int4")  # quantises a model's linear layers
+model = kachel.nn.load(model, folder)     # or takes them from a quantised checkpoint
+"""
+
+from ._convert import convert
+from ._linear import Linear
+from ._load import load
+from ._parallel import ColumnParallelLinear, RowParallelLinear
+
+__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "convert", "load"]

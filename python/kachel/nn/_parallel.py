@@ -1,0 +1,152 @@
+"""Linear layers whose weight is cut over the ranks of a torch.distributed group."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import distributed
+
+from .._shard import row_shares, share_of
+from .._weight import PackedWeight
+from ._linear import ACTIVATIONS, Linear, check_layer
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ranks:
+    """A process group, which a copy of a layer shares."""
+
+    group: Any
+    rank: int
+    size: int
+
+    @classmethod
+    def of(cls, group: Any) -> "_Ranks":
+        if not (distributed.is_available() and distributed.is_initialized()):
+            raise RuntimeError("there is no process group: call torch.distributed.init_process_group first")
+        if distributed.get_rank(group) < 0:
+            raise ValueError("group does not include this process: build the layer only on the group's ranks")
+        return cls(group, distributed.get_rank(group), distributed.get_world_size(group))
+
+    def __deepcopy__(self, memo: object) -> "_Ranks":
+        return self
+
+    def sum_in_place(self, tensor: Any) -> Any:
+        distributed.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather(self, columns: Any, total: int) -> Any:
+        """All ranks' columns side by side. A collective moves equal sizes, so the narrower shares are padded."""
+        widths = [len(share_of(total, rank, self.size)) for rank in range(self.size)]
+        padded = torch.nn.functional.pad(columns, (0, widths[0] - widths[self.rank]))
+        parts = [torch.empty_like(padded) for _ in widths]
+        distributed.all_gather(parts, padded, group=self.group)
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
+
+
+# The gradients below take it that all ranks compute the same loss from whatever they all hold.
+
+
+class _Spread(torch.autograd.Function):
+    """An input that every rank has, and uses for its own columns."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, ranks: _Ranks) -> Any:
+        ctx.ranks = ranks
+        return x.view_as(x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return ctx.ranks.sum_in_place(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Any, ranks: _Ranks) -> Any:
+        return ranks.sum_in_place(part.clone())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
+        return gradient, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, columns: Any, ranks: _Ranks, total: int) -> Any:
+        ctx.share = share_of(total, ranks.rank, ranks.size)
+        return ranks.gather(columns, total)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None, None]:
+        return gradient[..., ctx.share.start : ctx.share.stop], None, None
+
+
+class ColumnParallelLinear(Linear):
+    """Each rank takes all of x, and computes its share of the output's columns.
+
+    Args:
+        weight: the whole [N, K] weight, on this rank's device. Only this rank's shard is kept.
+        bias: the whole [N].
+        activation: as in `kachel.linear`.
+        gather_output: whether every rank gets all columns. If not, the result suits a `RowParallelLinear`.
+        group: a process group. The default is the whole world.
+    """
+
+    def __init__(
+        self,
+        weight: PackedWeight,
+        bias: Any = None,
+        *,
+        activation: str | None = None,
+        gather_output: bool = False,
+        group: Any = None,
+    ) -> None:
+        check_layer(weight, bias, activation)
+        ranks, n = _Ranks.of(group), weight.shape[0]
+        if weight.gated and gather_output and activation != "swiglu":
+            raise ValueError("gather_output would mix a gated weight's two halves: use activation='swiglu' with it")
+        if bias is not None:
+            shares = row_shares(n, weight.gated, ranks.rank, ranks.size)
+            own = torch.cat([bias.detach()[share.start : share.stop] for share in shares])
+            bias = torch.nn.Parameter(own, bias.requires_grad)
+        super().__init__(weight.shard(0, ranks.rank, ranks.size), bias, activation=activation)
+        self.gather_output = gather_output
+        self._ranks = ranks
+        self._all_columns = n // 2 if activation == "swiglu" else n
+
+    def forward(self, x: Any) -> Any:
+        if x.requires_grad and torch.is_grad_enabled():
+            x = _Spread.apply(x, self._ranks)
+        columns = super().forward(x)
+        if not self.gather_output:
+            return columns
+        if columns.requires_grad:
+            return _Gather.apply(columns, self._ranks, self._all_columns)
+        return self._ranks.gather(columns, self._all_columns)
+
+
+class RowParallelLinear(Linear):
+    """Each rank takes its share of x's columns, and all get the whole output. The ranks' parts are summed in float32.
+
+    Args:
+        weight: the whole [N, K] weight, on this rank's device. Only this rank's shard is kept.
+        bias: [N], which is added once, after the sum.
+        activation: as in `kachel.linear`, and applied after the sum.
+        group: a process group. The default is the whole world.
+    """
+
+    def __init__(
+        self, weight: PackedWeight, bias: Any = None, *, activation: str | None = None, group: Any = None
+    ) -> None:
+        check_layer(weight, bias, activation)
+        ranks = _Ranks.of(group)
+        super().__init__(weight.shard(1, ranks.rank, ranks.size), bias, activation=activation)
+        self._ranks = ranks
+
+    def forward(self, x: Any) -> Any:
+        x, out_dtype = self._narrowed(x)
+        part = self._multiply(x, None, None, torch.float32)
+        sums = _Sum.apply(part, self._ranks) if part.requires_grad else self._ranks.sum_in_place(part)
+        return ACTIVATIONS[self.activation](sums if self.bias is None else sums + self.bias).to(out_dtype)

@@ -1,0 +1,50 @@
+"""Small PyTorch models whose sums are exact. Importing this skips a test where there is no PyTorch."""
+
+import numpy as np
+import pytest
+
+import libraries
+from reference import K, N, integers
+
+torch = pytest.importorskip("torch")
+
+
+def tensor(array, device="cpu"):
+    return libraries.load("torch-cpu").make(array).to(device)
+
+
+def values(result):
+    return result.detach().double().cpu().numpy()
+
+
+def dense(n=N, k=K, seed=0, bias=True):
+    layer = torch.nn.Linear(k, n, bias=bias, dtype=torch.bfloat16)
+    for parameter in layer.parameters():
+        parameter.data = tensor(integers(tuple(parameter.shape), seed=seed))
+    return layer
+
+
+class Model(torch.nn.Module):
+    """As small a language model as has what converting and loading must mind."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(10, K, dtype=torch.bfloat16)
+        self.embedding.weight.data = tensor(integers((10, K), seed=seed + 9))
+        block = {"proj": dense(seed=seed), "back": dense(K, N, seed + 1, bias=False)}
+        self.layers = torch.nn.ModuleList([torch.nn.ModuleDict(block)])
+        self.head = dense(10, bias=False)
+        self.head.weight = self.embedding.weight
+        self.register_buffer("factor", torch.full((), 0.5 + seed, dtype=torch.bfloat16))
+
+    def forward(self, tokens):
+        block = self.layers[0]
+        return self.head(block.back(block.proj(self.embedding(tokens)).clamp(-2, 2)).sign()) * self.factor
+
+
+def assert_same_output(model, other):
+    device = model.embedding.weight.device
+    with torch.no_grad():
+        result, expected = model(torch.arange(6, device=device)), other(torch.arange(6, device=other.factor.device))
+    assert expected.unique().numel() > 10
+    np.testing.assert_array_equal(values(result), values(expected), strict=True)

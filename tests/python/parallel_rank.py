@@ -1,0 +1,89 @@
+"""One rank of test_parallel.py: parallel_rank.py BACKEND RANK WORLD_SIZE FILE. It fails if an answer is wrong."""
+
+import copy
+import datetime
+import sys
+
+import numpy as np
+import pytest
+
+import formats
+import kachel
+import reference
+from models import tensor, torch, values
+from reference import BF16, K, N, integers
+
+
+def assert_exact(result, expected):
+    assert result.dtype is torch.bfloat16
+    np.testing.assert_array_equal(values(result), expected.astype(BF16).astype(float), strict=True)
+
+
+class Rank:
+    def __init__(self, device, rank, world_size):
+        self.device, self.rank, self.world_size = device, rank, world_size
+
+    def make(self, array):
+        return tensor(array, self.device)
+
+    def own(self, array):
+        return np.array_split(array, self.world_size, axis=-1)[self.rank]
+
+    def check_columns(self):
+        weight, x, bias = formats.make("int4", (N + 1, K)), integers((2, 3, K)), integers(N + 1)
+        expected = reference.linear(x, weight.values, bias)
+        layer = kachel.nn.ColumnParallelLinear(weight.pack(self), self.make(bias))
+        assert_exact(layer(self.make(x)), self.own(expected))
+        layer = kachel.nn.ColumnParallelLinear(weight.pack(self), self.make(bias), gather_output=True)
+        assert_exact(layer(self.make(x)), expected)
+
+        inputs, factors = self.make(x).requires_grad_(), integers(expected.shape, seed=1)
+        (layer(inputs) * self.make(factors)).sum().backward()
+        # Each rank's part of this gradient is rounded to bfloat16 before the parts are summed.
+        assert reference.relative_error(values(inputs.grad), reference.matmul(factors, weight.values)) < 8e-3
+
+    def check_rows_cut_inside_a_group(self):
+        """The result is exact only if the parts are summed in float32, and the bias is added once."""
+        weight, x, bias = formats.make("int4", (16, 29568), zeros=True), integers((2, 29568)), integers(16)
+        group = torch.distributed.new_group(list(range(self.world_size)))
+        layer = kachel.nn.RowParallelLinear(weight.pack(self), self.make(bias), activation="relu", group=group)
+        expected = np.maximum(reference.linear(x, weight.values, bias), 0)
+        assert_exact(copy.deepcopy(layer)(self.make(self.own(x))), expected)
+
+        inputs = self.make(self.own(x)).requires_grad_()
+        layer(inputs).sum().backward()
+        assert_exact(inputs.grad, self.own((expected > 0) @ weight.values))
+
+    def check_a_gated_pair(self):
+        up, down = formats.make("int4", (2 * K, K), gated=True), formats.make("int4", seed=1)
+        x, bias = integers((6, K)) / BF16.type(64), integers(2 * K)
+        pair = torch.nn.Sequential(
+            kachel.nn.ColumnParallelLinear(up.pack(self), self.make(bias), activation="swiglu"),
+            kachel.nn.RowParallelLinear(down.pack(self)),
+        )
+        hidden = formats.swiglu(reference.linear(x, up.values, bias)).astype(BF16)
+        y = pair(self.make(x))
+        assert (
+            reference.relative_error(values(y), reference.linear(hidden, down.values)) < reference.ALLOWED_ERROR[BF16]
+        )
+        if self.world_size <= 2:  # compiling is slow, and the number of ranks does not matter to it
+            assert torch.equal(torch.compile(pair, fullgraph=True, dynamic=True, backend="aot_eager")(self.make(x)), y)
+        with pytest.raises(ValueError, match="would mix a gated weight's two halves"):
+            kachel.nn.ColumnParallelLinear(up.pack(self), gather_output=True)
+
+
+def main(backend, rank, world_size, file):
+    device = f"cuda:{rank}" if backend == "nccl" else "cpu"
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    timeout = datetime.timedelta(minutes=5)
+    torch.distributed.init_process_group(backend, f"file://{file}", timeout, world_size, rank)
+    checks = Rank(device, rank, world_size)
+    checks.check_columns()
+    checks.check_rows_cut_inside_a_group()
+    checks.check_a_gated_pair()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

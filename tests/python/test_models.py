@@ -1,0 +1,71 @@
+"""Whole models: those of transformers, and the benchmark's."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import checkpoints
+import kachel
+import reference
+from models import tensor, torch, values
+from reference import FP16
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(script, *options):
+    finished = subprocess.run([sys.executable, ROOT / script, *options], capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+@pytest.mark.skipif(not os.environ.get("KACHEL_TEST_ALL"), reason="downloads a model and is slow: set KACHEL_TEST_ALL")
+def test_distilgpt2_in_int8():
+    pytest.importorskip("transformers")
+    output = run("examples/generate.py")
+    assert "distilgpt2: 24 layers as int8" in output
+    difference, token, expected_token = re.search(
+        r"logits: (\S+)\. Next token: (.+), and unpacked (.+)", output
+    ).groups()
+    assert 0 < float(difference) < 1e-2
+    assert token == expected_token
+
+
+def test_the_decoding_benchmark_runs():
+    output = run("bench/decode.py", "--cpu", "--shape", "tiny", "--batches", "3", "--steps", "1", "--context", "8")
+    assert re.search(r"^\| 3 \|( \d+ \(\S+ x\) \|){3} ", output, re.MULTILINE)
+
+
+def test_llama_loads_generates_and_saves(torch_library, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.LlamaConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+
+    def new_model():
+        return transformers.LlamaForCausalLM(config).to(torch_library.device, torch.float16).eval()
+
+    torch.manual_seed(0)
+    expected, tensors = new_model(), {}
+    for seed, (name, parameter) in enumerate(expected.named_parameters()):
+        if name.endswith("_proj.weight"):
+            layer = checkpoints.gptq(name.removesuffix(".weight"), tuple(parameter.shape), act_order=True, seed=seed)
+            layer.tensors[name.replace("weight", "scales")] /= 256
+            parameter.data.copy_(tensor((layer.values / 256).astype(FP16)))
+            tensors |= layer.tensors
+        else:
+            tensors[name] = values(parameter).astype(FP16)
+    model = kachel.nn.load(new_model(), checkpoints.Checkpoint(layer.config, tensors, None).write(tmp_path))
+    prompt = torch.arange(5, device=torch_library.device)[None]
+    logits = values(model(prompt).logits)
+    assert reference.relative_error(logits, values(expected(prompt).logits)) < 1e-2
+    assert model.generate(prompt, max_new_tokens=2, do_sample=False)[0, 5] == logits[0, -1].argmax()
+
+    copy.deepcopy(model).save_pretrained(tmp_path / "saved", max_shard_size="40KB")
+    again = kachel.nn.load(new_model(), tmp_path / "saved")
+    np.testing.assert_array_equal(values(again(prompt).logits), logits)

@@ -1,0 +1,297 @@
+"""kachel.nn.Linear and convert."""
+
+import copy
+import gc
+import io
+import weakref
+
+import numpy as np
+import pytest
+
+import formats
+import kachel
+import reference
+from models import Model, assert_same_output, dense, tensor, torch, values
+from reference import BF16, BIAS, FP32, WEIGHT, K, N, assert_rounded, integers
+
+X = integers((2, 3, K))
+
+
+def layer_of(library, kind="int4", seed=0, **options):
+    """And its values."""
+    weight = formats.of_kind(kind, seed=seed)
+    return kachel.nn.Linear(weight.pack(library), library.make(BIAS), **options), weight.values
+
+
+def assert_computes(library, layer, weight):
+    assert_rounded(library.read(layer(library.make(X)).detach()), reference.linear(X, weight, BIAS))
+
+
+def packed_names(model):
+    return [name for name, module in model.named_modules(remove_duplicate=False) if type(module) is kachel.nn.Linear]
+
+
+def test_linear(torch_library):
+    layer, weight = layer_of(torch_library)
+    assert (layer.in_features, layer.out_features, layer.weight.format) == (K, N, "int4")
+    assert "Linear(kachel.PackedWeight(shape=(48, 256), format='int4'" in repr(layer)
+    assert_computes(torch_library, layer, weight)
+
+
+def test_a_weight_from_another_framework_is_shared(torch_library):
+    w = kachel.pack(WEIGHT, "bf16").to(torch_library.device)
+    layer = kachel.nn.Linear(w, torch_library.make(BIAS))
+    w.update(torch_library.make(-WEIGHT))
+    assert_computes(torch_library, layer, -WEIGHT)
+
+
+def test_float32_is_rounded_on_the_way_in_only(torch_library):
+    layer, weight = layer_of(torch_library)
+    x = torch_library.make(X.astype(FP32) * FP32.type(1 + 2**-12))
+    assert_rounded(torch_library.read(layer(x)), reference.linear(X, weight, BIAS), FP32)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_rounded(torch_library.read(layer(x)), reference.linear(X, weight, BIAS))
+
+
+def test_linear_refuses():
+    w = kachel.pack(WEIGHT, "bf16")
+    for arguments, error, message in [
+        ({"weight": tensor(WEIGHT)}, TypeError, "weight is of type Tensor"),
+        ({"weight": kachel.pack(WEIGHT[None], "bf16")}, ValueError, "grouped_linear"),
+        ({"bias": True}, TypeError, "bias is of type bool"),
+        ({"bias": tensor(BIAS[1:])}, ValueError, r"bias has shape \(47,\)"),
+        ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
+        ({"activation": "swiglu"}, ValueError, "gated=True"),
+    ]:
+        with pytest.raises(error, match=message):
+            kachel.nn.Linear(**{"weight": w} | arguments)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
+def test_gradients_are_right(torch_library, activation):
+    layer, weight = layer_of(torch_library, "gated", activation=activation)
+    x = (torch_library.make(X) / 64).requires_grad_()
+    layer.bias.requires_grad_()
+    exact_x, exact_bias = (each.detach().double().requires_grad_() for each in (x, layer.bias))
+    sums = exact_x @ tensor(weight, x.device).T + exact_bias
+    gelu, silu = torch.nn.GELU("tanh"), torch.nn.SiLU()
+    exact = {None: sums, "gelu_tanh": gelu(sums), "swiglu": silu(sums[..., : N // 2]) * sums[..., N // 2 :]}[activation]
+    y, factors = layer(x), torch_library.make(integers(exact.shape, seed=3))
+    (y * factors).sum().backward()
+    (exact * factors).sum().backward()
+    for result, expected in [(y, exact), (x.grad, exact_x.grad), (layer.bias.grad, exact_bias.grad)]:
+        assert reference.relative_error(values(result), values(expected)) < reference.ALLOWED_ERROR[BF16]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # from PyTorch's own set-up of forward mode
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("dual", ["x", "bias"])
+def test_a_tangent_is_refused(torch_library, dual, requires_grad):
+    layer, forward_ad = layer_of(torch_library)[0], torch.autograd.forward_ad
+    inputs = {"x": torch_library.make(X).requires_grad_(requires_grad), "bias": layer.bias}
+    with forward_ad.dual_level():
+        inputs[dual] = forward_ad.make_dual(inputs[dual], torch.ones_like(inputs[dual]))
+        with pytest.raises(ValueError, match=f"{dual} has a tangent"):
+            torch.func.functional_call(layer, {"bias": inputs["bias"]}, inputs["x"])
+
+
+def test_a_backward_pass_notices_new_values(torch_library):
+    layer, other = (layer_of(torch_library, seed=seed)[0] for seed in range(2))
+    y = layer(torch_library.make(X).requires_grad_())
+    layer.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_the_operator_is_well_formed(torch_library):
+    layer, x = layer_of(torch_library)[0], torch_library.make(X).requires_grad_()
+    arguments = (x, layer._store.memory, layer.bias, None, N, torch.bfloat16)
+    checks = ("test_autograd_registration",)  # the others copy the inputs, and a copy of the bytes is no weight
+    assert set(torch.library.opcheck(torch.ops.kachel.linear, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_m_and_every_layer_of_a_shape(torch_library):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda layer, x: layer(x), fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for seed, m in enumerate([2, 6, 7, 5]):
+        (layer, weight), x = layer_of(torch_library, seed=seed), integers((m, K))
+        assert_rounded(torch_library.read(compiled(layer, torch_library.make(x))), reference.linear(x, weight, BIAS))
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the compiler's own imports
+def test_compiled_by_inductor(torch_library):
+    layer, weight = layer_of(torch_library)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for x in (X, X[:, :2], X.swapaxes(0, 1)):
+        with torch.no_grad():
+            assert_rounded(torch_library.read(compiled(torch_library.make(x))), reference.linear(x, weight, BIAS))
+
+
+def test_a_compiled_gradient(torch_library):
+    (layer, weight), x = layer_of(torch_library), torch_library.make(X).requires_grad_()
+    torch.compiler.reset()
+    torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(x).sum().backward()
+    assert_rounded(torch_library.read(x.grad), np.broadcast_to(weight.sum(0), X.shape))
+
+
+@pytest.mark.parametrize("kind", formats.KINDS)
+def test_a_state_dict_brings_its_own_kind_of_weight(torch_library, tmp_path, kind):
+    from safetensors.torch import load_file, save_file
+
+    source, weight = layer_of(torch_library, kind)
+    state = source.state_dict()
+    assert {type(each) for each in state.values()} == {torch.Tensor}
+    save_file(state, tmp_path / "layer.safetensors")
+    torch.save(state, buffer := io.BytesIO())
+    buffer.seek(0)
+    for loaded in (
+        load_file(tmp_path / "layer.safetensors", torch_library.device),
+        torch.load(buffer, weights_only=True),
+    ):
+        target = layer_of(torch_library, seed=1)[0]
+        target.bias.zero_()
+        target.load_state_dict(loaded)
+        assert_computes(torch_library, target, weight)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in formats.KINDS if "act-order" not in kind])
+def test_loading_the_same_kind_is_in_place(torch_library, kind):
+    (source, weight), target = layer_of(torch_library, kind), layer_of(torch_library, kind, seed=1)[0]
+    before = target.weight
+    target.load_state_dict(source.state_dict())
+    assert target.weight is before
+    assert_computes(torch_library, target, weight)
+
+
+def test_another_order_of_groups_replaces_the_weight(torch_library):
+    (source, weight), (target, _) = (layer_of(torch_library, "int4 in act-order", seed) for seed in range(2))
+    target.load_state_dict(source.state_dict())
+    assert_computes(torch_library, target, weight)
+
+
+def test_a_wrong_state_dict_is_refused_and_changes_nothing(torch_library):
+    layer, weight = layer_of(torch_library)
+    good = layer_of(torch_library, "int4 with zeros", seed=1)[0].state_dict() | {"bias": torch.zeros(N)}
+    narrow = kachel.nn.Linear(kachel.pack(WEIGHT[1:], "bf16")).state_dict()
+    for state, message in [
+        ({key: each for key, each in good.items() if key != "zeros"}, "lacks the tensor"),
+        (good | {"scales": good["scales"] * torch.nan}, r"scales\[0, 0\]"),
+        (good | {"codes": good["codes"].half()}, "has the dtype float16"),
+        (narrow, r"shape \(47, 256\) in the state_dict"),
+        ({"bias": layer.bias}, 'Missing key.*"kachel"'),
+        (layer.state_dict() | {"zeros": good["zeros"]}, 'Unexpected key.*"zeros"'),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(state)
+        assert_computes(torch_library, layer, weight)
+
+
+def test_convert_keeps_a_head_that_is_tied_to_the_embedding(torch_library):
+    model = Model().to(torch_library.device).eval()
+    float_weight = weakref.ref(model.layers[0].proj.weight)
+    assert kachel.nn.convert(model, "bf16") is model
+    gc.collect()
+    assert packed_names(model) == ["layers.0.proj", "layers.0.back"]
+    assert float_weight() is None
+    assert model.head.weight is model.embedding.weight
+    assert not any(module.training for module in model.modules())
+    assert_same_output(model, Model())
+
+
+def test_a_converted_model_copies_moves_and_loads(torch_library):
+    model = kachel.nn.convert(Model(), "bf16", device=torch_library.device)
+    assert model.layers[0].proj.weight.device == str(model.head.weight.device) == torch_library.device
+    duplicate = copy.deepcopy(model)
+    model.load_state_dict(kachel.nn.convert(Model(seed=1), "bf16").state_dict())
+    assert_same_output(model, Model(seed=1))
+    model.load_state_dict(Model(seed=2).state_dict())
+    assert_same_output(model, Model(seed=2))
+    assert_same_output(duplicate.float().cpu().bfloat16(), Model())
+    assert duplicate.layers[0].proj.weight.device == "cpu"
+    with pytest.raises(ValueError, match=r"device is .*meta"):
+        duplicate.layers[0].back.to("meta")
+
+
+def test_tied_layers_stay_tied(torch_library):
+    shared, twin = dense(), dense(seed=1)
+    twin.weight = shared.weight
+    model = kachel.nn.convert(torch.nn.ModuleList([shared, twin, shared]), "bf16")
+    model = copy.deepcopy(model.to(torch_library.device))
+    model[0].load_state_dict(layer_of(torch_library)[0].state_dict())
+    assert model[0] is model[2]
+    assert model[0].weight is model[1].weight
+    assert model[1].weight.format == "int4"
+    assert not torch.equal(model[0].bias, model[1].bias)
+    assert packed_names(kachel.nn.convert(torch.nn.ModuleList([shared, twin]), "bf16", skip=["1"])) == []
+
+
+@pytest.mark.parametrize(
+    ("skip", "converted"),
+    [
+        ("back", ["layers.0.proj"]),
+        (["layers.0"], []),
+        (["0.p*"], ["layers.0.back"]),
+        (["head", "proj"], ["layers.0.back"]),
+    ],
+)
+def test_skip(skip, converted):
+    assert packed_names(kachel.nn.convert(Model(), "bf16", skip=skip)) == converted
+
+
+def test_a_layer_alone_is_returned_converted():
+    layer = kachel.nn.convert(dense(), "int4", group_size=-1)
+    assert (layer.weight.format, layer.weight.group_size) == ("int4", -1)
+
+
+def test_the_progress_bar(capsys):
+    kachel.nn.convert(Model(), "bf16")
+    assert capsys.readouterr().err == ""
+    kachel.nn.convert(Model(), "bf16", progress=True)
+    assert "2/2" in capsys.readouterr().err
+
+
+def test_convert_refuses_before_it_changes_anything():
+    model, hooked = Model(), Model()
+    hooked.layers[0].back.register_forward_hook(lambda *_: None)
+    for arguments, error, message in [
+        ({"skip": ["pro"]}, ValueError, "skip has 'pro', which matches no module"),
+        ({"skip": [model.head]}, TypeError, "skip is"),
+        ({"format": "int3"}, ValueError, "format is 'int3'"),
+        ({"group_size": 17}, ValueError, r"layers\.0\.proj cannot be packed: group_size"),
+        ({"device": "gpu"}, ValueError, "device is 'gpu'"),
+        ({"model": model.state_dict()}, TypeError, "model is of type OrderedDict"),
+        ({"model": hooked}, ValueError, r"layers\.0\.back has a forward hook"),
+        ({"model": Model().to("meta")}, ValueError, "meta device"),
+    ]:
+        with pytest.raises(error, match=message):
+            kachel.nn.convert(**{"model": model, "format": "int4"} | arguments)
+    assert packed_names(model) == packed_names(hooked) == []
+
+
+def test_pytorchs_own_transformer_layer():
+    """It reads some weights past their modules."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(K, 4, N, batch_first=True, dtype=torch.bfloat16).eval()
+    converted, x = kachel.nn.convert(copy.deepcopy(layer), "bf16"), tensor(X)
+    assert packed_names(converted) == ["linear1", "linear2"]
+    with torch.no_grad():
+        assert reference.relative_error(values(converted(x)), values(layer(x))) < 1e-2
+    with pytest.raises(TypeError, match=r"linear was given a packed weight.*skip"):
+        torch.nn.functional.linear(x, converted.linear1.weight)
+
+
+def test_conv1d():
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D(K, K).bfloat16()
+    first, second, bias = integers((K, K)), integers((K, K), seed=1), integers(K)
+    conv1d.load_state_dict({"weight": tensor(first), "bias": tensor(bias)})
+    layer = kachel.nn.convert(conv1d, "bf16")
+    np.testing.assert_array_equal(
+        values(layer(tensor(X))), reference.linear(X, first.T, bias).astype(BF16).astype(float)
+    )
+    layer.load_state_dict({"weight": tensor(second), "bias": tensor(bias)})
+    assert_rounded(layer.weight.unpack().numpy(), second.T, FP32)
