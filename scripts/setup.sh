@@ -5,6 +5,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 root=$PWD
 python=$root/.venv/bin/python
+base_python=python3
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CMAKE_BUILD_PARALLEL_LEVEL=$jobs
 
@@ -67,20 +68,36 @@ configure() {
   cmake -S . -B "$1" -G Ninja --log-level=WARNING "${@:2}" >&2
 }
 
-python_has() { python3 -c "import $1" 2>/dev/null; }
+python_has() { "$base_python" -c "import $1" 2>/dev/null; }
 
-# The new environment also sees the packages of python3, such as PyTorch, even if that is in an environment itself.
+# The new environment also sees the packages of its base, such as PyTorch, even if that is an environment itself.
 make_venv() {
-  has python3 || apt_install python3
-  python_has tomllib || fail "Kachel needs Python 3.11 or later, and python3 is $(python3 --version)"
+  has "$base_python" || apt_install python3
+  python_has tomllib || fail "Kachel needs Python 3.11 or later, and python3 is $("$base_python" --version)"
   python_has ensurepip || python_has pip || apt_install python3-venv
   if python_has ensurepip; then
-    python3 -m venv --clear .venv
+    "$base_python" -m venv --clear .venv
   else
-    python3 -m venv --clear --without-pip .venv
+    "$base_python" -m venv --clear --without-pip .venv
   fi
-  python3 -c 'import site; [print(f"import site; site.addsitedir({p!r})") for p in site.getsitepackages()]' \
+  "$base_python" -c 'import site; [print(f"import site; site.addsitedir({p!r})") for p in site.getsitepackages()]' \
     >"$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/outer-packages.pth"
+}
+
+has_pytorch() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null; }
+
+# Fails if PyTorch cannot be had cheaply. PyPI's build brings gigabytes of CUDA libraries, but conda-forge has one for
+# the CPU alone, which comes with a Python of its own.
+offer_pytorch() {
+  has_pytorch "$python" && return
+  if ! has_pytorch "$base_python"; then
+    has micromamba || return
+    echo "Installing PyTorch for the CPU into build/pytorch" >&2
+    micromamba create --quiet --yes --prefix "$root/build/pytorch" --override-channels --channel conda-forge \
+      python=3.12 pip pytorch-cpu >&2 || return
+    base_python=$root/build/pytorch/bin/python
+  fi
+  make_venv
 }
 
 pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
