@@ -79,6 +79,7 @@ if(SKBUILD)
 endif()
 
 include(cmake/package.cmake)
+include(cmake/kernels.cmake)
 if(KACHEL_TESTS)
   enable_testing()
   include(cmake/tests.cmake)

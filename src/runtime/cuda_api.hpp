@@ -22,7 +22,7 @@ enum class DeviceAttribute : int {
   shared_bytes_per_block = 97,
 };
 
-enum class FunctionAttribute : int { static_shared_bytes = 1, max_dynamic_shared_bytes = 8 };
+enum class FunctionAttribute : int { static_shared_bytes = 1, ptx_version = 5, max_dynamic_shared_bytes = 8 };
 enum class LaunchAttributeId : int { ignored = 0, cluster_dimension = 4, programmatic_stream_serialization = 6 };
 enum class CaptureMode : int { global = 0, per_thread = 1, relaxed = 2 };
 enum class CaptureStatus : int { none = 0 };

@@ -67,18 +67,33 @@ cuda::Module load_module(const std::string& name, const std::string& cubin) {
   cuda::throw_failure(result, "load the kernel " + name);
 }
 
+cuda::Function load_function(const std::string& name, const std::string& cubin) {
+  cuda::Function function = nullptr;
+  const Result result = cuda::driver().module_function(&function, load_module(name, cubin), name.c_str());
+  if (result == Result::not_found) {
+    throw Error(fmt::format("the source has no kernel {0}. Add KACHEL_EXPORT_KERNEL({0}, ...) to it.", name));
+  }
+  check(result, "load the kernel " + name);
+  return function;
+}
+
 class CudaKernel final : public Kernel {
  public:
-  CudaKernel(const cuda::OpenDevice& device, std::string name, const std::string& cubin)
+  /// `find` is called in the device's context.
+  CudaKernel(const cuda::OpenDevice& device, std::string name, const std::function<cuda::Function()>& find)
       : context_(device.context), can_overlap_(device.hardware.arch == Arch::sm90), name_(std::move(name)) {
     const RelaxedCaptureScope relaxed;
     const ContextScope scope(context_);
-    const Result result = api_.module_function(&function_, load_module(name_, cubin), name_.c_str());
-    if (result == Result::not_found) {
-      throw Error(fmt::format("the source has no kernel {0}. Add KACHEL_EXPORT_KERNEL({0}, ...) to it.", name_));
-    }
-    check(result, "load the kernel " + name_);
+    function_ = find();
     allow_shared_memory(device.hardware.shared_bytes_per_block);
+  }
+
+  /// Code from older PTX has no instruction with which to wait for the previous kernel.
+  bool can_wait() const {
+    const ContextScope scope(context_);
+    int version = 0;
+    check(api_.function_attribute(&version, cuda::FunctionAttribute::ptx_version, function_), "read a kernel's target");
+    return version >= 90;
   }
 
   void launch(const Launch& launch) const override {
@@ -140,8 +155,16 @@ class CudaTarget final : public Target {
 
   const Kernel& kernel(const KernelSource& source) override {
     return kernels_.find_or_load(source, [&] {
-      return std::make_unique<CudaKernel>(gpu_, source.name, compile_cuda(source, gpu_.gpu_arch).cubin);
+      const std::string cubin = compile_cuda(source, gpu_.gpu_arch).cubin;
+      return std::make_unique<CudaKernel>(gpu_, source.name, [&] { return load_function(source.name, cubin); });
     });
+  }
+
+  /// Nothing is remembered, since the library that holds the kernel may be unloaded. The CUDA runtime has a table.
+  void launch_linked(void* (*find_function)(), Launch launch) const {
+    const CudaKernel kernel(gpu_, "a kernel", [find_function] { return static_cast<cuda::Function>(find_function()); });
+    launch.overlap = launch.overlap && kernel.can_wait();
+    kernel.launch(launch);
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
@@ -242,7 +265,7 @@ class CudaTarget final : public Target {
 
 struct TargetSlot {
   std::mutex mutex;
-  std::atomic<Target*> target = nullptr;
+  std::atomic<CudaTarget*> target = nullptr;
 };
 
 TargetSlot& slot_for(int index) {
@@ -257,15 +280,21 @@ TargetSlot& slot_for(int index) {
   return slots[index];
 }
 
-}  // namespace
-
-Target& cuda_target(int index) {
+CudaTarget& opened(int index) {
   TargetSlot& slot = slot_for(index);
   if (slot.target == nullptr) {
     const std::scoped_lock lock(slot.mutex);
     if (slot.target == nullptr) slot.target = new CudaTarget(index);
   }
   return *slot.target;
+}
+
+}  // namespace
+
+Target& cuda_target(int index) { return opened(index); }
+
+void launch_on_cuda(int index, void* (*find_function)(), const Launch& launch) {
+  opened(index).launch_linked(find_function, launch);
 }
 
 }  // namespace kachel::detail

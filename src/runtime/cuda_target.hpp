@@ -9,4 +9,7 @@ namespace kachel::detail {
 /// missing or too old.
 Target& cuda_target(int index);
 
+/// Launches a kernel that was compiled with the program. `find_function` gives its CUfunction in the current context.
+void launch_on_cuda(int index, void* (*find_function)(), const Launch& launch);
+
 }  // namespace kachel::detail

@@ -132,6 +132,11 @@ Target& sim_target(Arch arch) {
   return arch == Arch::sm90 ? sm90 : sm80;
 }
 
+void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {
+  if (!environment("KACHEL_CHECK")) set_sim_checking(true);
+  sim::run(entry, launch, sim_target(arch).hardware(), completion());
+}
+
 void set_sim_completion(Completion completion) { chosen_completion = completion; }
 
 }  // namespace kachel::detail

@@ -2,9 +2,13 @@
 #pragma once
 
 #include "runtime/target.hpp"
+#include "sim/simulator.hpp"
 
 namespace kachel::detail {
 
 Target& sim_target(Arch arch);
+
+/// Runs a kernel that was compiled with the program. Unless KACHEL_CHECK is set, that switches the checker on.
+void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch);
 
 }  // namespace kachel::detail

@@ -5,3 +5,25 @@ project(kachel_user LANGUAGES CXX)
 find_package(kachel 0.1 REQUIRED)
 add_executable(kachel_user main.cpp)
 target_link_libraries(kachel_user PRIVATE kachel::kachel)
+
+enable_testing()
+add_test(NAME linear COMMAND kachel_user)
+
+add_executable(on_simulator)
+kachel_add_kernels(on_simulator FOR sim:sm90 SOURCES own_kernels.cpp)
+add_test(NAME on_simulator COMMAND on_simulator)
+
+# Nothing but the call above has asked for the checker, or for the lines.
+add_test(NAME planted_race COMMAND "${CMAKE_COMMAND}" -E env --unset=KACHEL_CHECK $<TARGET_FILE:on_simulator> race)
+file(READ own_kernels.cpp text)
+string(REGEX REPLACE "// the racing read.*" "" text "${text}")
+string(REGEX REPLACE "[^\n]" "" newlines "${text}")
+string(LENGTH "${newlines}1" line)
+set_tests_properties(planted_race PROPERTIES PASS_REGULAR_EXPRESSION "own_kernels.cpp:${line}[^0-9]")
+
+if(KACHEL_NVCC)
+  add_executable(on_gpu)
+  kachel_add_kernels(on_gpu FOR sm_90a SOURCES own_kernels.cpp OPTIONS -Werror all-warnings)
+  add_test(NAME on_gpu COMMAND on_gpu)
+  set_tests_properties(on_gpu PROPERTIES SKIP_RETURN_CODE 77)
+endif()

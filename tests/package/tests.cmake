@@ -8,12 +8,14 @@ add_test(NAME package.use
                  --build-generator "${CMAKE_GENERATOR}"
                  --build-options "-DCMAKE_PREFIX_PATH=${folder}/prefix" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
                                  "-DCMAKE_CXX_FLAGS=${CMAKE_CXX_FLAGS}"
-                 --test-command kachel_user)
+                                 "-DCMAKE_CXX_STANDARD_LIBRARIES=${CMAKE_CXX_STANDARD_LIBRARIES}"
+                 --test-command "${CMAKE_CTEST_COMMAND}" --output-on-failure)
 set_tests_properties(package.clean PROPERTIES FIXTURES_SETUP no_package)
 set_tests_properties(package.install PROPERTIES FIXTURES_REQUIRED no_package FIXTURES_SETUP package)
 set_tests_properties(package.use PROPERTIES FIXTURES_REQUIRED package
                                             ENVIRONMENT "KACHEL_CACHE_DIR=${kachel_test_cache}")
 
-# Never built: it puts the file into compile_commands.json, for editors and clang-tidy.
-add_library(package_user OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/main.cpp")
+# Never built: it puts the files into compile_commands.json, for editors and clang-tidy.
+add_library(package_user OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/main.cpp"
+                                                 "${CMAKE_CURRENT_LIST_DIR}/own_kernels.cpp")
 target_link_libraries(package_user PRIVATE kachel)

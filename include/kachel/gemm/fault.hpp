@@ -217,9 +217,27 @@ KACHEL_CONSTEXPR Fault find_fault(const Config& config) {
   return fault;
 }
 
-/// A string as a template argument, which compilers print in their errors.
+// C++20's static_assert takes only a literal, so the reason goes into the name of a type that is never defined.
+#if defined(__NVCC__) || defined(__CUDACC_RTC__)
+
+/// These compilers print an array letter by letter, and a pointer to a literal as text.
+template <Fault Reason>
+struct InvalidConfig;
+
+template <class Undefined>
+struct Refusal {
+  Undefined reason;
+};
+
+/// Anywhere but in a requires expression, their first error would be that such a pointer is no template argument.
+template <Config C>
+inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_fault(C)>>); };
+
+#else
+
+/// A string as a template argument, which g++ prints as text.
 struct Text {
-  char is[112] = {};
+  char is[128] = {};
 
   KACHEL_CONSTEXPR explicit Text(const char* text) {
     for (int i = 0; text[i] != 0 && i + 1 < static_cast<int>(sizeof(is)); ++i) is[i] = text[i];
@@ -227,16 +245,19 @@ struct Text {
 };
 
 template <Text Subject, int Value, Text Rule>
-struct InvalidConfig;  // never defined: C++20's static_assert takes only a literal
+struct InvalidConfig;
+
+template <Config C>
+inline constexpr bool kIsRefused =
+    sizeof(InvalidConfig<Text(find_fault(C).subject), find_fault(C).value, Text(find_fault(C).rule)>) != 0;
+
+#endif
 
 template <Config C>
 KACHEL_CONSTEXPR bool check_config() {
-  constexpr Fault kFault = find_fault(C);
-  if constexpr (kFault.found()) {
-    return sizeof(InvalidConfig<Text(kFault.subject), kFault.value, Text(kFault.rule)>) == 0;
-  } else {
-    return true;
-  }
+  constexpr bool kValid = !find_fault(C).found();
+  if constexpr (!kValid) static_assert(kIsRefused<C>);
+  return kValid;
 }
 
 }  // namespace kachel::detail

@@ -33,6 +33,7 @@ static_assert(same_value(DeviceAttribute::shared_bytes_per_sm,
 static_assert(same_value(DeviceAttribute::shared_bytes_per_block,
                          CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
 static_assert(same_value(FunctionAttribute::static_shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES));
+static_assert(same_value(FunctionAttribute::ptx_version, CU_FUNC_ATTRIBUTE_PTX_VERSION));
 static_assert(same_value(FunctionAttribute::max_dynamic_shared_bytes, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
 static_assert(same_value(LaunchAttributeId::ignored, CU_LAUNCH_ATTRIBUTE_IGNORE));
 static_assert(same_value(LaunchAttributeId::cluster_dimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION));

@@ -2,6 +2,7 @@
 #include <array>
 #include <filesystem>
 
+#include "kachel/host/launch.hpp"
 #include "library/mock.hpp"
 #include "runtime/dynamic_library.hpp"
 #include "runtime/files.hpp"
@@ -200,6 +201,26 @@ TEST_F(CudaKernel, RunsInItsOwnContextAndDoesNotOverlapBeforeHopper) {
     EXPECT_EQ(mock_.context_stack, before);
   });
   EXPECT_EQ(mock_.launch_device, 1);
+  EXPECT_TRUE(mock_.launch_attributes.empty());
+}
+
+TEST_F(CudaTarget, ALinkedKernelOverlapsOnlyIfItsCodeCanWait) {
+  const auto find_function = []() -> void* {
+    EXPECT_EQ(load_mock().context_stack.size(), 1);
+    return &load_mock();
+  };
+  const LinkedKernel kernel{.threads = 96, .find_cuda_function = find_function};
+  const LaunchOptions options{.blocks = 5, .shared_bytes = 100000, .stream = stream_, .overlap = true};
+  launch_linked(kernel, Device::cuda(0), options, &stream_object_);
+  const CUlaunchConfig& seen = mock_.launch;
+  EXPECT_THAT((std::array{seen.gridDimX, seen.blockDimX, seen.sharedMemBytes}), ElementsAre(5, 96, 100000));
+  EXPECT_GE(mock_.max_dynamic_shared_bytes, 100000);
+  EXPECT_EQ(seen.hStream, stream_);
+  EXPECT_EQ(mock_.launch_arguments, &stream_object_);
+  EXPECT_EQ(mock_.launch_attributes.size(), 1);
+
+  mock_.ptx_version = 80;
+  launch_linked(kernel, Device::cuda(0), options, &stream_object_);
   EXPECT_TRUE(mock_.launch_attributes.empty());
 }
 

@@ -131,6 +131,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const ch
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction /*function*/) {
+  if (attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION) return give(value, mock.ptx_version, in_context());
   return give(value, attribute == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? 16 : -1, in_context());
 }
 

@@ -23,6 +23,7 @@ struct MockDriver {
 
   std::vector<MockGpu> gpus = {{9, 0}, {8, 9}, {7, 5}, {9, 0, false}};
   int version = CUDA_VERSION;
+  int ptx_version = 90;  ///< of every kernel
   CUresult cubin_result = CUDA_SUCCESS;
 
   std::vector<CUcontext> context_stack;

@@ -1,0 +1,122 @@
+// Launches a kernel class of one's own. The compiler of the including file decides where: nvcc on a GPU, and a plain
+// C++ compiler on the simulator. kachel_add_kernels, in CMake, gives each the flags that it needs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kachel/arch/arch.hpp"
+#include "kachel/core/distribution.hpp"
+#include "kachel/host/buffer.hpp"
+
+#if defined(KACHEL_CUDA)
+#include <cuda_runtime.h>
+#endif
+
+namespace kachel {
+
+struct LaunchOptions {
+  std::int64_t blocks = 1;  ///< with 0, nothing runs
+  int cluster = 1;          ///< blocks in a cluster, which must divide `blocks`. More than 1 needs sm90
+  int shared_bytes = 0;
+  Stream stream = nullptr;
+  /// Lets the kernel start before the stream's previous one has ended, where the target can. Each thread must call
+  /// wait_for_previous_kernel() before it writes global memory, or reads any but `read_early`.
+  bool overlap = false;
+  /// An address in each Buffer that no unfinished kernel writes. Only the simulator looks at them.
+  std::vector<const void*> read_early = {};
+};
+
+/// For TMA's copies between the matrix and views in swizzled_layout(matrix.type, shape, contiguous). It needs an sm90
+/// device, and holds the matrix's address without owning it.
+TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguous = Axis::col);
+
+namespace sim {
+class Machine;
+}
+
+namespace detail {
+
+/// A kernel that was compiled with the program. Exactly one of the functions is set.
+struct LinkedKernel {
+  int threads = 0;
+  Arch arch = Arch::sm90;  ///< that the simulator models
+  void (*simulate)(sim::Machine*, const void* arguments) = nullptr;
+  void* (*find_cuda_function)() = nullptr;  ///< in the current context
+};
+
+void launch_linked(const LinkedKernel& kernel, Device device, const LaunchOptions& options, const void* arguments);
+
+#if defined(KACHEL_CUDA)
+
+#define KACHEL_LAUNCHES_ON on_cuda
+
+/// The numbers are in the name so that the kernel is not found if host and device code disagree about them.
+template <class Kernel, int Threads, int ArgumentBytes>
+__global__ void __launch_bounds__(Threads, Kernel::kBlocksPerSm)
+    enter(const __attribute__((grid_constant)) typename Kernel::Arguments arguments) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  // The launch may overlap, but as sm80 code the kernel's own wait is empty.
+  if constexpr (kArch == Arch::sm80) arch::wait_for_previous_kernel();
+#endif
+  Kernel::run(arguments);
+}
+
+template <class Kernel>
+void* find_cuda_function() {
+  const auto entry = enter<Kernel, Kernel::kThreads, sizeof(typename Kernel::Arguments)>;
+  cudaFunction_t function = nullptr;
+  const cudaError_t status = cudaGetFuncBySymbol(&function, reinterpret_cast<const void*>(entry));
+  if (status == cudaSuccess) return function;
+  cudaGetLastError();  // or the program's next check of its own calls would find it
+  throw Unavailable(std::string("CUDA could not find the kernel's code: ") + cudaGetErrorString(status) +
+                    ". Compile it for this GPU, with kThreads and Arguments that do not depend on kArch.");
+}
+
+#else
+
+#define KACHEL_LAUNCHES_ON on_simulator
+
+template <class Kernel>
+void simulate(sim::Machine* machine, const void* arguments) {
+  sim::current_machine = machine;
+  Kernel::run(*static_cast<const typename Kernel::Arguments*>(arguments));
+}
+
+#endif
+
+}  // namespace detail
+
+// So that the linker keeps each compiler's definitions apart.
+inline namespace KACHEL_LAUNCHES_ON {
+
+/// Where this file's kernels run: on that GPU, or on the CPU if they are compiled for the simulator.
+constexpr Device kernel_device([[maybe_unused]] int gpu = 0) {
+#if defined(KACHEL_CUDA)
+  return Device::cuda(gpu);
+#else
+  return Device::cpu();
+#endif
+}
+
+/// On a GPU it never waits, and may be captured in a graph. The simulator returns when the kernel has ended, and throws
+/// Error for its first fault. There, all global memory that the kernel touches must lie in Buffers.
+template <class Kernel>
+void launch(Device device, const LaunchOptions& options, const typename Kernel::Arguments& arguments) {
+  static_assert(Kernel::kThreads >= 1 && Kernel::kThreads <= 1024, "a kernel's kThreads must be from 1 to 1024");
+  static_assert(std::is_trivially_copyable_v<typename Kernel::Arguments>,
+                "a kernel's Arguments must be trivially copyable: pass a Buffer's data(), not the Buffer");
+  detail::LinkedKernel kernel{.threads = Kernel::kThreads, .arch = kArch};
+#if defined(KACHEL_CUDA)
+  kernel.find_cuda_function = detail::find_cuda_function<Kernel>;
+#else
+  kernel.simulate = detail::simulate<Kernel>;
+#endif
+  detail::launch_linked(kernel, device, options, &arguments);
+}
+
+}  // namespace KACHEL_LAUNCHES_ON
+
+#undef KACHEL_LAUNCHES_ON
+
+}  // namespace kachel

@@ -1,0 +1,85 @@
+// The public way to a tensor map, which serves the swizzled views of the tile layer.
+#include <fmt/format.h>
+
+#include <bit>
+#include <limits>
+
+#include "kachel/core/instruction.hpp"
+#include "kachel/host/launch.hpp"
+#include "runtime/target.hpp"
+
+namespace kachel {
+namespace {
+
+constexpr int kAlignment = 16;
+constexpr int kMostLines = 256;
+constexpr std::int64_t kStrideBytesLimit = std::int64_t{1} << 40;
+
+/// One axis of the matrix and of the view, with the names that the caller knows them by.
+struct Side {
+  const char* axis;
+  std::int64_t extent;
+  std::int64_t stride;
+  int in_view;
+};
+
+void check_matrix(const ConstMatrix& matrix) {
+  if (bits_of(matrix.type) < 8) {
+    throw BadCall(fmt::format("matrix has the type {}, but a tensor map needs one of 8 bits or more. Map it as uint8",
+                              name_of(matrix.type)));
+  }
+  if (matrix.data == nullptr || std::bit_cast<std::uintptr_t>(matrix.data) % kAlignment != 0) {
+    throw BadCall(fmt::format("matrix lies at {}, but a tensor map needs memory at a multiple of 16", matrix.data));
+  }
+  if (lesser(matrix.rows, matrix.cols) < 1 || greater(matrix.rows, matrix.cols) > std::numeric_limits<int>::max()) {
+    throw BadCall(
+        fmt::format("matrix is [{}, {}], but a tensor map needs sides from 1 to 2^31 - 1", matrix.rows, matrix.cols));
+  }
+}
+
+void check_sides(const Side& along, const Side& across, Type type) {
+  const int bytes = bits_of(type) / 8;
+  if (along.stride != 1) {
+    throw BadCall(fmt::format("matrix has a {}_stride of {}, but needs 1 along the axis given as contiguous",
+                              along.axis, along.stride));
+  }
+  if (across.stride < 0 || across.stride >= kStrideBytesLimit / bytes || across.stride * bytes % kAlignment != 0) {
+    throw BadCall(fmt::format("matrix has a {}_stride of {}, but needs a multiple of {} (16 bytes), below 2^40 bytes",
+                              across.axis, across.stride, kAlignment / bytes));
+  }
+  if (along.in_view < 1 || along.in_view % swizzle_width(type) != 0) {
+    throw BadCall(fmt::format("shape.{} is {}, but must be a positive multiple of {} (128 bytes)", along.axis,
+                              along.in_view, swizzle_width(type)));
+  }
+  if (across.in_view < 1 || across.in_view > kMostLines || across.in_view % 8 != 0) {
+    throw BadCall(fmt::format("shape.{} is {}, but must be a multiple of 8 from 8 to {}", across.axis, across.in_view,
+                              kMostLines));
+  }
+}
+
+}  // namespace
+
+TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguous) {
+  const Side rows{"row", matrix.rows, matrix.row_stride, shape.row};
+  const Side cols{"col", matrix.cols, matrix.col_stride, shape.col};
+  const Side& along = contiguous == Axis::col ? cols : rows;
+  const Side& across = contiguous == Axis::col ? rows : cols;
+  check_matrix(matrix);
+  check_sides(along, across, matrix.type);
+  detail::Target& target = detail::target_for(matrix.device);
+  if (matrix.device.kind != Device::Kind::cpu && !traits_of(target.hardware().arch).warpgroups) {
+    throw Unavailable(fmt::format("a tensor map needs an sm90 GPU, which {} ({}) is not. Copy by cp.async there",
+                                  target.name(), target.hardware().name));
+  }
+  const int bytes = bits_of(matrix.type) / 8;
+  return target.make_tensor_map(
+      {.data = matrix.data,
+       .element_bytes = bytes,
+       .rank = 2,
+       .extents = {static_cast<std::uint64_t>(along.extent), static_cast<std::uint64_t>(across.extent)},
+       .stride_bytes = {static_cast<std::uint64_t>(across.stride * bytes)},
+       .box = {static_cast<std::uint32_t>(swizzle_width(matrix.type)), static_cast<std::uint32_t>(across.in_view)},
+       .swizzle_bytes = kSwizzleBytes});
+}
+
+}  // namespace kachel
