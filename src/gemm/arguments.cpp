@@ -68,6 +68,7 @@ void add_weight(GemmArguments& arguments, const PackedBoxes& boxes, const Weight
   arguments.n = weight.shape.n;
   arguments.packed_rows = weight.shape.packed_rows;
   arguments.row_scales = weight.row_scales();
+  arguments.row_scales.rows /= weight.shape.experts;
 }
 
 void add_bias(GemmArguments& arguments, const Call& call, ConstVector bias, bool exchanged) {

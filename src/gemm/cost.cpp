@@ -109,7 +109,7 @@ double expected_tiles(const Config& c, const Problem& problem, const Grid& grid)
 double stream_k_cycles(const Config& c, const Grid& grid) {
   constexpr double kSecondLaunch = 6000;
   constexpr double kPartElement = 0.15;
-  if (grid.finishing_blocks == 0) return 0;
+  if (grid.finishing_blocks == 0) return c.unstable.stream_k ? kSecondLaunch : 0;  // nothing to gain
   const double parts = 2 + 1.0 * grid.stream.pitch / grid.stream.share;
   return kSecondLaunch + parts * kPartElement * c.tile.m * c.tile.n * c.unstable.k_groups;
 }

@@ -7,14 +7,15 @@
 namespace kachel::detail {
 namespace {
 
-/// `turned` says that the kernel sees the inputs transposed.
-std::string definition(std::string_view name, const Function& function, bool turned) {
+/// `turned` says that the kernel sees the inputs transposed, and `any_row` that its tiles can start at any of their
+/// rows.
+std::string definition(std::string_view name, const Function& function, bool turned, bool any_row = false) {
   if (function.source.empty()) return fmt::format("using {} = detail::Unfused;\n", name);
   std::string inputs;
   for (std::size_t i = 0; i < function.inputs.size(); ++i) {
     const Lie lie = lie_of(function.inputs[i]);
     inputs += fmt::format(", detail::Input{{{}, Type::{}, {}, Axis::{}}}", i, name_of(function.inputs[i].type),
-                          lie.vector_bytes, lie.along_rows != turned ? "col" : "row");
+                          any_row && !lie.along_rows ? 0 : lie.vector_bytes, lie.along_rows != turned ? "col" : "row");
   }
   return fmt::format(R"(struct Call{0} {{
   template <class... Floats>
@@ -58,7 +59,8 @@ Function checked_function(std::string_view name, const Elementwise& given, const
 std::string fusion_source(const Call& call, bool transpose_c) {
   if (call.of_a.source.empty() && call.of_b.source.empty() && call.of_c.source.empty()) return {};
   return definition("OfA", transpose_c ? call.of_a : call.of_b, false) +
-         definition("OfB", transpose_c ? call.of_b : call.of_a, false) + definition("OfC", call.of_c, transpose_c) +
+         definition("OfB", transpose_c ? call.of_b : call.of_a, false) +
+         definition("OfC", call.of_c, transpose_c, call.offsets.has_value()) +
          "using Functions = detail::Fusion<OfA, OfB, OfC>;\n";
 }
 

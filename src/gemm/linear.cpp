@@ -216,6 +216,9 @@ int warm_up(const PackedWeight& weight, Type x_type, Type out_type, const Linear
   detail::Weight& packed = weight.internals();
   detail::check_types(packed, x_type, out_type);
   detail::check_activation(options.activation, packed.info.gated);
+  if (options.epilogue.function.arguments() > 0) {
+    throw BadCall("epilogue is set, but its kernels depend on its inputs' strides. Leave it out, or warm up by calls");
+  }
   const detail::Constraints constraints(options.config);
   if (packed.info.n == 0) return 0;
   detail::Problem problem = detail::contiguous_problem(1, packed, x_type, out_type, options);

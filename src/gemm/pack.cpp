@@ -118,6 +118,7 @@ class Writer {
     // An overlapped launch may start reading the weight before the writes of the kernel ahead of it can be seen. So
     // that kernel is an empty one, which itself starts only when the weight is complete.
     run(Phase::nothing);
+    if (reaches_) read_findings();  // waits, as the allocator may hand the scratch to another stream next
   }
 
  private:
@@ -151,8 +152,12 @@ class Writer {
     target.fill(arguments_.findings, 0xff, sizeof(PackFindings), options_.stream);
     run(Phase::survey_values);
     if (narrow) run(Phase::survey_scales);
+    return read_findings();
+  }
+
+  PackFindings read_findings() const {
     PackFindings findings;
-    target.download(&findings, arguments_.findings, sizeof(findings), options_.stream);
+    weight_.target->download(&findings, arguments_.findings, sizeof(findings), options_.stream);
     return findings;
   }
 

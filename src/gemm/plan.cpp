@@ -176,9 +176,12 @@ class Planner {
     const Grid grid = grid_of(c, problem_, hardware_);
     if (grid.usable_sms == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
     if (grid.tiles > std::numeric_limits<int>::max()) return {"tile.n", c.tile.n, "that makes over 2^31 tiles"};
-    if (grid.part_bytes > kMostPartBytes ||
-        grid.finishing_blocks * grid.stream.pitch > std::numeric_limits<int>::max() / 2) {
-      return {"unstable.stream_k", 1, "its parts would take over 64 MiB, or K is too long: split it less"};
+    if (grid.part_bytes > kMostPartBytes && open("split_k") && open("unstable.stream_k")) {
+      return {"unstable.stream_k", 1, "its parts would take over 64 MiB"};
+    }
+    // The kernel numbers steps, and rows of parts, in 31 bits.
+    if (grid.finishing_blocks * grid.stream.pitch > 1 << 30 || grid.part_bytes > std::size_t{1} << 38) {
+      return {"split_k", c.split_k, "this problem is too large to go through the workspace: split K less"};
     }
     return {};
   }

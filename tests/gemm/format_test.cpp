@@ -261,6 +261,18 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
   }
 }
 
+TEST(Experts, ReadNoScalePastTheLastOnes) {
+  for (detail::Target* target : main_targets()) {
+    check(*target, {.m = 8,
+                    .n = 16,
+                    .k = 64,
+                    .format = Format::int8,
+                    .group_size = -1,
+                    .offsets = {1, 2, 3, 8},
+                    .config = "tile.n=128"});
+  }
+}
+
 TEST(Experts, SplitKAndShareActivations) {
   for (detail::Target* target : hopper_targets()) {
     check(*target, {.m = 90,

@@ -170,6 +170,20 @@ TEST(Pack, QuantisesEveryFormatToItsNearestCode) {
   }
 }
 
+TEST(Pack, TheLeastScaleOfMxfp4IsNoObstacleInAGroupOfZeros) {
+  for (detail::Target* target : main_targets()) {
+    for (const float code : {8.0F, 1.0F}) {
+      std::vector<float> codes(64, 0);
+      codes.back() = code;
+      const PoisonedMatrix plain(*target, Type::uint8, 1, 64, codes);
+      const PoisonedMatrix scales(*target, Type::uint8, 1, 2, std::vector<float>{127, 0});
+      const PackedWeight weight =
+          pack(plain.view(), Format::mxfp4, {.scales = scales.view(), .target = target->name()});
+      EXPECT_EQ(weight.internals().for_bf16.possible, code == 8);  // which is -0
+    }
+  }
+}
+
 TEST(Pack, NamesTheFirstFourThatAreTooDense) {
   for (detail::Target* target : main_targets()) {
     std::vector<float> values(std::size_t{6} * 23, -0.0F);
@@ -233,9 +247,9 @@ TEST(Update, ReplacesTheValuesOrKeepsAllOfTheOld) {
 
 TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
   for (detail::Target* target : main_targets()) {
-    const std::vector<float> old{7, 1};
-    PackedWeight weight = packed(*target, Type::fp32, 1, old, Format::int4, 64);
-    const PoisonedMatrix huge(*target, Type::fp32, 1, 2, std::vector<float>{0x7p20F, 0x1p20F});
+    const std::vector<float> old(32, 7);
+    PackedWeight weight = packed(*target, Type::fp32, 1, old, Format::int4, 16);
+    const PoisonedMatrix huge(*target, Type::fp32, 1, 32, std::vector<float>(32, 0x7p20F));
     weight.internals().for_bf16.in_a_graph = true;
     expect_error<BadCall>([&] { weight.update(huge.view()); }, "captured graph");
     EXPECT_EQ(unpacked(*target, weight), old);

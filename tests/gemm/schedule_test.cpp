@@ -177,6 +177,28 @@ TEST(Fusion, FinishesAPackedProductInEitherEpilogue) {
   }
 }
 
+TEST(Fusion, WeighsEachRowOfExpertsThatStartAnywhere) {
+  for (detail::Target* target : main_targets()) {
+    const Case c{.m = 64, .n = 127, .k = 64, .offsets = {3, 64}};
+    std::mt19937 random(1);
+    const TestWeight weight = make_weight(*target, c, random);
+    const Operand x(*target, Type::bf16, c.m, c.k, {}, random);
+    const Operand routing(*target, Type::fp32, c.m, 1, {}, random);
+    const DeviceArray<std::int32_t> ends(*target, c.offsets);
+    const ConstVector offsets{ends.data(), Type::int32, target->device(), 2};
+    const ConstMatrix factors{routing.matrix.view().data, Type::fp32, target->device(), c.m, c.n, 1, 0};
+    const PoisonedMatrix plain(*target, Type::fp32, c.m, c.n);
+    const PoisonedMatrix weighed(*target, Type::fp32, c.m, c.n);
+    LinearOptions options{.config = "tile=64x128x64,wave_groups=4"};
+    grouped_linear(x.matrix.view(), weight.packed, offsets, plain.view(), options);
+    options.epilogue = {KACHEL_FUNCTION([](float value, float factor) { return value * factor; }), {factors}};
+    grouped_linear(x.matrix.view(), weight.packed, offsets, weighed.view(), options);
+    std::vector<float> expected = plain.values();
+    for (std::size_t i = 0; i < expected.size(); ++i) expected[i] *= routing.values[i / c.n];
+    EXPECT_EQ(weighed.values(), expected);
+  }
+}
+
 TEST(Fusion, RefusesInputsThatDoNotFit) {
   detail::Target& target = *test_targets().front();
   const PoisonedMatrix a(target, Type::fp32, 2, 2);

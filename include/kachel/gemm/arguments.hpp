@@ -46,7 +46,7 @@ struct GemmArguments {
   PackedArray packed[kPartCount] = {};
   int n = 0;                     ///< of one expert
   int packed_rows = 0;           ///< likewise
-  StridedArray row_scales = {};  ///< [experts * N, 1]
+  StridedArray row_scales = {};  ///< [N, 1], of the first expert
   StridedArray a_scales = {};    ///< [groups, M]
   int a_group_size = 0;
   StridedArray offsets = {};  ///< [1, experts]

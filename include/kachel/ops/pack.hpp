@@ -147,7 +147,8 @@ struct PackKernel : WeightOrder<P> {
   }
 
   /// Up, so that no value is clipped. A group's wide scale goes to bf16's precision, which fp16 holds too, and for an
-  /// fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise it early.
+  /// fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise integers
+  /// early.
   static KACHEL_DEVICE float round_scale_up(float scale) {
     if constexpr (bits_of(P.scale) == 8) {
       if (P.scale == Type::e8m0 && scale == 0) return 1;
@@ -167,6 +168,18 @@ struct PackKernel : WeightOrder<P> {
     return arguments.zeros.data == nullptr ? 8 : load_element(GlobalView<Type::uint8>(arguments.zeros), where).code(0);
   }
 
+  /// Quantisers give such a group of mxfp4 the least scale there is, which should not slow the whole weight down.
+  static KACHEL_DEVICE bool holds_only_zeros(const PackArguments& arguments, Coord group) {
+    const WeightShape& shape = arguments.shape;
+    if (!kGivenCodes || shape.group_of.data != nullptr) return false;
+    KACHEL_NO_UNROLL
+    for (int i = 0; i < shape.group_size; ++i) {
+      const Coord where{group.row, group.col * shape.group_size + i};
+      if (decode(P.codes, load_element(GlobalView<Source>(arguments.values), where).code(0)) != 0) return false;
+    }
+    return true;
+  }
+
   static KACHEL_DEVICE void survey_scales(const PackArguments& arguments, PackFindings& found) {
     const WeightShape& shape = arguments.shape;
     Order::for_each(shape.experts * shape.scale_rows, shape.scale_cols, [&](int row, i64 col) KACHEL_INLINE_LAMBDA {
@@ -177,6 +190,7 @@ struct PackKernel : WeightOrder<P> {
       note(found.bad_global, !is_finite(global_scale(arguments, expert)), {0, expert}, 0);
       note(found.bad_zero, zero_at(arguments, where) > 16, where, shape.scale_cols);
       if constexpr (P.has_groups()) {
+        if (P.scale == Type::e8m0 && scale < 0x1p-14F && holds_only_zeros(arguments, where)) return;
         const bool for_bf16 = can_dequantize_with(Type::bf16, scale, P.codes, P.zeros);
         const bool for_fp16 = can_dequantize_with(Type::fp16, scale, P.codes, P.zeros);
         note(found.scale_unfit_for_bf16, !for_bf16, where, shape.scale_cols);
