@@ -67,8 +67,19 @@ void add_weight(GemmArguments& arguments, const PackedBoxes& boxes, const Weight
   }
   arguments.n = weight.shape.n;
   arguments.packed_rows = weight.shape.packed_rows;
-  arguments.row_scales = weight.row_scales();
-  arguments.row_scales.rows /= weight.shape.experts;
+}
+
+void add_scales(GemmArguments& arguments, const Call& call, bool exchanged) {
+  const auto turned = [](const StridedArray& a) {
+    return StridedArray{a.data, a.cols, a.rows, a.col_stride, a.row_stride};
+  };
+  StridedArray of_weight = call.weight->row_scales();
+  of_weight.rows /= call.weight->shape.experts;
+  const StridedArray of_tokens = call.a_scales ? strided(*call.a_scales) : StridedArray{};
+  arguments.row_scales = exchanged ? of_tokens : of_weight;
+  arguments.col_scales = turned(exchanged ? of_weight : of_tokens);
+  arguments.a_scales = turned(of_tokens);
+  arguments.a_group_size = static_cast<int>(call.a_group_size);
 }
 
 void add_bias(GemmArguments& arguments, const Call& call, ConstVector bias, bool exchanged) {
@@ -87,7 +98,7 @@ PackedBoxes packed_boxes(const Config& config) {
   PackedBoxes boxes{};
   if (!config.unstable.shared_weights || !is_specialised(config)) return boxes;
   for (int part = 0; part < kPartCount; ++part) {
-    const PackedForm form = packing_of(config).form(static_cast<Part>(part));
+    const PackedForm form = packing_of(oriented(config)).form(static_cast<Part>(part));
     if (!form.exists) continue;
     boxes.at(part) = {static_cast<std::uint32_t>(form.bytes() / 4),
                       static_cast<std::uint32_t>(form.units(config.tile.k)),
@@ -102,17 +113,16 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
   const bool exchanged = !config.transpose_c;
   arguments.alpha = call.alpha;
   arguments.beta = call.beta;
-  arguments.a = input_arguments(target, c, Side::a, exchanged ? call.b : call.a);
+  if (!is_packed(c, Side::a)) arguments.a = input_arguments(target, c, Side::a, exchanged ? call.b : call.a);
+  if (!is_packed(c, Side::b)) arguments.b = input_arguments(target, c, Side::b, exchanged ? call.a : call.b);
   if (call.weight != nullptr) {
     add_weight(arguments, boxes, *call.weight);
-  } else {
-    arguments.b = input_arguments(target, c, Side::b, exchanged ? call.a : call.b);
+    add_scales(arguments, call, exchanged);
+    arguments.weight_is_read_once = call.c.rows <= std::int64_t{config.tile.m} * call.weight->shape.experts;
   }
   arguments.c = arguments_for(target, exchanged ? call.c : transposed(call.c), c_axis(c),
                               c.unstable.store_buffers > 0 ? std::optional(store_piece(c)) : std::nullopt);
   if (call.bias) add_bias(arguments, call, *call.bias, exchanged);
-  if (call.a_scales) arguments.a_scales = strided(transposed(*call.a_scales));
-  arguments.a_group_size = static_cast<int>(call.a_group_size);
   if (call.offsets) arguments.offsets = strided(as_row(*call.offsets));
 }
 

@@ -115,17 +115,18 @@ std::string value_text(const Field& field, const Config& config) {
 std::string as_code(const Given& given) {
   // Naming them all like this fails to compile when a member is added.
   const auto& [scale, scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
-               a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, activation, a_inputs,
-               b_inputs, c_inputs] = given;
+               a_is_packed, a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, activation,
+               a_inputs, b_inputs, c_inputs] = given;
   return fmt::format(
       "{{.scale = Type::{}, .scale_group = {}, .scale_rows = {}, .zeros = {}, .row_scales = {}, .gated = {},\n"
-      "    .experts = {}, .a_scale_group = {}, .a_row_scales = {}, .a_k_major = {}, .b_k_major = {}, .c_row_major = "
+      "    .experts = {}, .a_scale_group = {}, .a_row_scales = {}, .a_is_packed = {},"
+      " .a_k_major = {}, .b_k_major = {}, .c_row_major = "
       "{},\n"
       "    .c_in_fours = {}, .bias_along_m = {}, .fast_math = {}, .grouped = {}, .activation = Activation::{},\n"
       "    .a_inputs = {}, .b_inputs = {}, .c_inputs = {}}}",
       name_of(scale), scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
-      a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, name_of(activation), a_inputs,
-      b_inputs, c_inputs);
+      a_is_packed, a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, name_of(activation),
+      a_inputs, b_inputs, c_inputs);
 }
 
 }  // namespace

@@ -230,10 +230,11 @@ class Planner {
 std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Config pinned;
   constraints.apply_to(pinned);
-  const bool may_exchange = !problem.packed && !(constraints.pins("transpose_c") && pinned.transpose_c);
+  const bool can_exchange = !problem.packed || can_be_second(problem.a, problem.b, problem.sparse, problem.given);
+  const bool may_exchange = can_exchange && !(constraints.pins("transpose_c") && pinned.transpose_c);
   std::vector<Config> configs;
   std::string refusal;
-  if (pinned.transpose_c || problem.packed) {
+  if (pinned.transpose_c || !can_exchange) {
     Planner planner(problem, hardware, constraints);
     configs = planner.run();
     if (configs.empty()) refusal = planner.refusal();

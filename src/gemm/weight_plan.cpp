@@ -181,7 +181,8 @@ void WeightPlan::describe_in(Problem& problem) const {
   Given& given = problem.given;
   given.scale = packing.has_groups() ? packing.scale : Given{}.scale;
   given.scale_group = packing.scale_group;
-  given.scale_rows = packing.scale_rows;
+  const std::int64_t sharing = info.scale_rows == 1 ? 0 : shape.group_rows;
+  given.scale_rows = packing.scale_rows == 1 ? 1 : std::gcd(sharing, kLongestStoredGroup);
   given.zeros = packing.zeros;
   given.row_scales = has_row_scales;
   given.gated = info.gated;

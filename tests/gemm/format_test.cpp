@@ -90,7 +90,7 @@ class FormatTest : public testing::TestWithParam<Kind> {
     if (target.hardware().arch == Arch::sm90)
       configs.emplace_back("unstable.loop=specialised,tile=32x128x128,wave_groups=1,stages=2");
     for (std::string& config : configs)
-      config += ",pad_n=1,pad_k=1,unstable.k_groups=1,persistent=0,unstable.store_buffers=0";
+      config += ",transpose_c=1,pad_n=1,pad_k=1,unstable.k_groups=1,persistent=0,unstable.store_buffers=0";
     return configs;
   }
 
@@ -114,6 +114,19 @@ TEST_P(FormatTest, IsExactOnSmallIntegersAndCloseOnRandomDataInBothLoops) {
       c.others = {.offset = 1, .row_gap = 3, .column_major = true};
       if (!c.fast_math) check(*target, c);
     }
+  }
+}
+
+TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
+  const Case& is = GetParam().is;
+  const bool in_slabs = is.group_size == -1 || is.group_rows > 1;
+  if (is_half(is.a) || bits_of(detail::format_traits(is.format).codes) != 8 || is.sparse || !in_slabs) {
+    GTEST_SKIP() << "it can only be the first";
+  }
+  for (detail::Target* target : hopper_targets()) {
+    check(*target, sized(70, 200, 1168, "transpose_c=0,tile=64x48x256,split_k=2,persistent=0"));
+    if (is.x_group_size > 0) check(*target, sized(300, 264, 400, "transpose_c=0,tile=256x128x128,persistent=1"));
+    if (is.x_group_size == 128) check(*target, sized(130, 264, 400, "transpose_c=0,tile=128x192x128,persistent=0"));
   }
 }
 

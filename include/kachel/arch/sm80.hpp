@@ -74,37 +74,41 @@ KACHEL_DEVICE u32 ballot(bool vote) {
 
 // ---- Global memory
 
-#define KACHEL_LOAD_IF(load)                                                                        \
-  if constexpr (Bytes == 16) {                                                                      \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p " load ".v4.b32 {%0, %1, %2, %3}, [%4];}" \
-                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])                                   \
-                 : "l"(address), "r"(flag));                                                        \
-  } else if constexpr (Bytes == 8) {                                                                \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p " load ".v2.b32 {%0, %1}, [%2];}"         \
-                 : "+r"(w[0]), "+r"(w[1])                                                           \
-                 : "l"(address), "r"(flag));                                                        \
-  } else {                                                                                          \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p " load ".u%3 %0, [%1];}"                  \
-                 : "+r"(w[0])                                                                       \
-                 : "l"(address), "r"(flag), "n"(8 * Bytes));                                        \
-  }
+/// Has the L2 give these lines up first, so that a stream of weights does not push out what will be needed again.
+KACHEL_DEVICE u64 evict_first() {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
-/// Gives zeros, and reads nothing, unless `valid`. ReadOnce is for data that no running kernel writes and that this
-/// SM will not need again, so that it passes by the L1.
+/// Gives zeros, and reads nothing, unless `valid`. ReadOnce is for 16 bytes that no running kernel writes and that
+/// will not be needed again: they pass by the L1, and leave the L2 first.
 template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE Packet<Bytes> load(const char* address, bool valid) {
   Packet<Bytes> packet{};
   u32* w = packet.words;
   const int flag = valid ? 1 : 0;
-  if constexpr (ReadOnce) {
-    KACHEL_LOAD_IF("ld.global.nc.L1::no_allocate")
+  if constexpr (Bytes == 16 && ReadOnce) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %5, 0;"
+        "@p ld.global.nc.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6;}"
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(address), "r"(flag), "l"(evict_first()));
+  } else if constexpr (Bytes == 16) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                 : "l"(address), "r"(flag));
+  } else if constexpr (Bytes == 8) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2];}"
+                 : "+r"(w[0]), "+r"(w[1])
+                 : "l"(address), "r"(flag));
   } else {
-    KACHEL_LOAD_IF("ld.global")
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1];}"
+                 : "+r"(w[0])
+                 : "l"(address), "r"(flag), "n"(8 * Bytes));
   }
   return packet;
 }
-
-#undef KACHEL_LOAD_IF
 
 /// Writes nothing unless `valid`.
 template <int Bytes>
@@ -178,10 +182,13 @@ KACHEL_DEVICE Packet<16> load_matrices(SharedAddress row) {
 // ---- Copies from global to shared memory that pass by the registers (cp.async)
 
 /// Writes zeros, and reads nothing, unless `valid`.
-template <int Bytes>
+template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE void copy_async(SharedAddress to, const char* from, bool valid) {
   const int read = valid ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && ReadOnce) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to.value), "l"(from),
+                 "r"(read), "l"(evict_first()));
+  } else if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to.value), "l"(from), "r"(read));
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to.value), "l"(from), "r"(read), "n"(Bytes));

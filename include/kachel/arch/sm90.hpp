@@ -172,6 +172,15 @@ KACHEL_DEVICE void load_box(SharedAddress to, const TensorMap& map, int x, int y
       : "memory");
 }
 
+/// The same for data that will not be needed again.
+KACHEL_DEVICE void load_box_once(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to.value),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.value), "l"(evict_first())
+      : "memory");
+}
+
 /// load_box into each block whose rank's bit is set, at the same address and barrier in each.
 KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier,
                                  u32 ranks) {

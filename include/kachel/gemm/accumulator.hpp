@@ -1,8 +1,8 @@
 // A thread's sums: its share of the transposed tile of C.
 #pragma once
 
+#include "kachel/core/scaling.hpp"
 #include "kachel/gemm/geometry.hpp"
-#include "kachel/tile/dequantize.hpp"
 #include "kachel/tile/mma.hpp"
 
 namespace kachel::detail {
@@ -32,9 +32,11 @@ class Accumulator {
       static_for<kPieces.m * kPieces.n * kPieces.k>([&](auto index) KACHEL_INLINE_LAMBDA {
         constexpr Repeats kSome = piece(decltype(index)::kValue);
         const int k = slice * kSlice + kSome.first.k * kOne.k;
+        constexpr Coord kCorner{kSome.first.m * kOne.m, kSome.first.n * kOne.n};
+        const auto rows = of_b.template along<kDistribution.one_per_row().transposed()>(0, k);
+        const auto cols = of_a.template along<kPartial.one_per(Axis::col)>(kCorner.col, k);
         mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
-        if ((k + kSome.count.k * kOne.k) % kPartialK != 0) return;
-        add_partial({kSome.first.m * kOne.m, kSome.first.n * kOne.n}, k, of_b, of_a);
+        if ((k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial(kCorner, rows, cols);
       });
     }
   }
@@ -58,18 +60,13 @@ class Accumulator {
     return {{place / kPieces.n * kEach.m, place % kPieces.n * kEach.n, index % kPieces.k * kEach.k}, kEach};
   }
 
-  template <class ScalesOfB, class ScalesOfA>
-  KACHEL_DEVICE void add_partial(Coord corner, int k, const ScalesOfB& of_b, const ScalesOfA& of_a) {
-    constexpr Distribution kTokens = kPartial.one_per(Axis::col);
-    Tile<Type::fp32, kTokens> token_scales;
-    if constexpr (!kIsAbsent<ScalesOfA>) token_scales = of_a.template load<kTokens>(corner.col, k);
+  template <class Rows, class Cols>
+  KACHEL_DEVICE void add_partial(Coord corner, const Rows& rows, const Cols& cols) {
     finish_mma<kMma<C>>(partial_);
     KACHEL_UNROLL
     for (int e = 0; e < decltype(partial_)::kElements; ++e) {
       const Coord where = place<kPartial.element>(e);
-      float scale = 1;
-      if constexpr (scales_late(C)) scale = of_b.at(corner.row + where.row, k);
-      if constexpr (!kIsAbsent<ScalesOfA>) scale *= value_at(token_scales, where);
+      const float scale = rows.at(corner.row + where.row) * cols.at(where.col);
       sums_.words[index_at<kDistribution.element>(corner + where)] += partial_.get(e) * scale;
     }
   }

@@ -19,13 +19,14 @@ namespace detail {
 struct Given {
   Type scale = Type::bf16;    ///< how the scales of B's groups are stored
   u8 scale_group = 128;       ///< values along K that share a stored scale: 16, 32, 64 or 128, or 0 without groups
-  u8 scale_rows = 1;          ///< rows that share one: 1, or a slab's
+  u8 scale_rows = 1;          ///< rows that share one: 1, 16, 32, 64 or 128
   bool zeros = false;         ///< B's groups have zero points
   bool row_scales = false;    ///< B has a scale for each row, which the epilogue applies
   bool gated = false;         ///< each slab of B is eight rows of a gate, and the eight that they go with
   bool experts = false;       ///< B is several matrices, and offsets say which rows of A each takes
   u8 a_scale_group = 0;       ///< like scale_group, for A: 32, 64, 128 or 0
   bool a_row_scales = false;  ///< like row_scales
+  bool a_is_packed = false;   ///< in the transposed problem, and not B. Then the groups of the two change places too
   bool a_k_major = true;      ///< K is the contiguous dimension, and not M
   bool b_k_major = true;
   bool c_row_major = true;
@@ -89,6 +90,8 @@ KACHEL_CONSTEXPR void exchange(T& a, T& b) {
 KACHEL_CONSTEXPR Given transposed(Given given) {
   exchange(given.a_k_major, given.b_k_major);
   exchange(given.a_inputs, given.b_inputs);
+  exchange(given.row_scales, given.a_row_scales);
+  given.a_is_packed = !given.a_is_packed;
   given.c_row_major = !given.c_row_major;
   given.bias_along_m = !given.bias_along_m;
   return given;

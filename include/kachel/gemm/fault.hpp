@@ -27,6 +27,12 @@ KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
   return can_multiply(a, b) || widens(a, b) || widens(b, a);
 }
 
+/// Whether a packed weight can be wgmma's second operand, so that a thread needs the scales of only two tokens.
+KACHEL_CONSTEXPR bool can_be_second(Type a, Type b, bool sparse, const Given& given) {
+  return bits_of(a) == 8 && bits_of(b) == 8 && !sparse && !given.gated && !given.experts &&
+         (given.scale_group == 0 || given.scale_rows >= kSlabRows);
+}
+
 KACHEL_CONSTEXPR bool is_group(int size, int least) { return size == 0 || (is_power_of_two(size) && size >= least); }
 
 KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
@@ -45,7 +51,7 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
     return {"the scales' group", given.scale_group, "it must be 0, 16, 32, 64 or 128, and if sparse not under 64"};
   }
   if (!is_group(given.a_scale_group, 32)) return {"a's group", given.a_scale_group, "it must be 0, 32, 64 or 128"};
-  if (c.preshuffle && !c.transpose_c) {
+  if (c.preshuffle && !c.transpose_c && !can_be_second(c.a, c.b, c.sparse, given)) {
     return {"transpose_c", 0, "a packed weight is laid out as the instruction's first operand: use 1"};
   }
   if (c.sparse && !(c.preshuffle && (is_half(c.b) || is_fp8(c.b)))) {
@@ -91,6 +97,9 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
     return {"tile.m", tile.m, "the specialised loop takes 8, 16, 48 or a multiple of 32 (with partial sums not 224)"};
   }
+  if (is_packed(c, Side::a) && (!is_specialised(c) || tile.m % kSlabRows != 0)) {
+    return {"tile.m", tile.m, "a packed second operand needs the specialised loop, and a multiple of 16"};
+  }
   const int rows = sharing_groups(c) * instruction_of(c).shape.m;
   if (tile.n % rows != 0 || !within(tile.n / rows, 1, 8)) {
     return {"tile.n", tile.n, "it must be 1 to 8 times wave_groups * 16 (* 64 in the specialised loop)"};
@@ -119,7 +128,8 @@ KACHEL_CONSTEXPR int tallest_box(const Config& c) {
 inline constexpr int kTallestBox = 256;
 
 KACHEL_CONSTEXPR bool can_multicast(const Config& c) {
-  return is_specialised(c) && c.async && operand_of(c, Side::a).lines() % (8 * c.unstable.multicast) == 0;
+  return is_specialised(c) && c.async && !is_packed(c, Side::a) &&
+         operand_of(c, Side::a).lines() % (8 * c.unstable.multicast) == 0;
 }
 
 /// Whether an unpacked operand has to pass through registers on its way to its stage.

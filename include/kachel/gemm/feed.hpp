@@ -14,6 +14,31 @@ struct Slot {
   int shared = 0;
 };
 
+/// What a feed's scales(slot) gives, if it has none to apply to the sums. In those that do, along<Line>(first, k) takes
+/// the ones at `k` of the step for the operand's rows from `first` on, which the threads hold as in Line. at() counts
+/// from this thread's first of them.
+struct Unscaled {
+  template <Distribution Line>
+  static KACHEL_DEVICE Unscaled along(int /*first*/, int /*k*/) {
+    return {};
+  }
+  static KACHEL_DEVICE float at(int /*row*/) { return 1; }
+};
+
+/// Calls body(step % Turns, step). Once unrolled, the first argument is a constant: a register ring with a run-time
+/// index would live in local memory.
+template <int Turns, class Body>
+KACHEL_DEVICE void for_each_step(int steps, const Body& body) {
+  KACHEL_NO_UNROLL
+  for (int first = 0; first < steps; first += Turns) {
+    KACHEL_UNROLL
+    for (int turn = 0; turn < Turns; ++turn) {
+      if (first + turn >= steps) return;
+      body(turn, first + turn);
+    }
+  }
+}
+
 struct Feed {
   // The ring in shared memory, in the warp loop.
   static KACHEL_DEVICE void fetch(int /*slot*/) {}

@@ -13,9 +13,21 @@ KACHEL_CONSTEXPR bool is_specialised(const Config& c) { return c.unstable.loop =
 KACHEL_CONSTEXPR bool is_true_fp32(const Config& c) { return c.a == Type::fp32 && !c.unstable.given.fast_math; }
 KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side::a ? c.a : c.b; }
 
+KACHEL_CONSTEXPR int rows_of(const Config& c, Side side) { return side == Side::a ? c.tile.m : c.tile.n; }
+
+/// Where there is a packed weight: its side, and the activations'.
+KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.unstable.given.a_is_packed ? Side::a : Side::b; }
+KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.unstable.given.a_is_packed ? Side::b : Side::a; }
+KACHEL_CONSTEXPR bool is_packed(const Config& c, Side side) { return c.preshuffle && side == weight_side(c); }
+
 KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
   const Given& given = c.unstable.given;
-  return {c.b, given.scale, given.scale_group, given.scale_rows, given.zeros, c.sparse};
+  return {type_of(c, weight_side(c)),
+          given.scale,
+          given.scale_group,
+          lesser<int>(given.scale_rows, kSlabRows),
+          given.zeros,
+          c.sparse};
 }
 
 /// The type in which an operand enters the matrix instruction.
@@ -85,11 +97,22 @@ KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
   return {instruction, {c.tile.n / (groups * one.m), c.tile.m / one.n, slice_k(c) / one.k}, groups};
 }
 
+/// How many of a wave group's rows of the weight are known to have the same scales.
+KACHEL_CONSTEXPR int rows_with_one_scale(const Config& c) {
+  const int own_rows = is_packed(c, Side::a) ? c.tile.m : c.tile.n / sharing_groups(c);
+  return common_divisor<int>(c.unstable.given.scale_rows, own_rows);
+}
+
 /// How many of its repeats one call of mma adds to a partial sum.
 KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
   const TiledMma whole = mma_of(c);
   if (!sums_in_pieces(c)) return whole.repeats;
   return {1, is_specialised(c) ? 1 : whole.repeats.n, partial_k(c) / whole.instruction.shape.k};
+}
+
+/// Beside TMA two warps of their own copy the activations' scales. Otherwise the activations' copiers do.
+KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
+  return c.unstable.given.a_scale_group > 0 && is_specialised(c) && c.async;
 }
 
 /// Whether a step's last wgmma has ended when the step does.
@@ -114,8 +137,11 @@ struct Operand {
 };
 
 KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
-  if (side == Side::a) return {c.a, {c.tile.m, c.tile.k}, c.unstable.given.a_k_major ? Axis::col : Axis::row, c.pad_m};
-  return {c.b, {c.preshuffle ? 0 : c.tile.n, c.tile.k}, c.unstable.given.b_k_major ? Axis::col : Axis::row, c.pad_n};
+  const bool k_major = side == Side::a ? c.unstable.given.a_k_major : c.unstable.given.b_k_major;
+  return {type_of(c, side),
+          {is_packed(c, side) ? 0 : rows_of(c, side), c.tile.k},
+          k_major ? Axis::col : Axis::row,
+          side == Side::a ? c.pad_m : c.pad_n};
 }
 
 KACHEL_CONSTEXPR bool turns_in_registers(const Config& c) {

@@ -28,8 +28,8 @@ struct OrientedKernel {
   }
 
  private:
-  using FeedA = MatrixFeed<C, Side::a, typename F::A>;
-  using FeedB = Conditional<C.preshuffle, PackedFeed<C>, MatrixFeed<C, Side::b, typename F::B>>;
+  using FeedA = Conditional<is_packed(C, Side::a), PackedFeed<C>, MatrixFeed<C, Side::a, typename F::A>>;
+  using FeedB = Conditional<is_packed(C, Side::b), PackedFeed<C>, MatrixFeed<C, Side::b, typename F::B>>;
   using Writer = Epilogue<C, typename F::C>;
 
   struct Block {
@@ -70,7 +70,7 @@ struct OrientedKernel {
     if constexpr (C.unstable.take_turns) turns.initialise(kWarpsOnATile);
     ring.initialise(kAll.all, FeedA::kArrivals + FeedB::kArrivals, kWarpsOnATile);
     if (block.role.producer_warp() >= 0) {
-      if constexpr (kHandsOver) keep_registers<kAll.producer_registers>();
+      if constexpr (kHandsOver) keep_registers<Threads::kProducerRegisters>();
       produce(block, ring);
     } else {
       if constexpr (kHandsOver) claim_registers<kAll.consumer_registers>();
@@ -110,14 +110,17 @@ struct OrientedKernel {
         fill_a(a, b, step);
       });
     } else if (warp == 0 && elect_lane()) {
-      prefetch_tensor_map(FeedA::map(block.arguments));
-      fill_ring<false>(block, ring, fill_a);
+      if constexpr (!FeedA::kMayStartEarly) prefetch_tensor_map(FeedA::map(block.arguments));
+      fill_ring<FeedA::kMayStartEarly>(block, ring, fill_a);
     } else if (FeedB::kArrivals > 0 && warp == 1 && elect_lane()) {
       if constexpr (!FeedB::kMayStartEarly) prefetch_tensor_map(FeedB::map(block.arguments));
       fill_ring<FeedB::kMayStartEarly>(block, ring, fill_b);
-    } else if constexpr (FeedA::ScaleFeed::kHasOwnWarp) {
-      if (warp != 2) return;
-      fill_ring<false>(block, ring, [&](FeedA& a, FeedB& /*b*/, int) KACHEL_INLINE_LAMBDA { a.produce_scales(ring); });
+    } else if constexpr (scales_have_own_warps(C)) {
+      if (warp < 2) return;
+      wait_for_previous_kernel();
+      block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
+        TokenScaleFeed<C>(block.arguments, work, thread_index() % (2 * kLanes)).produce(ring, work.steps);
+      });
     }
   }
 

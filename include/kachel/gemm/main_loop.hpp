@@ -11,20 +11,6 @@ inline constexpr int kSlices = group_k(C) / slice_k(C);
 template <Config C>
 inline constexpr int kTurns = register_stages(C);
 
-/// Calls body(step % Turns, step). Once unrolled, the first argument is a constant: a register ring with a run-time
-/// index would live in local memory.
-template <int Turns, class Body>
-KACHEL_DEVICE void for_each_step(int steps, const Body& body) {
-  KACHEL_NO_UNROLL
-  for (int first = 0; first < steps; first += Turns) {
-    KACHEL_UNROLL
-    for (int turn = 0; turn < Turns; ++turn) {
-      if (first + turn >= steps) return;
-      body(turn, first + turn);
-    }
-  }
-}
-
 /// Ends the part of a kernel that may only read the packed weight. The next kernel starts no sooner: with three in
 /// flight, the blocks of the third crowd onto the few SMs that have room, and then run at half speed.
 KACHEL_DEVICE void follow_previous_kernel() {

@@ -20,17 +20,15 @@ KACHEL_CONSTEXPR Distribution copy_distribution(const Operand& operand, int vect
 template <Config C, Side S, class Prologue>
 class MatrixFeed : public Feed {
  public:
-  using ScaleFeed = Conditional<S == Side::a && (C.unstable.given.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
-
   static constexpr bool kByTma = is_specialised(C) && C.async;
   static constexpr bool kMayStartEarly = false;
   /// How many threads arrive at a stage's `full` barrier in the specialised loop.
-  static constexpr int kArrivals = (kByTma ? 1 : kThreads<C>.producers) + (ScaleFeed::kHasOwnWarp ? kLanes : 0);
+  static constexpr int kArrivals = (kByTma ? 1 : kThreads<C>.producers) + (scales_have_own_warps(C) ? 2 * kLanes : 0);
 
   KACHEL_DEVICE MatrixFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
       : inputs_{arguments, work.batch},
         plane_(work.plane_of(matrices(arguments))),
-        origin_{S == Side::a ? work.m : work.n, work.k},
+        origin_{work.first(S), work.k},
         role_(role),
         copy_(copier()),
         source_(copy_.window(Source(work.array_of<kType>(matrices(arguments))), origin_)),
@@ -70,14 +68,6 @@ class MatrixFeed : public Feed {
     }
   }
 
-  /// The rest of that, for the warp that the scales may have.
-  template <class Ring>
-  KACHEL_DEVICE void produce_scales(const Ring& ring) {
-    scale_feed_.fetch(ring.slot());
-    scale_feed_.deliver(ring.slot());
-    ring.filled();
-  }
-
   KACHEL_DEVICE auto scales(Slot slot) const { return ScaleFeed::scales(slot.shared, role_.first_k()); }
 
   /// One slice of this k group's part of a stage, as mma takes it.
@@ -104,6 +94,7 @@ class MatrixFeed : public Feed {
   static constexpr Distribution kLoad = copy_distribution(kOperand, C.vector_bytes, kCopiers, false);
   static constexpr Distribution kStore = copy_distribution(kOperand, C.vector_bytes, kCopiers, true);
 
+  using ScaleFeed = Conditional<(C.unstable.given.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
   using Source = GlobalView<kType, Access{C.vector_bytes, kOperand.contiguous, kOperand.guard_rows, C.pad_k}>;
   using Stage = SharedView<kType, kOperand.stage_layout()>;
 

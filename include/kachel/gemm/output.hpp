@@ -15,7 +15,7 @@ class LineTerms {
   /// `first` is the tile's first row or column in the whole of C.
   KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
     const Coord origin = toward(A, first);
-    if constexpr (kScaled && A == Axis::col) read<Type::fp32>(scales_, arguments.a_scales, origin);
+    if constexpr (kScaled && A == Axis::col) read<Type::fp32>(scales_, arguments.col_scales, origin);
     if constexpr (kScaled && A == Axis::row) {
       read<Type::fp32>(scales_, in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch), origin);
     }

@@ -11,7 +11,7 @@ class PackedFeed : public Feed {
   static constexpr bool kHasZeros = has_groups(C) && kGiven.zeros;
   /// How much of K one column of the codes stands for.
   static constexpr int kSpread = C.sparse ? 2 : 1;
-  static constexpr Coord kBlock{kGiven.scale_rows, kGiven.scale_group / kSpread};
+  static constexpr Coord kBlock{packing_of(C).scale_rows, kGiven.scale_group / kSpread};
 
   template <Part P, bool Exists>
   using PartIf = Conditional<Exists, PackedPart<C, P>, NoPart>;
@@ -30,12 +30,31 @@ class PackedFeed : public Feed {
     typename ScalePart::Piece scales;
     typename ZeroPart::Piece zeros;
 
-    /// `row` is counted from this thread's first.
-    KACHEL_DEVICE float at(int row, int k) const { return scales.get(from(scales, k).index_for({row, 0})); }
+    struct Line {
+      const Scales& all;
+      int first;
+      int k;
+
+      KACHEL_DEVICE float at(int row) const {
+        constexpr int kSame = rows_with_one_scale(C);
+        return all.scales.get(from(all.scales, k).index_for({(first + row) / kSame * kSame, 0}));
+      }
+    };
+
+    /// As in Unscaled.
+    template <Distribution /*Line*/>
+    KACHEL_DEVICE auto along([[maybe_unused]] int first, [[maybe_unused]] int k) const {
+      if constexpr (scales_late(C)) {
+        return Line{*this, first, k};
+      } else {
+        return Unscaled{};
+      }
+    }
   };
 
   KACHEL_DEVICE PackedFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : PackedFeed(arguments, work.n + (kGiven.experts ? work.batch * arguments.packed_rows : 0), work, role) {}
+      : PackedFeed(arguments, work.first(weight_side(C)) + (kGiven.experts ? work.batch * arguments.packed_rows : 0),
+                   work, role) {}
 
   /// Starts the loads of the next step, if there is one, into a slot whose last contents have been used.
   KACHEL_DEVICE void refill(int slot, int step) {
@@ -114,7 +133,7 @@ class PackedFeed : public Feed {
 
   KACHEL_DEVICE auto values(Slot slot, int slice, const Scales& step) const {
     if constexpr (b_stays_in_stage(C)) {
-      return codes_.piece_in_stage(slot, slice, role_.first_row());
+      return codes_.piece_in_stage(slot, slice, kGiven.a_is_packed ? 0 : role_.first_row());
     } else {
       constexpr int kSlice = slice_k(C);
       const auto codes = codes_.piece(slot, slice);

@@ -12,7 +12,8 @@ KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
   const TiledMma whole = mma_of(c);
   if (part == Part::codes) return bits_of(c.b) == 4 ? as_stored(whole.a(), form.unit) : whole.a();
   if (part == Part::annex && c.sparse) return whole.metadata();
-  const Distribution rows = whole.a().one_per_row().one_per(form.block);
+  const Distribution rows =
+      (is_packed(c, Side::a) ? whole.c().transposed() : whole.a()).one_per_row().one_per(form.block);
   return as_stored(rows.repeat(Axis::col, ceil_div(group_k(c), form.block.col)), form.unit);
 }
 
@@ -31,7 +32,7 @@ class PackedPart {
   static constexpr int kPieceCols = kPiece.shape().col;
 
  public:
-  using Stage = SharedPackedView<kType, kUnit, Coord{C.tile.n / kBlockRows, kUnits * kUnitCols}>;
+  using Stage = SharedPackedView<kType, kUnit, Coord{rows_of(C, weight_side(C)) / kBlockRows, kUnits * kUnitCols}>;
   using Piece = Tile<kType, kPiece>;
 
   static constexpr int kStageBytes = Stage::kBytes;
@@ -62,7 +63,8 @@ class PackedPart {
 
   /// By TMA.
   KACHEL_DEVICE void produce(int slot, int step, SharedAddress barrier) const {
-    async_load_tile(stage(slot), arguments_.packed_maps[kIndex], {row_, unit_at(step, 0) * kUnitCols}, barrier);
+    async_load_tile(stage(slot), arguments_.packed_maps[kIndex], {row_, unit_at(step, 0) * kUnitCols}, barrier,
+                    arguments_.weight_is_read_once);
   }
 
   /// Of this k group's part of a step.
@@ -84,15 +86,16 @@ class PackedPart {
  private:
   static constexpr bool kEven = C.tile.k % kUnitK == 0;
   static constexpr Distribution kStep = kPiece.repeat(Axis::col, ceil_div(group_k(C), kPieceCols* kForm.block.col));
-  // A warp wants only some bytes of the smaller parts at a time, and finds the next steps' in the same line of the L1.
-  using Source =
-      PackedView<kType, kUnit, Access{.guard_rows = C.pad_n, .guard_cols = C.pad_k, .read_once = P == Part::codes}>;
+  // A tile for so few tokens is mostly the only one along M. But a warp wants only some bytes of the smaller parts
+  // at a time, and finds the next steps' in the same line of the L1.
+  static constexpr bool kReadOnce = P == Part::codes && C.tile.m <= 32;
+  using Source = PackedView<kType, kUnit, Access{.guard_rows = C.pad_n, .guard_cols = C.pad_k, .read_once = kReadOnce}>;
 
   // The warp loop copies a stage as plain words, a row for each slab.
   static constexpr bool kCopied = !kDirect && !is_specialised(C);
   static constexpr int kUnitWords = kForm.bytes() / 4;
   static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits * kUnitWords};
-  using Words = GlobalView<Type::fp32, Access{16, Axis::col, C.pad_n, C.pad_k}>;
+  using Words = GlobalView<Type::fp32, Access{16, Axis::col, C.pad_n, C.pad_k, kReadOnce}>;
   using StageWords = SharedView<Type::fp32, Layout::strided(kWords.row, kWords.col, kWords.col)>;
   static constexpr Distribution kCopy = kCopied ? coalesced(kWords, 4, kThreads<C>.consumers) : Distribution{};
   using Copy = StageCopy<C.async, kThreads<C>.consumers, Type::fp32, kCopy, kCopy>;

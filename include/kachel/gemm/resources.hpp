@@ -15,8 +15,9 @@ struct Threads {
   int all = 0;
   int registers = 0;           ///< that every thread starts with, at most
   int consumer_registers = 0;  ///< more than that where the producers hand theirs over
-  int producer_registers = 0;  ///< what they then keep
   int needed_registers = 0;    ///< an estimate
+
+  static constexpr int kProducerRegisters = 32;
 };
 
 /// An SM has four schedulers, each with 512 registers a lane, which it gives out in eights.
@@ -27,7 +28,7 @@ KACHEL_CONSTEXPR int registers_for(int threads, int blocks_per_sm) {
 /// Of a packed weight's part, in one stage or in one k group's share of it.
 KACHEL_CONSTEXPR int packed_bytes(const Config& c, Part part, int k) {
   const PackedForm form = c.preshuffle ? packing_of(c).form(part) : PackedForm{};
-  return form.slabs(c.tile.n) * form.units(k) * form.bytes();
+  return form.slabs(rows_of(c, weight_side(c))) * form.units(k) * form.bytes();
 }
 
 KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
@@ -36,6 +37,7 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
   const int groups = has_groups(c) ? ceil_div(group_k(c), packing.scale_group) : 0;
   const int scales =
       ceil_div(groups * (bits_of(packing.scale) + (packing.zeros ? 8 : 0)), packing.scale_rows > 1 ? 32 : 16);
+  if (is_packed(c, Side::a)) return groups * c.tile.m / rows_with_one_scale(c);
   if (c.unstable.shared_weights) return slabs * ((is_converted(c, Side::b) ? 4 : 0) + scales);
   const int codes = c.sparse ? group_k(c) * (bits_of(c.b) + 2) / 128 : group_k(c) * bits_of(c.b) / 64;
   return register_stages(c) * slabs * (codes + scales);
@@ -47,14 +49,16 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int slabs = mma_of(c).repeats.m;
   const int sums = slabs * c.tile.m / 2;
   const int partial = partial_k(c) > 0 ? only(mma_of(c), {{}, partial_repeats(c)}).c().elements() : 0;
-  const int held =
-      sums + partial + registers_for_packed_weights(c, slabs) + (given.a_scale_group > 0 ? partial / 4 : 0);
+  const int held = sums + partial + registers_for_packed_weights(c, slabs) +
+                   (given.a_scale_group == 0 ? 0
+                    : given.a_is_packed      ? 2 * slabs
+                                             : partial / 4);
   const int staged = greater<int>(given.a_inputs, 1) * operand_of(c, Side::a).bytes() +
                      greater<int>(given.b_inputs, 1) * operand_of(c, Side::b).bytes() +
                      (!is_specialised(c) && c.unstable.shared_weights ? packed_bytes(c, Part::codes, c.tile.k) : 0);
   const int passing = c.async ? 0 : staged / lesser(c.vector_bytes, 4);
   if (is_specialised(c)) {
-    const int operands = b_stays_in_stage(c) ? (partial > 0 ? 4 : 32) : 32 * slabs;
+    const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
     return kAddressesAndCounters + greater(held + operands, passing / 128 + (c.preshuffle ? 0 : 32));
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
@@ -71,20 +75,16 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   t.k_group = t.wave_group * c.wave_groups;
   t.consumers = t.k_group * c.unstable.k_groups;
   t.needed_registers = estimate_registers(c, t.consumers);
-  // With TMA, one warp for each operand is enough, and one for A's scales. But only a whole warpgroup can hand its
+  // With TMA, one warp for each operand is enough, and two for A's scales. But only a whole warpgroup can hand its
   // registers over.
-  const int few = c.unstable.given.a_scale_group > 0 ? 96 : 64;
+  const int few = scales_have_own_warps(c) ? 128 : 64;
   const int blocks = c.unstable.blocks_per_sm;
   const bool hand_over = is_specialised(c) && c.async && t.needed_registers > registers_for(t.consumers + few, blocks);
   if (is_specialised(c)) t.producers = c.async && !hand_over ? few : 128;
   t.all = t.consumers + t.producers;
   t.registers = registers_for(t.all, blocks);
-  t.consumer_registers = t.registers;
-  for (int kept = 32; hand_over && kept >= 24 && t.consumer_registers < t.needed_registers; kept -= 8) {
-    const int pooled = (t.registers * t.all - kept * t.producers) / t.consumers / 8 * 8;
-    t.producer_registers = kept;
-    t.consumer_registers = greater(lesser(pooled, 248), t.registers);
-  }
+  const int pooled = (t.registers * t.all - Threads::kProducerRegisters * t.producers) / t.consumers / 8 * 8;
+  t.consumer_registers = hand_over ? greater(lesser(pooled, 248), t.registers) : t.registers;
   return t;
 }
 
@@ -135,7 +135,7 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
     end = plan.packed[part].end();
   }
   const int a_group = c.unstable.given.a_scale_group;
-  plan.a_scales = {end, a_group > 0 ? c.tile.k / a_group * c.tile.m * 4 : 0, c.stages};
+  plan.a_scales = {end, a_group > 0 ? c.tile.k / a_group * rows_of(c, token_side(c)) * 4 : 0, c.stages};
   // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
   plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
                c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};

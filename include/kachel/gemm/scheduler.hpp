@@ -20,6 +20,8 @@ struct Work {
   int part = -1;  ///< of stream-K: where the sums go instead of into C, or the first of those to add up
   int parts = 0;  ///< how many to add up
 
+  KACHEL_DEVICE int first(Side side) const { return side == Side::a ? m : n; }
+
   template <Type T>
   KACHEL_DEVICE StridedArray array_of(const StridedBatch& matrices) const {
     return in_batch<T>(matrices.array, matrices.batch_stride, batch);

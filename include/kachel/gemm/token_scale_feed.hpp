@@ -1,4 +1,4 @@
-// Feeds the scales of A's groups, which have any strides, through the ring of shared-memory stages.
+// Feeds the scales of the activations' groups, which have any strides, through the ring of shared-memory stages.
 #pragma once
 
 #include "kachel/gemm/feed.hpp"
@@ -7,59 +7,92 @@ namespace kachel::detail {
 
 template <Config C>
 class TokenScaleFeed {
+  static constexpr int kTokens = rows_of(C, token_side(C));
   static constexpr int kGroup = C.unstable.given.a_scale_group;
   static constexpr int kGroups = C.tile.k / kGroup;
-  /// A stage has a row for each group, in the order in which the lanes of an accumulator want its tokens.
+  /// A stage has a row for each group, in the order in which the lanes of an accumulator want its columns.
   static constexpr Distribution kUnit =
-      mma_sync(Type::bf16).c().one_per(Axis::col).repeat(Axis::col, C.tile.m % 16 == 0 ? 2 : 1);
+      mma_sync(Type::bf16).c().one_per(Axis::col).repeat(Axis::col, kTokens % 16 == 0 ? 2 : 1);
 
-  using Stage = SharedPackedView<Type::fp32, kUnit, Coord{kGroups, C.tile.m}>;
+  using Stage = SharedPackedView<Type::fp32, kUnit, Coord{kGroups, kTokens}>;
 
  public:
-  /// Beside TMA one warp copies them, and otherwise the threads that copy A.
-  static constexpr bool kHasOwnWarp = is_specialised(C) && C.async;
-
-  /// A k group's part of a step.
+  /// Of a k group's part of a step, as in Unscaled.
   struct Scales {
     Stage stage;
     int first_k = 0;
 
     template <Distribution D>
-    KACHEL_DEVICE Tile<Type::fp32, D> load(int first_token, int k) const {
-      return loaded<D>(make_window<D>(stage, {first_k / kGroup, 0}).moved({k / kGroup, first_token}));
+    struct Line {
+      Tile<Type::fp32, D> values;
+
+      KACHEL_DEVICE float at(int token) const { return value_at(values, {0, token}); }
+    };
+
+    template <Distribution D>
+    KACHEL_DEVICE Line<D> along(int first, int k) const {
+      return {loaded<D>(make_window<D>(stage, {first_k / kGroup, 0}).moved({k / kGroup, first}))};
     }
   };
 
   KACHEL_DEVICE TokenScaleFeed(const GemmArguments& arguments, const Work& work, int copier)
-      : arguments_(arguments), m_(work.m), k_(work.k), copier_(kHasOwnWarp ? lane_index() : copier) {}
+      : group_size_(arguments.a_group_size),
+        in_group_(work.k % group_size_),
+        copier_(copier),
+        source_(make_window<kLine>(Source(arguments.a_scales), {work.k / group_size_, work.first(token_side(C))},
+                                   copier)) {}
 
-  KACHEL_DEVICE void fetch(int slot) {
-    if (copier_ >= kCopiers) return;
+  /// As in StageCopy, for the next step.
+  KACHEL_DEVICE void fetch(int slot, int turn = 0) {
+    if (!kAllCopy && copier_ >= kCopiers) return;
     KACHEL_UNROLL
-    for (int group = 0; group < kGroups; ++group, k_ += kGroup) {
-      const Coord origin{static_cast<int>(k_ / arguments_.a_group_size), m_};
-      const auto from = make_window<kLine>(GlobalView<Type::fp32>(arguments_.a_scales), origin, copier_);
+    for (int group = 0; group < kGroups; ++group) {
       if constexpr (kAsync) {
-        async_load_tile(line(slot, group), from);
+        async_load_tile(line(slot, group), source_);
       } else {
-        load_tile(passing_[group], from);
+        load_tile(passing_[turn][group], source_);
       }
+      in_group_ += kGroup;
+      if (in_group_ < group_size_) continue;
+      in_group_ = 0;
+      source_.move({1, 0});
     }
   }
 
-  KACHEL_DEVICE void deliver(int slot) const {
-    if (kAsync || copier_ >= kCopiers) return;
+  KACHEL_DEVICE void deliver(int slot, int turn = 0) const {
+    if (kAsync || (!kAllCopy && copier_ >= kCopiers)) return;
     KACHEL_UNROLL
-    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[group]);
+    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[turn][group]);
+  }
+
+  /// All the steps, for warps that do nothing else. A load takes longer than a step, so several are in flight.
+  template <class Ring>
+  KACHEL_DEVICE void produce(Ring& ring, int steps) {
+    KACHEL_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) fetch(0, turn);
+    for_each_step<kTurns>(steps, [&](int turn, int /*step*/) KACHEL_INLINE_LAMBDA {
+      ring.wait_until_empty();
+      deliver(ring.slot(), turn);
+      ring.filled_for_threads();
+      ring.advance();
+      fetch(0, turn);
+    });
   }
 
   static KACHEL_DEVICE Scales scales(int slot, int first_k) { return {stage(slot), first_k}; }
 
  private:
   static constexpr bool kAsync = C.async && !is_specialised(C);
-  static constexpr int kCopiers = common_divisor(C.tile.m, kLanes);
+  static constexpr int kCopiers =
+      common_divisor(kTokens, lesser(2 * kLanes, kThreads<C>.consumers & -kThreads<C>.consumers));
+  static constexpr bool kAllCopy = scales_have_own_warps(C) && kCopiers == 2 * kLanes;
   static constexpr Distribution kLine =
-      Distribution{}.spread(Axis::col, kCopiers).repeat(Axis::col, C.tile.m / kCopiers);
+      Distribution{}.spread(Axis::col, kCopiers).repeat(Axis::col, kTokens / kCopiers);
+  static constexpr int kSpareRegisters = 4;
+  static constexpr int kTurns =
+      scales_have_own_warps(C) ? greater(lesser(kSpareRegisters / (kGroups * kLine.elements()), 4), 1) : 1;
+
+  using Source = GlobalView<Type::fp32>;
 
   static KACHEL_DEVICE Stage stage(int slot) {
     constexpr Buffers kStages = kShared<C>.a_scales;
@@ -70,18 +103,16 @@ class TokenScaleFeed {
     return make_window<kLine>(stage(slot), {group, 0}, copier_);
   }
 
-  const GemmArguments& arguments_;
-  int m_;
-  u32 k_;
+  int group_size_;
+  int in_group_;
   int copier_;
-  Tile<Type::fp32, kLine> passing_[kGroups];
+  Window<Source, kLine> source_;
+  Tile<Type::fp32, kLine> passing_[kTurns][kGroups];
 };
 
 struct NoTokenScales : Feed {
-  static constexpr bool kHasOwnWarp = false;
-
   KACHEL_DEVICE NoTokenScales(const GemmArguments& /*arguments*/, const Work& /*work*/, int /*copier*/) {}
-  static KACHEL_DEVICE Absent scales(int /*slot*/, int /*first_k*/) { return {}; }
+  static KACHEL_DEVICE Unscaled scales(int /*slot*/, int /*first_k*/) { return {}; }
 };
 
 }  // namespace kachel::detail

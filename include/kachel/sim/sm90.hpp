@@ -91,6 +91,10 @@ inline void load_box(SharedAddress to, const TensorMap& map, int x, int y, int z
   sim::current_machine->load_box(to, map, {3, x, y, z}, barrier);
 }
 
+inline void load_box_once(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
+  load_box(to, map, x, y, z, barrier);
+}
+
 inline void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier, u32 ranks) {
   sim::current_machine->multicast_box(to, map, {2, x, y, 0}, barrier, ranks);
 }

@@ -18,7 +18,8 @@ KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, D
   constexpr int kElements = D.elements();
   KACHEL_UNROLL
   for (int e = 0; e < kElements; e += kRun) {
-    if (to.contains(e)) arch::copy_async<kBytes>(to.address_of(e), from.address_of(e), from.contains(e));
+    if (to.contains(e))
+      arch::copy_async<kBytes, From::kReadOnce>(to.address_of(e), from.address_of(e), from.contains(e));
   }
 }
 
@@ -116,12 +117,16 @@ KACHEL_DEVICE void async_load_tile(const SharedView<T, L>& to, const Map& from, 
   }
 }
 
-/// The map has the dimensions [slab][unit][bytes of a unit], and its box is the view.
+/// The map has the dimensions [slab][unit][bytes of a unit], and its box is the view. `read_once` is as in Access.
 template <Type T, Distribution Unit, Coord Extent>
 KACHEL_DEVICE void async_load_tile(const SharedPackedView<T, Unit, Extent>& to, const TensorMap& from, Coord origin,
-                                   SharedAddress barrier) {
+                                   SharedAddress barrier, bool read_once = false) {
   using Order = detail::PackedOrder<T, Unit>;
-  arch::load_box(to.start, from, 0, Order::unit_of(origin), Order::slab_of(origin), barrier);
+  if (read_once) {
+    arch::load_box_once(to.start, from, 0, Order::unit_of(origin), Order::slab_of(origin), barrier);
+  } else {
+    arch::load_box(to.start, from, 0, Order::unit_of(origin), Order::slab_of(origin), barrier);
+  }
 }
 
 /// Goes between a thread's stores to shared memory and the barrier after which TMA or wgmma reads them.

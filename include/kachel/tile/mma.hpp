@@ -45,7 +45,7 @@ class SharedOperand {
   u32 first_;
 };
 
-/// The same for the first operand of a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
+/// The same for a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
 template <Type T, Distribution Unit, Coord Extent>
 class PackedOperand {
   using View = SharedPackedView<T, Unit, Extent>;
@@ -130,8 +130,8 @@ KACHEL_DEVICE const auto* b_operand(const Tile<T, D>& b, int n, int k) {
   return b.words + (n * M.repeats.k + k) * kWords;
 }
 
-template <TiledMma M, Type T, Layout L>
-KACHEL_DEVICE u64 b_operand(const SharedOperand<T, L>& b, int n, int k) {
+template <TiledMma M, class InSharedMemory>
+KACHEL_DEVICE u64 b_operand(const InSharedMemory& b, int n, int k) {
   return b.descriptor({n * M.instruction.shape.n, k * M.instruction.shape.k});
 }
 

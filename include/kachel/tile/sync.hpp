@@ -101,6 +101,9 @@ class StageRing {
     arch::barrier_arrive(full(slot_));
   }
 
+  /// The same for stores that neither TMA nor wgmma will read.
+  KACHEL_DEVICE void filled_for_threads() const { arch::barrier_arrive(full(slot_)); }
+
   KACHEL_DEVICE void wait_until_full() const { arch::barrier_wait(full(slot_), lap_); }
 
   /// Hands back the stage before the current one. The whole warp calls it, when all its lanes have read that stage.

@@ -21,7 +21,7 @@ struct Access {
   Axis vector_axis = Axis::col;
   bool guard_rows = true;
   bool guard_cols = true;
-  bool read_once = false;  ///< no running kernel writes it, and it is not worth a place in the L1
+  bool read_once = false;  ///< no running kernel writes it, and it is not worth a place in the caches
 };
 
 namespace detail {
@@ -42,6 +42,7 @@ template <bool ReadOnce>
 struct InGlobalMemory {
   using Address = char*;
   static constexpr bool kInGlobalMemory = true;
+  static constexpr bool kReadOnce = ReadOnce;
   static constexpr bool kHasMatrixAccess = false;
 
   template <int Bytes>
