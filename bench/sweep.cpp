@@ -171,7 +171,7 @@ class Layer {
     const auto enqueue = [&](Stream stream) {
       for (std::size_t i = 0; i < launches; ++i) run(i, out, config, stream);
     };
-    return target_.time_graph(enqueue) / static_cast<double>(launches);
+    return target_.time_graph(enqueue, {2, 7}) / static_cast<double>(launches);
   }
 
  private:
