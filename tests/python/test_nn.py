@@ -41,7 +41,10 @@ def test_linear(torch_library):
 def test_a_weight_from_another_framework_is_shared(torch_library):
     w = kachel.pack(WEIGHT, "bf16").to(torch_library.device)
     layer = kachel.nn.Linear(w, torch_library.make(BIAS))
+    (memory,) = layer.buffers()
+    before = memory.clone()
     w.update(torch_library.make(-WEIGHT))
+    assert not torch.equal(memory, before)
     assert_computes(torch_library, layer, -WEIGHT)
 
 

@@ -1,6 +1,7 @@
 """kachel.nn under CUDA graphs."""
 
 import copy
+import gc
 
 import pytest
 
@@ -44,6 +45,7 @@ def test_moving_a_model_gives_its_memory_back():
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
     model = kachel.nn.convert(Model(), "bf16")
+    gc.collect()
     before = requested()
     assert model.cuda().layers[0].proj.weight.device == "cuda:0"
     assert requested() >= before + 2 * 2 * 48 * 256
