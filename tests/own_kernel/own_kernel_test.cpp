@@ -29,7 +29,7 @@ struct CopyRows {
   static constexpr int kBlocksPerSm = 1;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr Distribution kRow = coalesced({1, 32}, 1, kThreads);
+    constexpr Distribution kRow = Distribution{}.spread(Axis::col, kThreads);
     Tile<Type::fp32, kRow> tile;
     load_tile(tile, make_window<kRow>(GlobalView<Type::fp32>(arguments.from), {block_index(), 0}));
     wait_for_previous_kernel();

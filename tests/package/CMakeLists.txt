@@ -21,6 +21,14 @@ string(REGEX REPLACE "[^\n]" "" newlines "${text}")
 string(LENGTH "${newlines}1" line)
 set_tests_properties(planted_race PROPERTIES PASS_REGULAR_EXPRESSION "own_kernels.cpp:${line}[^0-9]")
 
+# The manual's example, as it stands there.
+file(READ ../../docs/own-kernels.md page)
+string(REGEX REPLACE ".*```cpp\n([^`]*)```.*" "\\1" example "${page}")
+file(WRITE "${PROJECT_BINARY_DIR}/scale.cu" "${example}")
+add_executable(scale)
+kachel_add_kernels(scale FOR sim:sm80 SOURCES "${PROJECT_BINARY_DIR}/scale.cu")
+add_test(NAME manual COMMAND scale)
+
 if(KACHEL_NVCC)
   add_executable(on_gpu)
   kachel_add_kernels(on_gpu FOR sm_90a SOURCES own_kernels.cpp OPTIONS -Werror all-warnings)

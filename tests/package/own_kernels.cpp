@@ -63,7 +63,7 @@ struct Race {
   static constexpr int kBlocksPerSm = 1;
 
   static KACHEL_DEVICE void run(const Arguments& /*arguments*/) {
-    constexpr Distribution kRow = coalesced({1, kThreads}, 1, kThreads);
+    constexpr Distribution kRow = Distribution{}.spread(Axis::col, kThreads);
     const SharedView<Type::fp32, Layout::strided(1, kThreads, kThreads)> row(shared_memory());
     Tile<Type::fp32, kRow> tile;
     store_tile(make_window<kRow>(row), tile);
