@@ -175,7 +175,7 @@ void expect_causes_first(const std::function<void(const detail::KernelSource&)>&
 TEST(FirstErrorLine, NamesTheCauseUnderGcc) {
   const auto gcc = detail::find_program("g++");
   if (!gcc) GTEST_SKIP() << "there is no g++";
-  const ScopedVariable compiler("KACHEL_CXX", *gcc);
+  const ScopedVariable compiler("KACHEL_CXX", gcc);
   expect_causes_first([](const detail::KernelSource& source) { detail::compile_for_simulator(source, Arch::sm90); });
 }
 

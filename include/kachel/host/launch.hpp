@@ -104,6 +104,7 @@ constexpr Device kernel_device([[maybe_unused]] int gpu = 0) {
 template <class Kernel>
 void launch(Device device, const LaunchOptions& options, const typename Kernel::Arguments& arguments) {
   static_assert(Kernel::kThreads >= 1 && Kernel::kThreads <= 1024, "a kernel's kThreads must be from 1 to 1024");
+  static_assert(Kernel::kBlocksPerSm >= 1, "a kernel's kBlocksPerSm must be at least 1");
   static_assert(std::is_trivially_copyable_v<typename Kernel::Arguments>,
                 "a kernel's Arguments must be trivially copyable: pass a Buffer's data(), not the Buffer");
   detail::LinkedKernel kernel{.threads = Kernel::kThreads, .arch = kArch};
