@@ -9,6 +9,7 @@
 
 #include "cli/ck_flags.hpp"
 #include "cli/commands.hpp"
+#include "cli/layout.hpp"
 #include "cli/values.hpp"
 #include "gemm/format.hpp"
 
@@ -145,6 +146,19 @@ CLI::App* add_compile(CLI::App& app, CompileOptions& options) {
   return command;
 }
 
+CLI::App* add_layout(CLI::App& app, LayoutOptions& options) {
+  CLI::App* command = app.add_subcommand("layout", "Draw a distribution, a shared-memory layout or a packed order");
+  command->add_option("expression", options.expression, "A distribution or a layout");
+  command->add_option("--packed", options.packed, "Draw the order of this format's codes instead")->type_name("FORMAT");
+  command->add_flag("--unit", options.unit, "Draw the distribution as a PackedView stores it");
+  command->add_option("--type", options.type,
+                      "Of a layout's or a unit's elements (default: the expression's, or bf16)");
+  command->add_option("--title", options.title, "The picture's heading (default: the expression)");
+  command->add_option("--svg", options.svg, "Write the picture here as SVG, instead of printing it")->type_name("FILE");
+  command->footer(kLayoutHelp);
+  return command;
+}
+
 CLI::App* add_cache(CLI::App& app, CacheOptions& options) {
   CLI::App* command = app.add_subcommand("cache", "Show the cache of compiled kernels, or clear it");
   command->add_flag("--clear", options.clear, "Remove the compiled kernels, and no other file");
@@ -172,15 +186,17 @@ std::function<Report()> parse_arguments(std::span<const char* const> words) {
   const CkFlags ck_flags(words);
   GemmOptions gemm;
   CompileOptions compile;
+  LayoutOptions layout;
   CacheOptions cache;
   CLI::App app("Runs, checks and compiles Kachel's GEMM kernels, on a GPU or on the CPU simulator.", "kachel");
   app.set_version_flag("--version", "kachel " KACHEL_VERSION);
   app.require_subcommand(0, 1);  // with a minimum, CLI11 would not name a misspelt subcommand
   CLI::App* gemm_command = add_gemm(app, gemm, ck_flags);
   CLI::App* compile_command = add_compile(app, compile);
+  CLI::App* layout_command = add_layout(app, layout);
   CLI::App* cache_command = add_cache(app, cache);
   CLI::App* info_command = app.add_subcommand("info", "Show the GPUs and compilers found, and how to get the others");
-  for (CLI::App* command : {gemm_command, compile_command, cache_command, info_command}) {
+  for (CLI::App* command : {gemm_command, compile_command, layout_command, cache_command, info_command}) {
     command->add_flag("--json")->description("Print one JSON object instead of text")->disable_flag_override();
   }
   app.footer(kOverview);  // set last, or the subcommands would inherit it
@@ -188,9 +204,10 @@ std::function<Report()> parse_arguments(std::span<const char* const> words) {
   if (!parse(app, ck_flags.other_words())) return {};
   if (gemm_command->parsed()) return [gemm] { return run_gemm(gemm); };
   if (compile_command->parsed()) return [compile] { return run_compile(compile); };
+  if (layout_command->parsed()) return [layout] { return run_layout(layout); };
   if (cache_command->parsed()) return [cache] { return run_cache(cache); };
   if (info_command->parsed()) return run_info;
-  throw BadCall("name a subcommand: gemm, compile, cache or info. See kachel --help");
+  throw BadCall("name a subcommand: gemm, compile, layout, cache or info. See kachel --help");
 }
 
 bool asks_for_json(std::span<const char* const> words) {

@@ -13,7 +13,7 @@ std::string Report::text() const {
   for (const auto& [label, text] : lines_) width = std::max(width, label.size());
   std::string all;
   for (const auto& [label, text] : lines_) all += fmt::format("{:{}}  {}\n", label, width, text);
-  return all;
+  return all + picture_;
 }
 
 std::string Report::json() const {

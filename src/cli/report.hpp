@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -18,6 +19,8 @@ class Report {
 
   /// One line of the text.
   void say(std::string label, std::string text) { lines_.emplace_back(std::move(label), std::move(text)); }
+  /// Text that follows the lines as it is.
+  void show(std::string_view picture) { picture_ += picture; }
   /// One value of the JSON object, at a pointer such as "/plan/blocks". A number in the pointer is an index.
   void set(std::string pointer, Value value) { fields_.emplace_back(std::move(pointer), std::move(value)); }
   /// The report is still printed, but the exit code is 1.
@@ -31,6 +34,7 @@ class Report {
  private:
   std::vector<std::pair<std::string, std::string>> lines_;
   std::vector<std::pair<std::string, Value>> fields_;
+  std::string picture_;
   std::optional<std::string> failure_;
 };
 

@@ -28,7 +28,7 @@ TEST_F(Usage, VersionAndHelp) {
 }
 
 TEST_F(Usage, ALineThatCannotBeParsedIsABadCall) {
-  expect_refusal("", {"gemm, compile, cache or info"});
+  expect_refusal("", {"gemm, compile, layout, cache or info"});
   expect_refusal("gem", {"gem.", "kachel --help"});
   expect_refusal("gemm -m 1 -n 1", {"-k is required", "kachel gemm --help"});
   expect_refusal(kSmall + " --fast", {"--fast"});

@@ -1,0 +1,23 @@
+// Works out the distribution or the layout that an expression stands for, with the library's own functions.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "cli/layout_syntax.hpp"
+#include "kachel/core/instruction.hpp"
+
+namespace kachel::cli {
+
+struct TypedLayout {
+  Layout layout;
+  std::optional<Type> type = {};  ///< where the expression names one
+};
+
+/// Of at most kLargestInLayout elements. A layout has two dimensions. Throws BadCall.
+std::variant<Distribution, TypedLayout> evaluate(const Expression& expression);
+
+/// What `lower` gives, for a layout that is not a constant. Nothing in padding.
+std::optional<int> offset_in(const Layout& layout, Coord where);
+
+}  // namespace kachel::cli
