@@ -181,8 +181,10 @@ def _empty_quantized(framework: Framework, x: View, code_type: Type, group: int)
         codes = framework.empty(shape, code_type, x.device)
     except (RuntimeError, TypeError, ValueError):  # the framework has no such type. Any other failure comes again
         codes = framework.empty(shape, Type.uint8, x.device)
-    groups = 1 if group == WHOLE_ROW else -(-shape[-1] // group)
-    return codes, framework.empty((*shape[:-1], groups), Type.fp32, x.device)
+    if group == WHOLE_ROW:
+        return codes, framework.empty((*shape[:-1], 1), Type.fp32, x.device)
+    # A product reads one group's scales for all rows at once.
+    return codes, framework.empty_by_columns((*shape[:-1], -(-shape[-1] // group)), Type.fp32, x.device)
 
 
 def _rows_of(framework: Framework, name: str, view: View) -> View:

@@ -118,7 +118,9 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
   if (call.weight != nullptr) {
     add_weight(arguments, boxes, *call.weight);
     add_scales(arguments, call, exchanged);
-    arguments.weight_is_read_once = call.c.rows <= std::int64_t{config.tile.m} * call.weight->shape.experts;
+    // Some experts get more than the mean.
+    const std::int64_t most_rows = call.offsets ? ceil_div(3 * call.c.rows, 2 * call.offsets->size) : call.c.rows;
+    arguments.weight_is_read_once = most_rows <= config.tile.m;
   }
   arguments.c = arguments_for(target, exchanged ? call.c : transposed(call.c), c_axis(c),
                               c.unstable.store_buffers > 0 ? std::optional(store_piece(c)) : std::nullopt);

@@ -175,10 +175,14 @@ double busy_experts(const Problem& problem) {
 
 /// Experts get uneven numbers of rows, and the grid has idle blocks, which cost little.
 double expected_tiles(const Config& c, const Problem& problem, const Grid& grid) {
-  constexpr double kUnfilledTile = 0.25;
+  constexpr double kSpread = 0.25;
   if (!problem.given.experts) return static_cast<double>(grid.tiles);
-  const double each = static_cast<double>(problem.m) / busy_experts(problem) / c.tile.m;
-  return busy_experts(problem) * std::max(each + kUnfilledTile, 1.0) * grid.schedule.jobs_n * grid.cluster;
+  const double mean = static_cast<double>(problem.m) / busy_experts(problem);
+  double each = 0;
+  for (const double share : {1 - kSpread, 1 - kSpread / 3, 1 + kSpread / 3, 1 + kSpread}) {
+    each += std::ceil(share * mean / c.tile.m) / 4;
+  }
+  return busy_experts(problem) * each * grid.schedule.jobs_n * grid.cluster;
 }
 
 /// The second launch, and the parts' way through the L2.

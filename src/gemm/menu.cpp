@@ -101,6 +101,7 @@ std::vector<Config> menu(const Problem& problem) {
   if (problem.packed && problem.given.a_is_packed) return for_the_weight_as_second_operand();
   const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
   std::vector<Config> designs = bits == 4 ? for_four_bit_weights() : for_wider_operands(problem.packed);
+  if (problem.given.experts) designs.push_back(specialised({192, 192, 64}, 3, 1, 1));  // for a little over 128 rows
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.
     const bool mostly_activations = problem.packed && is_half(problem.a) && design.tile.m > 128;

@@ -88,7 +88,7 @@ class FormatTest : public testing::TestWithParam<Kind> {
   static std::vector<std::string> loops(const detail::Target& target) {
     std::vector<std::string> configs{"unstable.loop=warp,tile=16x32x128,wave_groups=1,stages=3"};
     if (target.hardware().arch == Arch::sm90)
-      configs.emplace_back("unstable.loop=specialised,tile=32x128x128,wave_groups=1,stages=2");
+      configs.emplace_back("unstable.loop=specialised,tile=32x128x128,wave_groups=1,stages=3");
     for (std::string& config : configs)
       config += ",transpose_c=1,pad_n=1,pad_k=1,unstable.k_groups=1,persistent=0,unstable.store_buffers=0";
     return configs;
@@ -125,7 +125,7 @@ TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
   }
   for (detail::Target* target : hopper_targets()) {
     check(*target, sized(70, 200, 1168, "transpose_c=0,tile=64x48x256,split_k=2,persistent=0"));
-    if (is.x_group_size > 0) check(*target, sized(300, 264, 400, "transpose_c=0,tile=256x128x128,persistent=1"));
+    if (is.x_group_size > 0) check(*target, sized(300, 264, 400, "transpose_c=0,tile=128x256x128,persistent=1"));
     if (is.x_group_size == 128) check(*target, sized(130, 264, 400, "transpose_c=0,tile=128x192x128,persistent=0"));
   }
 }

@@ -20,7 +20,8 @@ def hold_stream(cycles=50_000_000):
 
 def capture(work):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # JAX polls its streams from a thread of its own, which in the default mode would break a long capture, and JAX too.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         result = work()
     return graph, result
 

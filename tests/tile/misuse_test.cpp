@@ -37,6 +37,9 @@ const std::vector<Misuse> kWrongOperands = {
     {"const SharedView<Type::bf16, Layout::strided(16, 16, 16)> s({});"
      "async_load_tile(make_window<kRuns>(s), window<Type::fp32, kRuns>());",
      "async_load_tile cannot convert"},
+    {"const SharedView<Type::bf16, Layout::strided(16, 16, 16)> s({});"
+     "async_load_tile(make_window<kRuns>(s), window<Type::bf16, kFragment>());",
+     "async_load_tile needs two windows of the same distribution"},
     {"const SharedView<Type::bf16, Layout::linear(8).unmerge(0, 2).unmerge(0, 2)> s({});",
      "a layout of two dimensions"},
 };

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kachel/core/scaling.hpp"
-#include "kachel/gemm/geometry.hpp"
-#include "kachel/tile/mma.hpp"
+#include "kachel/gemm/feed.hpp"
 
 namespace kachel::detail {
 
@@ -21,6 +20,10 @@ class Accumulator {
 
   KACHEL_DEVICE Accumulator() {
     if constexpr (kPartialK == 0) clear_for_mma<kMma<C>>(sums_);
+    if constexpr (kDefers) {
+      clear_for_mma<kMma<C>>(partial_);
+      note_scales({}, Unscaled{}, Unscaled{});
+    }
   }
 
   /// Adds one slice of a step. With wgmma it may still be running afterwards.
@@ -29,20 +32,24 @@ class Accumulator {
     if constexpr (kPartialK == 0) {
       mma<kMma<C>>(sums_, b, a);
     } else {
-      static_for<kPieces.m * kPieces.n * kPieces.k>([&](auto index) KACHEL_INLINE_LAMBDA {
-        constexpr Repeats kSome = piece(decltype(index)::kValue);
+      static_for<kCount>([&](auto index) KACHEL_INLINE_LAMBDA {
+        constexpr int kIndex = decltype(index)::kValue;
+        constexpr Repeats kSome = piece(kIndex);
         const int k = slice * kSlice + kSome.first.k * kOne.k;
-        constexpr Coord kCorner{kSome.first.m * kOne.m, kSome.first.n * kOne.n};
+        constexpr Coord kCorner = corner_of(kIndex);
         const auto rows = of_b.template along<kDistribution.one_per_row().transposed()>(0, k);
         const auto cols = of_a.template along<kPartial.one_per(Axis::col)>(kCorner.col, k);
+        if constexpr (kDefers) add_partial<corner_of((kIndex + kCount - 1) % kCount)>();
         mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
-        if ((k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial(kCorner, rows, cols);
+        note_scales(kCorner, rows, cols);
+        if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kCorner>();
       });
     }
   }
 
   KACHEL_DEVICE void finish() {
     if constexpr (kPartialK == 0) finish_mma<kMma<C>>(sums_);
+    if constexpr (kDefers) add_partial<corner_of(kCount - 1)>();
   }
 
   KACHEL_DEVICE Sums& sums() { return sums_; }
@@ -53,6 +60,8 @@ class Accumulator {
   static constexpr Shape kAll = kMma<C>.repeats;
   static constexpr Shape kEach = partial_repeats(C);
   static constexpr Shape kPieces{kAll.m / kEach.m, kAll.n / kEach.n, kAll.k / kEach.k};
+  static constexpr int kCount = kPieces.m * kPieces.n * kPieces.k;
+  static constexpr bool kDefers = defers_partial_sum(C);
   static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kEach}).c() : Distribution{};
 
   static KACHEL_CONSTEXPR Repeats piece(int index) {
@@ -60,19 +69,32 @@ class Accumulator {
     return {{place / kPieces.n * kEach.m, place % kPieces.n * kEach.n, index % kPieces.k * kEach.k}, kEach};
   }
 
+  static KACHEL_CONSTEXPR Coord corner_of(int index) {
+    return {piece(index).first.m * kOne.m, piece(index).first.n * kOne.n};
+  }
+
   template <class Rows, class Cols>
-  KACHEL_DEVICE void add_partial(Coord corner, const Rows& rows, const Cols& cols) {
+  KACHEL_DEVICE void note_scales(Coord corner, const Rows& rows, const Cols& cols) {
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(scales_)::kElements; ++e) {
+      const Coord where = place<kPartial.element>(e);
+      scales_.words[e] = rows.at(corner.row + where.row) * cols.at(where.col);
+    }
+  }
+
+  template <Coord Corner>
+  KACHEL_DEVICE void add_partial() {
     finish_mma<kMma<C>>(partial_);
     KACHEL_UNROLL
     for (int e = 0; e < decltype(partial_)::kElements; ++e) {
-      const Coord where = place<kPartial.element>(e);
-      const float scale = rows.at(corner.row + where.row) * cols.at(where.col);
-      sums_.words[index_at<kDistribution.element>(corner + where)] += partial_.get(e) * scale;
+      sums_.words[index_at<kDistribution.element>(Corner + place<kPartial.element>(e))] +=
+          partial_.get(e) * scales_.words[e];
     }
   }
 
   Sums sums_;
   Tile<kMma<C>.instruction.sum_type(), kPartial> partial_;
+  Tile<Type::fp32, kPartial> scales_;  ///< most are equal, and the compiler keeps each value once
 };
 
 }  // namespace kachel::detail

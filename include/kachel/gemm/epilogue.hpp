@@ -187,13 +187,13 @@ class TmaEpilogue {
     LineTerms<C, Accumulator<C>::kDistribution, Axis::row> rows;
     LineTerms<C, kAllCols ? Accumulator<C>::kDistribution : kPiece, Axis::col> cols;
     rows.load(arguments_, work, work.n);
-    if constexpr (kAllCols) cols.load(arguments_, work, work.m);
+    cols.load(arguments_, work, work.m);
     KACHEL_UNROLL
-    for (int i = 0; i < kPiecesAlongN * kPiecesAlongM; ++i) {
+    for (int i = 0; i < kPieces; ++i) {
       const Coord corner{i / kPiecesAlongM * kPieceN, i % kPiecesAlongM * kPieceM};
-      if constexpr (!kAllCols) cols.load(arguments_, work, work.m + corner.col);
       auto values = linear_values<C>(arguments_, part_of<kPiece>(sums, corner), rows, cols,
                                      {corner.row, kAllCols ? corner.col : 0});
+      if (!kAllCols && i + 1 < kPieces) cols.load(arguments_, work, work.m + (i + 1) % kPiecesAlongM * kPieceM);
       activate_tile<C>(values);
       if constexpr (Function::kExists) Function::apply(values, {}, work);
       Tile<C.c, kPiece> piece;
@@ -215,6 +215,7 @@ class TmaEpilogue {
   static constexpr int kPieceN = store_piece(C).row;
   static constexpr int kPiecesAlongM = C.tile.m / kPieceM;
   static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
+  static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
   static constexpr Distribution kPiece = wgmma(Type::bf16, kPieceM).c();
 
   using Buffer = SharedView<C.c, swizzled_layout(C.c, store_piece(C), c_axis(C))>;

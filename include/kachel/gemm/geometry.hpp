@@ -115,8 +115,18 @@ KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
   return c.unstable.given.a_scale_group > 0 && is_specialised(c) && c.async;
 }
 
+/// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
+/// cost nothing while the tensor cores are idle. It takes operands that are not in registers, and few scales.
+KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
+  const Given& given = c.unstable.given;
+  return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 &&
+         (given.a_scale_group == 0 || given.a_is_packed);
+}
+
 /// Whether a step's last wgmma has ended when the step does.
-KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) { return partial_k(c) > 0 || c.stages == 1; }
+KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) {
+  return (partial_k(c) > 0 && !defers_partial_sum(c)) || c.stages == 1;
+}
 
 /// An unpacked operand's part of a stage.
 struct Operand {

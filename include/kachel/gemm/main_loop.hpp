@@ -94,6 +94,7 @@ KACHEL_DEVICE void producer_loop(Ring<C>& ring, int steps, const Fill& fill) {
 template <Config C, class A, class B>
 KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, B& b, Accumulator<C>& sum, int steps) {
   constexpr bool kFinishesEachStep = finishes_each_step(C);
+  constexpr bool kDefers = defers_partial_sum(C);
   // For when wgmma is done with a step: with its stage, and with its registers, which for 16-bit weights are the very
   // ones that they were loaded into.
   const auto retire = [&](int turn, int step) KACHEL_INLINE_LAMBDA {
@@ -103,10 +104,17 @@ KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, B& b, Accumulator<C>
   b.fill_registers();
   follow_previous_kernel();
   for_each_step<kTurns<C>>(steps, [&](int turn, int step) KACHEL_INLINE_LAMBDA {
+    const auto retire_previous = [&]() KACHEL_INLINE_LAMBDA {
+      if (step > 0) retire((turn + kTurns<C> - 1) % kTurns<C>, step - 1);
+    };
     ring.wait_until_full();
+    if constexpr (kDefers) {
+      wait_mma<kMma<C>, 0>();
+      retire_previous();
+    }
     multiply_step<C>(a, b, sum, {turn, ring.slot()}, [&](int slice) KACHEL_INLINE_LAMBDA {
       wait_mma<kMma<C>, 1>();
-      if (!kFinishesEachStep && slice == 0 && step > 0) retire((turn + kTurns<C> - 1) % kTurns<C>, step - 1);
+      if (!kFinishesEachStep && !kDefers && slice == 0) retire_previous();
     });
     ring.advance();
     if constexpr (kFinishesEachStep) {

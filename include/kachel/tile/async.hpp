@@ -9,8 +9,9 @@ namespace kachel {
 
 /// Starts a copy, with zeros for what lies outside the source. It has landed for the calling thread after
 /// commit_async_loads() and a wait_async_loads() that covers it, and for others after a barrier that follows.
-template <class To, class From, Distribution D>
-KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, D>& from) {
+template <class To, class From, Distribution D, Distribution Covered>
+KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, Covered>& from) {
+  static_assert(D == Covered, "async_load_tile needs two windows of the same distribution");
   static_assert(To::kType == From::kType, "async_load_tile cannot convert");
   constexpr int kRun = lesser(To::template run<D>(), From::template run<D>());
   constexpr int kBytes = kRun * bits_of(To::kType) / 8;

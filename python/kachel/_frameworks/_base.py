@@ -1,5 +1,6 @@
 """What Kachel needs of an array library. A device is a GPU's index or CPU, and `name` is the argument's."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -18,6 +19,11 @@ class Framework(ABC):
     @abstractmethod
     def empty(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
         """A new dense array from the framework's allocator, fit to be written on `stream`."""
+
+    def empty_by_columns(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
+        """The same with the last dimension the slowest, where the framework has such arrays."""
+        columns = self.empty((shape[-1], math.prod(shape[:-1])), type_, device)
+        return self.view("the result", columns.array.T.reshape(shape))
 
     @abstractmethod
     def contiguous(self, array: Any) -> Any:

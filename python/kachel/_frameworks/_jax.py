@@ -42,6 +42,9 @@ class Jax(Framework):
         # Nothing else has seen the new array yet, so writing it does not break its immutability.
         return self.view("the result", jnp.zeros(shape, numpy_dtype(type_), device=_jax_device(device)))
 
+    def empty_by_columns(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
+        return self.empty(shape, type_, device)
+
     def contiguous(self, array: Any) -> Any:
         # Only an array with a custom layout gets here. A flat array has no choice of layout.
         return array.ravel().reshape(array.shape)
