@@ -1,6 +1,6 @@
 """Converts a language model of transformers, compares it with one that holds the unpacked weights, and generates text.
 
-It runs on the GPU if PyTorch has one, and otherwise on the simulator, which takes about a minute. It needs transformers.
+It runs on the GPU if PyTorch has one, and otherwise on the simulator, in about a minute. It needs transformers.
 """
 
 import argparse

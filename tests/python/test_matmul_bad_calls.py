@@ -26,7 +26,7 @@ BAD_CALLS = {
     "a is int64": ({"a": A.astype(np.int64)}, ValueError, "a has dtype int64.*int8"),
     "both are int32": ({"a": A.astype(INT32), "b": B.astype(INT32)}, ValueError, r"\ba\b.*int32"),
     "types differ": ({"b": B.astype(FP16)}, ValueError, r"\bb\b.*fp16"),
-    "only b is fp8": ({"b": B.astype(FP8)}, ValueError, r"\bb\b.*fp8"),
+    "int8 with fp8": ({"a": A.astype(INT8), "b": B.astype(FP8)}, ValueError, r"\bb\b.*fp8"),
     "bias is a matrix": ({"bias": BIAS[None]}, ValueError, r"bias has shape \(1, 24\)"),
     "bias is too short": ({"bias": BIAS[1:]}, ValueError, r"bias.*23"),
     "activation is unknown": ({"activation": "tanh"}, ValueError, "activation is 'tanh': use one of 'relu', 'gelu'"),
