@@ -16,6 +16,7 @@ option(KACHEL_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(KACHEL_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})
 option(KACHEL_BENCH "Build the C++ benchmarks" OFF)
 option(KACHEL_PYTHON "Build the Python extension" OFF)
+option(KACHEL_LINK_FMT "Link fmt's library, which builds three times as fast, instead of carrying a copy" OFF)
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
@@ -25,7 +26,7 @@ kachel_require(fmt 9 libfmt-dev)
 # What Kachel's own code needs and its users do not. The command, the tests and the bindings link it beside `kachel`.
 add_library(kachel_private INTERFACE)
 target_include_directories(kachel_private INTERFACE src)
-target_link_libraries(kachel_private INTERFACE fmt::fmt-header-only)
+target_link_libraries(kachel_private INTERFACE $<IF:$<BOOL:${KACHEL_LINK_FMT}>,fmt::fmt,fmt::fmt-header-only>)
 target_compile_options(kachel_private INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_compile_definitions(kachel_private INTERFACE KACHEL_VERSION="${PROJECT_VERSION}")
 
@@ -48,6 +49,9 @@ target_compile_features(kachel PUBLIC cxx_std_20)
 target_include_directories(kachel PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                          "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(kachel PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE $<BUILD_INTERFACE:kachel_private>)
+if(KACHEL_LINK_FMT)
+  target_link_libraries(kachel PRIVATE fmt::fmt)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
 if(KACHEL_CLI AND cli_sources)

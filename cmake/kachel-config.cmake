@@ -2,5 +2,6 @@
 
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
+find_package(fmt CONFIG QUIET) # only a library that was built with KACHEL_LINK_FMT needs it
 include("${CMAKE_CURRENT_LIST_DIR}/kachel-targets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/kernels.cmake")
