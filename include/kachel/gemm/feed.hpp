@@ -57,7 +57,7 @@ class StageCopy {
   KACHEL_DEVICE explicit StageCopy(int thread) : thread_(thread) {}
 
   template <class View>
-  KACHEL_DEVICE Window<View, Load> window(const View& source, Coord origin) const {
+  KACHEL_DEVICE auto window(const View& source, Coord origin) const {
     return make_window<Load>(source, origin, thread_);
   }
 

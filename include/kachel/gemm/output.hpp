@@ -51,8 +51,8 @@ class LineTerms {
 
 /// Scaled, and with the bias. The tile starts at `corner` of what the terms cover.
 template <Config C, Type Sum, Distribution D, class Rows, class Cols>
-KACHEL_DEVICE Tile<Type::fp32, D> linear_values(const GemmArguments& arguments, const Tile<Sum, D>& sums,
-                                                const Rows& rows, const Cols& cols, Coord corner = {}) {
+KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum, D>& sums, const Rows& rows,
+                                 const Cols& cols, Coord corner = {}) {
   const float factor = C.preshuffle ? Accumulator<C>::kFactor : arguments.alpha;
   Tile<Type::fp32, D> values;
   KACHEL_UNROLL

@@ -30,8 +30,8 @@ class TokenScaleFeed {
     };
 
     template <Distribution D>
-    KACHEL_DEVICE Line<D> along(int first, int k) const {
-      return {loaded<D>(make_window<D>(stage, {first_k / kGroup, 0}).moved({k / kGroup, first}))};
+    KACHEL_DEVICE auto along(int first, int k) const {
+      return Line<D>{loaded<D>(make_window<D>(stage, {first_k / kGroup, 0}).moved({k / kGroup, first}))};
     }
   };
 

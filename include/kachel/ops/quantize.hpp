@@ -25,7 +25,7 @@ KACHEL_DEVICE float scale_for(u32 largest_magnitude) {
 
 /// The nearest codes to values / scale.
 template <Type Code, Distribution D>
-KACHEL_DEVICE Tile<Code, D> codes_for(Tile<Type::fp32, D> values, float scale) {
+KACHEL_DEVICE auto codes_for(Tile<Type::fp32, D> values, float scale) {
   constexpr int kElements = D.elements();
   const float inverse = arch::reciprocal(scale);
   Tile<Code, D> codes;

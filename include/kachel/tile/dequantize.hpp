@@ -10,14 +10,15 @@ namespace kachel {
 template <Coord Block, Type T, Distribution D>
 struct PerBlock {
   static constexpr Type kType = T;
-  static constexpr Coord kBlock = Block;
+  static constexpr int kRows = Block.row;
+  static constexpr int kCols = Block.col;
 
   Tile<T, D> values;
   int first_col = 0;
 
   /// Which element goes with a place that is counted from this thread's first code.
   KACHEL_DEVICE int index_for(Coord where) const {
-    return index_at<D.element>({where.row / Block.row, (first_col + where.col) / Block.col});
+    return index_at<D.element>({where.row / kRows, (first_col + where.col) / kCols});
   }
 
   template <Distribution Codes>
@@ -33,8 +34,8 @@ struct PerBlock {
 };
 
 template <Coord Block, Type T, Distribution D>
-KACHEL_DEVICE PerBlock<Block, T, D> per_block(const Tile<T, D>& values, int first_col = 0) {
-  return {values, first_col};
+KACHEL_DEVICE auto per_block(const Tile<T, D>& values, int first_col = 0) {
+  return PerBlock<Block, T, D>{values, first_col};
 }
 
 /// In place of scales or zeros that a format does not have.

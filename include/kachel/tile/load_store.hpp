@@ -128,7 +128,7 @@ KACHEL_DEVICE void load_and_convert_tile(Tile<T, D>& tile, const Window<View, Co
 namespace detail {
 
 template <Distribution D, class View, Distribution Covered>
-KACHEL_DEVICE Tile<View::kType, D> loaded(const Window<View, Covered>& window) {
+KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
   Tile<View::kType, D> tile;
   load_tile(tile, window);
   return tile;

@@ -91,7 +91,7 @@ struct Tile {
 
 /// The same registers, read as the transposed matrix. It moves nothing.
 template <Type T, Distribution D>
-KACHEL_DEVICE Tile<T, D.transposed()> transposed(const Tile<T, D>& tile) {
+KACHEL_DEVICE auto transposed(const Tile<T, D>& tile) {
   Tile<T, D.transposed()> result;
   KACHEL_UNROLL
   for (int i = 0; i < Tile<T, D>::kWords; ++i) result.words[i] = tile.words[i];
@@ -100,7 +100,7 @@ KACHEL_DEVICE Tile<T, D.transposed()> transposed(const Tile<T, D>& tile) {
 
 /// The same matrix with each thread's elements in another order: a transpose in registers.
 template <Distribution To, Type T, Distribution D>
-KACHEL_DEVICE Tile<T, To> rearranged(const Tile<T, D>& tile) {
+KACHEL_DEVICE auto rearranged(const Tile<T, D>& tile) {
   static_assert(To.thread == D.thread && To.shape() == D.shape(), "rearranged cannot move elements between threads");
   if constexpr (To == D) {
     return tile;
@@ -115,7 +115,7 @@ KACHEL_DEVICE Tile<T, To> rearranged(const Tile<T, D>& tile) {
 
 /// The piece of a tile that starts at `origin`, which must be a constant. Each thread must hold its share already.
 template <Distribution Part, Type T, Distribution D>
-KACHEL_DEVICE Tile<T, Part> part_of(const Tile<T, D>& tile, Coord origin) {
+KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
   static_assert(D.element.starts_with(Part.element), "part_of needs a part that the tile repeats");
   static_assert(D.thread.starts_with(Part.thread), "part_of needs a part that lies in the same threads");
   static_assert(Tile<T, Part>::kElements * bits_of(T) % 32 == 0, "part_of needs a part of whole registers");

@@ -47,12 +47,12 @@ struct Window {
 
 /// `thread` is this thread's index in the distribution.
 template <Distribution D, class View>
-KACHEL_DEVICE Window<View, D> make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
+KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
   const Coord position = origin + place<D.thread>(thread);
   detail::check_step<View>(origin);
   auto base = view.locate(position);
   if constexpr (View::kInGlobalMemory) base = arch::opaque(base);
-  return {view, position, base};
+  return Window<View, D>{view, position, base};
 }
 
 }  // namespace kachel
