@@ -28,24 +28,25 @@ struct LoopCycles {
   double step;
 };
 
-constexpr LoopCycles kWarpLoop{2.05, {5.78, 0.969}, {14.3, 1.84}, 305};
-constexpr LoopCycles kSpecialisedLoop{0.89, {5.19, 2.72}, {28.1, 1.72}, 144};
+constexpr LoopCycles kWarpLoop{2.05, {6.17, 0.959}, {14.3, 1.93}, 323};
+constexpr LoopCycles kSpecialisedLoop{0.904, {5.36, 2.73}, {27.7, 1.74}, 150};
 constexpr double kPeakProducts = 2048;  ///< of 16 bits, in an SM and a cycle
-constexpr double kPartialSum = 1.43;    ///< for adding one register of each lane of a warp
-constexpr double kColumnScale = 0.852;  ///< more, where the activations' scales go with the columns
-constexpr double kWaitForPartialSum = 1.08;
-constexpr double kSharedBytesPerCycle = 139;
+constexpr double kPartialSum = 1.51;    ///< for adding one register of each lane of a warp
+constexpr double kColumnScale = 0.914;  ///< more, where the activations' scales go with the columns
+constexpr double kWaitForPartialSum = 1.18;
+constexpr double kWaitForDeferredSum = 0.745;
+constexpr double kSharedBytesPerCycle = 135;
 constexpr double kSmBytesPerCycle = 110;
-constexpr double kLoadLatency = 1650;
-constexpr double kMemoryEfficiency = 0.939;
+constexpr double kLoadLatency = 1640;
+constexpr double kMemoryEfficiency = 0.941;
 
-constexpr double kLaunch = 345;
-constexpr double kStartWithoutOverlap = 444;
-constexpr double kMulticastSetUp = 5420;
-constexpr double kBlockStart = 1940;
-constexpr double kTmaStoredElement = 0.0885;
-constexpr double kSplit = 705;
-constexpr double kSplitPart = 255;
+constexpr double kLaunch = 340;
+constexpr double kStartWithoutOverlap = 408;
+constexpr double kMulticastSetUp = 5720;
+constexpr double kBlockStart = 1990;
+constexpr double kTmaStoredElement = 0.0864;
+constexpr double kSplit = 721;
+constexpr double kSplitPart = 265;
 
 /// For each element of a tile, some of it shared among the block's threads.
 struct ElementCycles {
@@ -55,18 +56,18 @@ struct ElementCycles {
   double with(double threads) const { return of_block + of_thread / threads; }
 };
 
-constexpr ElementCycles kReducedElement{0.134, 13.1};
-constexpr ElementCycles kSplitElement{0.13, 15.1};
+constexpr ElementCycles kReducedElement{0.137, 12.2};
+constexpr ElementCycles kSplitElement{0.132, 14.1};
 
-constexpr double kSecondLaunch = 4830;
-constexpr double kPartElement = 0.158;
+constexpr double kSecondLaunch = 4790;
+constexpr double kPartElement = 0.152;
 /// Blocks that are at different places along K find little of each other's data in the L2.
-constexpr double kMissesOutOfStep = 0.413;
+constexpr double kMissesOutOfStep = 0.429;
 
 /// The SMs that a last wave leaves idle give the others some of their power and bandwidth.
-constexpr double kWeightOfBusiestSm = 0.742;
+constexpr double kWeightOfBusiestSm = 0.695;
 /// A launch that fills over half the slots gets those that the last one frees first, and so fills some SMs up.
-constexpr double kCrowding = 0.4;
+constexpr double kCrowding = 0.395;
 
 /// A maximum in which the lesser terms still count: limits that are close together do not hide each other fully.
 double soft_max(double sharpness, std::initializer_list<double> terms) {
@@ -75,8 +76,8 @@ double soft_max(double sharpness, std::initializer_list<double> terms) {
   return std::pow(sum, 1 / sharpness);
 }
 
-constexpr double kSharpnessInSm = 2.68;
-constexpr double kSharpnessAgainstMemory = 1.87;
+constexpr double kSharpnessInSm = 2.66;
+constexpr double kSharpnessAgainstMemory = 2;
 
 constexpr double kExactWidening = 14;
 
@@ -126,8 +127,9 @@ class Step {
         (fragments * loop.issue.with(widening(c)) + widening_a * loop.issue.per_instruction) / 4 + adding;
     // wgmma runs beside the other instructions. mma.sync takes issue slots from them.
     arithmetic_ = is_specialised(c) ? soft_max(kSharpnessInSm, {multiplying, issuing}) : multiplying + issuing;
+    const double waiting = adding == 0 ? 0 : defers_partial_sum(c) ? kWaitForDeferredSum : kWaitForPartialSum;
     alone_ = fragments / warps * loop.one_by_one.with(widening(c)) + loop.step +
-             (adding > 0 ? kWaitForPartialSum * (multiplying + adding) * 4 / warps : 0);
+             waiting * (multiplying + adding) * 4 / warps;
     count_bytes(c);
   }
 

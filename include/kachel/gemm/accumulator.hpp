@@ -26,9 +26,11 @@ class Accumulator {
     }
   }
 
-  /// Adds one slice of a step. With wgmma it may still be running afterwards.
-  template <class B, class A, class ScalesOfB, class ScalesOfA>
-  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a) {
+  /// Adds one slice of a step. With wgmma it may still be running afterwards. Where a partial sum is deferred,
+  /// last_step_done() is called as soon as wgmma has finished with the step before.
+  template <class B, class A, class ScalesOfB, class ScalesOfA, class Done>
+  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a,
+                         const Done& last_step_done) {
     if constexpr (kPartialK == 0) {
       mma<kMma<C>>(sums_, b, a);
     } else {
@@ -38,18 +40,22 @@ class Accumulator {
         const int k = slice * kSlice + kSome.first.k * kOne.k;
         constexpr Coord kCorner = corner_of(kIndex);
         const auto rows = of_b.template along<kDistribution.one_per_row().transposed()>(0, k);
-        const auto cols = of_a.template along<kPartial.one_per(Axis::col)>(kCorner.col, k);
-        if constexpr (kDefers) add_partial<corner_of((kIndex + kCount - 1) % kCount)>();
+        const auto cols = of_a.template along<kCols>(kCorner.col, k);
+        if constexpr (kDefers) {
+          wait_mma<kMma<C>, 0>();
+          if (kIndex == 0 && slice == 0) last_step_done();
+          add_partial<(kIndex + kCount - 1) % kCount>();
+        }
         mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
         note_scales(kCorner, rows, cols);
-        if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kCorner>();
+        if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kIndex>();
       });
     }
   }
 
   KACHEL_DEVICE void finish() {
     if constexpr (kPartialK == 0) finish_mma<kMma<C>>(sums_);
-    if constexpr (kDefers) add_partial<corner_of(kCount - 1)>();
+    if constexpr (kDefers) add_partial<kCount - 1>();
   }
 
   KACHEL_DEVICE Sums& sums() { return sums_; }
@@ -63,6 +69,8 @@ class Accumulator {
   static constexpr int kCount = kPieces.m * kPieces.n * kPieces.k;
   static constexpr bool kDefers = defers_partial_sum(C);
   static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kEach}).c() : Distribution{};
+  static constexpr Distribution kRows = kPartial.one_per(Axis::row);
+  static constexpr Distribution kCols = kPartial.one_per(Axis::col);
 
   static KACHEL_CONSTEXPR Repeats piece(int index) {
     const int place = index / kPieces.k;
@@ -76,25 +84,30 @@ class Accumulator {
   template <class Rows, class Cols>
   KACHEL_DEVICE void note_scales(Coord corner, const Rows& rows, const Cols& cols) {
     KACHEL_UNROLL
-    for (int e = 0; e < decltype(scales_)::kElements; ++e) {
-      const Coord where = place<kPartial.element>(e);
-      scales_.words[e] = rows.at(corner.row + where.row) * cols.at(where.col);
+    for (int e = 0; e < decltype(row_scales_)::kElements; ++e) {
+      row_scales_.words[e] = rows.at(corner.row + place<kRows.element>(e).row);
     }
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(col_scales_)::kElements; ++e)
+      col_scales_.words[e] = cols.at(place<kCols.element>(e).col);
   }
 
-  template <Coord Corner>
+  template <int Piece>
   KACHEL_DEVICE void add_partial() {
+    constexpr Coord kCorner = corner_of(Piece);
     finish_mma<kMma<C>>(partial_);
     KACHEL_UNROLL
     for (int e = 0; e < decltype(partial_)::kElements; ++e) {
-      sums_.words[index_at<kDistribution.element>(Corner + place<kPartial.element>(e))] +=
-          partial_.get(e) * scales_.words[e];
+      const Coord where = place<kPartial.element>(e);
+      const float scale = value_at(row_scales_, where) * value_at(col_scales_, where);
+      sums_.words[index_at<kDistribution.element>(kCorner + where)] += partial_.get(e) * scale;
     }
   }
 
   Sums sums_;
   Tile<kMma<C>.instruction.sum_type(), kPartial> partial_;
-  Tile<Type::fp32, kPartial> scales_;  ///< most are equal, and the compiler keeps each value once
+  Tile<Type::fp32, kRows> row_scales_;
+  Tile<Type::fp32, kCols> col_scales_;  ///< often all equal, and then the compiler keeps one
 };
 
 }  // namespace kachel::detail

@@ -116,10 +116,12 @@ KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
 }
 
 /// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
-/// cost nothing while the tensor cores are idle. It takes operands that are not in registers, and few scales.
+/// cost nothing while the tensor cores are idle. It takes operands that are not in registers, and few scales. With a
+/// single partial sum a step it measures slower.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
   const Given& given = c.unstable.given;
-  return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 &&
+  const bool several = mma_of(c).repeats.m * mma_of(c).repeats.n > 1;
+  return sums_in_pieces(c) && several && b_stays_in_stage(c) && !c.sparse && c.stages > 2 &&
          (given.a_scale_group == 0 || given.a_is_packed);
 }
 

@@ -18,15 +18,17 @@ KACHEL_DEVICE void follow_previous_kernel() {
   let_next_kernel_start();
 }
 
-/// Multiplies a step's slices, and calls after(slice) when each has started.
-template <Config C, class A, class B, class After>
-KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Slot slot, const After& after) {
+/// Multiplies a step's slices, and calls last_step_done() once the tensor cores have finished with the step before.
+template <Config C, class A, class B, class Done>
+KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Slot slot, const Done& last_step_done) {
+  constexpr bool kDefers = defers_partial_sum(C);
   const auto of_a = a.scales(slot);
   const auto of_b = b.scales(slot);
   KACHEL_UNROLL
   for (int slice = 0; slice < kSlices<C>; ++slice) {
-    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a);
-    after(slice);
+    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
+    wait_mma<kMma<C>, 1>();
+    if (!kDefers && slice == 0) last_step_done();
   }
 }
 
@@ -70,7 +72,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     if constexpr (C.async) wait_async_loads<greater(kAhead - 1, 0)>();
     sync_threads(kThreads<C>.consumers);
     if constexpr (kAhead > 0) fetch(free_slot, more);
-    multiply_step<C>(a, b, sum, slot, [](int) KACHEL_INLINE_LAMBDA {});
+    multiply_step<C>(a, b, sum, slot, []() KACHEL_INLINE_LAMBDA {});
     b.refill(turn, step + C.stages);
     if constexpr (kAhead > 0) deliver(free_slot, more);
   });
@@ -94,7 +96,6 @@ KACHEL_DEVICE void producer_loop(Ring<C>& ring, int steps, const Fill& fill) {
 template <Config C, class A, class B>
 KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, B& b, Accumulator<C>& sum, int steps) {
   constexpr bool kFinishesEachStep = finishes_each_step(C);
-  constexpr bool kDefers = defers_partial_sum(C);
   // For when wgmma is done with a step: with its stage, and with its registers, which for 16-bit weights are the very
   // ones that they were loaded into.
   const auto retire = [&](int turn, int step) KACHEL_INLINE_LAMBDA {
@@ -104,17 +105,9 @@ KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, B& b, Accumulator<C>
   b.fill_registers();
   follow_previous_kernel();
   for_each_step<kTurns<C>>(steps, [&](int turn, int step) KACHEL_INLINE_LAMBDA {
-    const auto retire_previous = [&]() KACHEL_INLINE_LAMBDA {
-      if (step > 0) retire((turn + kTurns<C> - 1) % kTurns<C>, step - 1);
-    };
     ring.wait_until_full();
-    if constexpr (kDefers) {
-      wait_mma<kMma<C>, 0>();
-      retire_previous();
-    }
-    multiply_step<C>(a, b, sum, {turn, ring.slot()}, [&](int slice) KACHEL_INLINE_LAMBDA {
-      wait_mma<kMma<C>, 1>();
-      if (!kFinishesEachStep && !kDefers && slice == 0) retire_previous();
+    multiply_step<C>(a, b, sum, {turn, ring.slot()}, [&]() KACHEL_INLINE_LAMBDA {
+      if (!kFinishesEachStep && step > 0) retire((turn + kTurns<C> - 1) % kTurns<C>, step - 1);
     });
     ring.advance();
     if constexpr (kFinishesEachStep) {
