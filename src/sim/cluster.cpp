@@ -35,6 +35,7 @@ void Cluster::run(std::int64_t first_block) {
   for (Block& block : blocks_) {
     block.shared.poison();
     block.live_threads = launch_.threads;
+    block.barriers = {};
     block.mbarriers.clear();
   }
   for (auto& queue : wgmmas_) queue.clear();
@@ -102,7 +103,7 @@ std::string Cluster::describe_wait(const Thread& thread) const {
     case Wait::Kind::block_barrier: {
       const BlockBarrier& barrier = block.barriers[wait.barrier];
       return fmt::format("{} at barrier {}, which {} of {} threads have reached", wait.instruction, wait.barrier,
-                         barrier.arrived.size() * kWarpLanes, barrier.threads);
+                         barrier.arrived, barrier.threads);
     }
     case Wait::Kind::cluster_barrier:
       return fmt::format("{} for {} threads that have not arrived", wait.instruction, cluster_barrier_.missing);

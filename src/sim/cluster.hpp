@@ -37,7 +37,7 @@ class Cluster final : public Machine, private Program {
   int block_count() override;
   SharedAddress shared_memory() override;
   void fail_expectation(const char* text) override;
-  void sync_threads(int id, int threads) override;
+  void sync_threads(int id, int threads, bool waits) override;
   void sync_warp() override;
   u32 shuffle(u32 value, int source) override;
   u32 ballot(bool vote) override;
@@ -117,7 +117,8 @@ class Cluster final : public Machine, private Program {
 
   struct BlockBarrier {
     int threads = 0;
-    std::vector<Warp*> arrived;
+    int arrived = 0;  ///< threads
+    std::vector<Warp*> waiting;
     Signal signal;
   };
 
@@ -183,7 +184,7 @@ class Cluster final : public Machine, private Program {
   void check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes);
   void count_box(const Box& box);
 
-  void arrive_at_block_barrier(int id, int threads);
+  void arrive_at_block_barrier(int id, int threads, bool waits);
   void count_cluster_arrival();
   void require_sm90(std::string_view instruction) const;
   Block& live_block(std::size_t rank, u32 address, std::string_view instruction);

@@ -53,30 +53,33 @@ void Cluster::fail_expectation(const char* text) {
 
 // ---- Between threads
 
-void Cluster::sync_threads(int id, int threads) {
-  enter("sync_threads");
+void Cluster::sync_threads(int id, int threads, bool waits) {
+  const char* instruction = waits ? "sync_threads" : "pass_threads";
+  enter(instruction);
   constexpr int kWidth = kWarpLanes;
   if (id < 0 || id > 15) fail("sync_threads at barrier {}, but a block has barriers 0 to 15", id);
   if (threads <= 0 || threads % kWidth != 0) fail("sync_threads for {} threads, which are not whole warps", threads);
-  if (meet_warp("sync_threads")) arrive_at_block_barrier(id, threads);
+  if (meet_warp(instruction)) arrive_at_block_barrier(id, threads, waits);
 }
 
 // As on the GPU, a warp counts as 32 threads however many of its lanes have ended.
-void Cluster::arrive_at_block_barrier(int id, int threads) {
+void Cluster::arrive_at_block_barrier(int id, int threads, bool waits) {
   BlockBarrier& barrier = own_block().barriers[static_cast<std::size_t>(id)];
-  if (!barrier.arrived.empty() && barrier.threads != threads) {
+  if (barrier.arrived > 0 && barrier.threads != threads) {
     fail("sync_threads for {} threads at barrier {}, where others wait for {}", threads, id, barrier.threads);
   }
   barrier.threads = threads;
-  barrier.arrived.push_back(&own_warp());
+  barrier.arrived += kWarpLanes;
+  if (waits) barrier.waiting.push_back(&own_warp());
   if (checker_) checker_->order.arrive(own_thread(), barrier.signal);
-  if (barrier.arrived.size() * kWarpLanes < static_cast<std::size_t>(threads)) {
-    scheduler_.sleep(own_warp().alive, {Wait::Kind::block_barrier, "sync_threads", static_cast<u32>(id)});
+  if (barrier.arrived < threads) {
+    if (waits) scheduler_.sleep(own_warp().alive, {Wait::Kind::block_barrier, "sync_threads", static_cast<u32>(id)});
     return;
   }
-  for (Warp* warp : barrier.arrived) Scheduler::wake(*warp, warp->alive);
-  if (checker_) checker_->order.pass_together(barrier.arrived, barrier.signal);
-  barrier.arrived.clear();
+  for (Warp* warp : barrier.waiting) Scheduler::wake(*warp, warp->alive);
+  if (checker_) checker_->order.pass_together(barrier.waiting, barrier.signal);
+  barrier.arrived = 0;
+  barrier.waiting.clear();
   scheduler_.yield();  // the last warp to arrive must not be the first to leave, or the two orders would not mirror
 }
 

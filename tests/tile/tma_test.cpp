@@ -81,12 +81,12 @@ KACHEL_DEVICE void exchange(const Arguments& a) {
 KACHEL_DEVICE void take_turns(const Arguments& a) {
   const int group = warp_index() / 2;
   const Coord own{group, warp_index() % 2};
-  const SharedView<Type::fp32, Layout::strided(3, 2, 2)> left(shared_memory() + Turns<3>::kBytes);
-  Turns<3> turns(shared_memory(), group);
-  turns.initialise(2);
+  const SharedView<Type::fp32, Layout::strided(3, 2, 2)> left(shared_memory());
+  const Turns<3, 2 * kLanes> turns(group);
   Tile<Type::fp32, Distribution{}> value;
   if (lane_index() == 0) store_element(left, own, value);
   sync_threads(a.threads);
+  turns.start();
   for (int round = 0; round < 5; ++round) {
     turns.wait();
     if (lane_index() == 0) {

@@ -18,7 +18,7 @@ class Accumulator {
 
   using Sums = Tile<kType, kDistribution>;
 
-  KACHEL_DEVICE Accumulator() {
+  KACHEL_DEVICE explicit Accumulator(const Role<C>& role) : role_(role) {
     if constexpr (kPartialK == 0) clear_for_mma<kMma<C>>(sums_);
     if constexpr (kDefers) {
       clear_for_mma<kMma<C>>(partial_);
@@ -45,8 +45,10 @@ class Accumulator {
           wait_mma<kMma<C>, 0>();
           if (kIndex == 0 && slice == 0) last_step_done();
           add_partial<(kIndex + kCount - 1) % kCount>();
+          role_.turns().wait();
         }
         mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
+        if constexpr (kDefers) role_.turns().pass_on();
         note_scales(kCorner, rows, cols);
         if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kIndex>();
       });
@@ -104,6 +106,7 @@ class Accumulator {
     }
   }
 
+  const Role<C>& role_;
   Sums sums_;
   Tile<kMma<C>.instruction.sum_type(), kPartial> partial_;
   Tile<Type::fp32, kRows> row_scales_;

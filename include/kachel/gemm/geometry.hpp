@@ -116,13 +116,12 @@ KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
 }
 
 /// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
-/// cost nothing while the tensor cores are idle. It takes operands that are not in registers, and few scales. With a
-/// single partial sum a step it measures slower.
+/// cost nothing while the tensor cores are idle. The two wave groups also take turns at those, so that one adds while
+/// the other multiplies: left alone they fall into step. It takes operands that are not in registers, and few scales.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
   const Given& given = c.unstable.given;
-  const bool several = mma_of(c).repeats.m * mma_of(c).repeats.n > 1;
-  return sums_in_pieces(c) && several && b_stays_in_stage(c) && !c.sparse && c.stages > 2 &&
-         (given.a_scale_group == 0 || given.a_is_packed);
+  return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 && sharing_groups(c) == 2 &&
+         c.unstable.k_groups == 1 && (given.a_scale_group == 0 || given.a_is_packed);
 }
 
 /// Whether a step's last wgmma has ended when the step does.

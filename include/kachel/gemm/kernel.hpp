@@ -42,7 +42,7 @@ struct OrientedKernel {
   static KACHEL_DEVICE void compute(const Block& block, const Work& work, Writer& epilogue, const MainLoop& main_loop) {
     FeedA a(block.arguments, work, block.role);
     FeedB b(block.arguments, work, block.role);
-    Accumulator<C> sum;
+    Accumulator<C> sum(block.role);
     main_loop(a, b, sum);
     if constexpr (C.unstable.stream_k) {
       if (work.part >= 0 && work.parts == 0) return StreamParts<C>::store(block.arguments, work.part, sum.sums());
@@ -66,21 +66,21 @@ struct OrientedKernel {
     constexpr bool kHandsOver = kAll.consumer_registers > kAll.registers;
     constexpr int kWarpsOnATile = (C.unstable.take_turns ? kAll.wave_group : kAll.consumers) / kLanes;
     Ring<C> ring(shared_memory() + kShared<C>.ring, block.scheduler.sharers());
-    Turns<C.wave_groups> turns(shared_memory() + kShared<C>.turns, block.role.wave_group());
-    if constexpr (C.unstable.take_turns) turns.initialise(kWarpsOnATile);
     ring.initialise(kAll.all, FeedA::kArrivals + FeedB::kArrivals, kWarpsOnATile);
     if (block.role.producer_warp() >= 0) {
       if constexpr (kHandsOver) keep_registers<Threads::kProducerRegisters>();
       produce(block, ring);
     } else {
       if constexpr (kHandsOver) claim_registers<kAll.consumer_registers>();
-      consume(block, ring, turns);
+      consume(block, ring);
     }
   }
 
-  static KACHEL_DEVICE void consume(const Block& block, Ring<C>& ring, Turns<C.wave_groups>& turns) {
+  static KACHEL_DEVICE void consume(const Block& block, Ring<C>& ring) {
     constexpr bool kTakesTurns = C.unstable.take_turns;
     Writer epilogue(block.arguments, block.scheduler, block.role);
+    const auto turns = block.role.turns();
+    turns.start();
     u32 tiles = 0;
     block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
       if (kTakesTurns && static_cast<int>(tiles++ % C.wave_groups) != block.role.wave_group()) {

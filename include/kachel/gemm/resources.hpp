@@ -106,7 +106,6 @@ struct SharedPlan {
   Buffers a_scales = {};
   Buffers sums = {};  ///< each k group's tile, where C does not leave by TMA
   int ring = 0;       ///< where its barriers are
-  int turns = 0;
   int bytes = 0;
 };
 
@@ -140,8 +139,7 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
   plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
                c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};
   plan.ring = greater(plan.a_scales.end(), plan.sums.end());
-  plan.turns = plan.ring + (is_specialised(c) ? 2 * c.stages * 8 : 0);
-  plan.bytes = plan.turns + (c.unstable.take_turns ? c.wave_groups * 8 : 0);
+  plan.bytes = plan.ring + (is_specialised(c) ? 2 * c.stages * 8 : 0);
   return plan;
 }
 

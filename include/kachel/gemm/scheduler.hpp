@@ -166,6 +166,11 @@ struct Role {
   }
   /// Where the wave group's rows of B start in a tile.
   KACHEL_DEVICE int first_row() const { return C.unstable.take_turns ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
+  /// At whole tiles, or at partial sums. It does nothing where the wave groups do neither.
+  KACHEL_DEVICE auto turns() const {
+    constexpr int kGroups = C.unstable.take_turns || defers_partial_sum(C) ? C.wave_groups : 1;
+    return Turns<kGroups, kThreads<C>.wave_group>(wave_group());
+  }
   /// Negative in a consumer.
   KACHEL_DEVICE int producer_warp() const { return warp - kThreads<C>.consumers / kLanes; }
 };

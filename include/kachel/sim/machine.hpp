@@ -49,7 +49,7 @@ class Machine {
   virtual SharedAddress shared_memory() = 0;
   virtual void fail_expectation(const char* text) = 0;
 
-  virtual void sync_threads(int id, int threads) = 0;
+  virtual void sync_threads(int id, int threads, bool waits) = 0;
   virtual void sync_warp() = 0;
   virtual u32 shuffle(u32 value, int source) = 0;
   virtual u32 ballot(bool vote) = 0;

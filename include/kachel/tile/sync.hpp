@@ -128,34 +128,30 @@ class StageRing {
   int lap_ = 0;
 };
 
-/// Groups of warps that do something one after the other, round and round, starting with group 0.
-template <int Groups>
+/// Groups of so many threads that do something one after the other, round and round. It uses the barriers from id 8 on.
+template <int Groups, int Threads>
 class Turns {
  public:
-  static constexpr int kBytes = Groups * 8;
+  KACHEL_DEVICE explicit Turns(int group) : group_(group) {}
 
-  KACHEL_DEVICE Turns(SharedAddress barriers, int group)
-      : barriers_(barriers), group_(group), lap_(group == 0 ? 1 : 0) {}
-
-  /// All threads call this once, ahead of a barrier of the block.
-  KACHEL_DEVICE void initialise(int warps_in_group) const {
-    if (thread_index() < Groups) arch::barrier_init(barriers_ + 8 * thread_index(), warps_in_group);
+  /// All the groups call this once. It gives group 0 its turn.
+  KACHEL_DEVICE void start() const {
+    if (group_ == Groups - 1) pass_on();
   }
 
-  KACHEL_DEVICE void wait() {
-    arch::barrier_wait(barriers_ + 8 * group_, lap_);
-    lap_ ^= 1;
+  KACHEL_DEVICE void wait() const {
+    if constexpr (Groups > 1) arch::sync_threads(kFirstId + group_, 2 * Threads);
   }
 
   KACHEL_DEVICE void pass_on() const {
-    sync_warp();  // no lane may still be waiting for this turn when the next one comes
-    if (lane_index() == 0) arch::barrier_arrive(barriers_ + 8 * (group_ + 1 == Groups ? 0 : group_ + 1));
+    if constexpr (Groups > 1) arch::pass_threads(kFirstId + (group_ + 1 == Groups ? 0 : group_ + 1), 2 * Threads);
   }
 
  private:
-  SharedAddress barriers_;
+  static constexpr int kFirstId = 8;
+  static_assert(kFirstId + Groups <= 16, "a block has barriers for 8 groups that take turns");
+
   int group_;
-  int lap_;
 };
 
 }  // namespace kachel
