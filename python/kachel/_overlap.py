@@ -35,7 +35,7 @@ def _share_memory(a: View, b: View) -> bool:
     if a.device != b.device or 0 in a.shape + b.shape:
         return False
     try:
-        return np.shares_memory(_addresses(a), _addresses(b), max_work=_SEARCH_STEPS)  # type: ignore[arg-type]
+        return np.shares_memory(_addresses(a), _addresses(b), max_work=_SEARCH_STEPS)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 
