@@ -101,6 +101,8 @@ std::vector<Config> menu(const Problem& problem) {
   if (problem.packed && problem.given.a_is_packed) return for_the_weight_as_second_operand();
   const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
   std::vector<Config> designs = bits == 4 ? for_four_bit_weights() : for_wider_operands(problem.packed);
+  // Nothing else has the registers to transpose unaligned operands of two widths.
+  if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 64, 64}, 4, 2, 2, 1));
   if (problem.given.experts) designs.push_back(specialised({192, 192, 64}, 3, 1, 1));  // for a little over 128 rows
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.

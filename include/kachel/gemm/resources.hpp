@@ -65,7 +65,9 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) + (turns_in_registers(c) ? 24 : 0);
-  return kAddressesAndCounters + held + operands + guards + passing / consumers;
+  // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
+  const int widening = (c.b == Type::fp4 ? 8 : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
+  return kAddressesAndCounters + held + operands + guards + widening + passing / consumers;
 }
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
