@@ -102,7 +102,7 @@ std::vector<Config> menu(const Problem& problem) {
   const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
   std::vector<Config> designs = bits == 4 ? for_four_bit_weights() : for_wider_operands(problem.packed);
   // Nothing else has the registers to transpose unaligned operands of two widths.
-  if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 64, 64}, 4, 2, 2, 1));
+  if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   if (problem.given.experts) designs.push_back(specialised({192, 192, 64}, 3, 1, 1));  // for a little over 128 rows
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.

@@ -43,6 +43,16 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
   return register_stages(c) * slabs * (codes + scales);
 }
 
+/// By a stage on its way to shared memory, over all threads. A narrow load takes a whole one.
+KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
+  const Given& given = c.unstable.given;
+  const int a = greater<int>(given.a_inputs, 1) * operand_of(c, Side::a).bytes();
+  const int b = greater<int>(given.b_inputs, 1) * operand_of(c, Side::b).bytes() +
+                (!is_specialised(c) && c.unstable.shared_weights ? packed_bytes(c, Part::codes, c.tile.k) : 0);
+  const int load = lesser(c.vector_bytes, 4);
+  return a / greater(load, bits_of(c.a) / 8) + b / greater(load, bits_of(c.b) / 8);
+}
+
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   constexpr int kAddressesAndCounters = 24;
   const Given& given = c.unstable.given;
@@ -53,10 +63,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                    (given.a_scale_group == 0 ? 0
                     : given.a_is_packed      ? 2 * slabs
                                              : partial / 4);
-  const int staged = greater<int>(given.a_inputs, 1) * operand_of(c, Side::a).bytes() +
-                     greater<int>(given.b_inputs, 1) * operand_of(c, Side::b).bytes() +
-                     (!is_specialised(c) && c.unstable.shared_weights ? packed_bytes(c, Part::codes, c.tile.k) : 0);
-  const int passing = c.async ? 0 : staged / lesser(c.vector_bytes, 4);
+  const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
     return kAddressesAndCounters + greater(held + operands, passing / 128 + (c.preshuffle ? 0 : 32));
@@ -64,7 +71,8 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
-  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) + (turns_in_registers(c) ? 24 : 0);
+  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
+                     (turns_in_registers(c) ? (is_true_fp32(c) ? 44 : 24) : 0);
   // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
   const int widening = (c.b == Type::fp4 ? 8 : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
   return kAddressesAndCounters + held + operands + guards + widening + passing / consumers;
