@@ -17,6 +17,12 @@ bool suits_tma(const Matrices& lines) {
          std::max(array.rows, array.cols) <= kLongestSide;
 }
 
+bool fits_buffers(const Matrices& matrices) {
+  const StridedArray array = strided(matrices);
+  const auto [least, most] = std::minmax(array.row_stride, array.col_stride);
+  return least >= 0 && most <= kLongestBufferStride / bytes_of(matrices.type);
+}
+
 /// `lines` has the lines as its rows.
 Lie lie_along(const Matrices& lines, bool along_rows) {
   if (lines.rows == 0 || lines.cols == 0) return {along_rows, 16, true};
@@ -78,6 +84,7 @@ Problem problem_of(const Call& call) {
                   .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
                   .c_fits_tma = c.fits_tma && is_half(call.c.type) && call.beta == 0,
+                  .fits_buffers = fits_buffers(call.a) && fits_buffers(call.b) && fits_buffers(call.c),
                   .batches = call.batches};
   if (call.a_scales) describe_a_scales(problem.given, call.a_group_size);
   if (call.weight != nullptr) call.weight->describe_in(problem);

@@ -1,6 +1,7 @@
 #include "gemm/config_text.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -9,7 +10,7 @@
 namespace kachel::detail {
 namespace {
 
-enum class Kind : std::uint8_t { number, flag, loop };
+enum class Kind : std::uint8_t { number, flag, loop, hints };
 
 struct Field {
   std::string_view name;
@@ -19,10 +20,10 @@ struct Field {
   void (*set)(Config&, int);
 };
 
-#define KACHEL_FIELD(member, kind, compiled)                                                   \
-  Field {                                                                                      \
-    #member, Kind::kind, compiled, [](const Config& c) { return static_cast<int>(c.member); }, \
-        [](Config& c, int value) { c.member = static_cast<decltype(c.member)>(value); }        \
+#define KACHEL_FIELD(member, kind, compiled)                                                 \
+  Field {                                                                                    \
+#member, Kind::kind, compiled, [](const Config& c) { return static_cast<int>(c.member); }, \
+        [](Config& c, int value) { c.member = static_cast<decltype(c.member)>(value); } \
   }
 
 constexpr std::array kFields{
@@ -51,12 +52,22 @@ constexpr std::array kFields{
     KACHEL_FIELD(unstable.stream_k, flag, true),
     KACHEL_FIELD(unstable.late_scale, flag, true),
     KACHEL_FIELD(unstable.overlap, flag, false),
+    KACHEL_FIELD(unstable.transposing_loads, flag, true),
+    KACHEL_FIELD(unstable.wave_tile, number, true),
+    KACHEL_FIELD(unstable.buffers, flag, true),
+    KACHEL_FIELD(unstable.hints, hints, true),
 };
 
 #undef KACHEL_FIELD
 
 constexpr std::size_t kTileFields = 3;
-constexpr std::array<std::string_view, 2> kLoopNames{"warp", "specialised"};
+
+/// Of the values of an enumeration, and otherwise none.
+std::vector<std::string_view> names_of(Kind kind) {
+  if (kind == Kind::loop) return {"warp", "specialised"};
+  if (kind == Kind::hints) return {"none", "interleaved", "in_step"};
+  return {};
+}
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kBlank = " \t\r\n";
@@ -88,10 +99,10 @@ int parse_value(const Field& field, std::string_view text) {
   const auto refusal = [&](std::string_view wanted) {
     return BadCall(fmt::format("config has {}='{}'. Give {}", field.name, text, wanted));
   };
-  if (field.kind == Kind::loop) {
-    const auto* found = std::ranges::find(kLoopNames, text);
-    if (found == kLoopNames.end()) throw refusal("warp or specialised");
-    return static_cast<int>(found - kLoopNames.begin());
+  if (const auto names = names_of(field.kind); !names.empty()) {
+    const auto found = std::ranges::find(names, text);
+    if (found == names.end()) throw refusal(fmt::format("{}", fmt::join(names, " or ")));
+    return static_cast<int>(found - names.begin());
   }
   if (field.kind == Kind::flag) {
     if (text == "1" || text == "true") return 1;
@@ -109,7 +120,8 @@ int parse_value(const Field& field, std::string_view text) {
 
 std::string value_text(const Field& field, const Config& config) {
   const int value = field.get(config);
-  return field.kind == Kind::loop ? std::string(kLoopNames.at(value)) : std::to_string(value);
+  const auto names = names_of(field.kind);
+  return names.empty() ? std::to_string(value) : std::string(names.at(value));
 }
 
 std::string as_code(const Given& given) {
@@ -188,8 +200,8 @@ KernelSource gemm_source(const Config& config, const std::string& fusion) {
       as_code(config.unstable.given));
   for (const Field& field : kFields) {
     if (!field.compiled) continue;
-    fields += fmt::format("  c.{} = {}{};\n", field.name, field.kind == Kind::loop ? "Loop::" : "",
-                          value_text(field, config));
+    const char* scope = field.kind == Kind::loop ? "Loop::" : field.kind == Kind::hints ? "Hints::" : "";
+    fields += fmt::format("  c.{} = {}{};\n", field.name, scope, value_text(field, config));
   }
   return {"kachel_gemm", fmt::format(R"(#include "kachel/gemm/kernel.hpp"
 using namespace kachel;

@@ -95,7 +95,7 @@ double widening(const Config& c) {
 double product_cost(const Config& c) {
   constexpr double kWidenedFp8 = 1.5;
   constexpr double kWithoutTensorCores = 12;
-  if (is_true_fp32(c)) return kWithoutTensorCores;
+  if (is_scalar(c)) return kWithoutTensorCores;
   if (is_fp8(multiplied_type(c, Side::a)) && !is_specialised(c)) return kWidenedFp8;
   return bits_of(multiplied_type(c, Side::a)) / (c.sparse ? 32.0 : 16.0);
 }
@@ -163,7 +163,8 @@ class Step {
 
 double cycles_around_a_tile(const Config& c) {
   const double elements = c.tile.m * c.tile.n;
-  const double threads = 32.0 * sharing_groups(c) * c.unstable.k_groups * instruction_of(c).warps();
+  const double threads =
+      1.0 * traits_of(c.arch).lanes * sharing_groups(c) * c.unstable.k_groups * instruction_of(c).warps();
   const double store =
       c.unstable.store_buffers > 0 ? kTmaStoredElement : c.unstable.k_groups * kReducedElement.with(threads);
   const bool in_cluster = c.split_k > 1 && !c.unstable.stream_k;

@@ -14,8 +14,8 @@ std::string definition(std::string_view name, const Function& function, bool tur
   std::string inputs;
   for (std::size_t i = 0; i < function.inputs.size(); ++i) {
     const Lie lie = lie_of(function.inputs[i]);
-    inputs += fmt::format(", detail::Input{{{}, Type::{}, {}, Axis::{}}}", i, name_of(function.inputs[i].type),
-                          any_row && !lie.along_rows ? 0 : lie.vector_bytes, lie.along_rows != turned ? "col" : "row");
+    inputs += fmt::format(", detail::Input{{{}, Type::{}, Axis::{}, {}}}", i, name_of(function.inputs[i].type),
+                          lie.along_rows != turned ? "col" : "row", any_row && !lie.along_rows ? 0 : lie.vector_bytes);
   }
   return fmt::format(R"(struct Call{0} {{
   template <class... Floats>

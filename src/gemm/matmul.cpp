@@ -14,10 +14,11 @@ namespace detail {
 namespace {
 
 void check_types(Type a, Type b, Type out, const MatmulOptions& options) {
-  check_type("a", a, {Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8});
+  if (!is_fnuz(a)) check_type("a", a, {Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8});
   if (!can_multiply_unpacked(a, b)) {
     if (is_half(a)) check_type("b", b, {a, Type::fp8, Type::bf8, Type::int8});
     if (is_fp8(a)) check_type("b", b, {Type::fp8, Type::bf8, Type::bf16, Type::fp16});
+    if (is_fnuz(a)) check_type("b", b, {Type::fp8_fnuz, Type::bf8_fnuz});
     if (a == Type::int8) check_type("b", b, {a, Type::bf16, Type::fp16});
     check_type("b", b, {a});
   }

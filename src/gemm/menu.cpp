@@ -95,18 +95,42 @@ std::vector<Config> for_the_weight_as_second_operand() {
   };
 }
 
-}  // namespace
+Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
+  Config config = warp(tile, wave_groups, k_groups, 3, 2);
+  config.unstable.wave_tile = wave_tile;
+  config.unstable.hints = tile.m >= 64 ? Hints::interleaved : Hints::none;
+  return config;
+}
 
-std::vector<Config> menu(const Problem& problem) {
-  if (problem.packed && problem.given.a_is_packed) return for_the_weight_as_second_operand();
-  const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
+/// None of these has been timed. The wave tile of 32 takes half as much of K, which the shortest groups of scales need.
+std::vector<Config> for_amd(Arch arch) {
+  if (!is_gfx9(arch)) {
+    return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1), on_amd({32, 64, 64}, 16, 4, 1),
+            on_amd({32, 128, 64}, 16, 8, 1), on_amd({64, 64, 64}, 16, 4, 1),  on_amd({64, 128, 64}, 16, 4, 1),
+            on_amd({64, 128, 64}, 16, 8, 1)};
+  }
+  return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1),  on_amd({32, 64, 64}, 16, 4, 1),
+          on_amd({32, 64, 128}, 32, 2, 2), on_amd({32, 128, 64}, 32, 4, 1),  on_amd({64, 64, 64}, 16, 4, 1),
+          on_amd({64, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 16, 8, 1)};
+}
+
+std::vector<Config> for_nvidia(const Problem& problem, int bits) {
   std::vector<Config> designs = bits == 4 ? for_four_bit_weights() : for_wider_operands(problem.packed);
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   if (problem.given.experts) designs.push_back(specialised({192, 192, 64}, 3, 1, 1));  // for a little over 128 rows
+  return designs;
+}
+
+}  // namespace
+
+std::vector<Config> menu(const Problem& problem, Arch arch) {
+  if (problem.packed && problem.given.a_is_packed) return for_the_weight_as_second_operand();
+  const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
+  std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits);
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.
-    const bool mostly_activations = problem.packed && is_half(problem.a) && design.tile.m > 128;
+    const bool mostly_activations = problem.packed && is_half(problem.a) && (design.tile.m > 128 || is_amd(arch));
     if (bits > 4 && !mostly_activations) design.tile.k = design.tile.k * 16 / (problem.sparse ? 8 : bits);
     design.tile.k = std::max(design.tile.k, swizzle_width(problem.a) * design.unstable.k_groups);
   }

@@ -10,6 +10,6 @@ namespace kachel::detail {
 
 /// Loop, tile, groups and routes for a problem's types. `stages` is the most that is worth having. The planner fills
 /// in what depends on the problem.
-std::vector<Config> menu(const Problem& problem);
+std::vector<Config> menu(const Problem& problem, Arch arch);
 
 }  // namespace kachel::detail

@@ -26,7 +26,7 @@ class Planner {
       : problem_(problem), hardware_(hardware), constraints_(constraints) {}
 
   std::vector<Config> run() {
-    for (const Config& design : menu(problem_)) {
+    for (const Config& design : menu(problem_, hardware_.arch)) {
       for (const Config& shaped : shapes_for(design)) add_splits(with_switches(shaped));
     }
     return std::move(found_);
@@ -52,9 +52,11 @@ class Planner {
     config.sparse = problem_.sparse;
     config.unstable.given = problem_.given;
     config.unstable.late_scale = problem_.needs_late_scale;
-    config.unstable.shared_weights = problem_.packed && (config.unstable.shared_weights || bits_of(config.b) == 8);
+    config.unstable.shared_weights =
+        problem_.packed && !is_amd(config.arch) && (config.unstable.shared_weights || bits_of(config.b) == 8);
+    config.unstable.buffers = is_amd(config.arch) && problem_.fits_buffers;
     constraints_.apply_to(config);
-    if (config.unstable.loop != design.unstable.loop) return {};
+    if (config.unstable.loop != design.unstable.loop && !is_amd(config.arch)) return {};
     if (open("tile.n")) config.tile.n = design.tile.n / sharing_groups(design) * sharing_groups(config);
     if (open("tile.k")) config.tile.k = group_k(design) * config.unstable.k_groups;
     std::vector<Config> shapes{config};
@@ -85,6 +87,11 @@ class Planner {
                               ? problem_.inputs_fit_tma && c.vector_bytes == 16 && tallest_box(c) <= kTallestBox
                               : c.vector_bytes >= 4;
     if (open("async")) c.async = can_copy && !is_reworked(c);
+    if (open("async") && is_amd(c.arch) && c.async) {
+      // With two stages the wait for one would leave no load in flight.
+      const Fault fault = find_fault(c);
+      c.async = (!fault.found() || fault.of_resources) && (!open("stages") || c.preshuffle || has_room_for(c, 3));
+    }
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && (c.split_k > 1 || u.given.grouped || u.given.experts)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
@@ -99,6 +106,12 @@ class Planner {
     if (open("pad_n")) c.pad_n = !guards_cost || !divides(c.tile.n * u.multicast, problem_.n);
     if (open("pad_k")) c.pad_k = !guards_cost || !divides(c.tile.k, problem_.k);
     return c;
+  }
+
+  static bool has_room_for(Config c, int stages) {
+    c.stages = stages;
+    c.unstable.blocks_per_sm = 1;
+    return !find_fault(c).found();
   }
 
   static bool divides(std::int64_t part, std::int64_t whole) { return part > 0 && whole % part == 0; }
@@ -131,7 +144,8 @@ class Planner {
   /// Takes as many stages as there is room for, and fewer blocks an SM if even two do not fit.
   bool fit(Config& config) {
     const int most_stages = config.stages;
-    const int fewest_stages = open("stages") ? 2 : most_stages;
+    const bool counts_only_stages = is_amd(config.arch) && config.async && !config.preshuffle && open("async");
+    const int fewest_stages = !open("stages") ? most_stages : counts_only_stages ? 3 : 2;
     const int fewest_blocks = open("unstable.blocks_per_sm") ? 1 : config.unstable.blocks_per_sm;
     Fault fault;
     for (int blocks = config.unstable.blocks_per_sm; blocks >= fewest_blocks; --blocks) {
@@ -170,7 +184,8 @@ class Planner {
     if (own.found()) return own;
     const int bytes = shared_plan_of(c).bytes;
     if (bytes > hardware_.shared_bytes_per_block ||
-        (bytes + kSystemSharedBytes) * c.unstable.blocks_per_sm > hardware_.shared_bytes_per_sm) {
+        (bytes + (is_amd(c.arch) ? 0 : kSystemSharedBytes)) * c.unstable.blocks_per_sm >
+            hardware_.shared_bytes_per_sm) {
       return {"the shared memory in bytes", bytes, "this GPU has less: use a smaller tile or fewer stages", true};
     }
     const Grid grid = grid_of(c, problem_, hardware_);
@@ -198,6 +213,9 @@ class Planner {
     }
     if (is_specialised(c) && c.async && !problem_.inputs_fit_tma) {
       return {"async", 1, "TMA cannot read an input whose rows overlap or run backwards: use async=0"};
+    }
+    if (u.buffers && (!problem_.fits_buffers || std::max(c.tile.n, c.tile.k) > 1024)) {
+      return {"unstable.buffers", 1, "it needs strides from 0 to 1 MiB, and a tile's sides up to 1024"};
     }
     if (u.store_buffers > 0 && !problem_.c_fits_tma) {
       return {"unstable.store_buffers", u.store_buffers,
@@ -230,7 +248,8 @@ class Planner {
 std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Config pinned;
   constraints.apply_to(pinned);
-  const bool can_exchange = !problem.packed || can_be_second(problem.a, problem.b, problem.sparse, problem.given);
+  const bool can_exchange =
+      !problem.packed || (!is_amd(hardware.arch) && can_be_second(problem.a, problem.b, problem.sparse, problem.given));
   const bool may_exchange = can_exchange && !(constraints.pins("transpose_c") && pinned.transpose_c);
   std::vector<Config> configs;
   std::string refusal;

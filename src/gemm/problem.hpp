@@ -18,6 +18,9 @@ inline auto bytes_in(const Given& given) { return std::bit_cast<std::array<unsig
 inline auto operator<=>(const Given& a, const Given& b) { return bytes_in(a) <=> bytes_in(b); }
 inline bool operator==(const Given& a, const Given& b) { return bytes_in(a) == bytes_in(b); }
 
+/// In bytes. A tile whose sides are up to 1024 then spans less than a buffer's reach.
+inline constexpr std::int64_t kLongestBufferStride = 1 << 20;
+
 struct Problem {
   std::int64_t m = 0;
   std::int64_t n = 0;  ///< of one expert
@@ -31,7 +34,8 @@ struct Problem {
   bool needs_late_scale = false;
   int vector_bytes = 16;  ///< the widest access that the addresses, strides and extents of the unpacked inputs allow
   bool inputs_fit_tma = true;
-  bool c_fits_tma = true;  ///< and is not read
+  bool c_fits_tma = true;    ///< and is not read
+  bool fits_buffers = true;  ///< no stride is negative or over kLongestBufferStride
   bool has_workspace = true;
   std::int64_t batches = 1;  ///< or the products of a grouped launch
   std::int64_t experts = 1;  ///< which share the M rows

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "gemm/check.hpp"
+#include "gemm/reorder.hpp"
 
 namespace kachel {
 namespace detail {
@@ -12,11 +13,12 @@ namespace {
 KernelSource packing_source(const std::string& name, std::string_view kernel, const Packing& packing,
                             const std::string& more) {
   return {"kachel_" + name,
-          fmt::format("#include \"kachel/ops/{0}.hpp\"\nusing namespace kachel;\n"
-                      "using Kernel = detail::{1}<detail::Packing{{Type::{2}, Type::{3}, {4}, {5}, {6}, {7}}}{8}>;\n"
-                      "KACHEL_EXPORT_KERNEL(kachel_{0}, Kernel)\n",
-                      name, kernel, name_of(packing.codes), name_of(packing.scale), packing.scale_group,
-                      packing.scale_rows, packing.zeros, packing.sparse, more)};
+          fmt::format(
+              "#include \"kachel/ops/{0}.hpp\"\nusing namespace kachel;\n"
+              "using Kernel = detail::{1}<detail::Packing{{Type::{2}, Type::{3}, {6}, {7}, Arch::{9}, {4}, {5}}}{8}>;\n"
+              "KACHEL_EXPORT_KERNEL(kachel_{0}, Kernel)\n",
+              name, kernel, name_of(packing.codes), name_of(packing.scale), packing.scale_group, packing.scale_rows,
+              packing.zeros, packing.sparse, more, traits_of(packing.arch).name)};
 }
 
 /// Collects the arrays that one launch of the unpack kernel writes.
@@ -62,7 +64,9 @@ std::shared_ptr<void> allocate(Target& target, const Allocator& allocator, std::
 }
 
 Weight::Weight(WeightPlan plan, Target& where, const Allocator& allocator)
-    : WeightPlan(std::move(plan)), target(&where), memory(allocate(where, allocator, offsets.end)) {}
+    : WeightPlan(laid_out_for(where.hardware().arch, std::move(plan))),
+      target(&where),
+      memory(allocate(where, allocator, offsets.end)) {}
 
 PackArguments Weight::pack_arguments() const {
   PackArguments arguments{.phase = PackArguments::Phase::write,
@@ -122,7 +126,6 @@ void PackedWeight::unpack_parts(const PlainParts& out, Stream stream) const {
 }
 
 PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
-  // Every target has the same order, so the bytes can go as they are.
   const detail::WeightPlan& plan = *weight_;
   auto copy = std::make_shared<detail::Weight>(plan, detail::target_for(device), allocator);
   copy->for_bf16.possible = weight_->for_bf16.possible;
@@ -130,6 +133,7 @@ PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   std::vector<char> staged(bytes());
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);
+  if (copy->packing.arch != plan.packing.arch) staged = detail::reordered(staged, plan, *copy);
   copy->target->synchronize();  // a caching allocator's memory may still be in use on the stream that it came from
   copy->target->upload(copy->memory.get(), staged.data(), staged.size(), nullptr);
   return PackedWeight(copy);

@@ -154,6 +154,7 @@ void choose_groups(WeightPlan& plan, const FormatTraits& format, const PackOptio
 
 void lay_out(WeightPlan& plan) {
   std::size_t& end = plan.offsets.end;
+  end = 0;
   // Each array starts at a whole line of the L2.
   const auto take = [&end](std::size_t bytes) { return std::exchange(end, end + round_up<std::size_t>(bytes, 256)); };
   take(sizeof(PackFindings));
@@ -177,6 +178,7 @@ void WeightPlan::describe_in(Problem& problem) const {
   problem.k = is_permuted() ? shape.packed_k : info.k;
   problem.b = packing.codes;
   problem.sparse = packing.sparse;
+  problem.fits_buffers = problem.fits_buffers && 2 * shape.packed_k <= kLongestBufferStride;
   problem.experts = shape.experts;
   Given& given = problem.given;
   given.scale = packing.has_groups() ? packing.scale : Given{}.scale;
@@ -207,6 +209,12 @@ WeightPlan plan_weight(Format format, std::int64_t rows, std::int64_t k, const P
   if (traits.group_size != 0) choose_groups(plan, traits, options);
   plan.shape.scale_rows = static_cast<int>(plan.info.scale_rows);
   plan.shape.scale_cols = static_cast<int>(plan.info.scale_cols);
+  lay_out(plan);
+  return plan;
+}
+
+WeightPlan laid_out_for(Arch arch, WeightPlan plan) {
+  plan.packing.arch = is_amd(arch) ? arch : Packing{}.arch;
   lay_out(plan);
   return plan;
 }

@@ -49,6 +49,9 @@ struct WeightPlan {
 WeightPlan plan_weight(Format format, std::int64_t rows, std::int64_t k, const PackOptions& options,
                        std::vector<std::int32_t> group_index = {});
 
+/// The same weight in a target's order. plan_weight gives the one that NVIDIA's targets share.
+WeightPlan laid_out_for(Arch arch, WeightPlan plan);
+
 /// Packing::scale_group for a caller's group size: a longer group has its scale stored once for each such part. Throws
 /// BadCall, naming the argument, for a size that cannot be packed.
 int stored_scale_group(std::string_view name, std::int64_t group_size, std::int64_t k);

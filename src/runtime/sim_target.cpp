@@ -127,9 +127,12 @@ class SimTarget final : public Target {
 
 Target& sim_target(Arch arch) {
   // Never destroyed: other threads and static destructors may still use them while the process exits.
-  static Target& sm80 = *new SimTarget(Arch::sm80);
-  static Target& sm90 = *new SimTarget(Arch::sm90);
-  return arch == Arch::sm90 ? sm90 : sm80;
+  static const auto kTargets = [] {
+    std::array<Target*, std::size(kAllArchs)> targets{};
+    for (const Arch each : kAllArchs) targets.at(static_cast<std::size_t>(each)) = new SimTarget(each);
+    return targets;
+  }();
+  return *kTargets.at(static_cast<std::size_t>(arch));
 }
 
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {

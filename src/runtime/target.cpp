@@ -15,9 +15,12 @@
 namespace kachel::detail {
 namespace {
 
+constexpr std::string_view kSimulators = "sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 or sim:gfx1201";
+
 std::optional<Arch> simulated_arch(std::string_view name) {
-  if (name == "sim:sm90") return Arch::sm90;
-  if (name == "sim:sm80") return Arch::sm80;
+  for (const Arch arch : kAllArchs) {
+    if (name.starts_with("sim:") && name.substr(4) == traits_of(arch).name) return arch;
+  }
   return std::nullopt;
 }
 
@@ -37,7 +40,7 @@ Target& cpu_target() {
   if (const auto arch = simulated_arch(name)) return sim_target(*arch);
   // A GPU's name is a valid target, but says nothing about what the simulator models.
   if (name == "auto" || cuda_index(name)) return sim_target(Arch::sm90);
-  throw BadCall(fmt::format("KACHEL_TARGET is '{}'. Set it to sim:sm90 or sim:sm80.", name));
+  throw BadCall(fmt::format("KACHEL_TARGET is '{}'. Set it to {}.", name, kSimulators));
 }
 
 Target& gpu_or_simulator() {
@@ -61,7 +64,7 @@ Target& find_target(std::string_view name) {
   if (name == "auto") return gpu_or_simulator();
   if (const auto arch = simulated_arch(name)) return sim_target(*arch);
   if (const auto index = cuda_index(name)) return cuda_target(*index);
-  throw BadCall(fmt::format("there is no target '{}'. Use auto, cuda, cuda:N, sim:sm90 or sim:sm80.", name));
+  throw BadCall(fmt::format("there is no target '{}'. Use auto, cuda, cuda:N, {}.", name, kSimulators));
 }
 
 Target& target_for(Device device) {

@@ -21,7 +21,7 @@ struct Hardware {
   Arch arch = Arch::sm90;
   int sm_count = 0;
   int shared_bytes_per_block = 0;
-  int shared_bytes_per_sm = 0;  ///< each resident block takes 1024 bytes of this for the system
+  int shared_bytes_per_sm = 0;  ///< on NVIDIA, each resident block takes 1024 bytes of this for the system
   std::int64_t l2_bytes = 0;
   double bytes_per_second = 0;  ///< the memory's peak
   double clock_hertz = 0;       ///< the SMs' peak
@@ -30,7 +30,7 @@ struct Hardware {
   std::array<int, 9> sms_for_clusters = {};
 };
 
-/// An H100 SXM for sm90 and an A100 SXM 80 GB for sm80.
+/// An H100 SXM, an A100 SXM 80 GB, an MI300X, an MI355X or a Radeon RX 9070 XT.
 Hardware typical_hardware(Arch arch);
 
 /// A translation unit that may include Kachel's headers, and has one KACHEL_EXPORT_KERNEL(name, ...).
@@ -114,7 +114,7 @@ class Target {
   virtual double time_graph(const std::function<void(Stream)>& enqueue, Replays replays = {}) = 0;
 };
 
-/// "cuda", "cuda:N", "sim:sm90", "sim:sm80", or "auto": the first GPU, else target_for(Device::cpu()), in which case it
+/// "cuda", "cuda:N", "sim:" and an Arch, or "auto": the first GPU, else target_for(Device::cpu()), in which case it
 /// says once on stderr that there is no GPU. Throws BadCall for another name, and Unavailable for a missing GPU.
 Target& find_target(std::string_view name);
 

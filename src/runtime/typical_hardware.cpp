@@ -3,7 +3,27 @@
 
 namespace kachel::detail {
 
+namespace {
+
+Hardware amd(const char* name, Arch arch, int units, std::int64_t l2_mebibytes, double bytes_per_second, double hertz) {
+  return {.name = name,
+          .arch = arch,
+          .sm_count = units,
+          .shared_bytes_per_block = traits_of(arch).shared_bytes,
+          .shared_bytes_per_sm = traits_of(arch).shared_bytes * (arch == Arch::gfx1201 ? 2 : 1),
+          .l2_bytes = l2_mebibytes << 20,
+          .bytes_per_second = bytes_per_second,
+          .clock_hertz = hertz,
+          .sms_for_clusters = {0, units}};
+}
+
+}  // namespace
+
 Hardware typical_hardware(Arch arch) {
+  if (arch == Arch::gfx942) return amd("MI300X", arch, 304, 32, 5.3e12, 2.1e9);
+  if (arch == Arch::gfx950) return amd("MI355X", arch, 256, 32, 8e12, 2.4e9);
+  // A block runs on a work-group processor, which is two of its 64 compute units.
+  if (arch == Arch::gfx1201) return amd("Radeon RX 9070 XT", arch, 32, 8, 0.64e12, 2.97e9);
   if (arch == Arch::sm90) {
     return {.name = "H100 SXM",
             .arch = arch,

@@ -10,7 +10,11 @@
 namespace kachel::sim {
 namespace {
 
-constexpr MemoryGeometry kGeometry{.banks = 32, .bank_bytes = 4, .sector_bytes = 32};
+MemoryGeometry geometry_of(Arch arch) {
+  return {.read_banks = arch == Arch::gfx950 ? 64U : 32U,
+          .sector_bytes = is_amd(arch) ? 64U : 32U,
+          .pairs_wide_reads = is_gfx9(arch)};
+}
 
 }  // namespace
 
@@ -27,8 +31,8 @@ Cluster::Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::C
       wgmmas_(scheduler_.warp_count()) {
   for (std::size_t rank = 0; rank < scheduler_.block_count(); ++rank) blocks_.emplace_back(rank, launch.shared_bytes);
   if (!options.checks) return;
-  checker_ =
-      std::make_unique<Checker>(scheduler_, options, kGeometry, kSharedBase + static_cast<u32>(launch.shared_bytes));
+  checker_ = std::make_unique<Checker>(scheduler_, options, geometry_of(arch),
+                                       kSharedBase + static_cast<u32>(launch.shared_bytes));
 }
 
 void Cluster::run(std::int64_t first_block) {
@@ -126,8 +130,8 @@ bool Cluster::meet_warp(std::string_view instruction, void* operands) {
 
 bool Cluster::meet_whole_warp(std::string_view instruction, void* operands) {
   if (!meet_warp(instruction, operands)) return false;
-  if (const int lanes = std::popcount(own_warp().alive); std::cmp_not_equal(lanes, kWarpLanes)) {
-    fail("{} needs all {} lanes of the warp, but only {} are running", instruction, kWarpLanes, lanes);
+  if (const int lanes = std::popcount(own_warp().alive); lanes != traits_of(arch_).lanes) {
+    fail("{} needs all {} lanes of the warp, but only {} are running", instruction, traits_of(arch_).lanes, lanes);
   }
   return true;
 }
@@ -136,12 +140,12 @@ bool Cluster::meet_whole_warp(std::string_view instruction, void* operands) {
 
 void Cluster::check_shared(const SharedBytes& bytes, const Use& use) {
   if (!checker_) return;
-  count(Space::shared, bytes.address, bytes.count);
+  count(Space::shared, bytes.address, bytes.count, use.writes);
   checker_->races.access(own_thread(), bytes, use);
 }
 
-void Cluster::count(Space space, std::uintptr_t address, u32 bytes) {
-  if (checker_ && checker_->counter) checker_->counter->add(own_thread(), space, {address, bytes});
+void Cluster::count(Space space, std::uintptr_t address, u32 bytes, bool writes) {
+  if (checker_ && checker_->counter) checker_->counter->add(own_thread(), space, {address, bytes}, writes);
 }
 
 void Cluster::count_box(const Box& box) {

@@ -1,5 +1,5 @@
-// The machine that a kernel sees on an NVIDIA GPU: the blocks of one cluster, with their memories, barriers and
-// unfinished operations. cluster.cpp runs it, and cluster_sm80.cpp and cluster_sm90.cpp have the instructions.
+// The machine that a kernel sees: the blocks of one cluster, with their memories, barriers and
+// unfinished operations. cluster.cpp runs it, and the cluster_*.cpp have the instructions.
 // If there is a checker, each instruction also tells it what it touches and what it orders.
 #pragma once
 
@@ -85,6 +85,14 @@ class Cluster final : public Machine, private Program {
   void warpgroup_commit() override;
   void warpgroup_wait(int in_flight) override;
 
+  void load_buffer(u32* words, BufferAddress address, int bytes, bool valid) override;
+  void store_buffer(BufferAddress address, const u32* words, int bytes, bool valid) override;
+  void load_to_shared(SharedAddress to, BufferAddress from, int bytes, bool valid) override;
+  void wait_loads(int in_flight) override;
+  void load_shared_transposed(u32* words, SharedAddress address, int bits) override;
+  void load_global_transposed(u32* words, const char* address, int bits, bool valid) override;
+  void wave_mma(const WaveMmaForm& form, void* c, const void* a, const void* b, u32 places) override;
+
  private:
   struct AsyncCopy {
     u8* to = nullptr;
@@ -160,7 +168,7 @@ class Cluster final : public Machine, private Program {
   GlobalAccess writing(std::string_view instruction) { return {instruction, true, own_state().early}; }
 
   bool meet_warp(std::string_view instruction, void* operands = nullptr);
-  /// meet_warp for an instruction that needs all 32 lanes.
+  /// meet_warp for an instruction that needs all lanes.
   bool meet_whole_warp(std::string_view instruction, void* operands = nullptr);
   bool meet_in_warpgroup(std::string_view instruction, void* operands = nullptr);
 
@@ -174,10 +182,19 @@ class Cluster final : public Machine, private Program {
     return operands;
   }
 
+  /// The same for a warp of any width.
+  template <class Operands>
+  std::vector<Operands*> operands_of_wave() const {
+    std::vector<Operands*> operands;
+    operands.reserve(own_warp().lanes.size());
+    for (const Thread& lane : own_warp().lanes) operands.push_back(static_cast<Operands*>(lane.operands));
+    return operands;
+  }
+
   // These do nothing without a checker.
   Ticket start_operation() { return checker_ ? checker_->order.start() : kNoTicket; }
   void check_shared(const SharedBytes& bytes, const Use& use);
-  void count(Space space, std::uintptr_t address, u32 bytes);
+  void count(Space space, std::uintptr_t address, u32 bytes, bool writes = false);
   void check_values(std::span<const u32> words);
   void check_pair(std::string_view instruction, float first, float second,
                   const void* frame = __builtin_frame_address(0));
@@ -186,7 +203,13 @@ class Cluster final : public Machine, private Program {
 
   void arrive_at_block_barrier(int id, int threads, bool waits);
   void count_cluster_arrival();
+  void require(bool has_it, std::string_view instruction) const;
   void require_sm90(std::string_view instruction) const;
+  char* buffer_byte(BufferAddress address, int bytes, bool valid) const;
+  void read_global(void* to, const char* address, int bytes, bool valid, std::string_view instruction);
+  void write_global(char* address, const u32* words, int bytes, bool valid);
+  void start_copy(SharedAddress to, const char* from, int bytes, bool valid, std::string_view instruction);
+  void finish_copies(int in_flight);
   Block& live_block(std::size_t rank, u32 address, std::string_view instruction);
   Block& block_at(ClusterAddress address, std::string_view instruction);
   Mbarrier& mbarrier_at(Block& block, u32 address, std::string_view instruction, Reach reach = Reach::visible);

@@ -17,15 +17,15 @@ struct ShuffleOperands {
   u32 result = 0;
 };
 
-void shuffle_lanes(const Warp& warp) {
+void shuffle_lanes(const Warp& warp, std::size_t width) {
   const auto operands = [&](std::size_t lane) {
     const bool running = ((warp.alive >> lane) & 1) != 0;
     return running ? static_cast<ShuffleOperands*>(warp.lanes[lane].operands) : nullptr;
   };
-  for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {
+  for (std::size_t lane = 0; lane < width; ++lane) {
     ShuffleOperands* to = operands(lane);
     if (to == nullptr) continue;
-    const ShuffleOperands* from = operands(static_cast<std::size_t>(to->source) % kWarpLanes);
+    const ShuffleOperands* from = operands(static_cast<std::size_t>(to->source) % width);
     to->result = from != nullptr ? from->value : 0x01010101U * kPoison;
   }
 }
@@ -56,20 +56,24 @@ void Cluster::fail_expectation(const char* text) {
 void Cluster::sync_threads(int id, int threads, bool waits) {
   const char* instruction = waits ? "sync_threads" : "pass_threads";
   enter(instruction);
-  constexpr int kWidth = kWarpLanes;
+  if (is_amd(arch_) && (!waits || id != 0 || threads != launch_.threads)) {
+    fail("{} for {} threads at barrier {}, but on AMD a block has one barrier, at which all its {} threads wait",
+         instruction, threads, id, launch_.threads);
+  }
   if (id < 0 || id > 15) fail("sync_threads at barrier {}, but a block has barriers 0 to 15", id);
-  if (threads <= 0 || threads % kWidth != 0) fail("sync_threads for {} threads, which are not whole warps", threads);
+  if (threads <= 0 || threads % traits_of(arch_).lanes != 0)
+    fail("sync_threads for {} threads, which are not whole warps", threads);
   if (meet_warp(instruction)) arrive_at_block_barrier(id, threads, waits);
 }
 
-// As on the GPU, a warp counts as 32 threads however many of its lanes have ended.
+// As on the GPU, a warp counts in full however many of its lanes have ended.
 void Cluster::arrive_at_block_barrier(int id, int threads, bool waits) {
   BlockBarrier& barrier = own_block().barriers[static_cast<std::size_t>(id)];
   if (barrier.arrived > 0 && barrier.threads != threads) {
     fail("sync_threads for {} threads at barrier {}, where others wait for {}", threads, id, barrier.threads);
   }
   barrier.threads = threads;
-  barrier.arrived += kWarpLanes;
+  barrier.arrived += traits_of(arch_).lanes;
   if (waits) barrier.waiting.push_back(&own_warp());
   if (checker_) checker_->order.arrive(own_thread(), barrier.signal);
   if (barrier.arrived < threads) {
@@ -92,12 +96,13 @@ u32 Cluster::shuffle(u32 value, int source) {
   enter("shuffle");
   check_values({&value, 1});
   ShuffleOperands operands{value, source};
-  if (meet_warp("shuffle", &operands)) shuffle_lanes(own_warp());
+  if (meet_warp("shuffle", &operands)) shuffle_lanes(own_warp(), traits_of(arch_).lanes);
   return operands.result;
 }
 
 u32 Cluster::ballot(bool vote) {
   enter("ballot");
+  require(!is_amd(arch_), "ballot");
   u32 votes = vote ? static_cast<u32>(scheduler_.current().bit) : 0;
   if (meet_warp("ballot", &votes)) count_votes(own_warp());
   return votes;
@@ -107,15 +112,23 @@ u32 Cluster::ballot(bool vote) {
 
 void Cluster::load_global(u32* words, const char* address, int bytes, bool valid) {
   enter("load");
+  read_global(words, address, bytes, valid, "load");
+}
+
+void Cluster::read_global(void* to, const char* address, int bytes, bool valid, std::string_view instruction) {
   const auto size = static_cast<u32>(bytes);
   count(Space::global, std::bit_cast<std::uintptr_t>(address), valid ? size : 0);
   if (!valid) return;
-  global_.check(address, size, size, reading("load"));
-  std::memcpy(words, address, size);
+  global_.check(address, size, size, reading(instruction));
+  std::memcpy(to, address, size);
 }
 
 void Cluster::store_global(char* address, const u32* words, int bytes, bool valid) {
   enter("store");
+  write_global(address, words, bytes, valid);
+}
+
+void Cluster::write_global(char* address, const u32* words, int bytes, bool valid) {
   const auto size = static_cast<u32>(bytes);
   count(Space::global, std::bit_cast<std::uintptr_t>(address), valid ? size : 0);
   if (!valid) return;
@@ -156,6 +169,7 @@ void Cluster::store_shared(SharedAddress address, const u32* words, int bytes) {
 
 void Cluster::load_matrices(u32* words, SharedAddress row, bool transpose) {
   enter("load_matrices");
+  require(!is_amd(arch_), "load_matrices");
   MatrixRow operands{own_block().shared.at(row.value, 16, 16, "load_matrices"), row.value};
   count(Space::shared, row.value, 16);
   if (meet_whole_warp("load_matrices", &operands)) {
@@ -170,10 +184,15 @@ void Cluster::load_matrices(u32* words, SharedAddress row, bool transpose) {
 
 void Cluster::copy_async(SharedAddress to, const char* from, int bytes, bool valid) {
   enter("copy_async");
+  require(!is_amd(arch_), "copy_async");
+  start_copy(to, from, bytes, valid, "copy_async");
+}
+
+void Cluster::start_copy(SharedAddress to, const char* from, int bytes, bool valid, std::string_view instruction) {
   const auto size = static_cast<u32>(bytes);
-  const AsyncCopy copy{own_block().shared.at(to.value, size, size, "copy_async"), valid ? from : nullptr, size,
+  const AsyncCopy copy{own_block().shared.at(to.value, size, size, instruction), valid ? from : nullptr, size,
                        start_operation()};
-  if (valid) global_.check(from, size, size, reading("copy_async"));
+  if (valid) global_.check(from, size, size, reading(instruction));
   count(Space::global, std::bit_cast<std::uintptr_t>(from), valid ? size : 0);
   check_shared({own_warp().rank, to.value, size}, {.writes = true, .ticket = copy.ticket});
   if (late_) {
@@ -194,7 +213,9 @@ void Cluster::land(const AsyncCopy& copy) {
 
 void Cluster::commit_copies() { own_state().copies.commit(); }
 
-void Cluster::wait_copies(int in_flight) {
+void Cluster::wait_copies(int in_flight) { finish_copies(in_flight); }
+
+void Cluster::finish_copies(int in_flight) {
   own_state().copies.finish_due(in_flight, [this](const AsyncCopy& copy) {
     if (late_) land(copy);
     if (checker_) checker_->order.finish(copy.ticket, own_thread());
@@ -203,7 +224,14 @@ void Cluster::wait_copies(int in_flight) {
 
 // ---- Arithmetic
 
-u32 Cluster::fma_pairs(Type type, u32 a, u32 b, u32 c) { return fused_multiply_add(type, a, b, c); }
+u32 Cluster::fma_pairs(Type type, u32 a, u32 b, u32 c) {
+  if (type == Type::fp16 || !is_amd(arch_)) return fused_multiply_add(type, a, b, c);
+  const auto through_fp32 = [&](int shift) {
+    return narrow(type, std::fma(widen(type, a >> shift), widen(type, b >> shift), widen(type, c >> shift))) << shift;
+  };
+  return through_fp32(0) | through_fp32(16);
+}
+
 u32 Cluster::round_to_pair(Type type, float first, float second) {
   check_pair("round_to_pair", first, second);
   return narrow(type, second) << 16 | narrow(type, first);
@@ -216,12 +244,14 @@ float Cluster::reciprocal_root(float value) { return 1 / std::sqrt(value); }
 
 void Cluster::warp_mma(Type type, void* c, const u32* a, const u32* b) {
   enter("warp_mma");
+  require(!is_amd(arch_), "warp_mma");
   MmaOperands operands{.c = c, .a = a, .b = b};
   if (meet_whole_warp("warp_mma", &operands)) multiply(type, operands_of_lanes<MmaOperands>());
 }
 
 void Cluster::warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) {
   enter("warp_sparse_mma");
+  require(!is_amd(arch_), "warp_sparse_mma");
   MmaOperands operands{.c = c, .a = a, .b = b, .metadata = metadata};
   if (meet_whole_warp("warp_sparse_mma", &operands)) multiply_sparse(type, selector, operands_of_lanes<MmaOperands>());
 }

@@ -25,6 +25,9 @@ void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hard
 /// Throws Error for a spec that the CUDA driver would refuse.
 TensorMap make_tensor_map(const detail::TensorMapSpec& spec);
 
+/// Makes every wait_loads of the process leave so many more loads unfinished, to show that a count has none to spare.
+void leave_more_loads_in_flight(int count);
+
 }  // namespace kachel::sim
 
 namespace kachel::detail {

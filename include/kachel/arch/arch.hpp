@@ -25,8 +25,36 @@
     Kernel::run(arguments);                                                                            \
   }
 
+#elif defined(KACHEL_HIP)
+
+#if defined(__gfx1201__)
+#include "kachel/arch/gfx12.hpp"
+#define KACHEL_ARCH gfx1201
+#elif defined(__gfx942__)
+#include "kachel/arch/gfx9.hpp"
+#define KACHEL_ARCH gfx942
+#elif defined(__gfx950__) || !defined(__HIP_DEVICE_COMPILE__)
+#include "kachel/arch/gfx9.hpp"
+#define KACHEL_ARCH gfx950
+#else
+#error "Kachel has kernels for gfx942, gfx950 and gfx1201"
+#endif
+
+#define KACHEL_EXPECT(condition, otherwise) static_cast<void>(0)
+
+// The compiler limits registers by the waves that must fit on one of a compute unit's four SIMDs. It would copy a
+// parameter to scratch memory where that is indexed at run time, so the kernel reads the arguments where they lie.
+#define KACHEL_EXPORT_KERNEL(name, Kernel)                                                                          \
+  extern "C" __attribute__((                                                                                        \
+      global, amdgpu_flat_work_group_size(1, Kernel::kThreads),                                                     \
+      amdgpu_waves_per_eu(::kachel::ceil_div(Kernel::kThreads / ::kachel::kLanes * Kernel::kBlocksPerSm, 4)))) void \
+  name(const Kernel::Arguments) {                                                                                   \
+    Kernel::run(*(const Kernel::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                                 \
+  }
+
 #else
 
+#include "kachel/sim/amd.hpp"
 #include "kachel/sim/sm90.hpp"
 
 #define KACHEL_EXPECT(condition, otherwise) ::kachel::arch::expect(condition, otherwise)

@@ -1,6 +1,7 @@
 // The instructions of NVIDIA GPUs from Ampere on: one thin function each. sim/sm80.hpp has the same functions.
 #pragma once
 
+#include "kachel/arch/missing.hpp"
 #include "kachel/core/hardware.hpp"
 #include "kachel/core/number.hpp"
 
@@ -60,6 +61,9 @@ KACHEL_DEVICE u32 shuffle(u32 value, int source) {
   asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(result) : "r"(value), "r"(source));
   return result;
 }
+
+/// The same, for a source that is the same in all lanes.
+KACHEL_DEVICE u32 broadcast(u32 value, int source) { return shuffle(value, source); }
 
 /// The value that lane (this one ^ `distance`) passes. A constant distance takes no register.
 KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) {
@@ -352,5 +356,7 @@ KACHEL_DEVICE void warp_sparse_mma(float* c, const u32* a, const u32* b, u32 met
 
 #undef KACHEL_SPARSE_MMA
 #undef KACHEL_SPARSE_VARIANT
+
+KACHEL_ONLY_AMD(KACHEL_MISSING)
 
 }  // namespace kachel::arch

@@ -2,8 +2,13 @@
 // second for each kernel.
 #pragma once
 
-#if defined(__CUDACC__) || defined(__CUDACC_RTC__) || defined(__CUDA__)
+#if defined(__HIP__)
+#define KACHEL_HIP 1
+#elif defined(__CUDACC__) || defined(__CUDACC_RTC__) || defined(__CUDA__)
 #define KACHEL_CUDA 1
+#endif
+
+#if defined(KACHEL_CUDA) || defined(KACHEL_HIP)
 #define KACHEL_DEVICE __attribute__((device, always_inline)) inline
 #define KACHEL_HOST_DEVICE __attribute__((host, device)) inline
 #define KACHEL_CONSTEXPR __attribute__((host, device, always_inline)) constexpr

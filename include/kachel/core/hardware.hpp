@@ -6,7 +6,12 @@
 namespace kachel {
 
 /// An instruction set. sm80 also serves every later NVIDIA GPU that is not a Hopper.
-enum class Arch : u8 { sm80, sm90 };
+enum class Arch : u8 { sm80, sm90, gfx942, gfx950, gfx1201 };
+
+inline constexpr Arch kAllArchs[] = {Arch::sm90, Arch::sm80, Arch::gfx942, Arch::gfx950, Arch::gfx1201};
+
+KACHEL_CONSTEXPR bool is_gfx9(Arch arch) { return arch == Arch::gfx942 || arch == Arch::gfx950; }
+KACHEL_CONSTEXPR bool is_amd(Arch arch) { return is_gfx9(arch) || arch == Arch::gfx1201; }
 
 struct ArchTraits {
   const char* name = "";
@@ -15,11 +20,17 @@ struct ArchTraits {
   int max_cluster = 1;      ///< blocks that can reach each other's shared memory
   bool warpgroups = false;  ///< has wgmma, TMA, mbarriers and stmatrix
   bool fp8_conversions = false;
+  int async_bytes = 0;  ///< the most that a lane can load straight to shared memory
 };
 
 KACHEL_CONSTEXPR ArchTraits traits_of(Arch arch) {
-  if (arch == Arch::sm90) return {"sm90", 32, 227 * 1024, 8, true, true};
-  return {"sm80", 32, 163 * 1024, 1, false};
+  switch (arch) {
+    case Arch::sm90: return {"sm90", 32, 227 * 1024, 8, true, true, 16};
+    case Arch::gfx942: return {.name = "gfx942", .lanes = 64, .shared_bytes = 64 * 1024, .async_bytes = 4};
+    case Arch::gfx950: return {.name = "gfx950", .lanes = 64, .shared_bytes = 160 * 1024, .async_bytes = 16};
+    case Arch::gfx1201: return {.name = "gfx1201", .lanes = 32, .shared_bytes = 64 * 1024};
+    default: return {.name = "sm80", .lanes = 32, .shared_bytes = 163 * 1024, .async_bytes = 16};
+  }
 }
 
 /// A byte in this block's shared memory.
@@ -32,6 +43,15 @@ struct SharedAddress {
 struct ClusterAddress {
   u32 value = 0;
   KACHEL_CONSTEXPR ClusterAddress operator+(int bytes) const { return {value + static_cast<u32>(bytes)}; }
+};
+
+/// A byte in global memory, as AMD's buffer instructions take it. `start` moves with the window, so an array may be
+/// of any size.
+struct BufferAddress {
+  static constexpr u32 kReach = 1U << 31;
+
+  char* start = nullptr;  ///< the same in all lanes of a wave
+  u32 offset = 0;         ///< below kReach
 };
 
 /// What one load or store moves. Fewer than four bytes lie in the low end of the word, with zeros above.
@@ -52,6 +72,18 @@ struct WgmmaForm {
   bool sparse = false;  ///< A holds two of every four values along K, and K is twice as long
   int selector = 0;     ///< of a sparse 16-bit A: whether lanes 0 and 1, or 2 and 3, of every four give the metadata
 };
+
+/// Which of AMD's matrix instructions: side x side x k.
+struct WaveMmaForm {
+  Type a = Type::bf16;
+  Type b = a;
+  bool sparse = false;
+  int side = 16;
+  int k = 16;
+};
+
+/// Kinds of instructions, for a hint at their order.
+enum class Issue : u8 { product, shared_load, global_load };
 
 /// Tells the copy engine (TMA) about an array in global memory, and the box that one copy moves. The target fills it.
 struct alignas(64) TensorMap {

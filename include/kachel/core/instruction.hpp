@@ -4,8 +4,8 @@
 
 #include "kachel/core/distribution.hpp"
 #include "kachel/core/hardware.hpp"
-#include "kachel/core/layout.hpp"
 #include "kachel/core/number.hpp"
+#include "kachel/core/swizzle.hpp"
 
 namespace kachel {
 
@@ -27,30 +27,38 @@ struct Instruction {
     warp,       ///< mma.sync: both operands in registers
     warpgroup,  ///< wgmma: B in shared memory, A there or in registers; finishes asynchronously
     scalar,     ///< multiply-adds in true fp32, outside the tensor cores. Each lane holds all that its sums need
+    /// MFMA and WMMA, both operands in registers. A lane holds 16 bytes of one row of A, which one load brings. Where
+    /// the hardware takes less, mma issues several instructions: K then has another order, but the same in A and B.
+    mfma,
+    wmma,
   };
 
   Kind kind = Kind::warp;
-  Type type = Type::bf16;  ///< of A. On the tensor cores fp32 stands for tf32
+  Type type = Type::bf16;  ///< of A. On NVIDIA's tensor cores fp32 stands for tf32
+  Type b_type = type;      ///< differs only between fp8 and bf8
+  bool sparse = false;     ///< A holds two of each four values along K, so it has half as many columns
   Shape shape = {};
-  Type b_type = type;   ///< differs only between fp8 and bf8
-  bool sparse = false;  ///< A holds two of each four values along K, so it has half as many columns
 
-  /// Of K, how much one register of metadata covers.
-  static constexpr int kMetadataK = 64;
-
+  KACHEL_CONSTEXPR bool is_amd() const { return kind == Kind::mfma || kind == Kind::wmma; }
   KACHEL_CONSTEXPR int warps() const { return kind == Kind::warpgroup ? 4 : 1; }
   KACHEL_CONSTEXPR Type sum_type() const { return type == Type::int8 ? Type::int32 : Type::fp32; }
 
-  KACHEL_CONSTEXPR Distribution c() const { return sixteen_rows(core_matrix(), shape.n); }
+  KACHEL_CONSTEXPR Distribution c() const {
+    if (!is_amd()) return sixteen_rows(core_matrix(), shape.n);
+    const Distribution wave = along_rows(kind == Kind::mfma ? 4 : 8).transposed();
+    return wave.repeat(Axis::row, shape.m / wave.shape().row);
+  }
 
   KACHEL_CONSTEXPR int a_cols() const { return sparse ? shape.k / 2 : shape.k; }
 
   KACHEL_CONSTEXPR Distribution a() const {
+    if (is_amd()) return along_rows(128 / bits_of(type));
     return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(core_matrix(type), a_cols());
   }
 
   /// Not for Kind::warpgroup.
   KACHEL_CONSTEXPR Distribution b() const {
+    if (is_amd()) return along_rows((sparse ? 256 : 128) / bits_of(type));
     if (kind == Kind::scalar) return whole_k(c().transposed().one_per_row());
     return core_matrix(type).repeat(Axis::col, sparse ? 4 : 2);
   }
@@ -58,6 +66,7 @@ struct Instruction {
   /// Where a sparse A's values belong, as a matrix of bytes. A nibble is for four values along K, and holds the places
   /// of the two that are kept, the lower in its low bits.
   KACHEL_CONSTEXPR Distribution metadata() const {
+    if (is_amd()) return along_rows(32 / bits_of(type));
     if (is_half(type)) {
       const Distribution rows = Distribution{}.repeat(Axis::col, 2).spread(Axis::col, 4).spread(Axis::row, 8);
       return rows.repeat(Axis::row, 2).spread(Axis::row, warps());
@@ -66,7 +75,16 @@ struct Instruction {
     return warp.spread(Axis::row, warps());
   }
 
+  /// How much of K that covers: one instruction, or for mma.sp and a 16-bit wgmma two.
+  KACHEL_CONSTEXPR int metadata_k() const { return 8 * metadata().shape().col; }
+
  private:
+  /// A lane for each row, with a run of it. The wave's further lanes have the runs that follow.
+  KACHEL_CONSTEXPR Distribution along_rows(int run) const {
+    const int lanes = kind == Kind::mfma ? 64 : 32;
+    return Distribution{}.repeat(Axis::col, run).spread(Axis::row, shape.m).spread(Axis::col, lanes / shape.m);
+  }
+
   KACHEL_CONSTEXPR Distribution sixteen_rows(const Distribution& core, int cols) const {
     return core.repeat(Axis::row, 2).repeat(Axis::col, cols / core.shape().col).spread(Axis::row, warps());
   }
@@ -79,27 +97,54 @@ struct Instruction {
 
 /// The tensor cores take 32 bytes of K at a time. fp8 and bf8 are widened to fp16 on their way to mma.sync.
 KACHEL_CONSTEXPR Instruction mma_sync(Type a, Type b) {
-  return {Instruction::Kind::warp, a, {16, 8, 256 / bits_of(a)}, b};
+  return {Instruction::Kind::warp, a, b, false, {16, 8, 256 / bits_of(a)}};
 }
 KACHEL_CONSTEXPR Instruction mma_sync(Type type) { return mma_sync(type, type); }
 
 KACHEL_CONSTEXPR Instruction wgmma(Type a, Type b, int n) {
-  return {Instruction::Kind::warpgroup, a, {64, n, 256 / bits_of(a)}, b};
+  return {Instruction::Kind::warpgroup, a, b, false, {64, n, 256 / bits_of(a)}};
 }
 KACHEL_CONSTEXPR Instruction wgmma(Type type, int n) { return wgmma(type, type, n); }
 
-/// The 2:4 form: of mma_sync for fp16 and bf16, and of wgmma also for fp8 and bf8.
+/// gfx942 and gfx950, with a side of 16 or 32. fp32 is true fp32. gfx942's 8-bit floats are the FNUZ ones.
+KACHEL_CONSTEXPR Instruction mfma(Type a, Type b, int side = 16) {
+  return {Instruction::Kind::mfma, a, b, false, {side, side, 64 / side * 128 / bits_of(a)}};
+}
+
+/// gfx1201. It has no fp32.
+KACHEL_CONSTEXPR Instruction wmma(Type a, Type b) {
+  return {Instruction::Kind::wmma, a, b, false, {16, 16, 256 / bits_of(a)}};
+}
+
+/// The one that a single warp of this target runs, with 16 rows of A: for a kernel that is written for all targets.
+KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type a, Type b) {
+  return is_gfx9(arch) ? mfma(a, b) : is_amd(arch) ? wmma(a, b) : mma_sync(a, b);
+}
+KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type type) { return warp_instruction(arch, type, type); }
+
+/// What AMD's hardware takes at a time of such an instruction.
+KACHEL_CONSTEXPR WaveMmaForm hardware_form(Arch arch, const Instruction& whole) {
+  const bool takes_all =
+      arch == Arch::gfx950 ? !whole.sparse && !is_fp8(whole.type) : !is_gfx9(arch) && is_half(whole.type);
+  const int parts = whole.type == Type::fp32 ? 4 : takes_all ? 1 : 2;
+  return {whole.type, whole.b_type, whole.sparse, whole.shape.m, whole.shape.k / parts};
+}
+
+/// The 2:4 form: of mma_sync for fp16 and bf16, of wgmma also for fp8 and bf8, and on AMD for all but fp32.
 KACHEL_CONSTEXPR Instruction sparse(Instruction dense) {
   dense.shape.k *= 2;
   dense.sparse = true;
   return dense;
 }
 
-KACHEL_CONSTEXPR Instruction scalar_fma() { return {Instruction::Kind::scalar, Type::fp32, {16, 8, 4}}; }
+KACHEL_CONSTEXPR Instruction scalar_fma() {
+  return {.kind = Instruction::Kind::scalar, .type = Type::fp32, .shape = {16, 8, 4}};
+}
 
 /// Whether the tensor cores multiply these two.
 KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
-  return (is_fp8(a) && is_fp8(b)) || (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
+  return (is_fp8(a) && is_fp8(b)) || (is_fnuz(a) && is_fnuz(b)) ||
+         (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
 }
 
 /// The widths that arch/wgmma.hpp spells out.
@@ -121,7 +166,7 @@ struct TiledMma {
   }
 
   KACHEL_CONSTEXPR Distribution metadata() const {
-    const int along_k = repeats.k * instruction.shape.k / Instruction::kMetadataK;
+    const int along_k = repeats.k * instruction.shape.k / instruction.metadata_k();
     const Distribution group = instruction.metadata().repeat(Axis::col, along_k).repeat(Axis::row, repeats.m);
     return group.spread(Axis::row, groups_m).replicate(groups_n);
   }
@@ -153,30 +198,6 @@ KACHEL_CONSTEXPR TiledMma only(TiledMma whole, const Repeats& some) {
 KACHEL_CONSTEXPR Distribution core_matrix_unit(Type type, int cols) {
   const int width = core_matrix(type).shape().col;
   return Distribution{}.repeat(Axis::col, width).spread(Axis::row, 8).spread(Axis::col, cols / width);
-}
-
-inline constexpr int kSwizzleBytes = 128;
-
-/// Elements in one swizzled row of swizzled_layout.
-KACHEL_CONSTEXPR int swizzle_width(Type type) { return kSwizzleBytes * 8 / bits_of(type); }
-
-/// The shared-memory layout that TMA writes, wgmma reads, and ldmatrix reads without bank conflicts: panels of
-/// [rows][128 bytes], each row's 16-byte pieces XORed with its number. It must start at a multiple of 1024 bytes, and
-/// have a multiple of 8 rows.
-KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape) {
-  const int width = swizzle_width(type);
-  if (shape.row % 8 != 0) detail::refuse("swizzled_layout needs a multiple of 8 rows");
-  if (shape.col % width != 0) detail::refuse("swizzled_layout needs columns that are a multiple of swizzle_width");
-  int piece_bits = 0;
-  while (8 << piece_bits < width) ++piece_bits;
-  const Layout rows = Layout::linear(shape.row * shape.col).swizzle(0, 3, piece_bits, 3).unmerge(0, width);
-  return rows.unmerge(0, shape.row).swap(0, 1).merge(1);
-}
-
-/// The same for a matrix that is contiguous along the given axis.
-KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape, Axis contiguous) {
-  return contiguous == Axis::col ? swizzled_layout(type, shape)
-                                 : swizzled_layout(type, {shape.col, shape.row}).swap(0, 1);
 }
 
 }  // namespace kachel

@@ -64,6 +64,7 @@ KACHEL_CONSTEXPR int bits_of(Type type) { return format_of(type).bits; }
 KACHEL_CONSTEXPR const char* name_of(Type type) { return format_of(type).name; }
 KACHEL_CONSTEXPR bool is_half(Type type) { return type == Type::fp16 || type == Type::bf16; }
 KACHEL_CONSTEXPR bool is_fp8(Type type) { return type == Type::fp8 || type == Type::bf8; }
+KACHEL_CONSTEXPR bool is_fnuz(Type type) { return format_of(type).specials == Specials::fnuz; }
 KACHEL_CONSTEXPR bool is_integer(Type type) { return format_of(type).exponent_bits == 0; }
 
 /// The types of quantised values, all of which fp16 and bf16 hold exactly.

@@ -14,7 +14,7 @@ class Accumulator {
   static constexpr Type kType = kPartialK > 0 ? Type::fp32 : kMma<C>.instruction.sum_type();
   static constexpr Distribution kDistribution = kMma<C>.c();
   /// What the sums must be multiplied by to give the product.
-  static constexpr float kFactor = dequantizes(C) ? dequantize_shortfall(C.a) : 1.0F;
+  static constexpr float kFactor = dequantizes(C) ? dequantize_shortfall(C.a) : halves_fp8(C) ? 4.0F : 1.0F;
 
   using Sums = Tile<kType, kDistribution>;
 
@@ -32,7 +32,7 @@ class Accumulator {
   KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a,
                          const Done& last_step_done) {
     if constexpr (kPartialK == 0) {
-      mma<kMma<C>>(sums_, b, a);
+      mma<kMma<C>>(sums_, as_multiplied(b), as_multiplied(a));
     } else {
       static_for<kCount>([&](auto index) KACHEL_INLINE_LAMBDA {
         constexpr int kIndex = decltype(index)::kValue;
@@ -47,7 +47,7 @@ class Accumulator {
           add_partial<(kIndex + kCount - 1) % kCount>();
           role_.turns().wait();
         }
-        mma<kMma<C>, kSome>(partial_, b, a, k % kPartialK != 0);
+        mma<kMma<C>, kSome>(partial_, as_multiplied(b), as_multiplied(a), k % kPartialK != 0);
         if constexpr (kDefers) role_.turns().pass_on();
         note_scales(kCorner, rows, cols);
         if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kIndex>();
@@ -73,6 +73,18 @@ class Accumulator {
   static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kEach}).c() : Distribution{};
   static constexpr Distribution kRows = kPartial.one_per(Axis::row);
   static constexpr Distribution kCols = kPartial.one_per(Axis::col);
+
+  template <class Operand>
+  static KACHEL_DEVICE decltype(auto) as_multiplied(const Operand& operand) {
+    if constexpr (!halves_fp8(C)) {
+      return operand;
+    } else if constexpr (requires { operand.metadata; }) {
+      auto values = halved_into_fnuz(operand.values);
+      return SparseOperand<decltype(values), decltype(operand.metadata)>{values, operand.metadata};
+    } else {
+      return halved_into_fnuz(operand);
+    }
+  }
 
   static KACHEL_CONSTEXPR Repeats piece(int index) {
     const int place = index / kPieces.k;

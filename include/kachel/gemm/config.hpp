@@ -9,8 +9,15 @@
 namespace kachel {
 
 enum class Loop : u8 {
-  warp,         ///< every warp loads and multiplies (mma.sync)
+  warp,         ///< every warp loads and multiplies (mma.sync, MFMA, WMMA)
   specialised,  ///< producer warps load, and consumer warpgroups multiply (wgmma)
+};
+
+/// How AMD's compiler is asked to order the main loop.
+enum class Hints : u8 {
+  none,
+  interleaved,  ///< within a wave, loads go between the products
+  in_step,      ///< a block's waves load together, and then multiply together
 };
 
 namespace detail {
@@ -46,16 +53,20 @@ struct Config {
   /// These may change or go in any release.
   struct Unstable {
     Loop loop = Loop::warp;
-    int k_groups = 1;             ///< copies of the wave groups, each with its own part of a stage's K
-    bool take_turns = false;      ///< each wave group has whole tiles, and writes one while another multiplies
-    bool shared_weights = false;  ///< a packed B goes through shared memory, not straight into registers
-    int multicast = 1;            ///< blocks along N that fetch a tile of A together
-    int store_buffers = 0;        ///< if not 0: C leaves by TMA, through this many buffers for each wave group
-    int blocks_per_sm = 1;        ///< how many must fit, which limits registers and shared memory
-    bool stream_k = false;        ///< parts of K meet in the workspace, and a second launch adds them up
-    bool late_scale = false;      ///< widen B's codes exactly and scale fp32 partial sums, which works for any weight
-    bool overlap = true;          ///< start while the previous kernel still runs. Not part of the compiled kernel
+    int k_groups = 1;               ///< copies of the wave groups, each with its own part of a stage's K
+    bool take_turns = false;        ///< each wave group has whole tiles, and writes one while another multiplies
+    bool shared_weights = false;    ///< a packed B goes through shared memory, not straight into registers
+    int multicast = 1;              ///< blocks along N that fetch a tile of A together
+    int store_buffers = 0;          ///< if not 0: C leaves by TMA, through this many buffers for each wave group
+    int blocks_per_sm = 1;          ///< how many must fit, which limits registers and shared memory
+    bool stream_k = false;          ///< parts of K meet in the workspace, and a second launch adds them up
+    bool late_scale = false;        ///< widen B's codes exactly and scale fp32 partial sums, which works for any weight
+    bool overlap = true;            ///< start while the previous kernel still runs. Not part of the compiled kernel
+    bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
+    bool buffers = false;           ///< AMD's buffer instructions load and store the operands
+    Hints hints = Hints::none;
     detail::Given given = {};
+    int wave_tile = 16;  ///< the side of an MFMA: 16 or 32
   };
 
   Arch arch = Arch::sm90;

@@ -71,7 +71,7 @@ class ReducingEpilogue {
                           kHalves == 1 ? sums_layout(C) : sums_layout(C).unmerge(0, kSlabRows).slice(1, 0, 8).merge(0)>;
   using Pass = Tile<Accumulator<C>::kType, kPass>;
   using Values = Tile<Type::fp32, kPass>;
-  using Output = GlobalView<C.c, Access{kVectorBytes, kAlong, C.pad_n, C.pad_m}>;
+  using Output = GlobalView<C.c, Access{kVectorBytes, kAlong, C.pad_n, C.pad_m, false, C.unstable.buffers}>;
 
   struct Terms {
     LineTerms<C, kPass, Axis::row> rows[kHalves];

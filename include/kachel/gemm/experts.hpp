@@ -38,7 +38,7 @@ KACHEL_DEVICE ExpertRows find_expert_rows(const StridedArray& offsets, int rows,
   walk(begin, [&](int, int, int count) KACHEL_INLINE_LAMBDA { tiles += ceil_div(count, TileRows); });
   int index = tile - (scan_lanes(tiles, [](int a, int b) KACHEL_INLINE_LAMBDA { return a + b; }) - tiles);
 
-  const int owner = from_lane(scan_lanes(index >= 0 ? lane : 0, later), kLanes - 1);
+  const int owner = from_one_lane(scan_lanes(index >= 0 ? lane : 0, later), kLanes - 1);
   ExpertRows own;
   walk(begin, [&](int expert, int first, int count) KACHEL_INLINE_LAMBDA {
     if (index >= 0 && index < ceil_div(count, TileRows)) {
@@ -46,8 +46,8 @@ KACHEL_DEVICE ExpertRows find_expert_rows(const StridedArray& offsets, int rows,
     }
     index -= ceil_div(count, TileRows);
   });
-  return {from_lane(own.expert, owner), from_lane(own.first, owner), from_lane(own.count, owner),
-          from_lane(end, kLanes - 1)};
+  return {from_one_lane(own.expert, owner), from_one_lane(own.first, owner), from_one_lane(own.count, owner),
+          from_one_lane(end, kLanes - 1)};
 }
 
 }  // namespace kachel::detail

@@ -44,6 +44,9 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
   if (!c.preshuffle && !can_multiply_unpacked(c.a, c.b)) {
     return {"the bit width of b", bits_of(c.b), "a and b must be of one type, or each fp8 or bf8, or of 16 and 8 bits"};
   }
+  if (is_fnuz(c.a) && c.arch != Arch::gfx942) {
+    return {"the exponent's bias of a", format_of(c.a).bias, "only gfx942 multiplies FNUZ: convert it to fp8 or bf8"};
+  }
   if (!is_half(c.c) && c.c != Type::fp32 && !(c.c == Type::int32 && c.a == Type::int8 && c.b == c.a && !c.preshuffle)) {
     return {"the bit width of c", bits_of(c.c), "c must be bf16, fp16 or fp32, or int32 for unpacked int8"};
   }
@@ -51,7 +54,7 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
     return {"the scales' group", given.scale_group, "it must be 0, 16, 32, 64 or 128, and if sparse not under 64"};
   }
   if (!is_group(given.a_scale_group, 32)) return {"a's group", given.a_scale_group, "it must be 0, 32, 64 or 128"};
-  if (c.preshuffle && !c.transpose_c && !can_be_second(c.a, c.b, c.sparse, given)) {
+  if (c.preshuffle && !c.transpose_c && (is_amd(c.arch) || !can_be_second(c.a, c.b, c.sparse, given))) {
     return {"transpose_c", 0, "a packed weight is laid out as the instruction's first operand: use 1"};
   }
   if (c.sparse && !(c.preshuffle && (is_half(c.b) || is_fp8(c.b)))) {
@@ -62,7 +65,13 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
 
 KACHEL_CONSTEXPR Fault fault_in_ranges(const Config& c) {
   const Config::Unstable& u = c.unstable;
-  if (is_specialised(c) && is_true_fp32(c)) {
+  if (is_specialised(c) && !traits_of(c.arch).warpgroups) {
+    return {"unstable.loop", 1, "the specialised loop needs sm90: use the warp loop"};
+  }
+  if (u.wave_tile != 16 && (u.wave_tile != 32 || !is_gfx9(c.arch))) {
+    return {"unstable.wave_tile", u.wave_tile, "it must be 16, or on gfx942 and gfx950 also 32"};
+  }
+  if (is_specialised(c) && is_scalar(c)) {
     return {"unstable.loop", 1, "wgmma has no true fp32: use the warp loop, or fast_math"};
   }
   if (!within(c.stages, 1, 16)) return {"stages", c.stages, "it must be from 1 to 16"};
@@ -72,7 +81,7 @@ KACHEL_CONSTEXPR Fault fault_in_ranges(const Config& c) {
   if (!within(u.store_buffers, 0, 8)) return {"unstable.store_buffers", u.store_buffers, "it must be from 0 to 8"};
   if (!within(u.blocks_per_sm, 1, 8)) return {"unstable.blocks_per_sm", u.blocks_per_sm, "it must be from 1 to 8"};
   if (!within(c.split_k, 1, u.stream_k ? 1024 : traits_of(c.arch).max_cluster / u.multicast)) {
-    return {"split_k", c.split_k, "a cluster sums 1 to 8 parts on sm90, 1 on sm80, and the workspace up to 1024"};
+    return {"split_k", c.split_k, "a cluster sums 1 to 8 parts on sm90, 1 elsewhere, and the workspace up to 1024"};
   }
   if (!is_power_of_two(c.vector_bytes) ||
       !within(c.vector_bytes, lesser(bits_of(c.a), bits_of(c.preshuffle ? c.a : c.b)) / 8, 16)) {
@@ -88,7 +97,8 @@ KACHEL_CONSTEXPR bool suits_k(const Config& c, int k) {
 }
 
 KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
-  return operand.contiguous == Axis::col || operand.shape.row % (operand.turns_in_registers() ? 32 : 64) == 0;
+  if (operand.contiguous == Axis::col || operand.way == Way::direct) return true;
+  return operand.shape.row % (operand.way == Way::turned ? 32 : swizzle_width(operand.type)) == 0;
 }
 
 KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
@@ -97,12 +107,16 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
     return {"tile.m", tile.m, "the specialised loop takes 8, 16, 48 or a multiple of 32 (with partial sums not 224)"};
   }
+  if (is_amd(c.arch) && tile.m % c.unstable.wave_tile != 0) {
+    return {"tile.m", tile.m, "on AMD it must be a multiple of the wave tile, 16 or 32"};
+  }
   if (is_packed(c, Side::a) && (!is_specialised(c) || tile.m % kSlabRows != 0)) {
     return {"tile.m", tile.m, "a packed second operand needs the specialised loop, and a multiple of 16"};
   }
   const int rows = sharing_groups(c) * instruction_of(c).shape.m;
   if (tile.n % rows != 0 || !within(tile.n / rows, 1, 8)) {
-    return {"tile.n", tile.n, "it must be 1 to 8 times wave_groups * 16 (* 64 in the specialised loop)"};
+    return {"tile.n", tile.n,
+            "it must be 1 to 8 times wave_groups * 16 (* 64 in the specialised loop, or the wave tile)"};
   }
   if (tile.k > 4096 || !suits_k(c, tile.k)) {
     return {"tile.k", tile.k, "it must be whole 128 bytes, up to 4096; for a packed weight 64 or a multiple of 128"};
@@ -110,10 +124,12 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   if (tile.k % c.unstable.k_groups != 0 || !suits_k(c, group_k(c))) {
     return {"unstable.k_groups", c.unstable.k_groups, "tile.k over it must be a valid tile.k"};
   }
-  if (partial_k(c) % instruction_of(c).shape.k != 0) {
-    return {"a group of scales", partial_k(c), "this matrix instruction takes more of K at once"};
+  const int scaled_k = dequantizes(c) && has_groups(c) ? c.unstable.given.scale_group : partial_k(c);
+  if (scaled_k % instruction_of(c).shape.k != 0) {
+    return {"a group of scales", scaled_k, "this matrix instruction takes more of K at once"};
   }
-  const char* whole_lines = "an operand that is not K-major needs a multiple of 64 (32 unless it has 16 bits)";
+  const char* whole_lines =
+      "an operand that is not K-major needs a multiple of 128 bytes (32 rows if it turns in registers)";
   if (!has_whole_lines(operand_of(c, Side::a))) return {"tile.m", tile.m, whole_lines};
   if (!has_whole_lines(operand_of(c, Side::b))) return {"tile.n", tile.n, whole_lines};
   return {};
@@ -134,14 +150,40 @@ KACHEL_CONSTEXPR bool can_multicast(const Config& c) {
 
 /// Whether an unpacked operand has to pass through registers on its way to its stage.
 KACHEL_CONSTEXPR bool is_reworked(const Config& c) {
-  return turns_in_registers(c) || c.unstable.given.a_inputs > 0 || c.unstable.given.b_inputs > 0;
+  return has_way(c, Way::turned) || c.unstable.given.a_inputs > 0 || c.unstable.given.b_inputs > 0;
+}
+
+/// gfx9's loads to shared memory: every wave must make as many, and keep its place in the swizzle from one to the next.
+KACHEL_CONSTEXPR bool fills_line_after_line(const Config& c, Side side) {
+  if (is_packed(c, side)) return true;
+  const Operand operand = operand_of(c, side);
+  const Axis across = other(operand.contiguous);
+  const int threads = threads_of(c).consumers;
+  const Distribution copy = copy_distribution(c, side, threads, false);
+  const int period = operand.stage_layout().dims[across == Axis::row ? 0 : 1].period;
+  return copy.threads() == threads && (copy.thread.place(threads - 1).along(across) + 1) % period == 0;
+}
+
+KACHEL_CONSTEXPR Fault fault_in_amd_switches(const Config& c) {
+  const Config::Unstable& u = c.unstable;
+  if (!is_amd(c.arch)) {
+    if (u.buffers) return {"unstable.buffers", 1, "only AMD has buffer instructions"};
+    if (u.hints != Hints::none) return {"unstable.hints", static_cast<int>(u.hints), "they are for AMD's compiler"};
+    return {};
+  }
+  if (u.shared_weights) return {"unstable.shared_weights", 1, "on AMD a packed weight goes straight into registers"};
+  if (!c.async) return {};
+  if (!is_gfx9(c.arch)) return {"async", 1, "gfx1201 cannot load straight to shared memory: use async=0"};
+  if (!u.buffers) return {"async", 1, "on AMD it needs buffer loads, and so strides that are short and not negative"};
+  if (!fills_line_after_line(c, Side::a) || !fills_line_after_line(c, Side::b)) {
+    return {"async", 1,
+            "all waves must share a stage evenly, and cover its swizzle: use other wave_groups, or async=0"};
+  }
+  return {};
 }
 
 KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
   const Config::Unstable& u = c.unstable;
-  if (is_specialised(c) && !traits_of(c.arch).warpgroups) {
-    return {"unstable.loop", 1, "the specialised loop needs sm90: use the warp loop"};
-  }
   if (is_specialised(c) && is_converted(c, Side::a)) {
     return {"transpose_c", 1, "wgmma can widen only its first operand: use the other value, or the warp loop"};
   }
@@ -150,20 +192,20 @@ KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
             "async copies need 4 or more (TMA, in the specialised loop, 16): use async=0"};
   }
   if (c.async && is_reworked(c)) {
-    return {"async", 1, "a prologue, or an 8-bit or fp32 operand that is not K-major, needs registers: use async=0"};
+    return {"async", 1, "a prologue, or an operand that no transposing load reads, needs registers: use async=0"};
   }
   if (is_specialised(c) && c.async && tallest_box(c) > kTallestBox) {
     return {"an operand's lines in a stage", tallest_box(c), "TMA moves 256 at most: use a smaller tile, or async=0"};
   }
   if (u.shared_weights && !c.preshuffle) return {"unstable.shared_weights", 1, "it is for a packed weight"};
-  if (!u.shared_weights && c.preshuffle && bits_of(c.b) == 8) {
+  if (!u.shared_weights && c.preshuffle && bits_of(c.b) == 8 && !is_amd(c.arch)) {
     return {"unstable.shared_weights", 0, "8-bit codes lie in the order of shared memory: use 1"};
   }
   if (u.multicast > 1 && !can_multicast(c)) {
     return {"unstable.multicast", u.multicast,
             "it needs the specialised loop, async, and a multiple of 8 lines of A a block"};
   }
-  return {};
+  return fault_in_amd_switches(c);
 }
 
 /// Whether the blocks that split K are one cluster.
@@ -241,7 +283,9 @@ struct Refusal {
 
 /// Anywhere but in a requires expression, their first error would be that such a pointer is no template argument.
 template <Config C>
-inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_fault(C)>>); };
+inline constexpr bool kIsRefused = requires {
+  sizeof(Refusal<InvalidConfig<find_fault(C)>>);
+};
 
 #else
 

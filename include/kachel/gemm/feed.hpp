@@ -39,6 +39,29 @@ KACHEL_DEVICE void for_each_step(int steps, const Body& body) {
   }
 }
 
+/// The same with a loop that has no way out in its middle, where AMD's compiler would lose count of the loads in flight
+/// and wait for all. The steps that make no whole round follow it, and get `true` as a third argument.
+template <int Turns, class Body>
+KACHEL_DEVICE void for_each_step_in_rounds(int steps, const Body& body) {
+  int first = 0;
+  KACHEL_NO_UNROLL
+  for (; first + Turns <= steps; first += Turns) {
+    KACHEL_UNROLL
+    for (int turn = 0; turn < Turns; ++turn) body(turn, first + turn);
+  }
+  KACHEL_UNROLL
+  for (int turn = 0; turn < Turns - 1; ++turn) {
+    if (first + turn >= steps) return;
+    body(turn, first + turn, true);
+  }
+}
+
+/// How many load instructions a wave is sure to issue in a feed's fetch() and refill(), for waits that count them.
+struct LoadCounts {
+  int fetch = 0;
+  int refill = 0;
+};
+
 struct Feed {
   // The ring in shared memory, in the warp loop.
   static KACHEL_DEVICE void fetch(int /*slot*/) {}

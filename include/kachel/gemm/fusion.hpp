@@ -10,8 +10,8 @@ namespace kachel::detail {
 struct Input {
   int index = 0;
   Type type = Type::fp32;
-  int vector_bytes = 0;
   Axis vector_axis = Axis::col;
+  int vector_bytes = 0;
 };
 
 /// Function takes floats: the matrix's own element, and then one of each input. In both members, arrays.get<T>(index)

@@ -10,7 +10,12 @@ namespace kachel::detail {
 enum class Side : u8 { a, b };
 
 KACHEL_CONSTEXPR bool is_specialised(const Config& c) { return c.unstable.loop == Loop::specialised; }
-KACHEL_CONSTEXPR bool is_true_fp32(const Config& c) { return c.a == Type::fp32 && !c.unstable.given.fast_math; }
+
+/// Whether the products are made outside the matrix cores. Only gfx9's have true fp32, and only NVIDIA's tf32.
+KACHEL_CONSTEXPR bool is_scalar(const Config& c) {
+  return c.a == Type::fp32 && (is_amd(c.arch) ? !is_gfx9(c.arch) : !c.unstable.given.fast_math);
+}
+
 KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side::a ? c.a : c.b; }
 
 KACHEL_CONSTEXPR int rows_of(const Config& c, Side side) { return side == Side::a ? c.tile.m : c.tile.n; }
@@ -24,21 +29,36 @@ KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
   const Given& given = c.unstable.given;
   return {type_of(c, weight_side(c)),
           given.scale,
-          given.scale_group,
-          lesser<int>(given.scale_rows, kSlabRows),
           given.zeros,
-          c.sparse};
+          c.sparse,
+          c.arch,
+          given.scale_group,
+          lesser<int>(given.scale_rows, kSlabRows)};
+}
+
+/// Whether a product with fp8 or bf8 activations goes through fp16.
+KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
+  if (!is_fp8(c.a)) return false;
+  if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);    // mma.sync has no fp8
+  const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // which FNUZ lacks
+  return bits_of(c.b) == 4 || (c.preshuffle && c.unstable.given.scale_group == 16) ||
+         (c.arch == Arch::gfx942 && has_infinities);
 }
 
 /// The type in which an operand enters the matrix instruction.
 KACHEL_CONSTEXPR Type multiplied_type(const Config& c, Side side) {
   if (is_half(c.a)) return c.a;
   if (is_half(c.b)) return c.b;
-  if (c.preshuffle && is_fp8(c.a) && !is_specialised(c)) return Type::fp16;  // mma.sync has no fp8
+  if (widens_fp8(c)) return Type::fp16;
   return bits_of(type_of(c, side)) == 4 ? Type::fp8 : type_of(c, side);
 }
 
 KACHEL_CONSTEXPR bool is_converted(const Config& c, Side side) { return multiplied_type(c, side) != type_of(c, side); }
+
+/// Whether both operands then go through halved_into_fnuz, so that the sums are a quarter of the product.
+KACHEL_CONSTEXPR bool halves_fp8(const Config& c) {
+  return c.arch == Arch::gfx942 && multiplied_type(c, Side::a) == Type::fp8;
+}
 
 /// Whether wgmma reads B where it lies in its stage.
 KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
@@ -58,9 +78,7 @@ KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !de
 KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
 
 /// The K of one call of mma. Outside the tensor cores each lane holds whole rows, so that it must be short.
-KACHEL_CONSTEXPR int slice_k(const Config& c) {
-  return is_true_fp32(c) ? 4 : swizzle_width(multiplied_type(c, Side::a));
-}
+KACHEL_CONSTEXPR int slice_k(const Config& c) { return is_scalar(c) ? 4 : swizzle_width(multiplied_type(c, Side::a)); }
 
 /// How much of K goes into one partial sum, or 0 without them. Products go there first to be scaled, or because fp8
 /// wgmma keeps only about 14 bits.
@@ -78,11 +96,13 @@ KACHEL_CONSTEXPR bool sums_in_pieces(const Config& c) { return partial_k(c) > 0 
 
 KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
   constexpr int kWidestPartialSum = 192;
-  if (is_true_fp32(c)) return scalar_fma();
-  const Type first = multiplied_type(c, Side::b);
-  const Type second = multiplied_type(c, Side::a);
+  if (is_scalar(c)) return scalar_fma();
+  const Type first = halves_fp8(c) ? Type::fp8_fnuz : multiplied_type(c, Side::b);
+  const Type second = halves_fp8(c) ? Type::fp8_fnuz : multiplied_type(c, Side::a);
   const int width = sums_in_pieces(c) && c.tile.m > kWidestPartialSum ? c.tile.m / 2 : c.tile.m;
-  const Instruction dense = is_specialised(c) ? wgmma(first, second, width) : mma_sync(first, second);
+  const Instruction dense = is_specialised(c) ? wgmma(first, second, width)
+                            : is_gfx9(c.arch) ? mfma(first, second, c.unstable.wave_tile)
+                                              : warp_instruction(c.arch, first, second);
   return c.sparse ? sparse(dense) : dense;
 }
 
@@ -129,49 +149,8 @@ KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) {
   return (partial_k(c) > 0 && !defers_partial_sum(c)) || c.stages == 1;
 }
 
-/// An unpacked operand's part of a stage.
-struct Operand {
-  Type type = Type::bf16;
-  Coord shape = {};  ///< rows by K
-  Axis contiguous = Axis::col;
-  bool guard_rows = true;
-
-  /// No instruction reads such a type across its lines, so it is transposed on its way to shared memory.
-  KACHEL_CONSTEXPR bool turns_in_registers() const { return contiguous == Axis::row && !is_half(type); }
-  /// How many stretches along the contiguous axis it has: the height of TMA's box.
-  KACHEL_CONSTEXPR int lines() const { return shape.along(other(contiguous)); }
-  KACHEL_CONSTEXPR int bytes() const { return shape.row * shape.col * bits_of(type) / 8; }
-
-  KACHEL_CONSTEXPR Layout stage_layout() const {
-    return swizzled_layout(type, shape, turns_in_registers() ? Axis::col : contiguous);
-  }
-};
-
-KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
-  const bool k_major = side == Side::a ? c.unstable.given.a_k_major : c.unstable.given.b_k_major;
-  return {type_of(c, side),
-          {is_packed(c, side) ? 0 : rows_of(c, side), c.tile.k},
-          k_major ? Axis::col : Axis::row,
-          side == Side::a ? c.pad_m : c.pad_n};
-}
-
-KACHEL_CONSTEXPR bool turns_in_registers(const Config& c) {
-  return operand_of(c, Side::a).turns_in_registers() || operand_of(c, Side::b).turns_in_registers();
-}
-
 /// The contiguous axis of the transposed C.
 KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.unstable.given.c_row_major ? Axis::row : Axis::col; }
-
-/// Steps of weights that a thread holds in registers, which is also how often the main loop is unrolled. The
-/// specialised loop needs an even number of slices in all, as two sets of registers take turns at being wgmma's
-/// operand.
-KACHEL_CONSTEXPR int register_stages(const Config& c) {
-  const bool direct = c.preshuffle && !c.unstable.shared_weights;
-  if (!is_specialised(c)) return direct ? c.stages : 1;
-  const bool odd_slices = group_k(c) / slice_k(c) % 2 == 1;
-  if (direct) return odd_slices ? 4 : 3;
-  return odd_slices && !finishes_each_step(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
-}
 
 // For device code, where it is worked out once.
 template <Config C>

@@ -7,6 +7,7 @@
 #include "kachel/gemm/matrix_feed.hpp"
 #include "kachel/gemm/packed_feed.hpp"
 #include "kachel/gemm/stream_parts.hpp"
+#include "kachel/gemm/transposing_feed.hpp"
 
 namespace kachel::detail {
 
@@ -28,8 +29,12 @@ struct OrientedKernel {
   }
 
  private:
-  using FeedA = Conditional<is_packed(C, Side::a), PackedFeed<C>, MatrixFeed<C, Side::a, typename F::A>>;
-  using FeedB = Conditional<is_packed(C, Side::b), PackedFeed<C>, MatrixFeed<C, Side::b, typename F::B>>;
+  template <Side S, class Prologue>
+  using FeedOf =
+      Conditional<is_packed(C, S), PackedFeed<C>,
+                  Conditional<operand_of(C, S).way == Way::direct, TransposingFeed<C, S>, MatrixFeed<C, S, Prologue>>>;
+  using FeedA = FeedOf<Side::a, typename F::A>;
+  using FeedB = FeedOf<Side::b, typename F::B>;
   using Writer = Epilogue<C, typename F::C>;
 
   struct Block {

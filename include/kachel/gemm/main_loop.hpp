@@ -3,6 +3,7 @@
 
 #include "kachel/gemm/accumulator.hpp"
 #include "kachel/gemm/feed.hpp"
+#include "kachel/tile/hints.hpp"
 
 namespace kachel::detail {
 
@@ -26,9 +27,42 @@ KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Sl
   const auto of_b = b.scales(slot);
   KACHEL_UNROLL
   for (int slice = 0; slice < kSlices<C>; ++slice) {
-    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
+    if constexpr (C.unstable.hints == Hints::in_step) {
+      const auto rows = b.operand(slot, slice, of_b);
+      const auto cols = a.operand(slot, slice, of_a);
+      multiply_in_step<kThreads<C>.all>(
+          [&]() KACHEL_INLINE_LAMBDA { sum.add(slice, rows, cols, of_b, of_a, last_step_done); });
+    } else {
+      sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
+    }
     wait_mma<kMma<C>, 1>();
     if (!kDefers && slice == 0) last_step_done();
+  }
+}
+
+template <Config C, class A, class B>
+KACHEL_DEVICE void interleave_step() {
+  constexpr TiledMma kSlice = kMma<C>;
+  constexpr int kParts = kSlice.instruction.shape.k / hardware_form(C.arch, kSlice.instruction).k;
+  constexpr int kProducts = kSlice.repeats.m * kSlice.repeats.n * kSlice.repeats.k * kParts;
+  constexpr int kStaged = (A::loads().fetch > 0 ? kSlice.repeats.n : 0) + (B::loads().fetch > 0 ? kSlice.repeats.m : 0);
+  constexpr int kToRegisters =
+      A::loads().refill + B::loads().refill + (C.async ? 0 : A::loads().fetch + B::loads().fetch);
+  interleave_with_products<kSlices<C> * kProducts, kSlices<C> * kStaged * kSlice.repeats.k, kToRegisters>();
+}
+
+/// Waits for this thread's share of the stage that was fetched `stages` - 1 steps ago. Each step fetches a stage and
+/// later refills registers, so all that came after that fetch may stay in flight. Near the end the compiler drops the
+/// refills that nothing reads, and there they do not count.
+template <Config C, class A, class B>
+KACHEL_DEVICE void wait_for_stage(bool near_the_end) {
+  constexpr int kLaterStages = greater(C.stages - 2, 0);
+  if constexpr (loads_in_every_step(C)) {
+    constexpr int kFetches = kLaterStages * (A::loads().fetch + B::loads().fetch);
+    constexpr int kRefills = (C.stages - 1) * (A::loads().refill + B::loads().refill);
+    near_the_end ? wait_async_loads<kLaterStages, kFetches>() : wait_async_loads<kLaterStages, kFetches + kRefills>();
+  } else {
+    wait_async_loads<kLaterStages>();
   }
 }
 
@@ -38,6 +72,7 @@ template <Config C, class A, class B>
 KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
   constexpr int kAhead = C.stages - 1;
   constexpr bool kEarlyB = B::kMayStartEarly && C.async;
+  constexpr bool kAlways = loads_in_every_step(C);
   // A step without loads still commits, so that the wait can count steps.
   const auto fetch = [&](int slot, bool wanted, bool with_b = true) KACHEL_INLINE_LAMBDA {
     if (wanted) a.fetch(slot);
@@ -49,7 +84,16 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     a.deliver(slot);
     b.deliver(slot);
   };
-  b.fill_registers();
+  const auto refill = [&](int slot, int step) KACHEL_INLINE_LAMBDA {
+    a.refill(slot, step);
+    b.refill(slot, step);
+  };
+  // Where loads are counted, those before the loop come in the loop's own order.
+  if constexpr (kAlways) {
+    refill(0, 0);
+  } else {
+    b.fill_registers();
+  }
   KACHEL_UNROLL
   for (int step = 0; step < kAhead; ++step) {
     if (kEarlyB && step < steps) b.fetch(step);
@@ -57,25 +101,33 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
   follow_previous_kernel();
   KACHEL_UNROLL
   for (int step = 0; step < kAhead; ++step) {
-    fetch(step, step < steps, !kEarlyB);
-    deliver(step, step < steps);
+    fetch(step, kAlways || step < steps, !kEarlyB);
+    if constexpr (kAlways) refill(step + 1, step + 1);
+    deliver(step, kAlways || step < steps);
   }
-  for_each_step<kTurns<C>>(steps, [&](int turn, int step) KACHEL_INLINE_LAMBDA {
+  const auto run_step = [&](int turn, int step, bool near_the_end = false) KACHEL_INLINE_LAMBDA {
     const Slot slot{turn, kTurns<C> == C.stages ? turn : step % C.stages};
     const int free_slot = (slot.shared + kAhead) % C.stages;
-    const bool more = step + kAhead < steps;
+    const bool more = kAlways || step + kAhead < steps;
     if constexpr (kAhead == 0) {
       sync_threads(kThreads<C>.consumers);
       fetch(0, true);
       deliver(0, true);
     }
-    if constexpr (C.async) wait_async_loads<greater(kAhead - 1, 0)>();
+    if constexpr (C.async) wait_for_stage<C, A, B>(near_the_end);
     sync_threads(kThreads<C>.consumers);
     if constexpr (kAhead > 0) fetch(free_slot, more);
     multiply_step<C>(a, b, sum, slot, []() KACHEL_INLINE_LAMBDA {});
-    b.refill(turn, step + C.stages);
+    refill(turn, step + C.stages);
+    if constexpr (C.unstable.hints == Hints::interleaved) interleave_step<C, A, B>();
     if constexpr (kAhead > 0) deliver(free_slot, more);
-  });
+  };
+  if constexpr (kAlways) {
+    for_each_step_in_rounds<kTurns<C>>(steps, run_step);
+    if constexpr (C.async) wait_async_loads<0>();  // the epilogue takes the stages' place
+  } else {
+    for_each_step<kTurns<C>>(steps, run_step);
+  }
 }
 
 template <Config C>

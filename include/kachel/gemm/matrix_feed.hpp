@@ -6,16 +6,6 @@
 
 namespace kachel::detail {
 
-/// How threads share the loads of a stage, or with `storing` its stores. The two differ where it turns in registers.
-KACHEL_CONSTEXPR Distribution copy_distribution(const Operand& operand, int vector_bytes, int threads, bool storing) {
-  const int bits = bits_of(operand.type);
-  if (operand.turns_in_registers())
-    return turning_blocks(operand.shape, 128 / bits, threads, storing ? Axis::col : Axis::row);
-  const int run = greater(vector_bytes, 4) * 8 / bits;
-  if (operand.contiguous == Axis::col) return coalesced(operand.shape, run, threads);
-  return coalesced({operand.shape.col, operand.shape.row}, run, threads).transposed();
-}
-
 /// Prologue is a Fused or Unfused.
 template <Config C, Side S, class Prologue>
 class MatrixFeed : public Feed {
@@ -30,11 +20,13 @@ class MatrixFeed : public Feed {
         plane_(work.plane_of(matrices(arguments))),
         origin_{work.first(S), work.k},
         role_(role),
-        copy_(copier()),
+        copy_(stage_copier()),
         source_(copy_.window(Source(work.array_of<kType>(matrices(arguments))), origin_)),
         scale_feed_(arguments, work, copier()) {}
 
   static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return matrices(arguments).map; }
+
+  static KACHEL_CONSTEXPR LoadCounts loads() { return {.fetch = kLoadsOf<Source, kLoad>}; }
 
   /// As in StageCopy, for the next step.
   KACHEL_DEVICE void fetch(int slot) {
@@ -91,11 +83,12 @@ class MatrixFeed : public Feed {
   static constexpr Type kType = kOperand.type;
   static constexpr int kSlice = slice_k(C);
   static constexpr int kCopiers = is_specialised(C) ? kThreads<C>.producers : kThreads<C>.consumers;
-  static constexpr Distribution kLoad = copy_distribution(kOperand, C.vector_bytes, kCopiers, false);
-  static constexpr Distribution kStore = copy_distribution(kOperand, C.vector_bytes, kCopiers, true);
+  static constexpr Distribution kLoad = copy_distribution(C, S, kCopiers, false);
+  static constexpr Distribution kStore = copy_distribution(C, S, kCopiers, true);
 
   using ScaleFeed = Conditional<(C.unstable.given.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
-  using Source = GlobalView<kType, Access{C.vector_bytes, kOperand.contiguous, kOperand.guard_rows, C.pad_k}>;
+  using Source = GlobalView<kType, Access{C.vector_bytes, kOperand.contiguous, kOperand.guard_rows, guards_k(C), false,
+                                          C.unstable.buffers}>;
   using Stage = SharedView<kType, kOperand.stage_layout()>;
 
   struct Inputs {
@@ -114,6 +107,8 @@ class MatrixFeed : public Feed {
   }
 
   static KACHEL_DEVICE int copier() { return thread_index() - (kThreads<C>.all - kCopiers); }
+
+  static KACHEL_DEVICE int stage_copier() { return C.async ? async_copier<kStore>(stage(0), copier()) : copier(); }
 
   static KACHEL_DEVICE Stage stage(int slot) {
     constexpr Buffers kStages = S == Side::a ? kShared<C>.a : kShared<C>.b;

@@ -53,7 +53,7 @@ class LineTerms {
 template <Config C, Type Sum, Distribution D, class Rows, class Cols>
 KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum, D>& sums, const Rows& rows,
                                  const Cols& cols, Coord corner = {}) {
-  const float factor = C.preshuffle ? Accumulator<C>::kFactor : arguments.alpha;
+  const float factor = Accumulator<C>::kFactor * (C.preshuffle ? 1.0F : arguments.alpha);
   Tile<Type::fp32, D> values;
   KACHEL_UNROLL
   for (int e = 0; e < Tile<Sum, D>::kElements; ++e) {

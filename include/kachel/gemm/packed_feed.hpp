@@ -56,10 +56,14 @@ class PackedFeed : public Feed {
       : PackedFeed(arguments, work.first(weight_side(C)) + (kGiven.experts ? work.batch * arguments.packed_rows : 0),
                    work, role) {}
 
+  /// The compiler may join or drop the small loads of the other parts.
+  static KACHEL_CONSTEXPR LoadCounts loads() { return {.refill = CodePart::refill_loads()}; }
+
   /// Starts the loads of the next step, if there is one, into a slot whose last contents have been used.
   KACHEL_DEVICE void refill(int slot, int step) {
     if constexpr (kDirect) {
-      if (step < steps_) for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.refill(slot, step); });
+      if (loads_in_every_step(C) || step < steps_)
+        for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.refill(slot, step); });
     }
   }
 

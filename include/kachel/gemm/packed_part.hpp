@@ -12,8 +12,9 @@ KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
   const TiledMma whole = mma_of(c);
   if (part == Part::codes) return bits_of(c.b) == 4 ? as_stored(whole.a(), form.unit) : whole.a();
   if (part == Part::annex && c.sparse) return whole.metadata();
-  const Distribution rows =
-      (is_packed(c, Side::a) ? whole.c().transposed() : whole.a()).one_per_row().one_per(form.block);
+  const bool for_sums = part == Part::scales && scales_late(c);
+  const Distribution scaled = is_packed(c, Side::a) ? whole.c().transposed() : for_sums ? whole.c() : whole.a();
+  const Distribution rows = scaled.one_per_row().one_per(form.block);
   return as_stored(rows.repeat(Axis::col, ceil_div(group_k(c), form.block.col)), form.unit);
 }
 
@@ -32,7 +33,7 @@ class PackedPart {
   static constexpr int kPieceCols = kPiece.shape().col;
 
  public:
-  using Stage = SharedPackedView<kType, kUnit, Coord{rows_of(C, weight_side(C)) / kBlockRows, kUnits * kUnitCols}>;
+  using Stage = SharedPackedView<kType, kUnit, Coord{rows_of(C, weight_side(C)) / kBlockRows, kUnits* kUnitCols}>;
   using Piece = Tile<kType, kPiece>;
 
   static constexpr int kStageBytes = Stage::kBytes;
@@ -44,6 +45,8 @@ class PackedPart {
         k_(k),
         first_k_(first_k),
         source_(make_window<kStep>(Source(arguments.packed[kIndex]), {row_, unit_at(0, first_k) * kUnitCols})) {}
+
+  static KACHEL_CONSTEXPR int refill_loads() { return kLoadsOf<Source, kStep>; }
 
   /// Starts a step's loads into the ring of registers. Steps must come in order.
   KACHEL_DEVICE void refill(int slot, int step) {
@@ -89,12 +92,14 @@ class PackedPart {
   // A tile for so few tokens is mostly the only one along M. But a warp wants only some bytes of the smaller parts
   // at a time, and finds the next steps' in the same line of the L1.
   static constexpr bool kReadOnce = P == Part::codes && C.tile.m <= 32;
-  using Source = PackedView<kType, kUnit, Access{.guard_rows = C.pad_n, .guard_cols = C.pad_k, .read_once = kReadOnce}>;
+  using Source = PackedView<
+      kType, kUnit,
+      Access{.guard_rows = C.pad_n, .guard_cols = guards_k(C), .read_once = kReadOnce, .buffered = C.unstable.buffers}>;
 
   // The warp loop copies a stage as plain words, a row for each slab.
   static constexpr bool kCopied = !kDirect && !is_specialised(C);
   static constexpr int kUnitWords = kForm.bytes() / 4;
-  static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits * kUnitWords};
+  static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits* kUnitWords};
   using Words = GlobalView<Type::fp32, Access{16, Axis::col, C.pad_n, C.pad_k, kReadOnce}>;
   using StageWords = SharedView<Type::fp32, Layout::strided(kWords.row, kWords.col, kWords.col)>;
   static constexpr Distribution kCopy = kCopied ? coalesced(kWords, 4, kThreads<C>.consumers) : Distribution{};

@@ -1,5 +1,5 @@
-// The order of a packed weight. It follows from the matrix instructions' first operand, and serves mma.sync and wgmma,
-// with 16-bit and with 8-bit activations.
+// The order of a packed weight. It follows from the matrix instructions' first operand, and serves all of a target's
+// instructions, with 16-bit and with 8-bit activations.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -41,16 +41,17 @@ struct PackedForm {
 struct Packing {
   Type codes = Type::bf16;
   Type scale = Type::bf16;
-  int scale_group = 0;
-  int scale_rows = 1;
   bool zeros = false;
   bool sparse = false;
+  Arch arch = Arch::sm90;
+  int scale_group = 0;
+  int scale_rows = 1;
 
   KACHEL_CONSTEXPR bool has_groups() const { return !is_half(codes) && scale_group > 0; }
 
   KACHEL_CONSTEXPR PackedForm form(Part part) const {
     if (part == Part::codes) return {true, codes, code_unit(), {1, sparse ? 2 : 1}};
-    if (part == Part::annex && sparse) return {true, Type::uint8, kachel::sparse(wide()).metadata(), {1, 8}};
+    if (part == Part::annex && sparse) return {true, Type::uint8, metadata_unit(), {1, 8}};
     if (!has_groups() || (part == Part::annex && !zeros)) return {};
     const Distribution rows = wide().a().one_per_row().one_per(Coord{scale_rows, 1});
     return {true,
@@ -61,10 +62,23 @@ struct Packing {
 
  private:
   /// fp16 has the same operands.
-  static KACHEL_CONSTEXPR Instruction wide() { return mma_sync(Type::bf16); }
+  KACHEL_CONSTEXPR Instruction wide() const { return warp_instruction(arch, Type::bf16); }
+
+  KACHEL_CONSTEXPR Distribution metadata_unit() const {
+    const Instruction instruction = kachel::sparse(wide());
+    return instruction.metadata().repeat(Axis::col, kSliceK / instruction.metadata_k());
+  }
+
+  /// For 8 bits it is that of the 8-bit instructions, from which a lane can also take the eight that it widens.
+  KACHEL_CONSTEXPR Distribution narrow_unit_on_amd() const {
+    if (bits_of(codes) == 4) return interleaved(wide().a().repeat(Axis::col, kSliceK / wide().shape.k));
+    const Distribution piece = Distribution{}.repeat(Axis::col, 16).spread(Axis::row, kSlabRows);
+    return piece.spread(Axis::col, sparse || !is_gfx9(arch) ? 2 : 4);
+  }
 
   KACHEL_CONSTEXPR Distribution code_unit() const {
     if (is_half(codes)) return wide().a();
+    if (is_amd(arch)) return narrow_unit_on_amd();
     // wgmma reads these where they lie. To widen them, a lane picks out its pairs.
     if (bits_of(codes) == 8) return core_matrix_unit(codes, sparse ? kSliceK / 2 : kSliceK);
     // The two core matrices along K go last, so that a word holds only what one lane wants of an 8-bit instruction too.

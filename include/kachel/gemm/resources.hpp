@@ -2,7 +2,7 @@
 // threads_of and shared_plan_of take any Config. The rest needs an oriented() one.
 #pragma once
 
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/operand.hpp"
 
 namespace kachel::detail {
 
@@ -20,9 +20,10 @@ struct Threads {
   static constexpr int kProducerRegisters = 32;
 };
 
-/// An SM has four schedulers, each with 512 registers a lane, which it gives out in eights.
-KACHEL_CONSTEXPR int registers_for(int threads, int blocks_per_sm) {
-  return lesser(512 / ceil_div(threads / 32 * blocks_per_sm, 4) / 8 * 8, 248);
+/// An SM has four schedulers, each with 512 registers a lane (on gfx1201 1536), which it gives out in eights.
+KACHEL_CONSTEXPR int registers_for(Arch arch, int threads, int blocks_per_sm) {
+  const int warps = ceil_div(threads / traits_of(arch).lanes * blocks_per_sm, 4);
+  return lesser((arch == Arch::gfx1201 ? 1536 : 512) / warps / 8 * 8, 248);
 }
 
 /// Of a packed weight's part, in one stage or in one k group's share of it.
@@ -53,7 +54,32 @@ KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
   return a / greater(load, bits_of(c.a) / 8) + b / greater(load, bits_of(c.b) / 8);
 }
 
+KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
+  constexpr int kAddressesAndCounters = 48;
+  const TiledMma whole = mma_of(c);
+  const auto words = [&](Side side, Type type) {
+    return (side == Side::a ? whole.b() : whole.a()).elements() * bits_of(type) / 32;
+  };
+  int held = whole.c().elements() + (partial_k(c) > 0 ? 2 * only(whole, {{}, partial_repeats(c)}).c().elements() : 0);
+  for (int i = 0; i < 2; ++i) {
+    const auto side = static_cast<Side>(i);
+    const bool has_ring = is_packed(c, side) || operand_of(c, side).way == Way::direct;
+    if (has_ring) held += c.stages * group_k(c) / slice_k(c) * words(side, type_of(c, side));
+    if (!has_ring || is_converted(c, side)) held += words(side, multiplied_type(c, side)) / 2;
+  }
+  if (has_groups(c)) {
+    const int rows =
+        (scales_late(c) ? whole.c() : whole.a()).one_per_row().elements() + (c.unstable.given.zeros ? 2 : 0);
+    held += c.stages * rows * ceil_div<int>(group_k(c), c.unstable.given.scale_group);
+  }
+  // Each load in flight has an address besides, which without buffers takes two registers.
+  const int passing = c.async ? 0 : registers_passed_through(c) / consumers;
+  const int loads = passing / greater(c.vector_bytes / 4, 1);
+  return kAddressesAndCounters + held + passing + loads * (c.unstable.buffers ? 1 : 2);
+}
+
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
+  if (is_amd(c.arch)) return estimate_registers_on_amd(c, consumers);
   constexpr int kAddressesAndCounters = 24;
   const Given& given = c.unstable.given;
   const int slabs = mma_of(c).repeats.m;
@@ -72,7 +98,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
-                     (turns_in_registers(c) ? (is_true_fp32(c) ? 44 : 24) : 0);
+                     (has_way(c, Way::turned) ? (is_scalar(c) ? 44 : 24) : 0);
   // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
   const int widening = (c.b == Type::fp4 ? 8 : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
   return kAddressesAndCounters + held + operands + guards + widening + passing / consumers;
@@ -89,10 +115,11 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   // registers over.
   const int few = scales_have_own_warps(c) ? 128 : 64;
   const int blocks = c.unstable.blocks_per_sm;
-  const bool hand_over = is_specialised(c) && c.async && t.needed_registers > registers_for(t.consumers + few, blocks);
+  const bool hand_over =
+      is_specialised(c) && c.async && t.needed_registers > registers_for(c.arch, t.consumers + few, blocks);
   if (is_specialised(c)) t.producers = c.async && !hand_over ? few : 128;
   t.all = t.consumers + t.producers;
-  t.registers = registers_for(t.all, blocks);
+  t.registers = registers_for(c.arch, t.all, blocks);
   const int pooled = (t.registers * t.all - Threads::kProducerRegisters * t.producers) / t.consumers / 8 * 8;
   t.consumer_registers = hand_over ? greater(lesser(pooled, 248), t.registers) : t.registers;
   return t;

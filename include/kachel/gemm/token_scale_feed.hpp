@@ -82,7 +82,7 @@ class TokenScaleFeed {
   static KACHEL_DEVICE Scales scales(int slot, int first_k) { return {stage(slot), first_k}; }
 
  private:
-  static constexpr bool kAsync = C.async && !is_specialised(C);
+  static constexpr bool kAsync = C.async && !is_specialised(C) && !is_amd(C.arch);
   static constexpr int kCopiers =
       common_divisor(kTokens, lesser(2 * kLanes, kThreads<C>.consumers & -kThreads<C>.consumers));
   static constexpr bool kAllCopy = scales_have_own_warps(C) && kCopiers == 2 * kLanes;

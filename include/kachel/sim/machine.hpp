@@ -106,6 +106,16 @@ class Machine {
   virtual void warpgroup_mma(const WarpgroupMma& operands) = 0;
   virtual void warpgroup_commit() = 0;
   virtual void warpgroup_wait(int in_flight) = 0;
+
+  // ---- AMD
+
+  virtual void load_buffer(u32* words, BufferAddress address, int bytes, bool valid) = 0;
+  virtual void store_buffer(BufferAddress address, const u32* words, int bytes, bool valid) = 0;
+  virtual void load_to_shared(SharedAddress to, BufferAddress from, int bytes, bool valid) = 0;
+  virtual void wait_loads(int in_flight) = 0;
+  virtual void load_shared_transposed(u32* words, SharedAddress address, int bits) = 0;
+  virtual void load_global_transposed(u32* words, const char* address, int bits, bool valid) = 0;
+  virtual void wave_mma(const WaveMmaForm& form, void* c, const void* a, const void* b, u32 places) = 0;
 };
 
 /// Set by the kernel's entry point. Hidden, so that each loaded kernel has its own.

@@ -5,10 +5,12 @@
 
 namespace kachel {
 
-// ---- By each thread (cp.async)
+// ---- By each thread (cp.async, or AMD's buffer loads to shared memory)
 
 /// Starts a copy, with zeros for what lies outside the source. It has landed for the calling thread after
 /// commit_async_loads() and a wait_async_loads() that covers it, and for others after a barrier that follows.
+/// On AMD only gfx9 has such copies, of 4 bytes or on gfx950 16, from a buffered view. The whole wave calls it, and
+/// must fill memory lane after lane: see line_after_line and async_copier. Otherwise it goes through registers there.
 template <class To, class From, Distribution D, Distribution Covered>
 KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, Covered>& from) {
   static_assert(D == Covered, "async_load_tile needs two windows of the same distribution");
@@ -17,20 +19,55 @@ KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, C
   constexpr int kBytes = kRun * bits_of(To::kType) / 8;
   static_assert(kBytes >= 4, "async_load_tile needs runs of 4 bytes or more: load and store the tile instead");
   constexpr int kElements = D.elements();
-  KACHEL_UNROLL
-  for (int e = 0; e < kElements; e += kRun) {
-    if (to.contains(e))
-      arch::copy_async<kBytes, From::kReadOnce>(to.address_of(e), from.address_of(e), from.contains(e));
+  if constexpr (!is_amd(kArch)) {
+    KACHEL_UNROLL
+    for (int e = 0; e < kElements; e += kRun) {
+      if (to.contains(e))
+        arch::copy_async<kBytes, From::kReadOnce>(to.address_of(e), from.address_of(e), from.contains(e));
+    }
+  } else if constexpr (is_gfx9(kArch) && From::kBuffered) {
+    static_assert(kBytes == 4 || kBytes == traits_of(kArch).async_bytes,
+                  "async_load_tile needs runs of 4 bytes on gfx942, and of 4 or 16 on gfx950");
+    KACHEL_UNROLL
+    for (int e = 0; e < kElements; e += kRun) {
+      KACHEL_EXPECT(to.contains(e), "a load to shared memory cannot leave out a layout's padding");
+      arch::load_to_shared<kBytes>(to.address_of(e), from.address_of(e), from.contains(e));
+    }
+  } else {
+    store_tile(to, detail::loaded<D>(from));
   }
 }
 
-KACHEL_DEVICE void commit_async_loads() { arch::commit_copies(); }
-
-/// Waits for all committed groups but the newest InFlight.
-template <int InFlight>
-KACHEL_DEVICE void wait_async_loads() {
-  arch::wait_copies<InFlight>();
+/// As which thread of a line_after_line distribution this one makes both windows of async_load_tile. gfx9 cannot
+/// swizzle where it writes, so a lane fetches what belongs in its place. The threads must cover a period of the
+/// layout's lines.
+template <Distribution D, Type T, Layout L>
+KACHEL_DEVICE int async_copier(const SharedView<T, L>& /*to*/, int thread = thread_index()) {
+  if constexpr (is_gfx9(kArch)) {
+    constexpr u32 kRun = SharedView<T, L>::template run<D>();
+    const Coord own = place<D.thread>(thread);
+    return (thread & -kLanes) | static_cast<int>(lower<L>({{own.row, own.col}}).at[0] / kRun % kLanes);
+  } else {
+    return thread;
+  }
 }
+
+KACHEL_DEVICE void commit_async_loads() {
+  if constexpr (!is_amd(kArch)) arch::commit_copies();
+}
+
+/// Waits for all committed groups but the newest InFlight. gfx9 has no groups, and counts a wave's loads from global
+/// memory, of every kind: there it waits for all but the newest Loads.
+template <int InFlight, int Loads = 0>
+KACHEL_DEVICE void wait_async_loads() {
+  constexpr int kLargestCount = 63;
+  if constexpr (!is_amd(kArch)) arch::wait_copies<InFlight>();
+  if constexpr (is_gfx9(kArch)) arch::wait_loads<lesser(Loads, kLargestCount)>();
+}
+
+/// How many of those a load_tile or async_load_tile from such a window is, if its view is buffered.
+template <class View, Distribution D>
+inline constexpr int kLoadsOf = D.elements() / View::template run<D>();
 
 // ---- By the copy engine (TMA). One thread calls these. A load counts the view's kBytes at the barrier.
 

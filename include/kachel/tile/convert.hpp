@@ -168,4 +168,20 @@ KACHEL_DEVICE void convert_tile(Tile<To, D>& to, const Tile<From, Source>& from)
   }
 }
 
+/// Half of each value, exactly, as gfx942 multiplies it. With its greater bias a code means that as it is, but for -0,
+/// which is FNUZ's NaN, and for the NaNs.
+template <Distribution D>
+KACHEL_DEVICE auto halved_into_fnuz(const Tile<Type::fp8, D>& tile) {
+  constexpr u32 kSigns = 0x80808080U;
+  Tile<Type::fp8_fnuz, D> result;
+  KACHEL_UNROLL
+  for (int i = 0; i < Tile<Type::fp8, D>::kWords; ++i) {
+    const u32 magnitudes = tile.words[i] & ~kSigns;
+    const u32 not_zero = (magnitudes + ~kSigns) & kSigns;
+    const u32 nan = (magnitudes + 0x01010101U) & kSigns;
+    result.words[i] = (magnitudes ^ (nan - (nan >> 7))) | (tile.words[i] & not_zero) | nan;
+  }
+  return result;
+}
+
 }  // namespace kachel

@@ -9,6 +9,11 @@ KACHEL_DEVICE int from_lane(int value, int lane) {
   return static_cast<int>(arch::shuffle(static_cast<u32>(value), lane));
 }
 
+/// The same where all lanes name one, which lets AMD's compiler keep the result in a scalar register.
+KACHEL_DEVICE int from_one_lane(int value, int lane) {
+  return static_cast<int>(arch::broadcast(static_cast<u32>(value), lane));
+}
+
 /// The values of lanes 0 up to this one, combined in that order.
 template <class Combine>
 KACHEL_DEVICE int scan_lanes(int value, const Combine& combine) {

@@ -3,7 +3,7 @@
 
 #include "kachel/core/instruction.hpp"
 #include "kachel/tile/convert.hpp"
-#include "kachel/tile/window.hpp"
+#include "kachel/tile/transposing.hpp"
 
 namespace kachel {
 namespace detail {
@@ -30,7 +30,7 @@ struct MatrixAccess {
   static constexpr int kPerRegister = 32 / bits_of(View::kType);
 
   static KACHEL_CONSTEXPR bool possible() {
-    if constexpr (View::kHasMatrixAccess) {
+    if constexpr (View::kHasMatrixAccess && !is_amd(kArch)) {
       constexpr bool kFits = !transposes() || (kPerRegister == 2 && is_core_matrices(lying(true), View::kType));
       return kFits;
     } else {
@@ -74,6 +74,8 @@ KACHEL_DEVICE void load_tile(Tile<T, D>& tile, const Window<View, Covered>& wind
     for (int e = 0; e < Tile<T, D>::kElements; e += 4 * Matrices::kPerRegister) {
       tile.set_packet(e, arch::load_matrices<Matrices::transposes()>(Matrices::line(window, e)));
     }
+  } else if constexpr (!View::kInGlobalMemory && detail::TransposingLoad<View, Covered>::possible()) {
+    detail::TransposingLoad<View, Covered>::load(tile, window);
   } else {
     using Each = detail::Accesses<View, Covered>;
     KACHEL_UNROLL
@@ -103,26 +105,33 @@ KACHEL_DEVICE void store_tile(const Window<View, Covered>& window, const Tile<T,
   }
 }
 
-/// tile = the window's transpose. So the window has the tile's distribution, transposed. From shared memory, 16-bit
-/// operands of mma come by ldmatrix.trans.
+/// tile = the window's transpose. So the window has the tile's distribution, transposed. Operands of mma come by one
+/// transposing load where there is one: from shared memory by ldmatrix.trans (16 bits) or on gfx950 (8 and 16), and on
+/// gfx1201 from global memory (8 and 16), where the whole wave must call it.
 template <Type T, Distribution D, class View, Distribution Covered>
 KACHEL_DEVICE void load_tile_transpose(Tile<T, D>& tile, const Window<View, Covered>& window) {
   static_assert(D == Covered.transposed(), "load_tile_transpose needs a window in the tile's distribution, transposed");
+  static_assert(kArch != Arch::gfx1201 || !View::kInGlobalMemory || bits_of(T) != 4,
+                "gfx1201's transposing loads take 8 or 16 bits, and no packed 4-bit type: load_tile it as it lies");
   Tile<T, Covered> stored;
-  load_tile(stored, window);
+  if constexpr (detail::TransposingLoad<View, Covered>::possible()) {
+    detail::TransposingLoad<View, Covered>::load(stored, window);
+  } else {
+    load_tile(stored, window);
+  }
   tile = transposed(stored);
 }
 
 /// Loads in the view's type, as load_tile or load_tile_transpose does, and converts as convert_tile does.
 template <bool Transpose = false, Type T, Distribution D, class View, Distribution Covered>
 KACHEL_DEVICE void load_and_convert_tile(Tile<T, D>& tile, const Window<View, Covered>& window) {
-  Tile<View::kType, Covered> stored;
-  load_tile(stored, window);
+  Tile<View::kType, Transpose ? Covered.transposed() : Covered> stored;
   if constexpr (Transpose) {
-    convert_tile(tile, transposed(stored));
+    load_tile_transpose(stored, window);
   } else {
-    convert_tile(tile, stored);
+    load_tile(stored, window);
   }
+  convert_tile(tile, stored);
 }
 
 namespace detail {

@@ -120,7 +120,9 @@ template <TiledMma M, class Values, Distribution D>
 KACHEL_DEVICE u32 metadata_of(const SparseOperand<Values, Tile<Type::uint8, D>>& a, int m, int k) {
   static_assert(M.instruction.sparse && D == M.metadata(),
                 "a SparseOperand needs a sparse instruction, and metadata in the distribution TiledMma::metadata()");
-  return a.metadata.words[(m * M.repeats.k + k) * M.instruction.shape.k / Instruction::kMetadataK];
+  constexpr int kBytes = M.instruction.metadata().elements();
+  constexpr int kCovered = M.instruction.metadata_k();
+  return a.metadata.template packet<kBytes>((m * M.repeats.k + k) * M.instruction.shape.k / kCovered * kBytes).words[0];
 }
 
 template <TiledMma M, Type T, Distribution D>
@@ -180,6 +182,24 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
   }
 }
 
+/// The hardware's instructions that make one of MFMA or WMMA.
+template <Instruction I, class Sum, class Word>
+KACHEL_DEVICE void multiply_in_parts(Sum* c, const Word* a, const Word* b, u32 metadata) {
+  static_assert(is_amd(kArch) && (I.kind == Instruction::Kind::mfma) == is_gfx9(kArch),
+                "mfma is for gfx942 and gfx950, and wmma for gfx1201: warp_instruction gives the target's own");
+  static_assert(kArch == Arch::gfx942 ? !is_fp8(I.type) : !is_fnuz(I.type),
+                "gfx942 multiplies FNUZ 8-bit floats, and the other targets OCP ones");
+  constexpr WaveMmaForm kForm = hardware_form(kArch, I);
+  constexpr int kParts = I.shape.k / kForm.k;
+  constexpr int kWords = 4 / kParts;
+  constexpr int kMetadataBits = 8 * I.metadata().elements() / kParts;
+  KACHEL_UNROLL
+  for (int part = 0; part < kParts; ++part) {
+    arch::wave_mma<kForm>(c, a + part * kWords, b + part * kWords * (I.sparse ? 2 : 1),
+                          (metadata >> (part * kMetadataBits)) & ((1U << kMetadataBits) - 1));
+  }
+}
+
 /// Where two instructions share a register of metadata, Selector says whose lanes' it is.
 template <TiledMma M, int Selector, class A, class B, class Sum>
 KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool add) {
@@ -190,6 +210,8 @@ KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool 
   if constexpr (kOne.kind == Instruction::Kind::warpgroup) {
     constexpr WgmmaForm kForm{kOne.shape.n, A::kType, B::kType, kIsMnMajor<A>, kIsMnMajor<B>, kOne.sparse, Selector};
     arch::warpgroup_mma<kForm>(c, left, right, add, metadata);
+  } else if constexpr (kOne.is_amd()) {
+    multiply_in_parts<kOne>(c, left, right, metadata);
   } else if constexpr (kOne.sparse) {
     arch::warp_sparse_mma<kOne.type, Selector>(c, left, right, metadata);
   } else {
@@ -200,7 +222,7 @@ KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool 
 template <TiledMma M, Repeats R, class Sums, class A, class B>
 KACHEL_DEVICE void issue_mma(Sums& c, const A& a, const B& b, bool add) {
   constexpr int kSums = M.instruction.c().elements();
-  constexpr int kOddSelector = M.instruction.sparse && M.instruction.shape.k < Instruction::kMetadataK ? 1 : 0;
+  constexpr int kOddSelector = M.instruction.sparse && M.instruction.shape.k < M.instruction.metadata_k() ? 1 : 0;
   KACHEL_UNROLL
   for (int k = 0; k < R.count.k; ++k) {
     KACHEL_UNROLL

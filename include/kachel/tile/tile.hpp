@@ -118,11 +118,15 @@ template <Distribution Part, Type T, Distribution D>
 KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
   static_assert(D.element.starts_with(Part.element), "part_of needs a part that the tile repeats");
   static_assert(D.thread.starts_with(Part.thread), "part_of needs a part that lies in the same threads");
-  static_assert(Tile<T, Part>::kElements * bits_of(T) % 32 == 0, "part_of needs a part of whole registers");
-  const int first = index_at<D.element>(origin) * Tile<T, D>::kBits / 32;
+  const int first = index_at<D.element>(origin);
   Tile<T, Part> part;
-  KACHEL_UNROLL
-  for (int i = 0; i < Tile<T, Part>::kWords; ++i) part.words[i] = tile.words[first + i];
+  if constexpr (Tile<T, Part>::kElements * bits_of(T) % 32 == 0) {
+    KACHEL_UNROLL
+    for (int i = 0; i < Tile<T, Part>::kWords; ++i) part.words[i] = tile.words[first * Tile<T, D>::kBits / 32 + i];
+  } else {
+    KACHEL_UNROLL
+    for (int e = 0; e < Tile<T, Part>::kElements; ++e) part.set_code(e, tile.code(first + e));
+  }
   return part;
 }
 
@@ -141,7 +145,7 @@ KACHEL_DEVICE SharedAddress shared_memory() { return arch::shared_memory(); }
 
 /// This thread's warp in the block, in a form that the compiler knows to be the same in all lanes.
 KACHEL_DEVICE int warp_index() {
-  return static_cast<int>(arch::shuffle(static_cast<u32>(arch::thread_index()) / kLanes, 0));
+  return static_cast<int>(arch::broadcast(static_cast<u32>(arch::thread_index()) / kLanes, 0));
 }
 
 KACHEL_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(arch::thread_index()) % kLanes); }

@@ -17,11 +17,14 @@ namespace kachel {
 struct Access {
   /// If more than one element: the array is contiguous along `vector_axis`, and its address, its other stride, its
   /// length along that axis and every window's origin are multiples of this. Otherwise any strides will do.
-  int vector_bytes = 0;
+  u8 vector_bytes = 0;
   Axis vector_axis = Axis::col;
   bool guard_rows = true;
   bool guard_cols = true;
   bool read_once = false;  ///< no running kernel writes it, and it is not worth a place in the caches
+  /// No stride is negative, a window spans less than 2 GiB, and its origin is the same in all lanes of a warp. AMD's
+  /// GPUs then use buffer instructions, whose bounds the hardware checks.
+  bool buffered = false;
 };
 
 namespace detail {
@@ -38,20 +41,21 @@ KACHEL_CONSTEXPR Count bytes_for(Count elements) {
 
 KACHEL_CONSTEXPR bool below(int position, int limit) { return static_cast<u32>(position) < static_cast<u32>(limit); }
 
-template <bool ReadOnce>
+template <bool ReadOnce, bool Buffered>
 struct InGlobalMemory {
-  using Address = char*;
+  static constexpr bool kBuffered = Buffered && is_amd(kArch);
+  using Address = Conditional<kBuffered, BufferAddress, char*>;
   static constexpr bool kInGlobalMemory = true;
   static constexpr bool kReadOnce = ReadOnce;
   static constexpr bool kHasMatrixAccess = false;
 
   template <int Bytes>
-  static KACHEL_DEVICE Packet<Bytes> read(const char* address, bool valid) {
+  static KACHEL_DEVICE Packet<Bytes> read(Address address, bool valid) {
     return arch::load<Bytes, ReadOnce>(address, valid);
   }
 
   template <int Bytes>
-  static KACHEL_DEVICE void write(char* address, const Packet<Bytes>& packet, bool valid) {
+  static KACHEL_DEVICE void write(Address address, const Packet<Bytes>& packet, bool valid) {
     arch::store<Bytes>(address, packet, valid);
   }
 };
@@ -60,6 +64,7 @@ template <class SharedOrClusterAddress>
 struct InSharedMemory {
   using Address = SharedOrClusterAddress;
   static constexpr bool kInGlobalMemory = false;
+  static constexpr bool kBuffered = false;
 
   template <int Bytes>
   static KACHEL_DEVICE Packet<Bytes> read(Address address, bool valid) {
@@ -113,8 +118,9 @@ struct PackedOrder {
 
 /// A strided matrix in global memory. Offsets are 64-bit.
 template <Type T, Access A = Access{}>
-struct GlobalView : detail::InGlobalMemory<A.read_once> {
+struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
   static constexpr Type kType = T;
+  static constexpr Axis kVectorAxis = A.vector_axis;
   static constexpr int kVector = greater(A.vector_bytes * 8 / bits_of(T), 1);
 
   StridedArray array;
@@ -223,7 +229,7 @@ struct SharedView : detail::InSharedMemory<Where> {
 
 /// A packed matrix in global memory. Coordinates are the matrix's own, and windows move by whole units.
 template <Type T, Distribution Unit, Access A = Access{}>
-struct PackedView : detail::InGlobalMemory<A.read_once>, detail::PackedOrder<T, Unit> {
+struct PackedView : detail::InGlobalMemory<A.read_once, A.buffered>, detail::PackedOrder<T, Unit> {
   using Order = detail::PackedOrder<T, Unit>;
 
   PackedArray array;

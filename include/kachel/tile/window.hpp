@@ -14,6 +14,15 @@ KACHEL_DEVICE void check_step([[maybe_unused]] Coord step) {
   }
 }
 
+/// The bytes from any place in a buffered view to the one a step further.
+template <class View>
+KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
+  const i64 bytes = view.locate(step) - view.locate({});
+  KACHEL_EXPECT(bytes >= 0 && bytes < BufferAddress::kReach,
+                "a window on a buffered view must span less than 2 GiB, with no negative stride");
+  return static_cast<u32>(bytes);
+}
+
 }  // namespace detail
 
 /// It works out one address when it is made. Every element is a step from there that unrolling makes a constant.
@@ -28,12 +37,23 @@ struct Window {
 
   /// Where this thread's element lies in the view.
   KACHEL_DEVICE Coord position_of(int element) const { return position + place<D.element>(element); }
-  KACHEL_DEVICE Address address_of(int element) const { return view.reach(base, position, place<D.element>(element)); }
   KACHEL_DEVICE bool contains(int element) const { return view.contains(position_of(element)); }
+
+  KACHEL_DEVICE Address address_of(int element) const {
+    if constexpr (View::kBuffered) {
+      return {base.start, base.offset + detail::buffer_offset(view, place<D.element>(element))};
+    } else {
+      return view.reach(base, position, place<D.element>(element));
+    }
+  }
 
   KACHEL_DEVICE void move(Coord step) {
     detail::check_step<View>(step);
-    if constexpr (View::kInGlobalMemory) base = arch::opaque(view.reach(base, position, step));
+    if constexpr (View::kBuffered) {
+      base.start = view.reach(base.start, position, step);
+    } else if constexpr (View::kInGlobalMemory) {
+      base = arch::opaque(view.reach(base, position, step));
+    }
     position = position + step;
     if constexpr (!View::kInGlobalMemory) base = view.locate(position);
   }
@@ -50,9 +70,13 @@ template <Distribution D, class View>
 KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
   const Coord position = origin + place<D.thread>(thread);
   detail::check_step<View>(origin);
-  auto base = view.locate(position);
-  if constexpr (View::kInGlobalMemory) base = arch::opaque(base);
-  return Window<View, D>{view, position, base};
+  if constexpr (View::kBuffered) {
+    return Window<View, D>{view, position, {view.locate(origin), detail::buffer_offset(view, place<D.thread>(thread))}};
+  } else {
+    auto base = view.locate(position);
+    if constexpr (View::kInGlobalMemory) base = arch::opaque(base);
+    return Window<View, D>{view, position, base};
+  }
 }
 
 }  // namespace kachel

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -10,6 +11,12 @@ namespace kachel::sim {
 namespace {
 
 thread_local Tally* newest_tally = nullptr;
+
+/// The lane that is the index-th to be served, where the banks take 8 lanes or 16 at a time.
+std::size_t paired_lane(std::size_t index) {
+  constexpr std::array<std::size_t, 8> kFours{0, 20, 12, 24, 4, 16, 8, 28};
+  return (index / 32 * 32) + kFours[index % 32 / 4] + (index % 4);
+}
 
 }  // namespace
 
@@ -43,7 +50,7 @@ Counts& Counter::counts_at(Site site) {
   return sites_[site];
 }
 
-void Counter::add(const Thread& thread, Space space, const Extent& extent) {
+void Counter::add(const Thread& thread, Space space, const Extent& extent, bool writes) {
   WarpRequests& warp = warps_[thread.warp->id];
   std::size_t index = 0;
   while (index < warp.used && (warp.pending[index].site != thread.site || warp.pending[index].space != space)) ++index;
@@ -51,6 +58,7 @@ void Counter::add(const Thread& thread, Space space, const Extent& extent) {
     if (++warp.used > warp.pending.size()) warp.pending.emplace_back().lanes.resize(thread.warp->lanes.size());
     warp.pending[index].site = thread.site;
     warp.pending[index].space = space;
+    warp.pending[index].writes = writes;
   }
   warp.pending[index].lanes[static_cast<std::size_t>(std::countr_zero(thread.bit))].push_back(extent);
 }
@@ -78,7 +86,7 @@ void Counter::count(const Pending& pending) {
     request_.clear();
     for (const std::vector<Extent>& lane : pending.lanes) request_.push_back(i < lane.size() ? lane[i] : Extent{});
     if (pending.space == Space::shared) {
-      count_shared(request_, counts_at(pending.site));
+      count_shared(request_, pending.writes, counts_at(pending.site));
     } else {
       count_global(request_, counts_at(pending.site));
     }
@@ -86,21 +94,24 @@ void Counter::count(const Pending& pending) {
 }
 
 // The banks serve as many neighbouring lanes at a time as could fill them. Lanes that want the same word share it.
-void Counter::count_shared(std::span<const Extent> lanes, Counts& counts) {
+void Counter::count_shared(std::span<const Extent> lanes, bool writes, Counts& counts) {
   const u32 widest = std::max(std::ranges::max(lanes, {}, &Extent::bytes).bytes, geometry_.bank_bytes);
-  const std::size_t together = geometry_.banks * geometry_.bank_bytes / widest;
+  const u32 banks = !writes && widest >= 8 ? geometry_.read_banks : geometry_.banks;
+  const bool paired = !writes && widest == 16 && geometry_.pairs_wide_reads && lanes.size() % 32 == 0;
+  const std::size_t together = banks * geometry_.bank_bytes / widest;
   ++counts.shared_requests;
   for (std::size_t first = 0; first < lanes.size(); first += together) {
     words_.clear();
-    for (const Extent& lane : lanes.subspan(first, std::min(together, lanes.size() - first))) {
+    for (std::size_t i = first; i < std::min(first + together, lanes.size()); ++i) {
+      const Extent& lane = lanes[paired ? paired_lane(i) : i];
       for (u32 byte = 0; byte < lane.bytes; byte += geometry_.bank_bytes) {
         words_.push_back((lane.address + byte) / geometry_.bank_bytes);
       }
     }
     std::ranges::sort(words_);
     words_.erase(std::ranges::unique(words_).begin(), words_.end());
-    per_bank_.assign(geometry_.banks, 0);
-    for (const std::uintptr_t word : words_) ++per_bank_[word % geometry_.banks];
+    per_bank_.assign(banks, 0);
+    for (const std::uintptr_t word : words_) ++per_bank_[word % banks];
     counts.bank_conflicts += std::max<std::int64_t>(std::ranges::max(per_bank_) - 1, 0);
   }
 }

@@ -11,9 +11,12 @@
 namespace kachel::sim {
 
 struct MemoryGeometry {
-  u32 banks = 0;
-  u32 bank_bytes = 0;
+  u32 read_banks = 32;  ///< for reads of 8 bytes or more
+  u32 banks = 32;
+  u32 bank_bytes = 4;
   u32 sector_bytes = 0;
+  /// Reads of 16 bytes are served as on gfx9: not neighbours, but fours from each half of 32 lanes go together.
+  bool pairs_wide_reads = false;
 };
 
 enum class Space : std::uint8_t { shared, global };
@@ -29,7 +32,7 @@ class Counter {
   Counter(const Scheduler& scheduler, const MemoryGeometry& geometry);
 
   /// At the thread's current site.
-  void add(const Thread& thread, Space space, const Extent& extent);
+  void add(const Thread& thread, Space space, const Extent& extent, bool writes);
   /// A request to global memory that one thread makes alone.
   void add_whole(const Thread& thread, std::span<const Extent> extents);
 
@@ -43,6 +46,7 @@ class Counter {
   struct Pending {
     Site site = 0;
     Space space = Space::shared;
+    bool writes = false;
     std::vector<std::vector<Extent>> lanes;
   };
 
@@ -53,7 +57,7 @@ class Counter {
 
   Counts& counts_at(Site site);
   void count(const Pending& pending);
-  void count_shared(std::span<const Extent> lanes, Counts& counts);
+  void count_shared(std::span<const Extent> lanes, bool writes, Counts& counts);
   void count_global(std::span<const Extent> extents, Counts& counts);
 
   const Scheduler* scheduler_;

@@ -1,0 +1,86 @@
+// The ways of an unpacked operand from global memory to the matrix instruction. It needs an oriented() Config.
+#pragma once
+
+#include "kachel/gemm/geometry.hpp"
+
+namespace kachel::detail {
+
+enum class Way : u8 {
+  as_it_lies,  ///< into a stage. If it is not K-major, a transposing load reads it from there
+  turned,      ///< transposed in registers, on its way to a stage
+  direct,      ///< by transposing loads from global memory, each warp for itself
+};
+
+struct Operand {
+  Arch arch = Arch::sm90;
+  Type type = Type::bf16;
+  Coord shape = {};  ///< rows by K, of a step
+  Axis contiguous = Axis::col;
+  Way way = Way::as_it_lies;
+  bool guard_rows = true;
+
+  /// How many stretches along the contiguous axis it has: the height of TMA's box.
+  KACHEL_CONSTEXPR int lines() const { return shape.along(other(contiguous)); }
+  /// Of a stage.
+  KACHEL_CONSTEXPR int bytes() const { return way == Way::direct ? 0 : shape.row * shape.col * bits_of(type) / 8; }
+
+  KACHEL_CONSTEXPR Layout stage_layout() const {
+    return operand_layout(arch, type, shape, way == Way::turned ? Axis::col : contiguous);
+  }
+};
+
+KACHEL_CONSTEXPR Way way_across_k(const Config& c, Side side) {
+  const int bits = bits_of(type_of(c, side));
+  if (!c.unstable.transposing_loads || bits == 32 || c.arch == Arch::gfx942) return Way::turned;
+  if (c.arch != Arch::gfx1201) return bits == 16 || c.arch == Arch::gfx950 ? Way::as_it_lies : Way::turned;
+  const bool has_prologue = (side == Side::a ? c.unstable.given.a_inputs : c.unstable.given.b_inputs) > 0;
+  return c.vector_bytes >= bits && !has_prologue ? Way::direct : Way::turned;  // a lane addresses 8 elements
+}
+
+KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
+  const bool k_major = side == Side::a ? c.unstable.given.a_k_major : c.unstable.given.b_k_major;
+  return {c.arch,
+          type_of(c, side),
+          {is_packed(c, side) ? 0 : rows_of(c, side), c.tile.k},
+          k_major ? Axis::col : Axis::row,
+          k_major ? Way::as_it_lies : way_across_k(c, side),
+          side == Side::a ? c.pad_m : c.pad_n};
+}
+
+KACHEL_CONSTEXPR bool has_way(const Config& c, Way way) {
+  return operand_of(c, Side::a).way == way || operand_of(c, Side::b).way == way;
+}
+
+/// AMD's waits count loads, so a main loop there makes the same ones in every step: also in its last, where they bring
+/// zeros or what is not needed.
+KACHEL_CONSTEXPR bool loads_in_every_step(const Config& c) { return is_amd(c.arch); }
+
+KACHEL_CONSTEXPR bool guards_k(const Config& c) { return c.pad_k || loads_in_every_step(c); }
+
+/// How threads share the loads of a stage, or with `storing` its stores. The two differ where it turns in registers.
+KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int threads, bool storing) {
+  const Operand operand = operand_of(c, side);
+  const int bits = bits_of(operand.type);
+  if (operand.way == Way::turned) {
+    return turning_blocks(operand.shape, 128 / bits, threads, storing ? Axis::col : Axis::row);
+  }
+  const Coord lying{operand.lines(), operand.shape.along(operand.contiguous)};
+  const int async_bytes = c.vector_bytes == traits_of(c.arch).async_bytes ? c.vector_bytes : 4;
+  const Distribution copy = is_amd(c.arch) && c.async
+                                ? line_after_line(operand.type, lying, async_bytes, threads)
+                                : coalesced(lying, greater(c.vector_bytes, 4) * 8 / bits, threads);
+  return operand.contiguous == Axis::col ? copy : copy.transposed();
+}
+
+/// Steps of an operand that a thread holds in registers, which is also how often the main loop is unrolled. The
+/// specialised loop needs an even number of slices in all, as two sets of registers take turns at being wgmma's
+/// operand.
+KACHEL_CONSTEXPR int register_stages(const Config& c) {
+  const bool direct = c.preshuffle && !c.unstable.shared_weights;
+  if (!is_specialised(c)) return direct || has_way(c, Way::direct) ? c.stages : 1;
+  const bool odd_slices = group_k(c) / slice_k(c) % 2 == 1;
+  if (direct) return odd_slices ? 4 : 3;
+  return odd_slices && !finishes_each_step(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
+}
+
+}  // namespace kachel::detail
