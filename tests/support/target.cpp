@@ -29,6 +29,13 @@ std::vector<detail::Target*> test_targets() {
   }
 }
 
+std::vector<detail::Target*> amd_targets() {
+  const char* list = std::getenv("KACHEL_TEST_TARGETS");
+  auto targets = named_targets(list != nullptr && *list != '\0' ? list : "sim:gfx942,sim:gfx950,sim:gfx1201");
+  std::erase_if(targets, [](const detail::Target* target) { return !is_amd(target->hardware().arch); });
+  return targets;
+}
+
 void for_each_completion(detail::Target& target, const std::function<void()>& body) {
   SCOPED_TRACE(target.name());
   if (target.device().kind != Device::Kind::cpu) {

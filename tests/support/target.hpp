@@ -11,8 +11,11 @@
 
 namespace kachel::test {
 
-/// Those named in KACHEL_TEST_TARGETS, a comma list. By default both simulators, and cuda:0 where there is a GPU.
+/// Those named in KACHEL_TEST_TARGETS, a comma list. By default NVIDIA's two simulators, and cuda:0 if it exists.
 std::vector<detail::Target*> test_targets();
+
+/// AMD's among those named there. By default its three simulators.
+std::vector<detail::Target*> amd_targets();
 
 /// Calls `body` with early and with late completion on a simulator, and once on a GPU. A failure names the run.
 void for_each_completion(detail::Target& target, const std::function<void()>& body);
