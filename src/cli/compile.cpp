@@ -53,7 +53,7 @@ void report_kernel(Report& report, const std::string& name, const detail::Compil
   report.set("/kernel/spill_bytes", used.spill_bytes);
   report.set("/kernel/stack_frame_bytes", used.stack_frame_bytes);
   report.set("/kernel/notes", used.notes);
-  report.set("/kernel/bytes", std::ssize(kernel.cubin));
+  report.set("/kernel/bytes", std::ssize(kernel.binary));
   report.set("/kernel/compile_seconds", kernel.seconds);
   report.set("/kernel/from_cache", kernel.from_cache);
 }
@@ -66,7 +66,7 @@ Report run_compile(const CompileOptions& options) {
   const Plan plan = plan_for(options.problem, hardware);
   const detail::KernelSource source = detail::gemm_source(plan.config);
   const detail::CompiledKernel kernel = detail::compile_cuda(source, options.arch);
-  if (options.output) write_cubin(*options.output, kernel.cubin);
+  if (options.output) write_cubin(*options.output, kernel.binary);
 
   Report report;
   report_problem(report, options.problem);
@@ -74,7 +74,7 @@ Report run_compile(const CompileOptions& options) {
   report.set("/arch", options.arch);
   report_plan(report, plan, hardware);
   report_kernel(report, source.name, kernel);
-  const std::string size = size_text(static_cast<double>(kernel.cubin.size()));
+  const std::string size = size_text(static_cast<double>(kernel.binary.size()));
   report.say("cubin", options.output ? fmt::format("{}, in {}", size, *options.output) : size + "; -o FILE writes it");
   report.set("/output", options.output ? Report::Value(*options.output) : nullptr);
   return report;

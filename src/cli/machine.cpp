@@ -60,7 +60,7 @@ std::string describe_nvrtc(Report& report) {
 }
 
 std::string describe_host_compiler(Report& report) {
-  const detail::HostCompiler compiler = detail::find_host_compiler();
+  const detail::CompilerProgram compiler = detail::find_host_compiler();
   report.set("/host_compiler/version", compiler.version);
   report.set("/host_compiler/command", compiler.command);
   std::string words;

@@ -155,7 +155,7 @@ class CudaTarget final : public Target {
 
   const Kernel& kernel(const KernelSource& source) override {
     return kernels_.find_or_load(source, [&] {
-      const std::string cubin = compile_cuda(source, gpu_.gpu_arch).cubin;
+      const std::string cubin = compile_cuda(source, gpu_.gpu_arch).binary;
       return std::make_unique<CudaKernel>(gpu_, source.name, [&] { return load_function(source.name, cubin); });
     });
   }

@@ -25,7 +25,7 @@ class HostCompilerTest : public testing::Test {
 
   Compilation compile(Arch arch = Arch::sm90) const { return compile_for_simulator(source_, arch); }
 
-  HostCompiler real_ = find_host_compiler();
+  CompilerProgram real_ = find_host_compiler();
   TemporaryFolder temporary_;
   fs::path awkward_ = temporary_.path() / "it's \"a\" $(folder); <x>";
   ScopedVariable cache_{"KACHEL_CACHE_DIR", (awkward_ / "cache").string()};

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc_library.hpp"
 #include "runtime/target.hpp"
 
@@ -46,6 +47,14 @@ inline detail::KernelSource counting_kernel() {
 inline bool has_nvrtc() {
   try {
     return detail::nvrtc().major > 0;
+  } catch (const Unavailable&) {
+    return false;
+  }
+}
+
+inline bool has_hip_compiler() {
+  try {
+    return !detail::find_hip_compiler().version.empty();
   } catch (const Unavailable&) {
     return false;
   }

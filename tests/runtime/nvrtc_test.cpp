@@ -54,7 +54,7 @@ TEST_F(NvrtcTest, CompilesForEachArchitectureThroughTheCache) {
     SCOPED_TRACE(gpu_arch);
     const CompiledKernel cold = compile_cuda(counting_kernel(), gpu_arch);
     EXPECT_FALSE(cold.from_cache);
-    EXPECT_TRUE(cold.cubin.starts_with("\177ELF"));
+    EXPECT_TRUE(cold.binary.starts_with("\177ELF"));
     EXPECT_THAT(cold.log, HasSubstr(gpu_arch));
     EXPECT_GT(cold.resources.registers, 0);
     EXPECT_EQ(cold.resources.spill_bytes + cold.resources.stack_frame_bytes, 0);
@@ -62,7 +62,7 @@ TEST_F(NvrtcTest, CompilesForEachArchitectureThroughTheCache) {
 
     const CompiledKernel warm = compile_cuda(counting_kernel(), gpu_arch);
     EXPECT_TRUE(warm.from_cache);
-    EXPECT_TRUE(warm.cubin == cold.cubin);
+    EXPECT_TRUE(warm.binary == cold.binary);
     EXPECT_EQ(warm.resources.registers, cold.resources.registers);
   }
 }

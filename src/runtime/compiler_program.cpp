@@ -1,0 +1,88 @@
+#include "runtime/compiler_program.hpp"
+
+#include <fmt/format.h>
+
+#include <iterator>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <utility>
+
+#include "runtime/embedded_headers.hpp"
+#include "runtime/environment.hpp"
+#include "runtime/files.hpp"
+#include "sim/check/sites.hpp"
+
+namespace kachel::detail {
+namespace {
+
+/// The temporary folder is gone by the time that someone reads the log.
+std::string without(std::string text, const std::string& part) {
+  for (auto at = text.find(part); at != std::string::npos; at = text.find(part, at)) text.erase(at, part.size());
+  return text;
+}
+
+}  // namespace
+
+void CompilerNeed::refuse(std::string_view reason, std::string_view output) const {
+  throw Unavailable(fmt::format("{}, and {}. {}{}{}", need, reason, remedy, output.empty() ? "" : "\n", output));
+}
+
+Command with(Command command, const Command& arguments) {
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return command;
+}
+
+std::optional<Command> command_in(const char* variable, const CompilerNeed& need) {
+  const auto setting = environment(variable);
+  if (!setting) return std::nullopt;
+  if (const auto program = find_program(*setting)) return Command{*program};
+  std::istringstream words(*setting);
+  Command command(std::istream_iterator<std::string>(words), {});
+  const auto program = command.empty() ? std::nullopt : find_program(command.front());
+  if (!program) need.refuse(fmt::format("{} is '{}', which is no program", variable, *setting));
+  command.front() = *program;
+  return command;
+}
+
+ProcessResult ask(const Command& command, const std::string& question) {
+  static std::mutex mutex;
+  static std::map<Command, ProcessResult> answers;
+  const Command asking = with(command, {question});
+  const std::scoped_lock lock(mutex);
+  if (const auto known = answers.find(asking); known != answers.end()) return known->second;
+  ProcessResult result = run_process(asking);
+  if (result.succeeded) {
+    result.output = result.output.substr(0, result.output.find('\n'));
+    answers[asking] = result;
+  }
+  return result;
+}
+
+CompilerProgram identify(const Command& command, const CompilerNeed& need) {
+  ProcessResult version = ask(command, "--version");
+  if (!version.succeeded) need.refuse(fmt::format("'{} --version' failed", command.front()), version.output);
+  return {command, std::move(version.output)};
+}
+
+Compilation run_compiler(const Command& command, const KernelSource& source, std::string_view target) {
+  const TemporaryFolder folder;
+  const std::string prefix = folder.path().string() + "/";
+  const std::string input = prefix + "kernel.cpp";
+  const std::string output = prefix + "kernel.so";
+  for (const EmbeddedHeader& header : embedded_headers()) write_file(prefix + header.name, header.text);
+  write_file(input, source.text);
+
+  ProcessResult result = run_process(
+      with(command, {"-I", prefix, "-fmacro-prefix-map=" + prefix + "=",
+                     fmt::format("-fdebug-prefix-map={}={}", prefix, sim::kDebugBuildFolder), input, "-o", output}));
+  std::string log = without(std::move(result.output), prefix);
+  auto binary = read_file(output);
+  if (!result.succeeded || !binary) {
+    throw Error(
+        fmt::format("{} could not compile the kernel {} for {}:\n{}", command.front(), source.name, target, log));
+  }
+  return {.binary = *std::move(binary), .log = std::move(log)};
+}
+
+}  // namespace kachel::detail
