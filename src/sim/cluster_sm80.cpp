@@ -211,9 +211,15 @@ void Cluster::land(const AsyncCopy& copy) {
   }
 }
 
-void Cluster::commit_copies() { own_state().copies.commit(); }
+void Cluster::commit_copies() {
+  require(!is_amd(arch_), "commit_copies");
+  own_state().copies.commit();
+}
 
-void Cluster::wait_copies(int in_flight) { finish_copies(in_flight); }
+void Cluster::wait_copies(int in_flight) {
+  require(!is_amd(arch_), "wait_copies");
+  finish_copies(in_flight);
+}
 
 void Cluster::finish_copies(int in_flight) {
   own_state().copies.finish_due(in_flight, [this](const AsyncCopy& copy) {

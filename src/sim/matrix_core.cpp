@@ -65,6 +65,10 @@ Coord MatrixCore::place_of_value(int lane, int index) const {
   return {lane % form_.side, (index % run) + (run * ((lane / form_.side) + (2 * (index / run))))};
 }
 
+Coord MatrixCore::place_of_kept_value(int lane, int index, u32 places) const {
+  return place_of_value(lane, dense_index(places, index));
+}
+
 Coord MatrixCore::place_of_sum(int lane, int index) const {
   const int run = arch_ == Arch::gfx1201 ? 8 : 4;
   const int groups = lanes_ / form_.side;
@@ -83,7 +87,7 @@ void MatrixCore::multiply(std::span<WaveOperands* const> lanes) const {
   std::array<Line, kLargestSide> products{};
   for (int lane = 0; lane < lanes_; ++lane) {
     for (int i = 0; i < values() / (form_.sparse ? 2 : 1); ++i) {
-      const Coord where = place_of_value(lane, form_.sparse ? dense_index(lanes[lane]->places, i) : i);
+      const Coord where = form_.sparse ? place_of_kept_value(lane, i, lanes[lane]->places) : place_of_value(lane, i);
       const float value = value_in(form_.a, lanes[lane]->a, i);
       for (int first = 0; first < form_.side; first += 16) {
         for (int col = first; col < first + 16; ++col) products[where.row][col] += value * b[where.col][col];

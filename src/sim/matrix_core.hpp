@@ -28,6 +28,8 @@ class MatrixCore {
 
   /// As (row of A or column of B, k).
   Coord place_of_value(int lane, int index) const;
+  /// The same for a sparse A, given the lane's register of indices. Fails if they are not valid.
+  Coord place_of_kept_value(int lane, int index, u32 places) const;
   Coord place_of_sum(int lane, int index) const;
 
   void multiply(std::span<WaveOperands* const> lanes) const;

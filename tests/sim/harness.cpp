@@ -128,11 +128,11 @@ Words execute(detail::Target& target, const Kernels& kernels, const Call& call) 
 void on_targets(Arch arch, const std::function<void(detail::Target&)>& body) {
   bool ran = false;
   for (detail::Target* target : test_targets()) {
-    if (arch == Arch::sm90 && target->hardware().arch != Arch::sm90) continue;
+    if (arch == Arch::sm80 ? is_amd(target->hardware().arch) : target->hardware().arch != arch) continue;
     for_each_completion(*target, [&] { body(*target); });
     ran = true;
   }
-  if (!ran) GTEST_SKIP() << "no test target is a Hopper";
+  if (!ran) GTEST_SKIP() << "no test target has the instructions of " << traits_of(arch).name;
 }
 
 void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Words& expected) {
