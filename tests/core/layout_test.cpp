@@ -129,6 +129,8 @@ TEST(Layout, Merge) {
 TEST(Layout, Swap) {
   expect_layout<kRows.swap(0, 1)>({16, 6}, [](Point p) { return p[0] + 16 * p[1]; });
   expect_layout<kRows.unmerge(1, 8).swap(2, 0)>({8, 2, 6}, [](Point p) { return p[0] + 8 * p[1] + 16 * p[2]; });
+  expect_layout<kRows.swap(0, 1).swap(0, 1)>({6, 16}, [](Point p) { return 16 * p[0] + p[1]; });
+  EXPECT_TRUE(kRows.swap(0, 1).swap(0, 1) == kRows);
 }
 
 TEST(Layout, Pad) {

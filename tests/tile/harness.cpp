@@ -7,6 +7,7 @@
 #include <cmath>
 #include <random>
 
+#include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 
 namespace kachel::test {
@@ -248,23 +249,28 @@ void expect_output(const Kernels& kernels, const Call& call, const Matrix& expec
   SCOPED_TRACE(fmt::format("{} from ({}, {}) to ({}, {})", call.function, call.in_origin.row, call.in_origin.col,
                            call.out_origin.row, call.out_origin.col));
   bool ran = false;
-  for (detail::Target* target : test_targets()) {
-    if (kernels.needs == Arch::sm90 && target->hardware().arch != Arch::sm90) continue;
+  for (detail::Target* target : is_amd(kernels.needs) ? amd_targets() : test_targets()) {
+    const Arch arch = target->hardware().arch;
+    if (kernels.needs == Arch::sm80 ? is_amd(arch) : arch != kernels.needs) continue;
     for_each_completion(
         *target, [&] { EXPECT_TRUE(matches(execute(*target, kernels, call, blank_like(expected)), expected, match)); });
     ran = true;
   }
-  if (!ran) GTEST_SKIP() << "no test target is a Hopper";
+  if (!ran) GTEST_SKIP() << "no test target has the instructions of " << traits_of(kernels.needs).name;
 }
 
 void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs) {
   std::vector<std::string> gpus = {"sm_90a"};
   if (needs == Arch::sm80) gpus.emplace_back("sm_80");
   try {
+    if (is_amd(needs)) {
+      EXPECT_EQ(detail::compile_hip(source, needs).resources.stack_frame_bytes, 0);
+      return;
+    }
     for (const std::string& gpu : gpus)
       EXPECT_EQ(detail::compile_cuda(source, gpu).resources.stack_frame_bytes, 0) << gpu;
-  } catch (const Unavailable&) {
-    GTEST_SKIP() << "there is no NVRTC";
+  } catch (const Unavailable& missing) {
+    GTEST_SKIP() << missing.what();
   }
 }
 

@@ -74,7 +74,7 @@ testing::AssertionResult matches(const Matrix& got, const Matrix& expected, Matc
 struct Kernels {
   std::string text;
   std::vector<std::string> functions;
-  Arch needs = Arch::sm80;
+  Arch needs = Arch::sm80;  ///< sm80 stands for any of NVIDIA's
 
   detail::KernelSource source() const;
 };
@@ -107,7 +107,10 @@ struct Call {
 /// Runs the call on each test target that has the instructions, under each completion. Skips the test if there is none.
 void expect_output(const Kernels& kernels, const Call& call, const Matrix& expected, Match match = Match::bits);
 
-/// Compiles with NVRTC, and expects that no tile has left the registers. Skips the test without NVRTC.
+/// Compiles with NVRTC, or clang for AMD, and expects that no tile has left the registers. Skips the test without it.
 void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs = Arch::sm80);
+
+inline const auto kAmdArchs = testing::Values(Arch::gfx942, Arch::gfx950, Arch::gfx1201);
+inline std::string name_of_arch(const testing::TestParamInfo<Arch>& info) { return traits_of(info.param).name; }
 
 }  // namespace kachel::test

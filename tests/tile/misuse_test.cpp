@@ -1,5 +1,9 @@
 #include "tile/misuse.hpp"
 
+#include <map>
+
+#include "runtime/hip_compiler.hpp"
+
 namespace kachel::test {
 namespace {
 
@@ -61,6 +65,39 @@ TEST(Misuse, TheHostCompilerNamesTheCause) {
 
 TEST(Misuse, NvrtcNamesTheCause) {
   for (const auto& misuses : {kWrongTiles, kWrongOperands, kBadLayouts}) expect_refused_by_nvrtc(misuses);
+}
+
+const std::map<Arch, std::vector<Misuse>> kWrongOnAmd = {
+    {Arch::gfx942,
+     {{"constexpr TiledMma kM{mfma(Type::fp8, Type::fp8)}; Tile<Type::fp32, kM.c()> c;"
+       "mma<kM>(c, Tile<Type::fp8, kM.a()>{}, Tile<Type::fp8, kM.b()>{});",
+       "gfx942 multiplies FNUZ 8-bit floats"},
+      {"const SharedView<Type::bf16, Layout::strided(16, 16, 16)> s({});"
+       "const GlobalView<Type::bf16, Access{.vector_bytes = 16, .buffered = true}> g(a.in);"
+       "async_load_tile(make_window<kRuns>(s), make_window<kRuns>(g));",
+       "runs of 4 bytes on gfx942"}}},
+    {Arch::gfx1201,
+     {{"Tile<Type::int4, kRuns.transposed()> t;"
+       "load_tile_transpose(t, make_window<kRuns>(GlobalView<Type::int4, kVectors>(a.in)));",
+       "no packed 4-bit type"},
+      {"constexpr TiledMma kM{mfma(Type::bf16, Type::bf16)}; Tile<Type::fp32, kM.c()> c;"
+       "mma<kM>(c, Tile<Type::bf16, kM.a()>{}, Tile<Type::bf16, kM.b()>{});",
+       "mfma is for gfx942 and gfx950"},
+      {"constexpr TiledMma kM{wmma(Type::fp32, Type::fp32)}; Tile<Type::fp32, kM.c()> c;"
+       "mma<kM>(c, Tile<Type::fp32, kM.a()>{}, Tile<Type::fp32, kM.b()>{});",
+       "no fp32"}}},
+};
+
+TEST(Misuse, TheHostCompilerNamesTheCauseForAmd) {
+  for (const auto& each : kWrongOnAmd) {
+    expect_errors(each.second, [&] { detail::compile_for_simulator(source_of(each.second), each.first); });
+  }
+}
+
+TEST(Misuse, ClangNamesTheCauseForAmd) {
+  for (const auto& each : kWrongOnAmd) {
+    expect_errors(each.second, [&] { detail::compile_hip(source_of(each.second), each.first); });
+  }
 }
 
 }  // namespace

@@ -90,9 +90,13 @@ struct Layout {
     return result;
   }
 
+  /// Takes the last transform back if that is the same swap, so that a layout at its limit can still be turned.
   KACHEL_CONSTEXPR Layout swap(int dim, int other) const {
     if (other < 0 || other >= rank) detail::refuse("the layout has no such dimension");
-    Layout result = with({Transform::Kind::swap, dim, other});
+    const Transform last = transforms[greater(depth - 1, 0)];
+    const bool undoes = last.kind == Transform::Kind::swap && last.dim == dim && last.first == other;
+    Layout result = undoes ? *this : with({Transform::Kind::swap, dim, other});
+    if (undoes) result.transforms[--result.depth] = {};
     result.dims[dim] = dims[other];
     result.dims[other] = dims[dim];
     return result;

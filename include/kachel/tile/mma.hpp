@@ -189,6 +189,7 @@ KACHEL_DEVICE void multiply_in_parts(Sum* c, const Word* a, const Word* b, u32 m
                 "mfma is for gfx942 and gfx950, and wmma for gfx1201: warp_instruction gives the target's own");
   static_assert(kArch == Arch::gfx942 ? !is_fp8(I.type) : !is_fnuz(I.type),
                 "gfx942 multiplies FNUZ 8-bit floats, and the other targets OCP ones");
+  static_assert(I.kind == Instruction::Kind::mfma || I.type != Type::fp32, "wmma has no fp32: use scalar_fma");
   constexpr WaveMmaForm kForm = hardware_form(kArch, I);
   constexpr int kParts = I.shape.k / kForm.k;
   constexpr int kWords = 4 / kParts;
