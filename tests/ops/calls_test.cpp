@@ -1,13 +1,16 @@
-// Transposing, bad calls, and what the planner and ptxas make of the operators.
+// Transposing, bad calls, and what the planner and the compilers make of the operators.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <set>
 
 #include "gemm/linear.hpp"
 #include "ops/rows.hpp"
 #include "ops/tuning.hpp"
+#include "row_check.hpp"
+#include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 #include "support/matrix.hpp"
 
@@ -15,7 +18,6 @@ namespace kachel::test {
 namespace {
 
 using detail::RowFit;
-using detail::RowOp;
 
 /// The matrices of each batch lie one below the other.
 void check_transpose(detail::Target& target, Type type, int count, Coord shape, Placement from, Placement to) {
@@ -42,7 +44,9 @@ void check_transpose(detail::Target& target, Type type, int count, Coord shape, 
 
 TEST(Transpose, EachSizeOfElementInEachPlacement) {
   for (const Type type : {Type::bf16, Type::fp32, Type::int8}) {
-    for (detail::Target* target : type == Type::bf16 || test_all() ? test_targets() : main_targets()) {
+    std::vector<detail::Target*> targets = type == Type::bf16 || test_all() ? all_targets() : main_targets();
+    if (type == Type::bf16 && !test_all() && !amd_targets().empty()) targets.push_back(amd_targets().front());
+    for (detail::Target* target : targets) {
       for_each_completion(*target, [&] {
         check_transpose(*target, type, 2, {136, 264}, {.offset = 8, .row_gap = 8}, {.backwards = true});
         check_transpose(*target, type, 1, {8, 16}, {.offset = 1}, {});
@@ -206,6 +210,25 @@ TEST(Ptxas, NoKernelSpills) {
     detail::in_parallel(sources.size(), [&](std::size_t i) {
       const detail::KernelResources used = detail::compile_cuda(sources[i], gpu_arch).resources;
       EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0) << gpu_arch << ": " << sources[i].text;
+    });
+  }
+}
+
+/// Unless all are asked for, the three targets take the kernels in turn.
+TEST(Clang, NoKernelSpillsOnAmd) {
+  constexpr std::array kArchs = {Arch::gfx942, Arch::gfx950, Arch::gfx1201};
+  try {
+    detail::find_hip_compiler();
+  } catch (const Unavailable& missing) {
+    GTEST_SKIP() << missing.what();
+  }
+  for (std::size_t turn = 0; turn < kArchs.size(); ++turn) {
+    const std::vector<detail::KernelSource> sources = planned_kernels(kArchs[turn]);
+    detail::in_parallel(sources.size(), [&](std::size_t i) {
+      if (!test_all() && i % kArchs.size() != turn) return;
+      const detail::KernelResources used = detail::compile_hip(sources[i], kArchs[turn]).resources;
+      EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0)
+          << traits_of(kArchs[turn]).name << ": " << sources[i].text;
     });
   }
 }

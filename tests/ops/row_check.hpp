@@ -277,6 +277,16 @@ class RowRun {
   PoisonedMatrix sum_;
 };
 
+/// test_targets(), and with KACHEL_TEST_ALL AMD's simulators too.
+inline std::vector<detail::Target*> all_targets() {
+  std::vector<detail::Target*> targets = test_targets();
+  if (!test_all()) return targets;
+  for (detail::Target* target : amd_targets()) {
+    if (std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
+  }
+  return targets;
+}
+
 inline void check_rows(const std::vector<detail::Target*>& targets, const RowCase& c) {
   SCOPED_TRACE(fmt::format("operator {} on rows of {}, {} to {}, groups of {}, from {} to {}", static_cast<int>(c.op),
                            c.cols, name_of(c.x), name_of(c.out), c.group_size, describe(c.from), describe(c.to)));

@@ -10,7 +10,7 @@ constexpr Placement kAwkward{.offset = 3, .row_gap = 1, .spacing = 2, .backwards
 constexpr Placement kColumnMajor{.column_major = true};
 
 /// For variants of what has run everywhere: one simulator and any GPU, unless all are asked for.
-std::vector<detail::Target*> some_targets() { return test_all() ? test_targets() : main_targets(); }
+std::vector<detail::Target*> some_targets() { return test_all() ? all_targets() : main_targets(); }
 
 /// Each operator in its usual form.
 RowCase usual(RowOp op, std::int64_t cols, Type x = Type::bf16) {
@@ -35,9 +35,29 @@ RowCase with_rows(RowCase c, std::int64_t rows) {
 class EachOperator : public testing::TestWithParam<RowOp> {};
 
 TEST_P(EachOperator, InAWarpABlockAndACluster) {
-  for (const int cols : {520, 1024, 1032, 5120})
-    check_rows(test_targets(), placed(usual(GetParam(), cols), kSlice, {}));
+  for (const int cols : {520, 1024, 1032, 5120}) check_rows(all_targets(), placed(usual(GetParam(), cols), kSlice, {}));
   check_rows(some_targets(), with_rows(placed(usual(GetParam(), 16392), {}, kSlice), 3));
+}
+
+/// A seeded one of AMD's simulators. With KACHEL_TEST_ALL every other test here runs on all three.
+std::vector<detail::Target*> one_amd_target(u32 seed) {
+  const std::vector<detail::Target*> all = amd_targets();
+  if (all.empty()) return {};
+  return {all[seed % all.size()]};
+}
+
+TEST_P(EachOperator, InAWaveAndABlockOfAmd) {
+  const auto target = one_amd_target(static_cast<u32>(GetParam()));
+  if (target.empty()) GTEST_SKIP() << "no test target is AMD's";
+  for (const int cols : {1032, 5120}) check_rows(target, placed(usual(GetParam(), cols), kSlice, {}));
+}
+
+TEST(Rows, OfEachKindOnAmd) {
+  if (amd_targets().empty()) GTEST_SKIP() << "no test target is AMD's";
+  check_rows(one_amd_target(0), with_rows(usual(RowOp::softmax, 24, Type::fp16), 70));
+  check_rows(one_amd_target(0), usual(RowOp::softmax, 2051));
+  check_rows(one_amd_target(1), {.cols = 2880, .group_size = 128});
+  check_rows(one_amd_target(1), with_rows(placed(usual(RowOp::layer_norm, 9001, Type::fp32), kOffByOne, {}), 2));
 }
 
 TEST_P(EachOperator, WithAnyStrides) {
@@ -51,14 +71,14 @@ TEST_P(EachOperator, InEachTypeAtEachLength) {
   if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
   for (const Type type : {Type::bf16, Type::fp16, Type::fp32}) {
     for (const int cols : {8, 64, 72, 256, 512, 2048, 3420, 3421}) {
-      check_rows(test_targets(), usual(GetParam(), cols, type));
+      check_rows(all_targets(), usual(GetParam(), cols, type));
     }
   }
 }
 
 TEST_P(EachOperator, OnRowsBeyondAllRegisters) {
   if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
-  for (const int cols : {128256, 262144, 300008}) check_rows(test_targets(), with_rows(usual(GetParam(), cols), 3));
+  for (const int cols : {128256, 262144, 300008}) check_rows(all_targets(), with_rows(usual(GetParam(), cols), 3));
 }
 
 INSTANTIATE_TEST_SUITE_P(, EachOperator,
@@ -73,11 +93,11 @@ TEST(Rows, ShortOnesShareAWarp) {
 
 TEST(Rows, LongOnesAreStreamed) {
   // Without clusters that starts at 32768 columns. With them, strided rows get there soonest.
-  check_rows(test_targets(), with_rows(placed(usual(RowOp::layer_norm, 70001, Type::fp32), kOffByOne, {}), 2));
+  check_rows(all_targets(), with_rows(placed(usual(RowOp::layer_norm, 70001, Type::fp32), kOffByOne, {}), 2));
 }
 
 TEST(Softmax, OfVocabularies) {
-  for (const int cols : {50257, 151936}) check_rows(test_targets(), with_rows(usual(RowOp::softmax, cols), 3));
+  for (const int cols : {50257, 151936}) check_rows(all_targets(), with_rows(usual(RowOp::softmax, cols), 3));
 }
 
 TEST(Rows, RaggedEndsOfEveryLength) {
@@ -109,14 +129,14 @@ TEST(Rows, NoRowsOrNoColumns) {
 
 TEST(Quantize, InGroupsAcrossLanes) {
   for (const int cols : {1024, 2880}) {
-    check_rows(test_targets(), {.cols = cols, .group_size = 128, .from = kSlice, .to = kSlice});
+    check_rows(all_targets(), {.cols = cols, .group_size = 128, .from = kSlice, .to = kSlice});
   }
   check_rows(some_targets(), {.cols = 1000, .x = Type::fp32, .out = Type::int8, .group_size = 32});
   check_rows(some_targets(), {.cols = 333, .x = Type::fp16, .out = Type::bf8, .group_size = 64, .from = kAwkward});
 }
 
 TEST(Quantize, InGroupsOfAnyLength) {
-  for (const int group : {544, 2048, 7392, 8192}) check_rows(test_targets(), {.cols = 7392, .group_size = group});
+  for (const int group : {544, 2048, 7392, 8192}) check_rows(all_targets(), {.cols = 7392, .group_size = group});
   check_rows(some_targets(), {.cols = 1000, .out = Type::int8, .group_size = 96});
   check_rows(some_targets(), {.cols = 1001, .x = Type::fp32, .group_size = 160, .to = kAwkward});
 }
@@ -158,7 +178,7 @@ TEST(AddRmsNormQuantize, InGroupsAndInPlace) {
 TEST(Rows, GiveTheSameBitsInAnyBatch) {
   constexpr int kCols = 5120;
   std::mt19937 random(2);
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : all_targets()) {
     const int rows = target->device() == Device::cpu() ? 3 : 1000;
     const std::vector<float> values = make_values(rows * kCols, Type::bf16, Data::random, random);
     const PoisonedMatrix x(*target, Type::bf16, rows, kCols, values);
