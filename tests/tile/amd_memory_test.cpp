@@ -128,7 +128,8 @@ std::vector<Route> routes_of(Arch arch) {
       for (const Type type : {Type::bf16, Type::int8, Type::fp32}) {
         if (type == Type::fp32 && (!test_all() || !is_gfx9(arch))) continue;
         routes.push_back({"k_major", type, side, line_bytes});
-        if (test_all() || arch == Arch::gfx942) routes.push_back({"turned", type, side, line_bytes});
+        if (test_all() || arch == Arch::gfx942 || (type == Type::bf16 && side == 16))
+          routes.push_back({"turned", type, side, line_bytes});
         if (type == Type::fp32 || arch == Arch::gfx942) continue;
         routes.push_back({is_gfx9(arch) ? "transposed_from_shared" : "transposed_from_global", type, side, line_bytes});
       }
