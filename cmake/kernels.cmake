@@ -1,10 +1,41 @@
 # Compiles files that define and launch kernels of one's own, and adds them to a program or a library:
 #
-#   kachel_add_kernels(<target> FOR <sim:sm90 | sim:sm80 | sm_XY...> SOURCES <file>... [OPTIONS <flag>...])
+#   kachel_add_kernels(<target> FOR <sim:ARCH | sm_XY...> SOURCES <file>... [OPTIONS <flag>...])
 #
-# The names after FOR choose the compiler, and each compiler has one function below. This file is installed.
+# The names after FOR choose the compiler, and each compiler has one function below. For AMD's GPUs, the same files
+# become code objects, <name>_code/<file's stem>.<gfx...>.hsaco in the current binary folder:
+#
+#   kachel_add_code_objects(<name> FOR <gfx942 | gfx950 | gfx1201>... SOURCES <file>... [OPTIONS <flag>...])
+#
+# This file is installed.
 
 find_program(KACHEL_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+
+# The flags of Kachel's own run-time compilation, which need none of ROCm's headers and libraries.
+function(_kachel_amd_command result gpu)
+  set(${result} "${KACHEL_HIP_COMPILER}" -x hip -std=c++20 -O3 --offload-arch=${gpu} --offload-device-only
+                --no-gpu-bundle-output -nogpuinc -nogpulib -mcode-object-version=5 -fuse-cuid=none PARENT_SCOPE)
+endfunction()
+
+# A clang that is too old, or lacks its linker, counts as none. Otherwise it would break builds that only looked for it.
+function(_kachel_find_hip_compiler)
+  find_program(KACHEL_HIP_COMPILER NAMES clang++-22 amdclang++ PATHS ENV ROCM_PATH /opt/rocm PATH_SUFFIXES bin)
+  if(NOT KACHEL_HIP_COMPILER)
+    return()
+  endif()
+  set(probe "${CMAKE_BINARY_DIR}/CMakeFiles/kachel_hip_probe")
+  file(WRITE "${probe}.hip" "")
+  _kachel_amd_command(command gfx950)
+  execute_process(COMMAND ${command} "${probe}.hip" -o "${probe}.hsaco" RESULT_VARIABLE status ERROR_VARIABLE errors)
+  if(NOT status EQUAL 0)
+    message(STATUS "${KACHEL_HIP_COMPILER} cannot make code objects for AMD's GPUs: ${errors}")
+    set_property(CACHE KACHEL_HIP_COMPILER PROPERTY VALUE KACHEL_HIP_COMPILER-NOTFOUND)
+  endif()
+endfunction()
+
+if(NOT KACHEL_HIP_COMPILER)
+  _kachel_find_hip_compiler()
+endif()
 
 function(kachel_add_kernels target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOR;SOURCES;OPTIONS")
@@ -23,14 +54,65 @@ function(kachel_add_kernels target)
   target_link_libraries(${target} PRIVATE kachel::kachel)
 
   set(gpu "sm_([89][0-9]|[1-9][0-9][0-9])[af]?")
-  if(arg_FOR MATCHES "^sim:(sm80|sm90)$")
+  if(arg_FOR MATCHES "^sim:(sm80|sm90|gfx942|gfx950|gfx1201)$")
     _kachel_compile_for_simulator(${target} ${CMAKE_MATCH_1} "${arg_SOURCES}" "${arg_OPTIONS}")
   elseif(arg_FOR MATCHES "^${gpu}(;${gpu})*$")
     _kachel_compile_with_nvcc(${target} "${arg_FOR}" "${arg_SOURCES}" "${arg_OPTIONS}")
   else()
-    message(FATAL_ERROR "kachel_add_kernels: FOR is '${arg_FOR}'. Give sim:sm90, or sim:sm80, or one or more GPUs from "
-                        "sm_80 on, such as sm_80 sm_90a.")
+    message(FATAL_ERROR "kachel_add_kernels: FOR is '${arg_FOR}'. Give one of sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 "
+                        "and sim:gfx1201, or one or more GPUs from sm_80 on, such as sm_80 sm_90a. For AMD's GPUs, "
+                        "call kachel_add_code_objects.")
   endif()
+endfunction()
+
+function(kachel_add_code_objects name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOR;SOURCES;OPTIONS")
+  set(gpu "gfx(942|950|1201)")
+  if(NOT arg_FOR MATCHES "^${gpu}(;${gpu})*$" OR NOT arg_SOURCES OR arg_UNPARSED_ARGUMENTS)
+    string(REPLACE ";" " " given "${ARGV}")
+    message(FATAL_ERROR "kachel_add_code_objects(${given}): give a name for the new target, FOR one or more of gfx942, "
+                        "gfx950 and gfx1201, and SOURCES <files>.")
+  endif()
+  if(NOT KACHEL_HIP_COMPILER)
+    message(FATAL_ERROR "kachel_add_code_objects: ${name} needs clang. Install clang-22 and lld-22, or ROCm, or set "
+                        "KACHEL_HIP_COMPILER. To build it only where there is one, put it inside "
+                        "if(KACHEL_HIP_COMPILER).")
+  endif()
+  # Not named after the target alone, which Ninja takes for a rule of its own.
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}_code")
+  set(objects "")
+  foreach(source IN LISTS arg_SOURCES)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(GET source STEM LAST_ONLY stem)
+    foreach(gpu IN LISTS arg_FOR)
+      set(object "${folder}/${stem}.${gpu}.hsaco")
+      if(object IN_LIST objects)
+        message(FATAL_ERROR "kachel_add_code_objects: ${name} would write ${stem}.${gpu}.hsaco twice. Name each GPU "
+                            "once, and give the files different stems.")
+      endif()
+      _kachel_compile_for_amd("${object}" "${source}" ${gpu} "${arg_OPTIONS}")
+      list(APPEND objects "${object}")
+    endforeach()
+  endforeach()
+  add_custom_target(${name} ALL DEPENDS ${objects})
+endfunction()
+
+# For device code alone, clang ignores -MD and -MF.
+function(_kachel_compile_for_amd object source gpu options)
+  cmake_path(GET object PARENT_PATH folder)
+  cmake_path(GET object FILENAME name)
+  string(REPLACE " " "\\ " rule "${object}")
+  _kachel_amd_command(command ${gpu})
+  set(folders "$<TARGET_PROPERTY:kachel::kachel,INTERFACE_INCLUDE_DIRECTORIES>")
+  add_custom_command(
+    OUTPUT "${object}"
+    COMMAND "${CMAKE_COMMAND}" -E make_directory "${folder}"
+    COMMAND ${command} "-I$<JOIN:${folders},;-I>" ${options} -Xclang -dependency-file -Xclang "${object}.d" -Xclang -MT
+            -Xclang "${rule}" "${source}" -o "${object}"
+    DEPENDS "${source}"
+    DEPFILE "${object}.d"
+    COMMENT "Compiling ${name}"
+    COMMAND_EXPAND_LISTS VERBATIM)
 endfunction()
 
 # A library of objects, so that the flags reach neither the target's other files nor these files in another target.

@@ -10,11 +10,11 @@ struct StagedGemm {
   struct Arguments {
     StridedArray a, b, c;  // [M, K], [N, K] and [M, N]
   };
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksPerSm = 2;
   static constexpr int kStages = 3;
 
-  using Stage = SharedView<Type::bf16, swizzled_layout(Type::bf16, {64, 64})>;
+  using Stage = SharedView<Type::bf16, operand_layout(kArch, Type::bf16, {64, 64})>;
   static constexpr int kSharedBytes = 2 * kStages * Stage::kBytes;
   static KACHEL_DEVICE Stage a_stage(int step) { return Stage(shared_memory() + step % kStages * Stage::kBytes); }
   static KACHEL_DEVICE Stage b_stage(int step) {
@@ -22,7 +22,9 @@ struct StagedGemm {
   }
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr TiledMma kMma{.instruction = mma_sync(Type::bf16), .repeats = {2, 4, 4}, .groups_m = 2, .groups_n = 2};
+    constexpr Instruction kOne = warp_instruction(kArch, Type::bf16);
+    constexpr Shape kRepeats{2, 32 / kOne.shape.n, 64 / kOne.shape.k};
+    constexpr TiledMma kMma{.instruction = kOne, .repeats = kRepeats, .groups_m = 2, .groups_n = 2};
     constexpr Distribution kRuns = coalesced({64, 64}, 8, kThreads);
     using Input = GlobalView<Type::bf16, Access{.vector_bytes = 16}>;
 
@@ -49,7 +51,7 @@ struct StagedGemm {
       fetch(step + kStages - 1);        // into that stage
       Tile<Type::bf16, kMma.a()> a_tile;
       Tile<Type::bf16, kMma.b()> b_tile;
-      load_tile(a_tile, make_window<kMma.a()>(a_stage(step)));  // by ldmatrix
+      load_tile(a_tile, make_window<kMma.a()>(a_stage(step)));  // on NVIDIA by ldmatrix
       load_tile(b_tile, make_window<kMma.b()>(b_stage(step)));
       mma<kMma>(sums, a_tile, b_tile);
     }

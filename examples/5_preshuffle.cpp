@@ -7,18 +7,20 @@
 using namespace kachel;
 using namespace tutorial;
 
-// A unit is one instruction's first operand, 16 x 16. Stored lane after lane, it takes one 16-byte load a lane.
-constexpr Distribution kUnit = TiledMma{.instruction = mma_sync(Type::bf16)}.a();
+// A unit is one instruction's first operand, 16 x kDepth. Stored lane after lane, it takes one 16-byte load a lane.
+constexpr Instruction kOne = warp_instruction(kArch, Type::bf16);
+constexpr Distribution kUnit = TiledMma{.instruction = kOne}.a();
+constexpr int kDepth = kOne.shape.k;
 
 struct Preshuffle {
   struct Arguments {
     StridedArray plain;
     PackedArray packed;
   };
-  static constexpr int kThreads = 32, kBlocksPerSm = 1;
+  static constexpr int kThreads = kLanes, kBlocksPerSm = 1;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    const Coord corner{block_index() / arguments.packed.units * 16, block_index() % arguments.packed.units * 16};
+    const Coord corner{block_index() / arguments.packed.units * 16, block_index() % arguments.packed.units * kDepth};
     Tile<Type::bf16, kUnit> unit;
     load_tile(unit, make_window<kUnit>(GlobalView<Type::bf16>(arguments.plain), corner));
     store_tile(make_window<kUnit>(PackedView<Type::bf16, kUnit>(arguments.packed), corner), unit);
@@ -31,15 +33,15 @@ struct Linear {
     PackedArray weight;             // [N, K]
     StridedArray x, residual, out;  // [M, K] with K a multiple of 8, and twice [M, N]
   };
-  static constexpr int kWarps = 8, kThreads = 32 * kWarps, kStep = 32 * kWarps, kStages = 4;
+  static constexpr int kWarps = 8, kThreads = kLanes * kWarps, kStep = 32 * kWarps, kStages = 4;
   static constexpr int kBlocksPerSm = 2;  // room for a block of the next launch
-  using Stage = SharedView<Type::bf16, swizzled_layout(Type::bf16, {16, kStep})>;
+  using Stage = SharedView<Type::bf16, operand_layout(kArch, Type::bf16, {16, kStep})>;
   using Partials = SharedView<Type::fp32, Layout::strided(16 * kWarps, 32, 36)>;
   static constexpr int kSharedBytes = kStages * Stage::kBytes + Partials::kBytes;
   static KACHEL_DEVICE Stage stage(int slot) { return Stage(shared_memory() + slot % kStages * Stage::kBytes); }
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr TiledMma kMma{.instruction = mma_sync(Type::bf16), .repeats = {2, 2, 2}};  // weight * x^T, of one warp
+    constexpr TiledMma kMma{.instruction = kOne, .repeats = {2, 16 / kOne.shape.n, 32 / kDepth}};  // weight * x^T
     constexpr Distribution kRuns = coalesced({16, kStep}, 8, kThreads), kPairs = coalesced({16, 32}, 2, kThreads);
     const int across = ceil_div(arguments.out.cols, 32), warp = warp_index();
     const Coord corner{block_index() / across * 16, block_index() % across * 32};
@@ -88,8 +90,8 @@ struct Linear {
 };
 
 Layer make_layer(const Array& weight) {
-  const int slabs = ceil_div(weight.rows, 16), units = ceil_div(weight.cols, 16);
-  const Array padded{16 * slabs, 16 * units};
+  const int slabs = ceil_div(weight.rows, 16), units = ceil_div(weight.cols, kDepth);
+  const Array padded{16 * slabs, kDepth * units};
   const PackedArray packed{padded.buffer.data(), slabs, units};
   launch<Preshuffle>(kernel_device(), {.blocks = slabs * units}, {weight.strided(), packed});
   synchronize(kernel_device());  // what is read early must be complete

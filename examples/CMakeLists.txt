@@ -1,4 +1,4 @@
-# The tutorial. Each step is built for both simulators and, where there is nvcc, for GPUs.
+# The tutorial. Each step is built for the five simulators and, where there are compilers, for GPUs.
 
 function(add_step step suffix)
   set(program ${step}_${suffix})
@@ -9,11 +9,35 @@ function(add_step step suffix)
   set_tests_properties(examples.${program} PROPERTIES LABELS examples SKIP_RETURN_CODE 77)
 endfunction()
 
-foreach(step IN ITEMS 1_copy 2_transpose 3_gemm 4_stages 5_preshuffle)
+set(steps 1_copy 2_transpose 3_gemm 4_stages 5_preshuffle)
+set(amd_gpus gfx942 gfx950 gfx1201)
+foreach(step IN LISTS steps)
   add_step(${step} sim90 sim:sm90)
-  add_step(${step} sim80 sim:sm80)
-  set_target_properties(${step}_sim80_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # or clang-tidy reads it twice
+  foreach(arch IN ITEMS sm80 ${amd_gpus})
+    string(REGEX REPLACE "^[a-z]+" sim suffix ${arch})
+    add_step(${step} ${suffix} sim:${arch})
+    set_target_properties(${step}_${suffix}_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # clang-tidy reads it once
+  endforeach()
   if(KACHEL_NVCC)
     add_step(${step} gpu sm_80 sm_90a)
   endif()
 endforeach()
+add_step(async_gemm sim950 sim:gfx950)
+
+if(KACHEL_HIP_COMPILER)
+  list(TRANSFORM steps APPEND .cpp OUTPUT_VARIABLE files)
+  kachel_add_code_objects(tutorial FOR ${amd_gpus} SOURCES ${files} OPTIONS -Wall -Wextra)
+  kachel_add_code_objects(async_gemm FOR gfx950 SOURCES async_gemm.cpp OPTIONS -Wall -Wextra)
+endif()
+
+# The machine code has the derived wait before a barrier, and no wait for all loads ahead of a product.
+find_program(KACHEL_LLVM_OBJDUMP llvm-objdump-22)
+if(KACHEL_HIP_COMPILER AND KACHEL_LLVM_OBJDUMP)
+  add_test(NAME examples.async_gemm_machine_code
+           COMMAND "${KACHEL_LLVM_OBJDUMP}" --disassemble-symbols=_ZN6kachel6detail5enterI9AsyncGemmEEvNT_9ArgumentsE
+                   "${CMAKE_CURRENT_BINARY_DIR}/async_gemm_code/async_gemm.gfx950.hsaco")
+  set_tests_properties(
+    examples.async_gemm_machine_code
+    PROPERTIES LABELS examples FAIL_REGULAR_EXPRESSION "vmcnt\\(0\\).*v_mfma;scratch_"
+               PASS_REGULAR_EXPRESSION "vmcnt\\(10\\)[^\n]*\n([^\n]*s_waitcnt[^\n]*\n)?\ts_barrier.*offen lds.*v_mfma")
+endif()

@@ -28,6 +28,15 @@ file(WRITE "${PROJECT_BINARY_DIR}/scale.cu" "${example}")
 add_executable(scale)
 kachel_add_kernels(scale FOR sim:sm80 SOURCES "${PROJECT_BINARY_DIR}/scale.cu")
 add_test(NAME manual COMMAND scale)
+add_executable(scale_on_amd)
+kachel_add_kernels(scale_on_amd FOR sim:gfx942 SOURCES "${PROJECT_BINARY_DIR}/scale.cu")
+add_test(NAME manual_on_amd COMMAND scale_on_amd)
+
+if(KACHEL_HIP_COMPILER)
+  kachel_add_code_objects(scale_amd FOR gfx1201 SOURCES "${PROJECT_BINARY_DIR}/scale.cu" OPTIONS -Wall -Werror)
+  # The descriptor by which a loader finds the kernel.
+  add_test(NAME code_object COMMAND grep -q "enterI5Scale.*\\.kd" scale_amd_code/scale.gfx1201.hsaco)
+endif()
 
 if(KACHEL_NVCC)
   add_executable(on_gpu)

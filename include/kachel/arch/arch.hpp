@@ -44,13 +44,15 @@
 
 // The compiler limits registers by the waves that must fit on one of a compute unit's four SIMDs. It would copy a
 // parameter to scratch memory where that is indexed at run time, so the kernel reads the arguments where they lie.
-#define KACHEL_EXPORT_KERNEL(name, Kernel)                                                                          \
-  extern "C" __attribute__((                                                                                        \
+#define KACHEL_HIP_ENTRY(name, Kernel)                                                                              \
+  __attribute__((                                                                                                   \
       global, amdgpu_flat_work_group_size(1, Kernel::kThreads),                                                     \
       amdgpu_waves_per_eu(::kachel::ceil_div(Kernel::kThreads / ::kachel::kLanes * Kernel::kBlocksPerSm, 4)))) void \
-  name(const Kernel::Arguments) {                                                                                   \
-    Kernel::run(*(const Kernel::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                                 \
+  name(const typename Kernel::Arguments) {                                                                          \
+    Kernel::run(*(const typename Kernel::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());                        \
   }
+
+#define KACHEL_EXPORT_KERNEL(name, Kernel) extern "C" KACHEL_HIP_ENTRY(name, Kernel)
 
 #else
 

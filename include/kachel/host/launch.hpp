@@ -1,5 +1,6 @@
 // Launches a kernel class of one's own. The compiler of the including file decides where: nvcc on a GPU, and a plain
 // C++ compiler on the simulator. kachel_add_kernels, in CMake, gives each the flags that it needs.
+// Under kachel_add_code_objects nothing is launched: each kernel that the file launches goes into AMD's code object.
 #pragma once
 
 #include <string>
@@ -73,6 +74,18 @@ void* find_cuda_function() {
                     ". Compile it for this GPU, with kThreads and Arguments that do not depend on kArch.");
 }
 
+#elif defined(KACHEL_HIP)
+
+#if !defined(__HIP_DEVICE_COMPILE__)
+#error \
+    "kachel::launch cannot start a kernel on an AMD GPU. Make a code object with kachel_add_code_objects, and load that."
+#endif
+
+#define KACHEL_LAUNCHES_ON on_hip
+
+template <class Kernel>
+KACHEL_HIP_ENTRY(enter, Kernel)
+
 #else
 
 #define KACHEL_LAUNCHES_ON on_simulator
@@ -110,6 +123,8 @@ void launch(Device device, const LaunchOptions& options, const typename Kernel::
   detail::LinkedKernel kernel{.threads = Kernel::kThreads, .arch = kArch};
 #if defined(KACHEL_CUDA)
   kernel.find_cuda_function = detail::find_cuda_function<Kernel>;
+#elif defined(KACHEL_HIP)
+  static_cast<void>(&detail::enter<Kernel>);  // which instantiates it
 #else
   kernel.simulate = detail::simulate<Kernel>;
 #endif
