@@ -6,7 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime/gpu_handles.hpp"
+
 namespace kachel::detail::cuda {
+
+using namespace gpu;
 
 enum class Result : int { success = 0, stub_library = 34, not_found = 500, capture_implicit = 906 };
 
@@ -24,23 +28,13 @@ enum class DeviceAttribute : int {
 
 enum class FunctionAttribute : int { static_shared_bytes = 1, ptx_version = 5, max_dynamic_shared_bytes = 8 };
 enum class LaunchAttributeId : int { ignored = 0, cluster_dimension = 4, programmatic_stream_serialization = 6 };
-enum class CaptureMode : int { global = 0, per_thread = 1, relaxed = 2 };
-enum class CaptureStatus : int { none = 0 };
 enum class ElementType : int { uint8 = 0, uint16 = 1, uint32 = 2 };
 enum class Interleave : int { none = 0 };
 enum class Swizzle : int { none = 0, bytes32 = 1, bytes64 = 2, bytes128 = 3 };
 enum class L2Promotion : int { bytes256 = 3 };
 enum class OutOfBoundsFill : int { zeros = 0 };
 
-inline constexpr unsigned kNonBlockingStream = 1;
-
 using Context = struct OpaqueContext*;
-using Module = struct OpaqueModule*;
-using Function = struct OpaqueFunction*;
-using Event = struct OpaqueEvent*;
-using Graph = struct OpaqueGraph*;
-using GraphExec = struct OpaqueGraphExec*;
-using Stream = void*;
 using Address = unsigned long long;
 
 struct LaunchAttribute {

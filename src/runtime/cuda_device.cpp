@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "runtime/cuda_driver.hpp"
+#include "runtime/gpu_graph.hpp"
 
 namespace kachel::detail::cuda {
 namespace {
@@ -86,7 +87,7 @@ void count_sms_for_clusters(Hardware& hardware) {
 }  // namespace
 
 OpenDevice open_device(int index) {
-  const RelaxedCaptureScope relaxed;
+  const RelaxedCaptureScope relaxed(driver());
   int device = 0;
   check(driver().device_at(&device, index), "find the device");
   const int major = attribute(device, DeviceAttribute::capability_major);

@@ -40,18 +40,4 @@ class ContextScope {
   bool pushed_ = false;
 };
 
-/// While any thread captures a graph, the driver answers calls that a replay would not repeat, such as an allocation,
-/// by failing the capture. Within this scope it lets them through.
-class RelaxedCaptureScope {
- public:
-  RelaxedCaptureScope() { api_.exchange_capture_mode(&other_mode_); }
-  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
-  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
-  ~RelaxedCaptureScope() { api_.exchange_capture_mode(&other_mode_); }
-
- private:
-  const Api& api_ = driver();
-  CaptureMode other_mode_ = CaptureMode::relaxed;
-};
-
 }  // namespace kachel::detail::cuda

@@ -4,16 +4,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <limits>
-#include <mutex>
 #include <utility>
-#include <vector>
 
 #include "runtime/cuda_device.hpp"
 #include "runtime/cuda_driver.hpp"
-#include "runtime/cuda_graph.hpp"
+#include "runtime/gpu_graph.hpp"
+#include "runtime/gpu_table.hpp"
 #include "runtime/kernel_table.hpp"
 #include "runtime/nvrtc.hpp"
 #include "runtime/nvrtc_library.hpp"
@@ -23,8 +21,8 @@ namespace {
 
 using cuda::check;
 using cuda::ContextScope;
-using cuda::RelaxedCaptureScope;
 using cuda::Result;
+using gpu::RelaxedCaptureScope;
 
 cuda::Address address_of(const void* data) { return std::bit_cast<cuda::Address>(data); }
 
@@ -82,7 +80,7 @@ class CudaKernel final : public Kernel {
   /// `find` is called in the device's context.
   CudaKernel(const cuda::OpenDevice& device, std::string name, const std::function<cuda::Function()>& find)
       : context_(device.context), can_overlap_(device.hardware.arch == Arch::sm90), name_(std::move(name)) {
-    const RelaxedCaptureScope relaxed;
+    const RelaxedCaptureScope relaxed(api_);
     const ContextScope scope(context_);
     function_ = find();
     allow_shared_memory(device.hardware.shared_bytes_per_block);
@@ -168,7 +166,7 @@ class CudaTarget final : public Target {
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
-    const RelaxedCaptureScope relaxed;
+    const RelaxedCaptureScope relaxed(api_);
     const ContextScope scope(gpu_.context);
     cuda::Address address = 0;
     const Result result = api_.allocate(&address, std::max<std::size_t>(bytes, 1));
@@ -226,21 +224,14 @@ class CudaTarget final : public Target {
   double time_graph(const std::function<void(Stream)>& enqueue, Replays replays) override {
     const ContextScope scope(gpu_.context);
     synchronize();  // the graph's inputs may still be on their way in another stream
-    const auto stream = cuda::make_stream();
-    const auto graph = cuda::capture(stream.get(), enqueue);
-    return cuda::median_replay_seconds(graph.get(), stream.get(), replays.warm_up, replays.timed);
+    return gpu::time_graph(api_, enqueue, replays);
   }
 
  private:
   template <class Copy>
   void copy_and_wait(Stream stream, std::string_view action, const Copy& copy) {
-    if (is_capturing(stream)) {
-      throw BadCall(
-          fmt::format("this call has to {} and wait for it, but its stream is capturing a graph. Make the call "
-                      "before the capture.",
-                      action));
-    }
-    const RelaxedCaptureScope relaxed;
+    gpu::refuse_during_capture(*this, stream, action);
+    const RelaxedCaptureScope relaxed(api_);
     const ContextScope scope(gpu_.context);
     check(copy(), action);
     check(api_.synchronize_stream(stream), action);
@@ -249,7 +240,7 @@ class CudaTarget final : public Target {
   /// cuMemFree waits for the device itself. An explicit wait would break a capture, even in the relaxed mode.
   /// It fails only when the context is lost or the process is exiting, and then the memory is gone anyway.
   void release(void* data) const {
-    const RelaxedCaptureScope relaxed;
+    const RelaxedCaptureScope relaxed(api_);
     if (api_.push_context(gpu_.context) != Result::success) return;
     api_.free(address_of(data));
     cuda::Context popped = nullptr;
@@ -263,30 +254,13 @@ class CudaTarget final : public Target {
   KernelTable kernels_;
 };
 
-struct TargetSlot {
-  std::mutex mutex;
-  std::atomic<CudaTarget*> target = nullptr;
-};
-
-TargetSlot& slot_for(int index) {
-  if (index < 0) throw BadCall(fmt::format("the device index is {}, and must be 0 or more", index));
+int count_devices() {
   cuda::driver();  // says why, if there is no GPU at all
-  // Never destroyed: other threads and static destructors may still use a target while the process exits.
-  static auto& slots = *new std::vector<TargetSlot>(cuda::device_count());
-  if (std::cmp_greater_equal(index, slots.size())) {
-    throw Unavailable(fmt::format("no GPU cuda:{}: the last one is cuda:{}. CUDA_VISIBLE_DEVICES may hide others.",
-                                  index, slots.size() - 1));
-  }
-  return slots[index];
+  return cuda::device_count();
 }
 
 CudaTarget& opened(int index) {
-  TargetSlot& slot = slot_for(index);
-  if (slot.target == nullptr) {
-    const std::scoped_lock lock(slot.mutex);
-    if (slot.target == nullptr) slot.target = new CudaTarget(index);
-  }
-  return *slot.target;
+  return opened_gpu<CudaTarget>(Device::cuda(index), count_devices, "CUDA_VISIBLE_DEVICES");
 }
 
 }  // namespace

@@ -15,6 +15,9 @@ class DynamicLibrary {
     if (handle_ == nullptr) failure_ = dlerror();
   }
 
+  /// Whether the process has it already, under this name.
+  static bool is_loaded(const std::string& name) { return dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr; }
+
   bool is_open() const { return handle_ != nullptr; }
 
   /// Why it is not open, or else the first function that `find` did not find. Empty if all is well.

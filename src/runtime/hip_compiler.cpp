@@ -80,6 +80,13 @@ int remarked(std::string_view log, std::string_view label) {
 
 }  // namespace
 
+std::optional<Arch> amd_arch_named(std::string_view name) {
+  for (const Arch arch : kAllArchs) {
+    if (is_amd(arch) && name == traits_of(arch).name) return arch;
+  }
+  return std::nullopt;
+}
+
 CompilerProgram find_hip_compiler() {
   const std::vector<Command> commands = candidates();
   const auto complete = std::ranges::find_if(commands, has_linker);

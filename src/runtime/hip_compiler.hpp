@@ -1,6 +1,7 @@
 // Compiles kernels for AMD GPUs with clang. None of this needs a GPU, or ROCm's headers and libraries.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "runtime/compiled_kernel.hpp"
@@ -8,6 +9,9 @@
 #include "runtime/target.hpp"
 
 namespace kachel::detail {
+
+/// For "gfx942", "gfx950" or "gfx1201".
+std::optional<Arch> amd_arch_named(std::string_view name);
 
 /// KACHEL_HIP_COMPILER, else the first with a linker of clang++-22 and ROCm's clang. Throws Unavailable.
 CompilerProgram find_hip_compiler();

@@ -15,9 +15,9 @@ namespace {
 
 Target& target_of(const LinkedKernel& kernel, Device device) {
   const bool simulated = kernel.simulate != nullptr;
-  if (simulated != (device.kind == Device::Kind::cpu)) {
+  if (device.kind != (simulated ? Device::Kind::cpu : Device::Kind::cuda)) {
     throw BadCall(fmt::format("device is {}, but the kernel was compiled for {}. Use kernel_device()",
-                              to_string(device), simulated ? "the simulator" : "a GPU"));
+                              to_string(device), simulated ? "the simulator" : "an NVIDIA GPU"));
   }
   return simulated ? sim_target(kernel.arch) : cuda_target(device.index);
 }

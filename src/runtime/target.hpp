@@ -1,4 +1,4 @@
-// A target compiles, caches and launches kernels: on a CUDA device, or on the simulator. It knows nothing of GEMM.
+// A target compiles, caches and launches kernels: on a GPU, or on the simulator. It knows nothing of GEMM.
 #pragma once
 
 #include <array>
@@ -82,12 +82,12 @@ class Kernel {
 };
 
 /// Targets live as long as the process, and are safe to call from any thread. A CUDA target uses its device's primary
-/// context, and leaves the calling thread's current context as it found it.
+/// context. The calling thread's current context, or with HIP its current device, is left as it was found.
 class Target {
  public:
   virtual ~Target() = default;
 
-  /// "cuda:0" or "sim:sm90".
+  /// "cuda:0", "hip:0" or "sim:sm90".
   virtual const std::string& name() const = 0;
   virtual Device device() const = 0;
   virtual const Hardware& hardware() const = 0;
@@ -114,14 +114,18 @@ class Target {
   virtual double time_graph(const std::function<void(Stream)>& enqueue, Replays replays = {}) = 0;
 };
 
-/// "cuda", "cuda:N", "sim:" and an Arch, or "auto": the first GPU, else target_for(Device::cpu()), in which case it
-/// says once on stderr that there is no GPU. Throws BadCall for another name, and Unavailable for a missing GPU.
+/// "cuda", "cuda:N", "hip", "hip:N", "sim:" and an Arch, or "auto": first_gpu(), else target_for(Device::cpu()), in
+/// which case it says once on stderr that there is no GPU. Throws BadCall for another name, and Unavailable for a
+/// missing GPU.
 Target& find_target(std::string_view name);
 
-/// A CUDA device's own target. For CPU memory, the simulator that KACHEL_TARGET names now, or "sim:sm90".
+/// cuda:0, else hip:0. Throws Unavailable, with a message that begins with "no".
+Target& first_gpu();
+
+/// A GPU's own target. For CPU memory, the simulator that KACHEL_TARGET names now, or "sim:sm90".
 Target& target_for(Device device);
 
-/// "cpu" or "cuda:0".
+/// "cpu", "cuda:0" or "hip:0".
 std::string to_string(Device device);
 
 /// When the simulator's asynchronous operations take effect: at once, or as late as the kernel's waits allow.

@@ -7,7 +7,7 @@
 
 #include "runtime/cuda_device.hpp"
 #include "runtime/cuda_driver.hpp"
-#include "runtime/cuda_graph.hpp"
+#include "runtime/gpu_graph.hpp"
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 
@@ -189,7 +189,7 @@ TEST(Gpu, CompilesAllocatesAndFreesDuringACapture) {
   const cuda::ContextScope scope(cuda::open_device(target.device().index).context);
   const DeviceArray<int> out(target, kThreads);
   auto older = target.allocate(1 << 22);
-  const auto stream = cuda::make_stream();
+  const auto stream = gpu::make_stream(api);
 
   ASSERT_EQ(api.begin_capture(stream.get(), cuda::CaptureMode::global), cuda::Result::success);
   EXPECT_TRUE(target.is_capturing(stream.get()));

@@ -1,3 +1,15 @@
+foreach(mock IN ITEMS mock_hip mock_rocm_5)
+  add_library(${mock} MODULE "${CMAKE_CURRENT_LIST_DIR}/mock_hip/library/mock.cpp")
+  target_compile_options(${mock} PRIVATE -Wall -Wextra)
+endforeach()
+target_link_options(mock_hip PRIVATE LINKER:-soname,libamdhip64.so.6)
+target_compile_definitions(mock_rocm_5 PRIVATE KACHEL_MOCK_ROCM_5)
+
+kachel_add_test_program(runtime/mock_hip)
+add_dependencies(test_mock_hip mock_hip mock_rocm_5)
+target_compile_definitions(test_mock_hip PRIVATE KACHEL_MOCK_HIP="$<TARGET_FILE:mock_hip>"
+                                                 KACHEL_MOCK_ROCM_5="$<TARGET_FILE:mock_rocm_5>")
+
 # The mock of the driver, and the check of Kachel's own declarations, are written against the toolkit's headers.
 
 set(toolkits ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda)

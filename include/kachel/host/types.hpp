@@ -30,17 +30,19 @@ class Unavailable : public Error {
 
 /// Where an array lies. Work on arrays in CPU memory runs on the simulator.
 struct Device {
-  enum class Kind : std::uint8_t { cpu, cuda };
+  enum class Kind : std::uint8_t { cpu, cuda, hip };
 
   Kind kind = Kind::cpu;
   int index = 0;
 
   static constexpr Device cpu() { return {}; }
   static constexpr Device cuda(int index = 0) { return {Kind::cuda, index}; }
+  static constexpr Device hip(int index = 0) { return {Kind::hip, index}; }
   bool operator==(const Device&) const = default;
 };
 
-/// A cudaStream_t or CUstream. Null is the default stream. The simulator ignores it and finishes before it returns.
+/// A cudaStream_t, CUstream or hipStream_t. Null is the default stream. The simulator ignores it and finishes before
+/// it returns.
 using Stream = void*;
 
 /// A view of the caller's memory. Strides count elements, and may be zero (in an input) or negative.
