@@ -20,6 +20,7 @@ constexpr const char* kOverview = R"(Examples:
   kachel gemm -m 5 -n 200 -k 392 --a bf16 --b int4 --preshuffle --verify
   kachel gemm -m 70 -n 90 -k 200 --a fp8 --layout crr --verify
   kachel compile -m 16 -n 4096 -k 4096 --b int4 --preshuffle --arch sm_90a -o gemm.cubin
+  kachel compile -m 4096 -n 4096 -k 4096 --arch gfx950 -o gemm.hsaco --json
 
 kachel SUBCOMMAND --help lists a subcommand's flags.
 Exit 0: done. Exit 1: a wrong result or a fault. Exit 2: a bad call, or a missing GPU or compiler.)";
@@ -123,7 +124,9 @@ void let_types_follow_a(const CLI::App& command, ProblemOptions& problem) {
 CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags) {
   CLI::App* command = app.add_subcommand("gemm", "Run C = A * B on random data; check it, and time it on a GPU");
   add_problem(*command, options.problem);
-  command->add_option("--target", options.target, "auto (the default), cuda, cuda:N, sim:sm90 or sim:sm80");
+  command->add_option(
+      "--target", options.target,
+      "auto (the default), cuda[:N], hip[:N], sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 or sim:gfx1201");
   command->add_flag("--verify", options.verify, "Compare C with an fp64 reference, and exit 1 if it is wrong");
   command->add_flag("--check", options.check,
                     "On the simulator: look for races, exit 1 on a finding, and count bank conflicts and sectors");
@@ -139,10 +142,15 @@ CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags)
 CLI::App* add_compile(CLI::App& app, CompileOptions& options) {
   CLI::App* command = app.add_subcommand("compile", "Compile a problem's kernel and show what it uses. Needs no GPU");
   add_problem(*command, options.problem);
-  command->add_option("--arch", options.arch, "The GPU, such as sm_80, sm_86, sm_89 or sm_90a")->required();
+  command->add_option("--arch", options.arch, "The GPU: gfx942, gfx950, gfx1201, or one such as sm_80, sm_89 or sm_90a")
+      ->required();
   const auto store_output = [&options](const std::string& path) { options.output = path; };
-  command->add_option_function<std::string>("-o,--output", store_output, "Write the cubin here")->type_name("FILE");
-  command->callback([command, &options] { let_types_follow_a(*command, options.problem); });
+  command->add_option_function<std::string>("-o,--output", store_output, "Write the cubin or code object here")
+      ->type_name("FILE");
+  command->callback([command, &options] {
+    let_types_follow_a(*command, options.problem);
+    options.describe = command->count("--json") > 0;
+  });
   return command;
 }
 

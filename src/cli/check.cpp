@@ -16,9 +16,9 @@ void set_counts(Report& report, const std::string& pointer, const sim::Counts& c
 }  // namespace
 
 detail::Target& target_to_check(const std::string& name) {
-  if (name.starts_with("cuda")) {
+  if (name.starts_with("cuda") || name.starts_with("hip")) {
     throw BadCall("--check needs the simulator, and --target is " + name +
-                  ". Leave it out, or use sim:sm90 or sim:sm80");
+                  ". Leave it out, or use one such as sim:sm90 or sim:gfx950");
   }
   detail::set_sim_checking(true);
   return name == "auto" ? detail::target_for(Device::cpu()) : detail::find_target(name);

@@ -8,9 +8,11 @@
 #include <fstream>
 
 #include "cli/commands.hpp"
+#include "cli/loader_report.hpp"
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
 #include "gemm/config_text.hpp"
+#include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 
 namespace kachel::cli {
@@ -23,6 +25,10 @@ bool has_small_shared_memory(std::string_view arch) {
 }
 
 detail::Hardware hardware_for(const std::string& arch) {
+  if (const auto amd = detail::amd_arch_named(arch)) return detail::typical_hardware(*amd);
+  if (!arch.starts_with("sm_")) {
+    throw BadCall(fmt::format("--arch is '{}'. Use gfx942, gfx950, gfx1201, or one such as sm_80 or sm_90a", arch));
+  }
   if (arch == "sm_90") throw BadCall("--arch is sm_90, which lacks Hopper's wgmma instructions. Use --arch sm_90a");
   detail::Hardware hardware = detail::typical_hardware(arch == "sm_90a" ? Arch::sm90 : Arch::sm80);
   if (has_small_shared_memory(arch)) {
@@ -33,9 +39,9 @@ detail::Hardware hardware_for(const std::string& arch) {
   return hardware;
 }
 
-void write_cubin(const std::string& path, const std::string& cubin) {
+void write_binary(const std::string& path, const std::string& binary) {
   std::ofstream file(path, std::ios::binary);
-  file << cubin;
+  file << binary;
   file.close();
   if (file) return;
   throw BadCall(fmt::format("-o is '{}', which cannot be written: {}. Give another file", path, std::strerror(errno)));
@@ -65,18 +71,21 @@ Report run_compile(const CompileOptions& options) {
   const detail::Hardware hardware = hardware_for(options.arch);
   const Plan plan = plan_for(options.problem, hardware);
   const detail::KernelSource source = detail::gemm_source(plan.config);
-  const detail::CompiledKernel kernel = detail::compile_cuda(source, options.arch);
-  if (options.output) write_cubin(*options.output, kernel.binary);
+  const bool amd = is_amd(hardware.arch);
+  const auto kernel = amd ? detail::compile_hip(source, hardware.arch) : detail::compile_cuda(source, options.arch);
+  if (options.output) write_binary(*options.output, kernel.binary);
 
   Report report;
   report_problem(report, options.problem);
-  report.say("arch", fmt::format("{} (planned for an {})", options.arch, hardware.name));
+  report.say("arch", fmt::format("{} (planned for the {})", options.arch, hardware.name));
   report.set("/arch", options.arch);
   report_plan(report, plan, hardware);
   report_kernel(report, source.name, kernel);
   const std::string size = size_text(static_cast<double>(kernel.binary.size()));
-  report.say("cubin", options.output ? fmt::format("{}, in {}", size, *options.output) : size + "; -o FILE writes it");
+  report.say(amd ? "code object" : "cubin",
+             options.output ? fmt::format("{}, in {}", size, *options.output) : size + "; -o FILE writes it");
   report.set("/output", options.output ? Report::Value(*options.output) : nullptr);
+  if (options.describe) report_for_loader(report, options.problem, hardware, source.name);
   return report;
 }
 

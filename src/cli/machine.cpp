@@ -1,16 +1,21 @@
 // kachel info and kachel cache: what this machine has.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <functional>
 
 #include "cli/commands.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/cuda_driver.hpp"
+#include "runtime/hip_compiler.hpp"
+#include "runtime/hip_runtime.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/nvrtc_library.hpp"
 
 namespace kachel::cli {
 namespace {
+
+constexpr const char* kAmdStatus = "compiled and simulated, not yet run on AMD hardware";
 
 /// The library's errors say what is missing and how to get it, so they stand in for the description.
 void report_or_explain(Report& report, const char* label, const std::string& pointer,
@@ -32,23 +37,46 @@ std::string describe_driver(Report& report) {
   return "NVIDIA's, for CUDA " + version;
 }
 
-std::string describe_gpu(Report& report, const std::string& pointer, int index) {
-  const detail::Target& target = detail::target_for(Device::cuda(index));
+std::string describe_hip_runtime(Report& report) {
+  const std::string version = detail::hip::runtime_version();
+  report.set("/hip_runtime/version", version);
+  return version;
+}
+
+std::string describe_gpu(Report& report, const std::string& pointer, Device device) {
+  const detail::Target& target = detail::target_for(device);
   const detail::Hardware& gpu = target.hardware();
   report.set(pointer + "/name", gpu.name);
   report.set(pointer + "/kernels", traits_of(gpu.arch).name);
   report.set(pointer + "/sm_count", gpu.sm_count);
-  return fmt::format("{}: {}, {} SMs, runs the {} kernels", target.name(), gpu.name, gpu.sm_count,
-                     traits_of(gpu.arch).name);
+  return fmt::format("{}: {}, {} {}, runs the {} kernels", target.name(), gpu.name, gpu.sm_count,
+                     is_amd(gpu.arch) ? "multiprocessors" : "SMs", traits_of(gpu.arch).name);
 }
 
 void report_gpus(Report& report) {
   report.set("/gpus", Report::List());
-  for (int index = 0; index < detail::cuda::device_count(); ++index) {
-    const std::string pointer = fmt::format("/gpus/{}", index);
-    report.set(pointer + "/target", detail::to_string(Device::cuda(index)));
-    report_or_explain(report, "GPU", pointer, [&] { return describe_gpu(report, pointer, index); });
+  int listed = 0;
+  const auto report_gpu = [&](Device device) {
+    const std::string pointer = fmt::format("/gpus/{}", listed++);
+    report.set(pointer + "/target", detail::to_string(device));
+    report_or_explain(report, "GPU", pointer, [&] { return describe_gpu(report, pointer, device); });
+  };
+  for (int index = 0; index < detail::cuda::device_count(); ++index) report_gpu(Device::cuda(index));
+  for (int index = 0; index < detail::hip::device_count(); ++index) report_gpu(Device::hip(index));
+}
+
+void report_targets(Report& report) {
+  Report::List simulators;
+  Report::List amd;
+  for (const Arch arch : kAllArchs) {
+    simulators.push_back(std::string("sim:") + traits_of(arch).name);
+    if (is_amd(arch)) amd.emplace_back(traits_of(arch).name);
   }
+  report.say("simulators", fmt::format("{}", fmt::join(simulators, ", ")));
+  report.set("/simulators", simulators);
+  report.say("AMD targets", fmt::format("{}: {}", fmt::join(amd, ", "), kAmdStatus));
+  report.set("/amd/archs", amd);
+  report.set("/amd/status", kAmdStatus);
 }
 
 std::string describe_nvrtc(Report& report) {
@@ -59,19 +87,19 @@ std::string describe_nvrtc(Report& report) {
   return fmt::format("{} ({})", version, library.path.string());
 }
 
-std::string describe_host_compiler(Report& report) {
-  const detail::CompilerProgram compiler = detail::find_host_compiler();
-  report.set("/host_compiler/version", compiler.version);
-  report.set("/host_compiler/command", compiler.command);
-  std::string words;
-  for (const std::string& word : compiler.command) words += (words.empty() ? "" : " ") + word;
-  return fmt::format("{} ({})", compiler.version, words);
+void report_compiler(Report& report, const char* label, const std::string& pointer, detail::CompilerProgram (*find)()) {
+  report_or_explain(report, label, pointer, [&] {
+    const detail::CompilerProgram compiler = find();
+    report.set(pointer + "/version", compiler.version);
+    report.set(pointer + "/command", compiler.command);
+    return fmt::format("{} ({})", compiler.version, fmt::join(compiler.command, " "));
+  });
 }
 
 /// As find_target("auto"), but without its note on stderr, which would repeat this report.
 const detail::Target& default_target() {
   try {
-    return detail::target_for(Device::cuda());
+    return detail::first_gpu();
   } catch (const Unavailable&) {
     return detail::target_for(Device::cpu());
   }
@@ -112,9 +140,12 @@ Report run_info() {
   report.say("version", KACHEL_VERSION);
   report.set("/version", KACHEL_VERSION);
   report_or_explain(report, "driver", "/driver", [&] { return describe_driver(report); });
+  report_or_explain(report, "HIP runtime", "/hip_runtime", [&] { return describe_hip_runtime(report); });
   report_gpus(report);
   report_or_explain(report, "NVRTC", "/nvrtc", [&] { return describe_nvrtc(report); });
-  report_or_explain(report, "host compiler", "/host_compiler", [&] { return describe_host_compiler(report); });
+  report_compiler(report, "AMD compiler", "/hip_compiler", detail::find_hip_compiler);
+  report_compiler(report, "host compiler", "/host_compiler", detail::find_host_compiler);
+  report_targets(report);
   report_or_explain(report, "default target", "/default_target", [&] { return describe_default_target(report); });
   report_cache(report, "/cache");
   return report;

@@ -64,6 +64,7 @@ struct CompileOptions {
   ProblemOptions problem;
   std::string arch;
   std::optional<std::string> output;
+  bool describe = false;  ///< the kernel's arguments and launches, which only the JSON has room for
 };
 
 struct CacheOptions {

@@ -2,50 +2,29 @@
 
 #include <fmt/format.h>
 
-#include <bit>
-
+#include "cli/imagined_call.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
 #include "gemm/grid.hpp"
-#include "gemm/linear.hpp"
-#include "gemm/weight.hpp"
 #include "kachel/gemm/resources.hpp"
+#include "runtime/sim_target.hpp"
 
 namespace kachel::cli {
 namespace {
 
-/// More than any array that the library accepts.
-constexpr std::uintptr_t kRoomForAnArray = std::uintptr_t{1} << 59;
-
-/// The planner reads no memory, but it does refuse arrays that overlap.
-void* imagined_address(int array) { return std::bit_cast<void*>(array * kRoomForAnArray); }
-
 Plan plan_unpacked(const ProblemOptions& problem, const detail::Hardware& hardware) {
   const Device device = Device::cpu();
-  MatmulOptions options = matmul_options(problem, imagined_address(4), device);
-  options.workspace = imagined_address(5);
+  MatmulOptions options = matmul_options(problem, imagined_address(Array::bias), device);
+  options.workspace = imagined_address(Array::workspace);
   options.workspace_bytes = kRoomForAnArray;
-  return detail::plan_matmul(storage_of_a(problem).first_matrix(imagined_address(1), device),
-                             storage_of_b(problem).first_matrix(imagined_address(2), device),
-                             storage_of_c(problem).first_matrix(imagined_address(3), device), options, hardware);
+  return detail::plan_matmul(storage_of_a(problem).first_matrix(imagined_address(Array::a), device),
+                             storage_of_b(problem).first_matrix(imagined_address(Array::b), device),
+                             storage_of_c(problem).first_matrix(imagined_address(Array::c), device), options, hardware);
 }
 
 Plan plan_packed(const ProblemOptions& problem, const detail::Hardware& hardware) {
-  const Device device = Device::cpu();
-  const auto imagined = [](std::size_t /*bytes*/) { return std::shared_ptr<void>(imagined_address(2), [](void*) {}); };
-  detail::Weight weight(weight_plan_of(problem), detail::find_target("sim:sm90"), imagined);
-  const LinearOptions options = linear_options(problem, imagined_address(4), imagined_address(5), device);
-  // This also refuses scales of A that do not suit the weight.
-  const detail::Given given = detail::contiguous_problem(problem.m, weight, problem.a, problem.c, options).given;
-  const detail::Call call{.a = ConstMatrix(storage_of_a(problem).first_matrix(imagined_address(1), device)),
-                          .weight = &weight,
-                          .c = ConstMatrix(storage_of_c(problem).first_matrix(imagined_address(3), device)),
-                          .k = problem.k,
-                          .a_scales = options.x_scales,
-                          .a_group_size = given.a_row_scales ? -1 : options.x_group_size,
-                          .activation = options.activation,
-                          .fast_math = options.fast_math};
-  return detail::plan_call(call, hardware, options.config, kRoomForAnArray);
+  const ImaginedCall imagined = imagine_call(problem, detail::sim_target(hardware.arch));
+  return detail::plan_call(imagined.call, hardware, problem.constraints, kRoomForAnArray);
 }
 
 /// The library speaks of a config, which someone who typed -persistent=1 has never written.

@@ -23,5 +23,6 @@ function(kachel_add_cli_mock_driver)
 endfunction()
 
 kachel_tell_cli_tests(KACHEL_COMMAND kachel_cli)
-# The runtime's tests look for the CUDA toolkit, after this file has been read.
+# The runtime's tests define their mocks, and look for the CUDA toolkit, after this file has been read.
+cmake_language(DEFER CALL kachel_tell_cli_tests KACHEL_MOCK_HIP mock_hip)
 cmake_language(DEFER CALL kachel_add_cli_mock_driver)

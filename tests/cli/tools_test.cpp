@@ -77,6 +77,9 @@ TEST_F(CompileFlags, ABadCallNamesTheValueAndTheFix) {
   expect_refusal("compile -m 1 -n 1 -k 1 --b int4 --arch sm_80", {"Add --preshuffle"});
   expect_refusal("compile" + kProblem + " --arch sm_75", {"'sm_75'", "sm_80"});
   expect_refusal("compile" + kProblem + " --arch sm_90", {"Use --arch sm_90a"});
+  expect_refusal("compile" + kProblem + " --arch gfx90a", {"'gfx90a'", "gfx950"});
+  environment_["KACHEL_HIP_COMPILER"] = scratch("absent");
+  expect_refusal("compile" + kProblem + " --arch gfx950", {"apt-get install clang-22 lld-22"});
 }
 
 TEST_F(CompileFlags, APlanMustFitTheChipsSharedMemory) {
@@ -118,14 +121,26 @@ TEST_F(Info, TellsWhatThisMachineHas) {
   EXPECT_EQ(outcome.at("/version"), KACHEL_VERSION);
   EXPECT_EQ(outcome.at("/host_compiler/problem"), "null");
   EXPECT_TRUE(fs::exists(outcome.at("/host_compiler/command/0")));
-  EXPECT_EQ(outcome.at("/gpus") != "[]", outcome.at("/driver/problem") == "null");
+  EXPECT_EQ(outcome.at("/gpus") != "[]",
+            outcome.at("/driver/problem") == "null" || outcome.at("/hip_runtime/problem") == "null");
   EXPECT_EQ(outcome.err, "");
+}
+
+TEST_F(Info, ListsAmdsGpusAndSaysHowFarTheyAreProved) {
+  environment_["CUDA_VISIBLE_DEVICES"] = "-1";
+  environment_["KACHEL_HIP_LIBRARY"] = KACHEL_MOCK_HIP;
+  EXPECT_THAT(
+      succeed("info").out,
+      AllOf(HasSubstr("gfx942, gfx950, gfx1201: compiled and simulated, not yet run on AMD hardware"),
+            HasSubstr("sim:gfx1201"), HasSubstr("AMD compiler"), ContainsRegex("HIP runtime +6.4"),
+            HasSubstr("hip:1: Mock Radeon"), HasSubstr("is a gfx1036"), ContainsRegex("default target +hip:0")));
 }
 
 TEST_F(Info, SaysHowToGetWhatIsMissing) {
   environment_["CUDA_VISIBLE_DEVICES"] = "-1";
   environment_["KACHEL_NVRTC"] = scratch("absent\xff.so");
-  environment_["KACHEL_CXX"] = scratch("absent");
+  for (const char* name : {"KACHEL_CXX", "KACHEL_HIP_COMPILER", "KACHEL_HIP_LIBRARY"})
+    environment_[name] = scratch("absent");
   environment_["KACHEL_TARGET"] = "sim:sm80";
   EXPECT_THAT(succeed("info").out, AllOf(HasSubstr("no GPU"), HasSubstr("Install the CUDA toolkit"),
                                          HasSubstr("apt-get install g++"), ContainsRegex("default target +sim:sm80")));
@@ -133,6 +148,10 @@ TEST_F(Info, SaysHowToGetWhatIsMissing) {
   EXPECT_THAT(outcome.at("/driver/problem"), HasSubstr("driver 525"));
   EXPECT_THAT(outcome.at("/nvrtc/problem"), HasSubstr("no NVRTC"));
   EXPECT_THAT(outcome.at("/host_compiler/problem"), HasSubstr("KACHEL_CXX"));
+  EXPECT_THAT(outcome.at("/hip_compiler/problem"), HasSubstr("clang-22"));
+  EXPECT_THAT(outcome.at("/hip_runtime/problem"), HasSubstr("not installed"));
+  expect_refusal("gemm" + kProblem + " --target hip", {"no AMD GPU", "ROCm"});
+  expect_refusal("gemm" + kProblem + " --target hip:0 --check", {"--check needs the simulator"});
 }
 
 }  // namespace

@@ -1,0 +1,22 @@
+// A GEMM kernel's one parameter, field by field.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kachel/gemm/arguments.hpp"
+
+namespace kachel::cli {
+
+struct ArgumentField {
+  std::string name;  ///< such as "a.row_stride"
+  std::int64_t offset = 0;
+  const char* type = "";  ///< u8, i32, i64, f32, pointer or tensor_map
+  std::variant<std::int64_t, double, const void*, const TensorMap*> value;
+};
+
+/// By rising offset, without the arrays that the problem lacks. The result points into `arguments`.
+std::vector<ArgumentField> fields_of(const detail::GemmArguments& arguments);
+
+}  // namespace kachel::cli
