@@ -14,12 +14,14 @@ DTYPE_NAMES = {
     Type.bf16: "bfloat16",
     Type.fp8: "float8_e4m3fn",
     Type.bf8: "float8_e5m2",
+    Type.fp8_fnuz: "float8_e4m3fnuz",
+    Type.bf8_fnuz: "float8_e5m2fnuz",
     Type.int8: "int8",
     Type.uint8: "uint8",
     Type.e8m0: "float8_e8m0fnu",
     Type.int32: "int32",
 }
-FLOAT8_TYPES = (Type.fp8, Type.bf8, Type.e8m0)
+FLOAT8_TYPES = (Type.fp8, Type.bf8, Type.fp8_fnuz, Type.bf8_fnuz, Type.e8m0)
 _TYPES = {spelling: type_ for type_, name in DTYPE_NAMES.items() for spelling in (name, type_.name)}
 
 

@@ -13,7 +13,7 @@ from ._native import Activation, Product, Type, View, product_shape
 from ._overlap import refuse_overlap
 
 # For two operands of 8 bits. Otherwise the result has the wider one's type.
-_RESULT_TYPES = {Type.int8: Type.int32, Type.fp8: Type.bf16, Type.bf8: Type.bf16}
+_RESULT_TYPES = {Type.int8: Type.int32} | dict.fromkeys((Type.fp8, Type.bf8, Type.fp8_fnuz, Type.bf8_fnuz), Type.bf16)
 
 
 def matmul(

@@ -14,6 +14,8 @@ class Type(enum.Enum):
     bf16 = 2
     fp8 = 3
     bf8 = 4
+    fp8_fnuz = 5
+    bf8_fnuz = 6
     int8 = 7
     uint8 = 8
     e8m0 = 11
@@ -33,6 +35,8 @@ class Format(enum.Enum):
     int4 = 2
     fp8 = 3
     bf8 = 4
+    fp8_fnuz = 5
+    bf8_fnuz = 6
     int8 = 5
     mxfp4 = 6
     nvfp4 = 7
@@ -183,6 +187,9 @@ def upload(to: View, host_address: int, size: int, stream: int) -> None:
 def download(host_address: int, source: View, size: int, stream: int) -> None: ...
 def synchronize(device: int) -> None:
     """Waits for all streams of the device."""
+
+def use_amd_gpus() -> None:
+    """From now on a GPU's index counts AMD's. Raises ValueError if the process has used NVIDIA's."""
 
 def add_nvrtc_folder(folder: bytes) -> None: ...
 

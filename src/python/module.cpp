@@ -83,8 +83,8 @@ void translate_bad_call(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_enums(nb::module_& module) {
   nb::enum_<Type> types(module, "Type");
-  for (const Type type :
-       {Type::fp32, Type::fp16, Type::bf16, Type::fp8, Type::bf8, Type::int8, Type::uint8, Type::e8m0, Type::int32}) {
+  for (const Type type : {Type::fp32, Type::fp16, Type::bf16, Type::fp8, Type::bf8, Type::fp8_fnuz, Type::bf8_fnuz,
+                          Type::int8, Type::uint8, Type::e8m0, Type::int32}) {
     types.value(name_of(type), type);
   }
   nb::enum_<Activation> activations(module, "Activation");
@@ -127,6 +127,7 @@ void bind_runtime(nb::module_& module) {
   module.def("download", &download, "host_address"_a, "source"_a, "size"_a, "stream"_a, WithoutGil());
   module.def(
       "synchronize", [](int device) { detail::target_for(device_at(device)).synchronize(); }, "device"_a, WithoutGil());
+  module.def("use_amd_gpus", [] { use_gpus_of(Device::Kind::hip); });
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { detail::add_nvrtc_folder(folder.c_str()); }, "folder"_a);
 }
 

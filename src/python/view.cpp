@@ -4,8 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <utility>
+
+#include "runtime/cuda_driver.hpp"
+#include "runtime/hip_runtime.hpp"
 
 namespace kachel::python {
 namespace {
@@ -25,21 +29,45 @@ Extents dense_strides(const Extents& shape) {
   return strides;
 }
 
+/// Whose GPUs the indices count, or `cpu` until that is settled.
+std::atomic<Device::Kind> settled_gpu_kind = Device::Kind::cpu;
+
+/// The first proposal stands.
+Device::Kind settle_gpu_kind(Device::Kind proposed) {
+  Device::Kind settled = Device::Kind::cpu;
+  return settled_gpu_kind.compare_exchange_strong(settled, proposed) ? proposed : settled;
+}
+
+Device::Kind gpu_kind() {
+  if (const Device::Kind kind = settled_gpu_kind; kind != Device::Kind::cpu) return kind;
+  const bool only_amd = detail::cuda::device_count() == 0 && detail::hip::device_count() > 0;
+  return settle_gpu_kind(only_amd ? Device::Kind::hip : Device::Kind::cuda);
+}
+
 int device_index_of(const nb::ndarray<nb::ro>& capsule) {
   switch (capsule.device_type()) {
     case nb::device::cpu::value:
-    case nb::device::cuda_host::value: return index_of(Device::cpu());
+    case nb::device::cuda_host::value:
+    case nb::device::rocm_host::value: return index_of(Device::cpu());
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value: return capsule.device_id();
+    case nb::device::cuda_managed::value: use_gpus_of(Device::Kind::cuda); return capsule.device_id();
+    case nb::device::rocm::value: use_gpus_of(Device::Kind::hip); return capsule.device_id();
     default:
-      throw BadCall(fmt::format("an array lies on a device of DLPack type {}: move it to the CPU or an NVIDIA GPU",
+      throw BadCall(fmt::format("an array lies on a device of DLPack type {}: move it to the CPU or a GPU",
                                 capsule.device_type()));
   }
 }
 
 }  // namespace
 
-Device device_at(int index) { return index < 0 ? Device::cpu() : Device::cuda(index); }
+void use_gpus_of(Device::Kind kind) {
+  if (settle_gpu_kind(kind) == kind) return;
+  const bool amd = kind == Device::Kind::hip;
+  throw BadCall(fmt::format("an array is for {}'s GPUs, and this process has used {}'s: give each its own process",
+                            amd ? "AMD" : "NVIDIA", amd ? "NVIDIA" : "AMD"));
+}
+
+Device device_at(int index) { return index < 0 ? Device::cpu() : Device{gpu_kind(), index}; }
 
 int index_of(Device device) { return device.kind == Device::Kind::cpu ? -1 : device.index; }
 

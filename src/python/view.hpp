@@ -22,6 +22,10 @@ using Extents = std::vector<std::int64_t>;
 Device device_at(int index);
 int index_of(Device device);
 
+/// An index does not say whose GPU it counts, so a process keeps to one vendor: the first that an array or a framework
+/// names here, or else NVIDIA, unless the machine has only AMD's. Throws BadCall for the other.
+void use_gpus_of(Device::Kind kind);
+
 /// Keeps its array alive. Making, copying and destroying one need the GIL; reading one does not.
 class View {
  public:

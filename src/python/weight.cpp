@@ -100,7 +100,8 @@ nb::bytes group_index_bytes(const PackedWeight& weight) {
 /// The returned tensor keeps the weight alive.
 nb::ndarray<nb::pytorch, std::uint8_t> memory_as_tensor(const nb::pointer_and_handle<PackedWeight>& weight) {
   const Device device = weight.p->device();
-  const int kind = device == Device::cpu() ? nb::device::cpu::value : nb::device::cuda::value;
+  const int gpu = device.kind == Device::Kind::hip ? nb::device::rocm::value : nb::device::cuda::value;
+  const int kind = device == Device::cpu() ? nb::device::cpu::value : gpu;
   return {weight.p->internals().memory.get(),
           {weight.p->bytes()},
           weight.h,

@@ -21,7 +21,7 @@ _EAGER_ONLY = "Kachel is eager only: call it outside jax.jit, jax.grad and jax.v
 def _jax_device(device: int) -> Any:
     """None if JAX does not have it."""
     try:
-        candidates = jax.local_devices(backend="cpu" if device == CPU else "cuda")
+        candidates = jax.local_devices(backend="cpu" if device == CPU else "gpu")
     except RuntimeError:
         return None
     return next((each for each in candidates if device in (CPU, each.local_hardware_id)), None)

@@ -9,11 +9,15 @@ from torch.autograd import forward_ad
 
 from .._devices import CPU, device_name
 from .._dtypes import DTYPE_NAMES, element_type
-from .._native import Type, View
+from .._native import Type, View, use_amd_gpus
 from ._base import Framework
 
 _DTYPES = {type_: getattr(torch, name) for type_, name in DTYPE_NAMES.items() if hasattr(torch, name)}
 _TYPES = {dtype: type_ for type_, dtype in _DTYPES.items()}
+
+# PyTorch for ROCm calls its GPUs and their streams "cuda" too.
+if getattr(torch.version, "hip", None):
+    use_amd_gpus()
 
 
 def _public_stream(device: int) -> int:
@@ -47,7 +51,7 @@ class PyTorch(Framework):
     def view(self, name: str, array: Any) -> View:
         type_ = _TYPES.get(array.dtype) or element_type(name, array.dtype)
         if not (array.is_cuda or array.is_cpu):
-            raise ValueError(f"{name} is on the device {array.device}: move it to the CPU or an NVIDIA GPU")
+            raise ValueError(f"{name} is on the device {array.device}: move it to the CPU or a GPU")
         if array.is_neg():
             raise ValueError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
         try:
