@@ -41,6 +41,15 @@ apt_install() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >&2
 }
 
+apt_offers() { has apt-get && apt_update >&2 && [[ -n $(apt-cache search --names-only "^$1\$") ]]; }
+
+# Fails if the distribution lacks the tools that compile and disassemble for AMD's GPUs, or if they cannot be installed.
+offer_amd_tools() {
+  has clang++-22 && has ld.lld-22 && has llvm-objdump-22 && return
+  # In a subshell, as the lack of sudo ends only this attempt.
+  (apt_offers clang-22 && apt_install clang-22 lld-22 llvm-22)
+}
+
 need_cpp_tools() {
   local missing=()
   [[ -n ${CXX:-} ]] || has c++ || apt_install g++

@@ -13,8 +13,8 @@ KACHEL_MISSING(wait_loads)
 /// No lane may sit it out, so one that is not valid addresses zeros.
 template <int Bits>
 KACHEL_DEVICE Packet<Bits> load_transposed(const char* address, bool valid) {
-  static const __attribute__((device)) detail::Vector<u32, 4> kZeros = {};
-  const void* from = valid ? static_cast<const void*>(address) : &kZeros;
+  static const __attribute__((device)) detail::Vector<u32, 4> zeros = {};
+  const void* from = valid ? static_cast<const void*>(address) : &zeros;
   if constexpr (Bits == 16) {
     return detail::as_packet(
         __builtin_amdgcn_global_load_tr_b128_v8i16(detail::pointer_to<detail::Vector<short, 8>>(from)));
