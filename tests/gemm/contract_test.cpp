@@ -56,7 +56,9 @@ TEST(Strides, OfTheOutput) {
   for (const Placement& placement : kPlacements) {
     check_on_all_targets({.m = 5, .out = placement});
     check_on_main_targets({.m = 5, .c = Type::fp32, .out = placement});
-    check_on_main_targets({.m = 130, .out = placement, .config = "persistent=1,unstable.loop=specialised,tile.m=128"});
+    for (detail::Target* target : hopper_targets()) {
+      check(*target, {.m = 130, .out = placement, .config = "persistent=1,unstable.loop=specialised,tile.m=128"});
+    }
   }
 }
 

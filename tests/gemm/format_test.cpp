@@ -86,6 +86,7 @@ class FormatTest : public testing::TestWithParam<Kind> {
 
   /// One kernel of each loop that the target has, with every guard on, so that the tests share them.
   static std::vector<std::string> loops(const detail::Target& target) {
+    if (is_amd(target.hardware().arch)) return wave_tiles(target.hardware().arch);
     std::vector<std::string> configs{"unstable.loop=warp,tile=16x32x128,wave_groups=1,stages=3"};
     if (target.hardware().arch == Arch::sm90)
       configs.emplace_back("unstable.loop=specialised,tile=32x128x128,wave_groups=1,stages=3");
@@ -94,19 +95,30 @@ class FormatTest : public testing::TestWithParam<Kind> {
     return configs;
   }
 
+  static std::vector<std::string> wave_tiles(Arch arch) {
+    const std::string rest = ",wave_groups=4,pad_n=1,unstable.k_groups=1,persistent=0";
+    const std::string narrow = "unstable.wave_tile=16,tile=16x64x128" + rest;
+    const std::string wide = "unstable.wave_tile=32,tile=32x128x128" + rest;
+    if (!is_gfx9(arch)) return {narrow};
+    // The narrow one takes 64 bytes of K at once, which a group of scales must cover.
+    const Case& is = GetParam().is;
+    const auto stored = [](std::int64_t group) { return std::gcd(std::max<std::int64_t>(group, 0), 128); };
+    const std::int64_t of_weight = is.format == Format::nvfp4 ? 16 : is.format == Format::mxfp4 ? 32 : stored(is.group_size);
+    if (std::min(of_weight, stored(is.x_group_size)) * bits_of(is.a) < 512) return {wide};
+    return test_all() ? std::vector{narrow, wide} : std::vector{number_of_this_test() % 2 == 0 ? narrow : wide};
+  }
+
   /// On a share of the targets, that differs from test to test.
   static std::vector<detail::Target*> some_targets(std::size_t one_in) {
-    const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
-    std::size_t number =
-        std::accumulate(name.begin(), name.end(), std::size_t{0}, [](std::size_t sum, char c) { return 31 * sum + c; });
-    std::vector<detail::Target*> targets = test_targets();
+    std::size_t number = number_of_this_test();
+    std::vector<detail::Target*> targets = gemm_targets(3);
     std::erase_if(targets, [&](const detail::Target* target) { return !is_sampled(*target, number++, one_in); });
     return targets;
   }
 };
 
 TEST_P(FormatTest, IsExactOnSmallIntegersAndCloseOnRandomDataInBothLoops) {
-  for (detail::Target* target : main_targets()) {
+  for (detail::Target* target : main_targets(3)) {
     for (const std::string& config : loops(*target)) {
       for (const std::int64_t k : {400, 640}) check(*target, sized(35, 140, k, config));
       Case c = sized(35, 140, 400, config);
@@ -242,7 +254,7 @@ class EveryCodeTest : public testing::TestWithParam<Format> {};
 TEST_P(EveryCodeTest, GivesItsValue) {
   const Type codes = detail::format_traits(GetParam()).codes;
   std::size_t number = 100 * static_cast<std::size_t>(GetParam());
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (const Type x : {Type::bf16, kFp16, codes == Type::int8 ? codes : kFp8}) {
       for (const std::string loop : {"warp", "specialised"}) {
         const bool possible =
@@ -266,9 +278,9 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
   for (int i = 0; i < 77; ++i) many[i] = i * i / 120;
   const std::vector<std::vector<std::int32_t>> all{
       {50}, {0, 0, 50}, {50, 50, 50}, {0, 0, 0}, {1, 2, 3}, {30, 10, 45}, {-5, 20, 9000}, {-kMost - 1, kMost, 0}, many};
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (const auto& offsets : all) {
-      for (const char* config : {"tile.m=8", "tile.m=32"})
+      for (const char* config : {is_amd(target->hardware().arch) ? "tile.m=16" : "tile.m=8", "tile.m=32"})
         check(*target, {.m = 50, .offsets = offsets, .bias = kFp32, .config = config});
     }
   }
@@ -297,7 +309,7 @@ TEST(Experts, SplitKAndShareActivations) {
 }
 
 TEST(Swiglu, WritesHalfAsManyColumns) {
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (const Shape size : {Shape{5, 42, 136}, {70, 400, 264}}) {
       check(*target, {.m = size.m, .n = size.n, .k = size.k, .swiglu = true, .bias = Type::bf16, .data = Data::random});
     }

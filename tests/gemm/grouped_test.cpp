@@ -70,7 +70,7 @@ TEST(Grouped, MoreGroupsThanOneLaunchHolds) {
   std::vector<Shape> sizes{{0, 8, 8}, {5, 0, 8}, {5, 8, 0}};
   for (int i = 0; i < 50; ++i) sizes.push_back({1 + below(150), 8 + 8 * below(20), 8 + 8 * below(30)});
   sizes.push_back({0, 16, 16});
-  for (detail::Target* target : test_targets()) check_groups(*target, sizes, false, "");
+  for (detail::Target* target : gemm_targets()) check_groups(*target, sizes, false, "");
   for (detail::Target* target : hopper_targets()) {
     check_groups(*target, sizes, false, "split_k=3,transpose_c=0,unstable.loop=specialised");
     check_groups(*target, sizes, false, "unstable.multicast=2,unstable.store_buffers=2,unstable.loop=specialised");

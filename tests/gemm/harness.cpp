@@ -139,7 +139,7 @@ void check(detail::Target& target, const Case& c) {
 }
 
 void check_on_all_targets(const Case& c) {
-  for (detail::Target* target : test_targets()) check(*target, c);
+  for (detail::Target* target : gemm_targets()) check(*target, c);
 }
 
 }  // namespace kachel::test

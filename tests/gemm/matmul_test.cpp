@@ -23,7 +23,7 @@ class LayoutTest : public testing::TestWithParam<std::string> {};
 TEST_P(LayoutTest, EveryTypeInBothLoops) {
   std::seed_seq seed(GetParam().begin(), GetParam().end());
   std::mt19937 random(seed);
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets(3)) {
     const bool everything = test_all() || target->device() != Device::cpu();
     for (const Types& types : all_types()) {
       for (const std::string loop : {"warp", "specialised"}) {
@@ -158,7 +158,7 @@ TEST(Matmul, Fp8SumsArePromotedOverALongK) {
 
 TEST(Matmul, EveryFp8CodeKeepsItsValue) {
   for (const Type type : {Type::fp8, Type::bf8}) {
-    for (detail::Target* target : test_targets()) {
+    for (detail::Target* target : gemm_targets()) {
       std::vector<std::uint8_t> codes(std::size_t{256} * 16);
       for (std::size_t code = 0; code < 256; ++code) codes[16 * code + code % 16] = static_cast<std::uint8_t>(code);
       const DeviceArray<std::uint8_t> a(*target, codes);
@@ -214,7 +214,7 @@ void check_batch(detail::Target& target, char shared, std::int64_t m, std::int64
 
 TEST(Matmul, BatchesWithAndWithoutASharedInput) {
   for (const char shared : {'-', 'a', 'b'}) {
-    for (detail::Target* target : test_targets()) check_batch(*target, shared, 37, 72, "unstable.loop=warp");
+    for (detail::Target* target : gemm_targets()) check_batch(*target, shared, 37, 72, "unstable.loop=warp");
     for (detail::Target* target : hopper_targets()) {
       check_batch(*target, shared, 137, 72, "unstable.loop=specialised,persistent=1,tile.m=128,unstable.multicast=2");
       check_batch(*target, shared, 137, 333, "");

@@ -31,7 +31,7 @@ PackedWeight packed(detail::Target& target, Type type, std::int64_t n, const std
 }
 
 TEST(Pack, UnpackGivesBackCodesTimesScales) {
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (const std::int64_t group : {16, 96, 128, -1}) {
       std::mt19937 random(1);
       const TestWeight weight =
@@ -260,8 +260,8 @@ TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
 }
 
 TEST(To, KeepsTheValuesAndWhatIsKnownOfTheScales) {
-  for (detail::Target* from : test_targets()) {
-    for (detail::Target* other : test_targets()) {
+  for (detail::Target* from : gemm_targets()) {
+    for (detail::Target* other : gemm_targets()) {
       std::mt19937 random(1);
       const TestWeight weight = make_weight(*from, {.scale_exponent = 40}, random);
       const PackedWeight moved = weight.packed.to(other->device());

@@ -67,6 +67,7 @@ std::vector<Config> designs_for(const Case& c, const detail::Hardware& hardware)
       detail::contiguous_problem(64, detail::plan_weight(c.format, 4096, 4096, {}), c.a, c.c);
   std::vector<Config> configs;
   for (const char* constraints : {"split_k=1,pad_n=1,pad_k=1,async=1", "split_k=1,pad_n=1,pad_k=1,async=0"}) {
+    if (hardware.arch == Arch::gfx1201 && std::string_view(constraints).ends_with("async=1")) continue;
     const auto more = detail::candidates(problem, hardware, detail::Constraints(constraints));
     configs.insert(configs.end(), more.begin(), more.end());
   }
@@ -79,7 +80,7 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
                                 {.a = Type::fp16, .c = Type::fp16},
                                 {.format = Format::bf16},
                                 {.format = Format::fp16, .a = Type::fp16, .c = Type::fp16}};
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (Case c : kinds) {
       const std::vector<Config> configs = designs_for(c, target->hardware());
       for (std::size_t i = GetParam(); i < configs.size(); i += kShards) {

@@ -9,7 +9,7 @@ namespace kachel::test {
 namespace {
 
 TEST(StreamK, SplitsKOnEveryTargetAndBeyondACluster) {
-  for (detail::Target* target : test_targets()) {
+  for (detail::Target* target : gemm_targets()) {
     for (const int split : {1, 2, 3, 13}) {
       const std::string config =
           "tile=16x32x64,wave_groups=2,unstable.stream_k=1,persistent=0,split_k=" + std::to_string(split);
@@ -33,7 +33,7 @@ TEST(StreamK, SharesOutTheLastWave) {
       {false, "unstable.loop=warp,tile=8x16x128,wave_groups=1,unstable.k_groups=2"},
       {true, "unstable.loop=specialised,tile=16x64x64,wave_groups=1,unstable.multicast=2,unstable.store_buffers=2"}};
   for (const auto& [needs_hopper, design] : designs) {
-    for (detail::Target* target : needs_hopper ? hopper_targets() : test_targets()) {
+    for (detail::Target* target : needs_hopper ? hopper_targets() : gemm_targets()) {
       const std::int64_t sms = target->hardware().sm_count;
       for (const std::int64_t tiles : {std::int64_t{2}, sms - 2, sms, sms + 38}) {
         check(*target,
@@ -135,7 +135,7 @@ void check_fused_product(detail::Target& target, const std::string& config) {
 }
 
 TEST(Fusion, MultipliesFunctionsOfBothOperandsAndFinishesWithAnother) {
-  for (detail::Target* target : test_targets()) check_fused_product(*target, "unstable.loop=warp,transpose_c=1");
+  for (detail::Target* target : gemm_targets()) check_fused_product(*target, "unstable.loop=warp,transpose_c=1");
   for (detail::Target* target : hopper_targets()) {
     check_fused_product(*target, "unstable.loop=specialised,transpose_c=0,split_k=2");
   }

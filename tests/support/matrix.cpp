@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace kachel::test {
 namespace {
@@ -96,8 +97,23 @@ std::vector<detail::Target*> hopper_targets() {
   return targets;
 }
 
-std::vector<detail::Target*> main_targets() {
+std::size_t number_of_this_test() {
+  const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
+  return std::accumulate(name.begin(), name.end(), std::size_t{0}, [](std::size_t sum, char c) { return 31 * sum + c; });
+}
+
+std::vector<detail::Target*> gemm_targets(std::size_t amd_in_one_of) {
   std::vector<detail::Target*> targets = test_targets();
+  std::size_t number = number_of_this_test();
+  for (detail::Target* target : amd_targets()) {
+    const bool wanted = number++ % amd_in_one_of == 0 || test_all();
+    if (wanted && std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
+  }
+  return targets;
+}
+
+std::vector<detail::Target*> main_targets(std::size_t amd_in_one_of) {
+  std::vector<detail::Target*> targets = gemm_targets(amd_in_one_of);
   if (targets.size() > 1)
     std::erase_if(targets, [](const detail::Target* target) { return target->name() == "sim:sm80"; });
   return targets;

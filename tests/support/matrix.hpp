@@ -63,7 +63,13 @@ bool is_sampled(const detail::Target& target, std::size_t number, std::size_t on
 /// The targets of test_targets() that have the specialised loop and clusters.
 std::vector<detail::Target*> hopper_targets();
 
-/// One simulator, and any GPU: for what does not depend on the instruction set.
-std::vector<detail::Target*> main_targets();
+/// A number that stays the same for the running test.
+std::size_t number_of_this_test();
+
+/// test_targets(), and each of amd_targets() in one test of so many. With KACHEL_TEST_ALL, in all.
+std::vector<detail::Target*> gemm_targets(std::size_t amd_in_one_of = 6);
+
+/// The same without sim:sm80: for what does not depend on NVIDIA's instruction set.
+std::vector<detail::Target*> main_targets(std::size_t amd_in_one_of = 12);
 
 }  // namespace kachel::test
