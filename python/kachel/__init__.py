@@ -15,7 +15,18 @@ from . import _native, _nvrtc
 from ._checkpoints import load, save
 from ._linear import grouped_linear, linear, warm_up
 from ._matmul import grouped_matmul, matmul
-from ._ops import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax, transpose
+from ._ops import (
+    add_rms_norm_quantize,
+    ck_shuffle,
+    ck_unshuffle,
+    layer_norm,
+    quantize,
+    reduce,
+    rms_norm,
+    softmax,
+    topk_softmax,
+    transpose,
+)
 from ._quantized import Quantized
 from ._weight import PackedWeight, pack
 
@@ -24,6 +35,8 @@ __all__ = [
     "Quantized",
     "__version__",
     "add_rms_norm_quantize",
+    "ck_shuffle",
+    "ck_unshuffle",
     "grouped_linear",
     "grouped_matmul",
     "layer_norm",

@@ -20,6 +20,7 @@ from ._native import Reduction, Type, View
 from ._overlap import refuse_overlap
 from ._quantized import WHOLE_ROW, Quantized, parse_code_type, parse_group_size
 
+_CK_ROWS = 16
 _REDUCTIONS = {each.name: each for each in Reduction}
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 
@@ -51,6 +52,23 @@ def transpose(x: Any, *, out: Any = None) -> Any:
     *batch, rows, cols = view.shape
     result = _result(framework, view, (*batch, cols, rows), out, None)
     return _write(framework, _native.transpose, view, result, out, _as_batch)
+
+
+def ck_shuffle(x: Any) -> Any:
+    """The weight x[..., N, K] in the (16, 16) shuffle of CK and AITER. N is a multiple of 16, and K of 16 bytes."""
+    return _reorder(_native.ck_shuffle, x)
+
+
+def ck_unshuffle(x: Any) -> Any:
+    """The plain weight, as `pack` takes it, of one in that shuffle."""
+    return _reorder(_native.ck_unshuffle, x)
+
+
+def _reorder(run: Callable[[View, View, int], None], x: Any) -> Any:
+    framework, view = _view_of_x(x, rank=2)
+    if view.shape[-2] % _CK_ROWS != 0:
+        raise ValueError(f"x has {view.shape[-2]} rows in a matrix: pad them to a multiple of {_CK_ROWS}")
+    return _write(framework, run, view, _result(framework, view, view.shape, None, None), None, _as_rows)
 
 
 def reduce(x: Any, reduction: str, *, out: Any = None, out_dtype: Any = None) -> Any:

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::int64_t kLargestPlannedM = 16384;
 constexpr int kSystemSharedBytes = 1024;
+constexpr int kFewestOverlappingStages = 3;
 constexpr std::size_t kMostPartBytes = std::size_t{64} << 20;
 
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
@@ -87,11 +88,7 @@ class Planner {
                               ? problem_.inputs_fit_tma && c.vector_bytes == 16 && tallest_box(c) <= kTallestBox
                               : c.vector_bytes >= 4;
     if (open("async")) c.async = can_copy && !is_reworked(c);
-    if (open("async") && is_amd(c.arch) && c.async) {
-      // With two stages the wait for one would leave no load in flight.
-      const Fault fault = find_fault(c);
-      c.async = (!fault.found() || fault.of_resources) && (!open("stages") || c.preshuffle || has_room_for(c, 3));
-    }
+    if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && (c.split_k > 1 || u.given.grouped || u.given.experts)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
@@ -108,10 +105,12 @@ class Planner {
     return c;
   }
 
-  static bool has_room_for(Config c, int stages) {
-    c.stages = stages;
-    c.unstable.blocks_per_sm = 1;
-    return !find_fault(c).found();
+  /// Whether async copies are possible, and would leave loads in flight at every wait. That takes three stages, and no
+  /// scales of the activations' groups, which pass through registers.
+  bool overlaps_on_amd(Config c) const {
+    if (open("stages")) c.stages = kFewestOverlappingStages;
+    if (open("unstable.blocks_per_sm")) c.unstable.blocks_per_sm = 1;
+    return c.unstable.given.a_scale_group == 0 && !find_fault(c).found();
   }
 
   static bool divides(std::int64_t part, std::int64_t whole) { return part > 0 && whole % part == 0; }
@@ -144,8 +143,8 @@ class Planner {
   /// Takes as many stages as there is room for, and fewer blocks an SM if even two do not fit.
   bool fit(Config& config) {
     const int most_stages = config.stages;
-    const bool counts_only_stages = is_amd(config.arch) && config.async && !config.preshuffle && open("async");
-    const int fewest_stages = !open("stages") ? most_stages : counts_only_stages ? 3 : 2;
+    const bool must_overlap = is_amd(config.arch) && config.async && open("async");
+    const int fewest_stages = !open("stages") ? most_stages : must_overlap ? kFewestOverlappingStages : 2;
     const int fewest_blocks = open("unstable.blocks_per_sm") ? 1 : config.unstable.blocks_per_sm;
     Fault fault;
     for (int blocks = config.unstable.blocks_per_sm; blocks >= fewest_blocks; --blocks) {

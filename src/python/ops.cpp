@@ -74,6 +74,11 @@ void run_fused(const View& x, const View& residual, const View* weight, const Vi
                          .stream = as_stream(stream)});
 }
 
+template <auto Convert>
+void run_ck_shuffle(const View& x, const View& out, std::uintptr_t stream) {
+  Convert(x.as_rows("x"), out.as_rows("out"), {.stream = as_stream(stream)});
+}
+
 }  // namespace
 
 void bind_ops(nb::module_& module) {
@@ -87,6 +92,8 @@ void bind_ops(nb::module_& module) {
   module.def("quantize", &run_quantize, "x"_a, "type"_a, "codes"_a, "scales"_a, "group_size"_a, "stream"_a,
              without_gil);
   module.def("transpose", &run_transpose, "x"_a, "out"_a, "stream"_a, without_gil);
+  module.def("ck_shuffle", &run_ck_shuffle<ck_shuffle>, "x"_a, "out"_a, "stream"_a, without_gil);
+  module.def("ck_unshuffle", &run_ck_shuffle<ck_unshuffle>, "x"_a, "out"_a, "stream"_a, without_gil);
   module.def("reduce", &run_reduce, "x"_a, "out"_a, "reduction"_a, "stream"_a, without_gil);
   module.def("softmax", &run_softmax, "x"_a, "out"_a, "stream"_a, without_gil);
   module.def("topk_softmax", &run_topk_softmax, "x"_a, "values"_a, "indices"_a, "renormalize"_a, "stream"_a,

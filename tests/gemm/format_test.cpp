@@ -103,7 +103,10 @@ class FormatTest : public testing::TestWithParam<Kind> {
     // The narrow one takes 64 bytes of K at once, which a group of scales must cover.
     const Case& is = GetParam().is;
     const auto stored = [](std::int64_t group) { return std::gcd(std::max<std::int64_t>(group, 0), 128); };
-    const std::int64_t of_weight = is.format == Format::nvfp4 ? 16 : is.format == Format::mxfp4 ? 32 : stored(is.group_size);
+    const std::int64_t of_weight = is.format == Format::nvfp4 || is.grouping == Grouping::shuffled ? 16
+                                   : is.format == Format::mxfp4 || is.grouping == Grouping::shifted
+                                       ? 32
+                                       : stored(is.group_size);
     if (std::min(of_weight, stored(is.x_group_size)) * bits_of(is.a) < 512) return {wide};
     return test_all() ? std::vector{narrow, wide} : std::vector{number_of_this_test() % 2 == 0 ? narrow : wide};
   }

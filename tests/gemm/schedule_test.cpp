@@ -30,7 +30,7 @@ TEST(StreamK, SplitsKOnEveryTargetAndBeyondACluster) {
 
 TEST(StreamK, SharesOutTheLastWave) {
   const std::vector<std::pair<bool, std::string>> designs{
-      {false, "unstable.loop=warp,tile=8x16x128,wave_groups=1,unstable.k_groups=2"},
+      {false, "unstable.loop=warp,tile=16x16x128,wave_groups=1,unstable.k_groups=2"},
       {true, "unstable.loop=specialised,tile=16x64x64,wave_groups=1,unstable.multicast=2,unstable.store_buffers=2"}};
   for (const auto& [needs_hopper, design] : designs) {
     for (detail::Target* target : needs_hopper ? hopper_targets() : gemm_targets()) {

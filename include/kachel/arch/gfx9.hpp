@@ -33,7 +33,10 @@ KACHEL_DEVICE void load_to_shared(SharedAddress to, BufferAddress from, bool val
 /// A wave's loads from global memory end in order. Waits until at most its newest InFlight, up to 63, are unfinished.
 template <int InFlight>
 KACHEL_DEVICE void wait_loads() {
+  constexpr int kOnlyLoads = 0x0f70;
+  // Assembly, which the compiler cannot drop. But of a wait for all it should know, or it would add more.
   asm volatile("s_waitcnt vmcnt(%0)" ::"n"(InFlight) : "memory");
+  if constexpr (InFlight == 0) __builtin_amdgcn_s_waitcnt(kOnlyLoads);
 }
 
 /// gfx950 only. Each 16 lanes address a block of 16 columns, and lane l gets column l. Of 16 bits it has 4 lines, and

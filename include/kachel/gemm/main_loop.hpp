@@ -90,6 +90,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
   };
   // Where loads are counted, those before the loop come in the loop's own order.
   if constexpr (kAlways) {
+    if constexpr (C.async) wait_async_loads<0>();  // else the loop would wait for an earlier tile's
     refill(0, 0);
   } else {
     b.fill_registers();

@@ -50,7 +50,7 @@ class PackedPart {
 
   /// Starts a step's loads into the ring of registers. Steps must come in order.
   KACHEL_DEVICE void refill(int slot, int step) {
-    load_tile(held_[slot], source_);
+    held_[slot].load(source_);
     source_.move({0, (kEven ? kUnits : unit_at(step + 1, 0) - unit_at(step, 0)) * kUnitCols});
   }
 
@@ -75,9 +75,9 @@ class PackedPart {
     if constexpr (!kDirect) {
       return loaded<kPiece>(make_window<kPiece>(stage(slot.shared), {0, first_col()}).moved({0, index * kPieceCols}));
     } else if constexpr (kStep == kPiece) {
-      return held_[slot.registers];
+      return held_[slot.registers].tile();
     } else {
-      return part_of<kPiece>(held_[slot.registers], {0, index * kPieceCols});
+      return part_of<kPiece>(held_[slot.registers].tile(), {0, index * kPieceCols});
     }
   }
 
@@ -122,7 +122,7 @@ class PackedPart {
   int k_;
   int first_k_;
   Window<Source, kStep> source_;
-  Tile<kType, kDirect ? kStep : Distribution{}> held_[kDirect ? register_stages(C) : 1];
+  Conditional<kDirect, ArrivingTile<Source, kStep>, Absent> held_[kDirect ? register_stages(C) : 1];
   Copy copy_{thread_index()};
 };
 

@@ -65,12 +65,14 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
     const auto side = static_cast<Side>(i);
     const bool has_ring = is_packed(c, side) || operand_of(c, side).way == Way::direct;
     if (has_ring) held += c.stages * group_k(c) / slice_k(c) * words(side, type_of(c, side));
+    if (operand_of(c, side).way == Way::direct) held += words(side, type_of(c, side)) / 2;  // its addresses
     if (!has_ring || is_converted(c, side)) held += words(side, multiplied_type(c, side)) / 2;
   }
   if (has_groups(c)) {
     const int rows =
         (scales_late(c) ? whole.c() : whole.a()).one_per_row().elements() + (c.unstable.given.zeros ? 2 : 0);
-    held += c.stages * rows * ceil_div<int>(group_k(c), c.unstable.given.scale_group);
+    held += c.stages * rows *
+            ceil_div(ceil_div<int>(group_k(c), c.unstable.given.scale_group) * bits_of(c.unstable.given.scale), 32);
   }
   // Each load in flight has an address besides, which without buffers takes two registers.
   const int passing = c.async ? 0 : registers_passed_through(c) / consumers;

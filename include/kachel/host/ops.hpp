@@ -86,4 +86,15 @@ struct AddRmsNormQuantizeOptions {
 void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, const Matrix& new_residual,
                            const Matrix& codes, const Matrix& scales, const AddRmsNormQuantizeOptions& options = {});
 
+struct CkShuffleOptions {
+  Stream stream = nullptr;
+  std::string target = {};
+};
+
+/// out[N, K] = the weight x[N, K] in the (16, 16) shuffle of CK and AITER. N is a multiple of 16, and K of 16 bytes.
+void ck_shuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {});
+
+/// The other way, which gives a weight that pack takes.
+void ck_unshuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {});
+
 }  // namespace kachel

@@ -145,6 +145,43 @@ KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
 
 }  // namespace detail
 
+/// A tile from global memory that is not needed for a while. AMD's compiler would join loads of less than a register at
+/// once, and wait for them there, so these stay apart until tile().
+template <class View, Distribution D>
+class ArrivingTile {
+ public:
+  KACHEL_DEVICE void load(const Window<View, D>& window) {
+    if constexpr (kApart) {
+      KACHEL_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        held_.words[i] =
+            View::template read<Each::kBytes>(window.address_of(i * Each::kRun), window.contains(i * Each::kRun))
+                .words[0];
+      }
+    } else {
+      load_tile(held_, window);
+    }
+  }
+
+  KACHEL_DEVICE decltype(auto) tile() const {
+    if constexpr (kApart) {
+      Tile<View::kType, D> whole;
+      KACHEL_UNROLL
+      for (int i = 0; i < kLoads; ++i) whole.set_packet(i * Each::kRun, Packet<Each::kBytes>{{held_.words[i]}});
+      return whole;
+    } else {
+      return (held_);
+    }
+  }
+
+ private:
+  using Each = detail::Accesses<View, D>;
+  static constexpr bool kApart = is_amd(kArch) && Each::kBytes < 4;
+  static constexpr int kLoads = D.elements() / Each::kRun;
+
+  Conditional<kApart, Tile<Type::int32, Distribution{}.repeat(Axis::col, kLoads)>, Tile<View::kType, D>> held_;
+};
+
 /// tile = combine(each window's element, as a float), rounded to the tile's type. Where all the windows are outside
 /// their views it is zero, whatever combine makes of zeros, so that an edge adds nothing to a product.
 template <Type T, Distribution D, class Combine, class... Windows>

@@ -1,0 +1,18 @@
+// What the kernel for CK's weight shuffle learns at run time.
+#pragma once
+
+#include "kachel/core/array.hpp"
+
+namespace kachel::detail {
+
+struct CkShuffleArguments {
+  static constexpr int kThreads = 256;
+  static constexpr int kRows = 16;
+  static constexpr int kRunBytes = 16;
+
+  StridedArray x = {};
+  StridedArray out = {};
+  bool shuffles = true;  ///< x is the plain one
+};
+
+}  // namespace kachel::detail

@@ -1,0 +1,141 @@
+#include "planned_kernels.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "matmul_harness.hpp"
+
+namespace kachel::detail {
+namespace {
+
+std::vector<Config> values_of(const std::map<std::string, Config>& distinct) {
+  std::vector<Config> configs;
+  configs.reserve(distinct.size());
+  for (const auto& [text, config] : distinct) configs.push_back(config);
+  return configs;
+}
+
+}  // namespace
+
+Problem layer(std::int64_t m, std::int64_t n, std::int64_t k, Type b, Type a) {
+  const Format format = std::ranges::find(all_formats(), b, &FormatTraits::codes)->format;
+  return contiguous_problem(m, plan_weight(format, n, k, {}), a, a);
+}
+
+std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count) {
+  std::ranges::shuffle(configs, std::mt19937(1));
+  if (!test::test_all()) configs.resize(std::min<std::size_t>(configs.size(), count));
+  return configs;
+}
+
+std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware) {
+  std::map<std::string, Config> distinct;
+  for (Problem problem : layers) {
+    for (const std::int64_t m : all_planned_m()) {
+      problem.m = m;
+      const Config config = plan(problem, hardware, {});
+      distinct.emplace(gemm_source(config).text, config);
+    }
+  }
+  return values_of(distinct);
+}
+
+std::vector<Problem> usual_layers() {
+  std::vector<Problem> layers;
+  for (const Type b : {Type::int4, Type::bf16}) {
+    for (const auto& [n, k] : {std::pair{4096, 4096}, {28672, 4096}, {4096, 14336}, {10240, 8192}, {6144, 4096}}) {
+      layers.push_back(layer(1, n, k, b));
+    }
+  }
+  return layers;
+}
+
+std::vector<Problem> other_layers() {
+  std::vector<Problem> layers;
+  for (const auto& [n, k] : {std::pair{2880, 2880}, {50257, 768}, {4096, 3420}, {1001, 4099}}) {
+    for (const Type a : {Type::bf16, Type::fp16}) {
+      layers.push_back(layer(1, n, k, a, a));
+      Problem problem = layer(1, n, k, Type::int4, a);
+      layers.push_back(problem);
+      problem.given.scale = Type::fp16;
+      problem.given.scale_group = 32;
+      problem.needs_late_scale = a == Type::bf16;
+      layers.push_back(problem);
+    }
+  }
+  return layers;
+}
+
+std::vector<Problem> layers_of_all_formats() {
+  struct Kind {
+    Format format;
+    Type x;
+    PackOptions packing = {};
+    std::int64_t x_group_size = -1;
+  };
+  const PackOptions blocks{.group_size = 128, .group_rows = 128, .scales = ConstMatrix{}};
+  const std::vector<Kind> kinds{{Format::fp8, Type::bf16},
+                                {Format::int8, Type::fp16},
+                                {Format::mxfp4, Type::bf16},
+                                {Format::nvfp4, Type::bf16},
+                                {Format::int4, Type::bf16, {.zeros = ConstMatrix{}}},
+                                {Format::int4, Type::fp8},
+                                {Format::fp8, Type::fp8},
+                                {Format::fp8, Type::fp8, blocks, 128},
+                                {Format::int8, Type::int8},
+                                {Format::bf16, Type::bf16, {.sparse = true}},
+                                {Format::fp8, Type::fp8, {.sparse = true}}};
+  std::vector<Problem> layers;
+  for (Kind kind : kinds) {
+    LinearOptions options{.x_group_size = kind.x_group_size};
+    layers.push_back(
+        contiguous_problem(1, plan_weight(kind.format, 6144, 4096, kind.packing), kind.x, Type::bf16, options));
+    kind.packing.experts = 16;
+    kind.packing.gated = true;
+    options.activation = Activation::swiglu;
+    layers.push_back(
+        contiguous_problem(1, plan_weight(kind.format, 16 * 1536L, 2048, kind.packing), kind.x, Type::bf16, options));
+  }
+  return layers;
+}
+
+std::vector<Config> planned_for_matmul(const Hardware& hardware) {
+  std::map<std::string, Config> distinct;
+  for (const test::Types& types : test::all_types()) {
+    for (const Shape size : {Shape{16, 4096, 4096}, {1024, 1024, 1024}, {4096, 4096, 4096}, {333, 555, 777}}) {
+      for (const int majors : {0, 1, 2, 3}) {
+        const int vector_bytes = std::gcd(size.k * std::min(bits_of(types.a), bits_of(types.b)) / 8, 16);
+        const Problem problem{.m = size.m,
+                              .n = size.n,
+                              .k = size.k,
+                              .a = types.a,
+                              .b = types.b,
+                              .c = types.c,
+                              .given = {.a_k_major = majors % 2 == 0,
+                                        .b_k_major = majors / 2 == 0,
+                                        .c_in_fours = size.n % 4 == 0,
+                                        .fast_math = types.fast_math,
+                                        .grouped = majors == 2 && size.m == 1024},
+                              .packed = false,
+                              .vector_bytes = vector_bytes,
+                              .inputs_fit_tma = vector_bytes == 16,
+                              .c_fits_tma = is_half(types.c) && size.n % 8 == 0};
+        const Config config = plan(problem, hardware, {});
+        distinct.emplace(gemm_source(config).text, config);
+      }
+    }
+  }
+  return values_of(distinct);
+}
+
+std::string describe(const Config& config) {
+  return fmt::format("{} x {} in groups of {}, K-major {:d}{:d}, fast_math {:d}: {}", name_of(config.a),
+                     name_of(config.b), config.unstable.given.scale_group, config.unstable.given.a_k_major,
+                     config.unstable.given.b_k_major, config.unstable.given.fast_math, to_string(config));
+}
+
+}  // namespace kachel::detail

@@ -1,0 +1,28 @@
+// The kernels that the planner picks for a spread of problems, for tests of what the compilers make of them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "gemm/linear.hpp"
+
+namespace kachel::detail {
+
+Problem layer(std::int64_t m, std::int64_t n, std::int64_t k, Type b = Type::int4, Type a = Type::bf16);
+
+std::vector<Problem> usual_layers();
+std::vector<Problem> other_layers();
+/// Each format with each type of activations, plain and as gated experts.
+std::vector<Problem> layers_of_all_formats();
+
+/// The kernels that the planner picks at some M for such layers.
+std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware);
+/// What matmul takes for each type and pair of input layouts, at a few sizes, and for an unaligned problem.
+std::vector<Config> planned_for_matmul(const Hardware& hardware);
+
+/// All of them with KACHEL_TEST_ALL.
+std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count = 20);
+
+std::string describe(const Config& config);
+
+}  // namespace kachel::detail
