@@ -203,7 +203,7 @@ TEST_P(AmdMemory, OperandsCrossSharedMemoryWithoutBankConflicts) {
   }
 }
 
-TEST_P(AmdMemory, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_.source(), GetParam()); }
+TEST_P(AmdMemory, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_); }
 
 // ---- Past 4 GiB
 

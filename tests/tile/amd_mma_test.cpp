@@ -183,7 +183,7 @@ TEST_P(AmdWave, CombinesAcrossAllItsLanes) {
 
 TEST_P(AmdWave, HalvesEveryFp8CodeIntoFnuz) { expect_halves(kernels_); }
 
-TEST_P(AmdWave, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_.source(), GetParam()); }
+TEST_P(AmdWave, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_); }
 
 INSTANTIATE_TEST_SUITE_P(On, AmdWave, kAmdArchs, name_of_arch);
 

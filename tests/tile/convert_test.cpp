@@ -103,7 +103,7 @@ std::string instance(const char* function, Type first, Type second) {
 constexpr const char* kStoreThrees = "store_as<Type::bf16, kThrees>";
 
 Kernels kernels() {
-  Kernels all{kText, {kStoreThrees}};
+  Kernels all{.text = kText, .functions = {kStoreThrees}, .portable = true};
   for (const Type type : all_types()) {
     all.functions.push_back(instance("store_as", type));
     for (const Type wide : kWideTypes) all.functions.push_back(instance("load_as", wide, type));
@@ -236,7 +236,7 @@ TEST(Dequantize, RoundsOnceForScalesOfAnotherType) {
   }
 }
 
-TEST(Convert, CompilesForGpus) { expect_compiles_for_gpus(kernels().source()); }
+TEST(Convert, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
 }  // namespace kachel::test

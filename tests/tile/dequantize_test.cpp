@@ -106,7 +106,7 @@ std::vector<Case> centring_cases() {
 }
 
 Kernels kernels() {
-  Kernels all{kText, {}};
+  Kernels all{.text = kText, .functions = {}, .portable = true};
   for (const auto& cases : {dequantizing_cases(), centring_cases()}) {
     for (const Case& each : cases) all.functions.push_back(each.function());
   }
@@ -180,7 +180,7 @@ TEST(Centre, IsExactForEveryCode) {
   for (const Case& each : centring_cases()) expect_singly_rounded(each);
 }
 
-TEST(Dequantize, CompilesForGpus) { expect_compiles_for_gpus(kernels().source()); }
+TEST(Dequantize, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
 }  // namespace kachel::test

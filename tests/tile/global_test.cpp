@@ -88,7 +88,7 @@ constexpr const char* kWidenCoreMatrices = "widen<Type::int8, core_matrix_unit(T
 constexpr const char* kWidenInterleaved = "widen<Type::int4, kCodeUnit, kFours>";
 
 Kernels kernels() {
-  Kernels all{kText, functions_of(kStrided)};
+  Kernels all{.text = kText, .functions = functions_of(kStrided), .portable = true};
   all.functions.insert(all.functions.end(), {kUnguarded, "transpose", "pack", kUnpackFragments, kUnpackColumns,
                                              kUnpackRuns, kWidenCoreMatrices, kWidenInterleaved});
   return all;
@@ -186,7 +186,7 @@ TEST(PackedView, LoadsAsStoredForAnotherInstruction) {
   expect_widened(kWidenInterleaved, nibbles, pack_interleaved(nibbles));
 }
 
-TEST(GlobalView, CompilesForGpus) { expect_compiles_for_gpus(kernels().source()); }
+TEST(GlobalView, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
 }  // namespace kachel::test

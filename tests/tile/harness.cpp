@@ -148,6 +148,19 @@ Matrix execute(detail::Target& target, const Kernels& kernels, const Call& call,
   return out.download();
 }
 
+bool is_for(const Kernels& kernels, Arch arch) {
+  if (kernels.needs != Arch::sm80) return arch == kernels.needs;
+  return !is_amd(arch) || (kernels.portable && test_all());
+}
+
+std::vector<detail::Target*> targets_for(const Kernels& kernels) {
+  std::vector<detail::Target*> targets = test_targets();
+  std::erase_if(targets, [](const detail::Target* target) { return is_amd(target->hardware().arch); });
+  for (detail::Target* target : amd_targets()) targets.push_back(target);
+  std::erase_if(targets, [&](const detail::Target* target) { return !is_for(kernels, target->hardware().arch); });
+  return targets;
+}
+
 }  // namespace
 
 u32 unwritten(Type type) { return ~0U >> (32 - bits_of(type)); }
@@ -248,15 +261,12 @@ KACHEL_EXPORT_KERNEL(tile_kernels, TileKernels)
 void expect_output(const Kernels& kernels, const Call& call, const Matrix& expected, Match match) {
   SCOPED_TRACE(fmt::format("{} from ({}, {}) to ({}, {})", call.function, call.in_origin.row, call.in_origin.col,
                            call.out_origin.row, call.out_origin.col));
-  bool ran = false;
-  for (detail::Target* target : is_amd(kernels.needs) ? amd_targets() : test_targets()) {
-    const Arch arch = target->hardware().arch;
-    if (kernels.needs == Arch::sm80 ? is_amd(arch) : arch != kernels.needs) continue;
+  for (detail::Target* target : targets_for(kernels)) {
     for_each_completion(
         *target, [&] { EXPECT_TRUE(matches(execute(*target, kernels, call, blank_like(expected)), expected, match)); });
-    ran = true;
   }
-  if (!ran) GTEST_SKIP() << "no test target has the instructions of " << traits_of(kernels.needs).name;
+  if (targets_for(kernels).empty())
+    GTEST_SKIP() << "no test target has the instructions of " << traits_of(kernels.needs).name;
 }
 
 void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs) {
@@ -264,13 +274,20 @@ void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs) {
   if (needs == Arch::sm80) gpus.emplace_back("sm_80");
   try {
     if (is_amd(needs)) {
-      EXPECT_EQ(detail::compile_hip(source, needs).resources.stack_frame_bytes, 0);
+      EXPECT_EQ(detail::compile_hip(source, needs).resources.stack_frame_bytes, 0) << traits_of(needs).name;
       return;
     }
     for (const std::string& gpu : gpus)
       EXPECT_EQ(detail::compile_cuda(source, gpu).resources.stack_frame_bytes, 0) << gpu;
   } catch (const Unavailable& missing) {
     GTEST_SKIP() << missing.what();
+  }
+}
+
+void expect_compiles_for_gpus(const Kernels& kernels) {
+  if (!is_amd(kernels.needs)) expect_compiles_for_gpus(kernels.source(), kernels.needs);
+  for (const Arch arch : kAllArchs) {
+    if (is_amd(arch) && is_for(kernels, arch)) expect_compiles_for_gpus(kernels.source(), arch);
   }
 }
 

@@ -75,6 +75,7 @@ struct Kernels {
   std::string text;
   std::vector<std::string> functions;
   Arch needs = Arch::sm80;  ///< sm80 stands for any of NVIDIA's
+  bool portable = false;    ///< with KACHEL_TEST_ALL, they are for AMD's targets too
 
   detail::KernelSource source() const;
 };
@@ -109,6 +110,9 @@ void expect_output(const Kernels& kernels, const Call& call, const Matrix& expec
 
 /// Compiles with NVRTC, or clang for AMD, and expects that no tile has left the registers. Skips the test without it.
 void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs = Arch::sm80);
+
+/// For each GPU that they are for.
+void expect_compiles_for_gpus(const Kernels& kernels);
 
 inline const auto kAmdArchs = testing::Values(Arch::gfx942, Arch::gfx950, Arch::gfx1201);
 inline std::string name_of_arch(const testing::TestParamInfo<Arch>& info) { return traits_of(info.param).name; }
