@@ -21,6 +21,7 @@ constexpr const char* kOverview = R"(Examples:
   kachel gemm -m 70 -n 90 -k 200 --a fp8 --layout crr --verify
   kachel compile -m 16 -n 4096 -k 4096 --b int4 --preshuffle --arch sm_90a -o gemm.cubin
   kachel compile -m 4096 -n 4096 -k 4096 --arch gfx950 -o gemm.hsaco --json
+  kachel tune -m 1-64,256 -n 6144,4096 -k 4096,14336 --b int4 --preshuffle
 
 kachel SUBCOMMAND --help lists a subcommand's flags.
 Exit 0: done. Exit 1: a wrong result or a fault. Exit 2: a bad call, or a missing GPU or compiler.)";
@@ -29,6 +30,7 @@ constexpr std::array kLayouts{"rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "
 constexpr std::array kTypesOfA{Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8};
 constexpr std::array kTypesOfB{"bf16", "fp16", "fp32", "int8", "fp8", "bf8", "int4", "mxfp4", "nvfp4"};
 constexpr std::array kTypesOfC{Type::bf16, Type::fp16, Type::fp32, Type::int32};
+constexpr std::array kTypesOfScales{Type::bf16, Type::fp16, Type::fp32};
 constexpr std::array kActivations{Activation::none,      Activation::relu, Activation::gelu,
                                   Activation::gelu_tanh, Activation::silu, Activation::swiglu};
 
@@ -64,10 +66,13 @@ void add_type_of_b(CLI::App& command, ProblemOptions& problem) {
   add_value(command, "--b", problem.b, read, "B's type or format (default: as --a)")->type_name(names_of(kTypesOfB));
 }
 
-void add_operands(CLI::App& command, ProblemOptions& problem) {
+void add_sizes(CLI::App& command, ProblemOptions& problem) {
   add_size(command, "-m", problem.m, "Rows of A and C: the tokens");
   add_size(command, "-n", problem.n, "Columns of B and C: the weight's outputs");
   add_size(command, "-k", problem.k, "Columns of A and rows of B: the weight's inputs");
+}
+
+void add_operands(CLI::App& command, ProblemOptions& problem) {
   add_choice(command, "--a", problem.a, kTypesOfA, "A's type (default: bf16)");
   add_type_of_b(command, problem);
   add_choice(command, "--c", problem.c, kTypesOfC, "C's type (default: the wider input's; fp16 or int32 for 8 bits)");
@@ -88,6 +93,8 @@ void add_packing(CLI::App& command, ProblemOptions& problem) {
   add_value(command, "--a-group-size", problem.a_group_size, parse_a_group_size,
             "Values of an 8-bit A that share a scale: a multiple of 32, or -1 for a row (the default)")
       ->type_name("SIZE");
+  add_choice(command, "--scale-type", problem.scale_type, kTypesOfScales,
+             "Of a packed B's scales, as a checkpoint has them (default: scales that suit any A)");
   command.add_flag("--zeros", problem.zeros, "Give each group of an int4 B a zero point");
   command.add_flag("--sparse", problem.sparse, "Prune a packed B to 2:4, and pack it as sparse");
 }
@@ -101,6 +108,7 @@ void add_arithmetic(CLI::App& command, ProblemOptions& problem) {
   command.add_flag("--fast-math", problem.fast_math, "Allow tf32 for fp32, and the tensor cores' short sums for fp8");
 }
 
+/// All but the sizes.
 void add_problem(CLI::App& command, ProblemOptions& problem) {
   add_operands(command, problem);
   add_packing(command, problem);
@@ -123,6 +131,7 @@ void let_types_follow_a(const CLI::App& command, ProblemOptions& problem) {
 
 CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags) {
   CLI::App* command = app.add_subcommand("gemm", "Run C = A * B on random data; check it, and time it on a GPU");
+  add_sizes(*command, options.problem);
   add_problem(*command, options.problem);
   command->add_option(
       "--target", options.target,
@@ -141,6 +150,7 @@ CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags)
 
 CLI::App* add_compile(CLI::App& app, CompileOptions& options) {
   CLI::App* command = app.add_subcommand("compile", "Compile a problem's kernel and show what it uses. Needs no GPU");
+  add_sizes(*command, options.problem);
   add_problem(*command, options.problem);
   command->add_option("--arch", options.arch, "The GPU: gfx942, gfx950, gfx1201, or one such as sm_80, sm_89 or sm_90a")
       ->required();
@@ -151,6 +161,29 @@ CLI::App* add_compile(CLI::App& app, CompileOptions& options) {
     let_types_follow_a(*command, options.problem);
     options.describe = command->count("--json") > 0;
   });
+  return command;
+}
+
+CLI::App* add_tune(CLI::App& app, TuneOptions& options) {
+  CLI::App* command = app.add_subcommand("tune", "Time many kernels on a GPU, and store the fastest for later calls");
+  add_value(*command, "-m", options.m, parse_ranges,
+            "The numbers of tokens. With --preshuffle also ranges, such as 1-64")
+      ->type_name("SIZE,...")
+      ->required();
+  add_value(*command, "-n", options.n, parse_sizes, "Each layer's outputs, or one size for all")
+      ->type_name("SIZE,...")
+      ->required();
+  add_value(*command, "-k", options.k, parse_sizes, "Each layer's inputs, or one size for all")
+      ->type_name("SIZE,...")
+      ->required();
+  add_problem(*command, options.problem);
+  command->add_option("--target", options.target, "auto (the default), cuda[:N] or hip[:N]");
+  const auto parse_count = [](std::string_view flag, std::string_view text) {
+    return parse_integer(flag, text, 1, kLargestSize, "Give a whole number, 1 or more");
+  };
+  add_value(*command, "--kernels", options.kernels, parse_count, "How many to try for each problem (default: 24)")
+      ->type_name("COUNT");
+  command->callback([command, &options] { let_types_follow_a(*command, options.problem); });
   return command;
 }
 
@@ -168,8 +201,9 @@ CLI::App* add_layout(CLI::App& app, LayoutOptions& options) {
 }
 
 CLI::App* add_cache(CLI::App& app, CacheOptions& options) {
-  CLI::App* command = app.add_subcommand("cache", "Show the cache of compiled kernels, or clear it");
+  CLI::App* command = app.add_subcommand("cache", "Show the cache of compiled kernels and tuned choices, or clear it");
   command->add_flag("--clear", options.clear, "Remove the compiled kernels, and no other file");
+  command->add_flag("--clear-tuned", options.clear_tuned, "Remove the choices that kachel tune has stored");
   return command;
 }
 
@@ -194,17 +228,19 @@ std::function<Report()> parse_arguments(std::span<const char* const> words) {
   const CkFlags ck_flags(words);
   GemmOptions gemm;
   CompileOptions compile;
+  TuneOptions tune;
   LayoutOptions layout;
   CacheOptions cache;
-  CLI::App app("Runs, checks and compiles Kachel's GEMM kernels, on a GPU or on the CPU simulator.", "kachel");
+  CLI::App app("Runs, checks, compiles and tunes Kachel's GEMM kernels, on a GPU or on the CPU simulator.", "kachel");
   app.set_version_flag("--version", "kachel " KACHEL_VERSION);
   app.require_subcommand(0, 1);  // with a minimum, CLI11 would not name a misspelt subcommand
   CLI::App* gemm_command = add_gemm(app, gemm, ck_flags);
   CLI::App* compile_command = add_compile(app, compile);
+  CLI::App* tune_command = add_tune(app, tune);
   CLI::App* layout_command = add_layout(app, layout);
   CLI::App* cache_command = add_cache(app, cache);
   CLI::App* info_command = app.add_subcommand("info", "Show the GPUs and compilers found, and how to get the others");
-  for (CLI::App* command : {gemm_command, compile_command, layout_command, cache_command, info_command}) {
+  for (CLI::App* command : {gemm_command, compile_command, tune_command, layout_command, cache_command, info_command}) {
     command->add_flag("--json")->description("Print one JSON object instead of text")->disable_flag_override();
   }
   app.footer(kOverview);  // set last, or the subcommands would inherit it
@@ -212,10 +248,11 @@ std::function<Report()> parse_arguments(std::span<const char* const> words) {
   if (!parse(app, ck_flags.other_words())) return {};
   if (gemm_command->parsed()) return [gemm] { return run_gemm(gemm); };
   if (compile_command->parsed()) return [compile] { return run_compile(compile); };
+  if (tune_command->parsed()) return [tune] { return run_tune(tune); };
   if (layout_command->parsed()) return [layout] { return run_layout(layout); };
   if (cache_command->parsed()) return [cache] { return run_cache(cache); };
   if (info_command->parsed()) return run_info;
-  throw BadCall("name a subcommand: gemm, compile, layout, cache or info. See kachel --help");
+  throw BadCall("name a subcommand: gemm, compile, tune, layout, cache or info. See kachel --help");
 }
 
 bool asks_for_json(std::span<const char* const> words) {

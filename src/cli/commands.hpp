@@ -8,6 +8,7 @@ namespace kachel::cli {
 
 Report run_gemm(const GemmOptions& options);
 Report run_compile(const CompileOptions& options);
+Report run_tune(const TuneOptions& options);
 Report run_cache(const CacheOptions& options);
 Report run_info();
 

@@ -17,8 +17,6 @@
 namespace kachel::cli {
 namespace {
 
-bool is_simulator(const detail::Target& target) { return target.device() == Device::cpu(); }
-
 double multiply_adds(std::int64_t batch, std::int64_t m, std::int64_t n, std::int64_t k) {
   return static_cast<double>(batch) * static_cast<double>(m * n) * static_cast<double>(k);
 }
@@ -29,32 +27,12 @@ void warn_if_slow(const detail::Target& target, const ProblemOptions& problem) {
   std::fputs("kachel: this problem is large for the simulator, and can take minutes or longer\n", stderr);
 }
 
-void report_target(Report& report, const detail::Target& target) {
-  const std::string& gpu = target.hardware().name;
-  report.say("target", fmt::format("{} ({}{})", target.name(), is_simulator(target) ? "simulated " : "", gpu));
-  report.set("/target/name", target.name());
-  report.set("/target/gpu", gpu);
-  report.set("/target/simulated", is_simulator(target));
-}
-
 std::string coverage_text(const Verdict& verdict, const ProblemOptions& problem) {
   if (verdict.matrices * verdict.rows * verdict.cols == storage_of_c(problem).values()) return "all of C";
   const std::string batch =
       problem.batch > 1 ? fmt::format(" in {} of {} matrices", verdict.matrices, problem.batch) : "";
   return fmt::format("a seeded sample of {} of {} rows by {} of {} columns{}", verdict.rows, problem.m, verdict.cols,
                      columns_of_c(problem), batch);
-}
-
-std::string failure_text(const Verdict& verdict, const ProblemOptions& problem) {
-  if (verdict.not_finite > 0) {
-    return fmt::format("{} of the {} elements of C are unwritten, NaN or infinite", verdict.not_finite,
-                       storage_of_c(problem).values());
-  }
-  if (verdict.stray_writes > 0) {
-    return fmt::format("{} in the gaps of C's stride changed", count_text(verdict.stray_writes, "element", "elements"));
-  }
-  return fmt::format("the relative error is {:.2e}, and must be {}", verdict.error,
-                     verdict.bound == 0 ? "0" : fmt::format("under {:.1e}", verdict.bound));
 }
 
 void report_verdict(Report& report, const Verdict& verdict, const ProblemOptions& problem) {
@@ -72,18 +50,21 @@ void report_verdict(Report& report, const Verdict& verdict, const ProblemOptions
   if (!verdict.passed()) report.fail("wrong result: " + failure_text(verdict, problem));
 }
 
-void report_speed(Report& report, const Timing& timing, const ProblemOptions& problem, double bytes) {
-  const double microseconds = timing.seconds * 1e6;
-  const double tflops = 2 * multiply_adds(problem.batch, problem.m, problem.n, problem.k) / timing.seconds / 1e12;
-  const double gigabytes_per_second = bytes / timing.seconds / 1e9;
+void report_speed(Report& report, const Operands& operands, detail::Replays replays) {
+  const ProblemOptions& problem = operands.problem();
+  const Stopwatch stopwatch(operands);
+  const double seconds = stopwatch.seconds(replays);
+  const double microseconds = seconds * 1e6;
+  const double tflops = 2 * multiply_adds(problem.batch, problem.m, problem.n, problem.k) / seconds / 1e12;
+  const double gigabytes_per_second = operands.bytes_moved() / seconds / 1e9;
   report.say("speed", fmt::format("{:.2f} us, {:.4g} TFLOP/s, {:.4g} GB/s, over {} of B", microseconds, tflops,
-                                  gigabytes_per_second, count_text(timing.weight_copies, "copy", "copies")));
+                                  gigabytes_per_second, count_text(stopwatch.weight_copies(), "copy", "copies")));
   report.set("/speed/microseconds", microseconds);
   report.set("/speed/tflops", tflops);
   report.set("/speed/gigabytes_per_second", gigabytes_per_second);
-  report.set("/speed/weight_copies", timing.weight_copies);
-  report.set("/speed/warm_up_replays", timing.replays.warm_up);
-  report.set("/speed/timed_replays", timing.replays.timed);
+  report.set("/speed/weight_copies", stopwatch.weight_copies());
+  report.set("/speed/warm_up_replays", replays.warm_up);
+  report.set("/speed/timed_replays", replays.timed);
 }
 
 }  // namespace
@@ -95,8 +76,7 @@ Report run_gemm(const GemmOptions& options) {
   detail::Target& target = options.check ? target_to_check(options.target) : detail::find_target(options.target);
   check_memory(target, Operands::needed_bytes(problem));
   // Refuse a --set that fits no kernel before making the data, which is slow on the simulator.
-  std::optional<Plan> plan;
-  if (!is_empty(problem)) plan = plan_for(problem, target.hardware());
+  if (!is_empty(problem)) plan_for(problem, target.hardware());
   warn_if_slow(target, problem);
   const Operands operands(target, problem);
   const auto multiply = [&] { operands.multiply(operands.weight()); };
@@ -112,16 +92,16 @@ Report run_gemm(const GemmOptions& options) {
   report_problem(report, problem);
   report_target(report, target);
   for (const char* optional_part : {"/plan", "/check", "/verify", "/speed"}) report.set(optional_part, nullptr);
-  if (plan) {
-    plan->config = operands.config();  // the values of the scales can change it
-    report_plan(report, *plan, target.hardware());
+  if (!is_empty(problem)) {
+    report_plan(report, operands.plan(), target.hardware());
   } else {
     report.say("plan", "none, as C is empty");
   }
   if (check) report_check(report, *check);
-  if (options.verify && !report.failure()) report_verdict(report, verify(target, problem, operands.c()), problem);
-  if (!is_simulator(target) && plan && !report.failure()) {
-    report_speed(report, time_product(target, operands, options.replays), problem, operands.bytes_moved());
+  if (options.verify && !report.failure())
+    report_verdict(report, Verifier(problem).verify(target, operands.c()), problem);
+  if (!is_simulator(target) && !is_empty(problem) && !report.failure()) {
+    report_speed(report, operands, options.replays);
   }
   return report;
 }

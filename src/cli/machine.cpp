@@ -123,15 +123,22 @@ void report_cache(Report& report, const std::string& pointer) {
   report.say("cache", folder ? folder->string() : "none, as HOME is not set. Set KACHEL_CACHE_DIR to a folder");
   report.set(pointer + "/folder", folder ? Report::Value(folder->string()) : nullptr);
   report.say("cached", describe_usage(report, pointer, detail::cache_usage()));
+  report.say("tuned", describe_usage(report, pointer + "/tuned", detail::cache_usage(detail::Shelf::choices)));
 }
 
 }  // namespace
 
 Report run_cache(const CacheOptions& options) {
-  const detail::CacheUsage removed = options.clear ? detail::clear_cache() : detail::CacheUsage{};
+  detail::CacheUsage removed;
+  const auto clear = [&removed](detail::Shelf shelf) {
+    const detail::CacheUsage gone = detail::clear_cache(shelf);
+    removed = {removed.entries + gone.entries, removed.bytes + gone.bytes};
+  };
+  if (options.clear) clear(detail::Shelf::kernels);
+  if (options.clear_tuned) clear(detail::Shelf::choices);
   Report report;
   report_cache(report, "");
-  if (options.clear) report.say("removed", describe_usage(report, "/removed", removed));
+  if (options.clear || options.clear_tuned) report.say("removed", describe_usage(report, "/removed", removed));
   return report;
 }
 

@@ -114,7 +114,7 @@ void Operands::provide_workspace() {
   const std::size_t bytes = packed != nullptr
                                 ? linear_workspace_bytes(a, *packed, c, linear_options_)
                                 : matmul_workspace_bytes(a, view(storage_of_b(problem_), plain_b_), c, options_);
-  if (bytes == 0) return;
+  if (bytes <= options_.workspace_bytes) return;
   check_memory(*target_, static_cast<double>(bytes));
   workspace_ = allocate(*target_, bytes);
   options_.workspace = linear_options_.workspace = workspace_.get();
@@ -137,13 +137,20 @@ void Operands::multiply(const Weight& weight, Stream stream) const {
   matmul(a, view(storage_of_b(problem_), std::get<Memory>(weight)), c, options);
 }
 
-Config Operands::config() const {
+detail::CallPlan Operands::plan() const {
   const Matrix a = view(storage_of_a(problem_), a_);
   const Matrix c = view(storage_of_c(problem_), c_);
   if (const auto* packed = std::get_if<PackedWeight>(&weight_)) {
-    return detail::config_for(a, *packed, c, linear_options_);
+    return detail::plan_linear(a, *packed, c, linear_options_);
   }
-  return detail::plan_matmul(a, view(storage_of_b(problem_), plain_b_), c, options_, target_->hardware()).config;
+  return detail::plan_matmul(a, view(storage_of_b(problem_), plain_b_), c, options_, target_->hardware());
+}
+
+void Operands::start_over(const std::string& constraints) {
+  problem_.constraints = options_.config = linear_options_.config = constraints;
+  c_.reset();  // first, so that there need be no room for two
+  c_ = make_c();
+  provide_workspace();
 }
 
 std::size_t Operands::weight_bytes() const {

@@ -6,7 +6,7 @@
 
 #include "cli/options.hpp"
 #include "cli/storage.hpp"
-#include "kachel/gemm/config.hpp"
+#include "gemm/launch.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::cli {
@@ -24,12 +24,16 @@ class Operands {
   /// Holds the values of Inputs. Gaps are blank, and so is C unless there is a beta. Throws OutOfMemory.
   Operands(detail::Target& target, const ProblemOptions& problem);
 
+  detail::Target& target() const { return *target_; }
+  const ProblemOptions& problem() const { return problem_; }
   const Weight& weight() const { return weight_; }
   /// The same values in memory of their own.
   Weight another_weight() const;
   void multiply(const Weight& weight, Stream stream = nullptr) const;
-  /// What multiply runs.
-  Config config() const;
+  /// What multiply does.
+  detail::CallPlan plan() const;
+  /// Puts these constraints in place of the problem's, and C back as it was at first.
+  void start_over(const std::string& constraints);
 
   const void* c() const { return c_.get(); }
   std::size_t weight_bytes() const;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kachel/core/activation.hpp"
 #include "kachel/core/number.hpp"
@@ -24,7 +25,7 @@ struct GroupOption {
   std::int64_t rows = 1;
 };
 
-/// C[m, n] = activation(alpha * A[m, k] * B[k, n] + beta * C + bias[n]). The flags that `gemm` and `compile` share.
+/// C[m, n] = activation(alpha * A[m, k] * B[k, n] + beta * C + bias[n]). `gemm`, `compile` and `tune` share these.
 struct ProblemOptions {
   std::int64_t m = 0;
   std::int64_t n = 0;
@@ -41,6 +42,7 @@ struct ProblemOptions {
   bool preshuffle = false;
   std::optional<GroupOption> group = {};
   std::optional<std::int64_t> a_group_size = {};
+  std::optional<Type> scale_type = {};
   bool zeros = false;
   bool sparse = false;
   float alpha = 1;
@@ -67,8 +69,24 @@ struct CompileOptions {
   bool describe = false;  ///< the kernel's arguments and launches, which only the JSON has room for
 };
 
+/// From `first` to `last`, both included.
+struct SizeRange {
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+};
+
+struct TuneOptions {
+  ProblemOptions problem;  ///< without its sizes
+  std::vector<SizeRange> m;
+  std::vector<std::int64_t> n;
+  std::vector<std::int64_t> k;
+  std::string target = "auto";
+  std::int64_t kernels = 24;
+};
+
 struct CacheOptions {
   bool clear = false;
+  bool clear_tuned = false;
 };
 
 }  // namespace kachel::cli

@@ -54,6 +54,14 @@ Plan plan_for(const ProblemOptions& problem, const detail::Hardware& hardware) {
       problem, [&] { return problem.preshuffle ? plan_packed(problem, hardware) : plan_unpacked(problem, hardware); });
 }
 
+void report_target(Report& report, const detail::Target& target) {
+  const std::string& gpu = target.hardware().name;
+  report.say("target", fmt::format("{} ({}{})", target.name(), is_simulator(target) ? "simulated " : "", gpu));
+  report.set("/target/name", target.name());
+  report.set("/target/gpu", gpu);
+  report.set("/target/simulated", is_simulator(target));
+}
+
 void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardware) {
   const detail::Grid grid = detail::grid_of(plan.config, plan.problem, hardware);
   const int threads = detail::threads_of(plan.config).all;
@@ -65,10 +73,12 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
                                  ? ", then " + count_text(grid.finishing_blocks, "block", "blocks") + " to add up K"
                                  : "";
   report.say("plan", detail::to_string(plan.config));
+  if (plan.tuned) report.say("chosen", "by kachel tune");
   report.say("launch",
              fmt::format("{}{}, with {} threads and {} bytes of shared memory a block{}{}",
                          count_text(grid.blocks, "block", "blocks"), clusters, threads, shared_bytes, copies, finish));
   report.set("/plan/config", detail::to_string(plan.config));
+  report.set("/plan/tuned", plan.tuned);
   report.set("/plan/blocks", grid.blocks);
   report.set("/plan/cluster", grid.cluster);
   report.set("/plan/threads", threads);

@@ -19,6 +19,9 @@ void check_constraints(const ProblemOptions& problem);
 /// kernel.
 Plan plan_for(const ProblemOptions& problem, const detail::Hardware& hardware);
 
+inline bool is_simulator(const detail::Target& target) { return target.device() == Device::cpu(); }
+
+void report_target(Report& report, const detail::Target& target);
 void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardware);
 
 }  // namespace kachel::cli

@@ -24,6 +24,7 @@ std::string flag_for_linear(const ProblemOptions& problem) {
   if (bits_of(problem.b) == 4) return fmt::format("--b {}", format_of_b(problem).name);
   if (problem.group) return "--group-size";
   if (problem.a_group_size) return "--a-group-size";
+  if (problem.scale_type) return "--scale-type";
   if (problem.zeros) return "--zeros";
   if (problem.sparse) return "--sparse";
   return is_gated(problem) ? "--activation swiglu" : "";
@@ -59,6 +60,10 @@ void check_scales(const ProblemOptions& problem) {
   if (problem.a_group_size && !a_has_scales(problem)) {
     throw BadCall(fmt::format("--a-group-size is {}, but a {} A has no scales. Leave it out, or use --a fp8",
                               *problem.a_group_size, name_of(problem.a)));
+  }
+  if (problem.scale_type && (!has_scales(problem) || format_of_b(problem).scale)) {
+    throw BadCall(fmt::format("--scale-type is {}, but a {} weight has no scales of a type to choose. Leave it out",
+                              name_of(*problem.scale_type), name_of_b(problem)));
   }
   if (!problem.group) return;
   if (!has_scales(problem)) {
@@ -118,7 +123,9 @@ std::string a_text(const ProblemOptions& problem) {
 std::string b_text(const ProblemOptions& problem) {
   std::string text = fmt::format("{}{}", problem.sparse ? "sparse " : "", name_of_b(problem));
   if (!has_scales(problem)) return text;
-  return fmt::format("{} ({}{})", text, group_text(group_of(problem)), problem.zeros ? ", with zero points" : "");
+  const std::string scales = problem.scale_type ? fmt::format(", in {}", name_of(*problem.scale_type)) : "";
+  return fmt::format("{} ({}{}{})", text, group_text(group_of(problem)), scales,
+                     problem.zeros ? ", with zero points" : "");
 }
 
 std::string details_text(const ProblemOptions& problem) {
@@ -179,10 +186,13 @@ PackOptions pack_options(const ProblemOptions& problem, void* scales, void* zero
   return options;
 }
 
+std::string problem_text(const ProblemOptions& problem) {
+  return fmt::format("M={} N={} K={}, {} x {}{} -> {}{}", problem.m, problem.n, problem.k, a_text(problem),
+                     b_text(problem), problem.bias ? " + bias" : "", name_of(problem.c), details_text(problem));
+}
+
 void report_problem(Report& report, const ProblemOptions& problem) {
-  report.say("problem",
-             fmt::format("M={} N={} K={}, {} x {}{} -> {}{}", problem.m, problem.n, problem.k, a_text(problem),
-                         b_text(problem), problem.bias ? " + bias" : "", name_of(problem.c), details_text(problem)));
+  report.say("problem", problem_text(problem));
   report.set("/problem/m", problem.m);
   report.set("/problem/n", problem.n);
   report.set("/problem/k", problem.k);
@@ -199,6 +209,7 @@ void report_problem(Report& report, const ProblemOptions& problem) {
   report.set("/problem/group_rows", has_scales(problem) ? Report::Value(group_of(problem).rows) : nullptr);
   report.set("/problem/a_group_size",
              a_has_scales(problem) ? Report::Value(problem.a_group_size.value_or(-1)) : nullptr);
+  report.set("/problem/scale_type", has_scales(problem) ? Report::Value(name_of(scale_type_of(problem))) : nullptr);
   report.set("/problem/zeros", problem.zeros);
   report.set("/problem/sparse", problem.sparse);
   report.set("/problem/alpha", double{problem.alpha});

@@ -33,10 +33,17 @@ inline GroupOption group_of(const ProblemOptions& problem) {
   return has_scales(problem) ? problem.group.value_or(GroupOption{format_of_b(problem).group_size}) : GroupOption{};
 }
 
-/// As checkpoints usually have them.
+/// Unless it is given, as checkpoints usually have it.
 inline Type scale_type_of(const ProblemOptions& problem) {
+  if (problem.scale_type) return *problem.scale_type;
   if (bits_of(problem.b) != 4) return Type::fp32;
   return format_of_b(problem).scale.value_or(Type::bf16);
+}
+
+/// Whether the scales have more bits than a 16-bit A, as a checkpoint's of that type would. They are then applied late.
+inline bool has_fine_scales(const ProblemOptions& problem) {
+  return is_half(problem.a) && problem.scale_type && problem.scale_type != Type::bf16 &&
+         problem.scale_type != problem.a;
 }
 
 /// All but the scratch, the stream and the target. `bias` is used only if the problem has one.
@@ -47,6 +54,9 @@ LinearOptions linear_options(const ProblemOptions& problem, const void* bias, vo
 
 /// All but the global scale, the allocator and the target. The arrays are used only if the problem has them.
 PackOptions pack_options(const ProblemOptions& problem, void* scales, void* zeros, Device device);
+
+/// Such as "M=1 N=2 K=3, bf16 x bf16 -> bf16, layout rcr".
+std::string problem_text(const ProblemOptions& problem);
 
 void report_problem(Report& report, const ProblemOptions& problem);
 

@@ -1,18 +1,26 @@
 // Times the product on a GPU.
 #pragma once
 
+#include <vector>
+
 #include "cli/operands.hpp"
 
 namespace kachel::cli {
 
-struct Timing {
-  double seconds = 0;  ///< of one call
-  int weight_copies = 0;
-  detail::Replays replays;
-};
-
 /// Replays a graph that walks through copies of the weight. With one copy, calls would find it in the L2 cache and
 /// seem to beat the memory's limit.
-Timing time_product(detail::Target& target, const Operands& operands, detail::Replays replays);
+class Stopwatch {
+ public:
+  /// The operands must outlive it.
+  explicit Stopwatch(const Operands& operands);
+
+  int weight_copies() const { return static_cast<int>(copies_.size()); }
+  /// Of one call, with the constraints that the operands have now.
+  double seconds(detail::Replays replays) const;
+
+ private:
+  const Operands* operands_;
+  std::vector<Weight> copies_;
+};
 
 }  // namespace kachel::cli

@@ -17,6 +17,14 @@ std::optional<Number> whole_text_as(std::string_view text) {
   return value;
 }
 
+std::vector<std::string_view> items_of(std::string_view text) {
+  std::vector<std::string_view> items;
+  for (std::size_t start = 0; start <= text.size(); start += items.back().size() + 1) {
+    items.push_back(text.substr(start, text.find(',', start) - start));
+  }
+  return items;
+}
+
 }  // namespace
 
 BadCall bad_value(std::string_view flag, std::string_view text, std::string_view fix) {
@@ -32,6 +40,32 @@ std::int64_t parse_integer(std::string_view flag, std::string_view text, std::in
 
 std::int64_t parse_size(std::string_view flag, std::string_view text) {
   return parse_integer(flag, text, 0, kLargestSize, "Give a whole number from 0 to 2^31 - 1");
+}
+
+std::vector<std::int64_t> parse_sizes(std::string_view flag, std::string_view text) {
+  std::vector<std::int64_t> sizes;
+  for (const std::string_view item : items_of(text)) {
+    const std::int64_t size = whole_text_as<std::int64_t>(item).value_or(0);
+    if (size < 1 || size > kLargestSize)
+      throw bad_value(flag, text, "Give sizes from 1 to 2^31 - 1, such as 4096,14336");
+    sizes.push_back(size);
+  }
+  return sizes;
+}
+
+std::vector<SizeRange> parse_ranges(std::string_view flag, std::string_view text) {
+  std::vector<SizeRange> ranges;
+  for (const std::string_view item : items_of(text)) {
+    const std::size_t dash = item.find('-');
+    const SizeRange range{
+        whole_text_as<std::int64_t>(item.substr(0, dash)).value_or(0),
+        whole_text_as<std::int64_t>(dash == std::string_view::npos ? item : item.substr(dash + 1)).value_or(0)};
+    if (range.first < 1 || range.last < range.first || range.last > kLargestSize) {
+      throw bad_value(flag, text, "Give sizes or rising ranges from 1 to 2^31 - 1, such as 1-64,256");
+    }
+    ranges.push_back(range);
+  }
+  return ranges;
 }
 
 StrideOption parse_stride(std::string_view flag, std::string_view text) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cli/options.hpp"
 #include "gemm/check.hpp"
@@ -18,6 +19,10 @@ BadCall bad_value(std::string_view flag, std::string_view text, std::string_view
 std::int64_t parse_integer(std::string_view flag, std::string_view text, std::int64_t lowest, std::int64_t highest,
                            std::string_view fix);
 std::int64_t parse_size(std::string_view flag, std::string_view text);
+/// Such as "4096,14336". No size is 0.
+std::vector<std::int64_t> parse_sizes(std::string_view flag, std::string_view text);
+/// Such as "1-64,256".
+std::vector<SizeRange> parse_ranges(std::string_view flag, std::string_view text);
 StrideOption parse_stride(std::string_view flag, std::string_view text);
 GroupOption parse_group(std::string_view flag, std::string_view text);
 std::int64_t parse_a_group_size(std::string_view flag, std::string_view text);

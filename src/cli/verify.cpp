@@ -1,5 +1,7 @@
 #include "cli/verify.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -206,16 +208,30 @@ Sample choose_sample(const ProblemOptions& problem) {
   return {spread_over(problem.batch, matrices), spread_over(problem.m, rows), spread_over(columns_of_c(problem), cols)};
 }
 
-Verdict verify(detail::Target& target, const ProblemOptions& problem, const void* c) {
-  const Sample sample = choose_sample(problem);
-  const Storage storage = storage_of_c(problem);
-  const Scan found = is_half(problem.c) ? scan<std::uint16_t>(target, storage, c, sample)
-                                        : scan<std::uint32_t>(target, storage, c, sample);
-  return {.matrices = std::ssize(sample.matrices),
-          .rows = std::ssize(sample.rows),
-          .cols = std::ssize(sample.cols),
-          .error = relative_error(found.sampled, expected_values(problem, sample)),
-          .bound = error_bound(problem),
+std::string failure_text(const Verdict& verdict, const ProblemOptions& problem) {
+  if (verdict.not_finite > 0) {
+    return fmt::format("{} of the {} elements of C are unwritten, NaN or infinite", verdict.not_finite,
+                       storage_of_c(problem).values());
+  }
+  if (verdict.stray_writes > 0) {
+    return fmt::format("{} in the gaps of C's stride changed", count_text(verdict.stray_writes, "element", "elements"));
+  }
+  return fmt::format("the relative error is {:.2e}, and must be {}", verdict.error,
+                     verdict.bound == 0 ? "0" : fmt::format("under {:.1e}", verdict.bound));
+}
+
+Verifier::Verifier(const ProblemOptions& problem)
+    : problem_(problem), sample_(choose_sample(problem)), expected_(expected_values(problem, sample_)) {}
+
+Verdict Verifier::verify(detail::Target& target, const void* c) const {
+  const Storage storage = storage_of_c(problem_);
+  const Scan found = is_half(problem_.c) ? scan<std::uint16_t>(target, storage, c, sample_)
+                                         : scan<std::uint32_t>(target, storage, c, sample_);
+  return {.matrices = std::ssize(sample_.matrices),
+          .rows = std::ssize(sample_.rows),
+          .cols = std::ssize(sample_.cols),
+          .error = relative_error(found.sampled, expected_),
+          .bound = error_bound(problem_),
           .not_finite = found.not_finite,
           .stray_writes = found.stray_writes};
 }

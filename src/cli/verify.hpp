@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "cli/options.hpp"
@@ -35,7 +36,21 @@ struct Verdict {
   bool passed() const { return (error == 0 || error < bound) && not_finite == 0 && stray_writes == 0; }
 };
 
-/// `c` lies as storage_of_c says, and should hold the result for the problem's Inputs.
-Verdict verify(detail::Target& target, const ProblemOptions& problem, const void* c);
+/// Why it has not passed.
+std::string failure_text(const Verdict& verdict, const ProblemOptions& problem);
+
+/// Works out the reference once, for any number of results.
+class Verifier {
+ public:
+  explicit Verifier(const ProblemOptions& problem);
+
+  /// `c` lies as storage_of_c says, and should hold the result for the problem's Inputs.
+  Verdict verify(detail::Target& target, const void* c) const;
+
+ private:
+  ProblemOptions problem_;
+  Sample sample_;
+  std::vector<double> expected_;
+};
 
 }  // namespace kachel::cli

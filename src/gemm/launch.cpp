@@ -12,6 +12,7 @@
 #include "gemm/copies.hpp"
 #include "gemm/function.hpp"
 #include "gemm/plan.hpp"
+#include "gemm/tuned.hpp"
 #include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
@@ -197,9 +198,11 @@ CallPlan plan_call(const Call& call, const Hardware& hardware, const std::string
                    std::size_t workspace_bytes) {
   const auto plan_with = [&](bool has_workspace) {
     const Route route(call, has_workspace);
-    const Config config = config_for(route.problem, hardware, Constraints(constraints));
+    const Constraints pinned(constraints);
+    const Config config = config_for(route.problem, hardware, pinned);
     return CallPlan{route.problem, config, static_cast<int>(route.copies.count()),
-                    route.copies.bytes() + grid_of(config, route.problem, hardware).part_bytes};
+                    route.copies.bytes() + grid_of(config, route.problem, hardware).part_bytes,
+                    pinned.empty() && tuned_config(as_planned(route.problem), hardware)};
   };
   const CallPlan best = plan_with(true);
   return best.workspace_bytes <= workspace_bytes ? best : plan_with(false);

@@ -18,6 +18,7 @@ struct CallPlan {
   Config config;
   int copies = 0;
   std::size_t workspace_bytes = 0;
+  bool tuned = false;
 };
 
 /// Looks only at the alignment of the addresses, so they need not be real.

@@ -142,10 +142,11 @@ void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::opt
   remember_early_scaling_in_graph(run(*packed.target, call, options.config, workspace), packed, options.stream);
 }
 
-Config config_for(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options) {
+CallPlan plan_linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
+                     const LinearOptions& options) {
   const Call call = checked_call(x, weight.internals(), out, options);
   const std::size_t workspace = options.workspace == nullptr ? 0 : options.workspace_bytes;
-  return plan_call(call, call.weight->target->hardware(), options.config, workspace).config;
+  return plan_call(call, call.weight->target->hardware(), options.config, workspace);
 }
 
 Problem contiguous_problem(std::int64_t m, const WeightPlan& weight, Type x, Type out, const LinearOptions& options) {
@@ -172,7 +173,7 @@ std::vector<KernelSource> kernels_for_every_m(const Problem& problem, const Hard
       sized.vector_bytes = 16;
       sized.inputs_fit_tma = true;
     }
-    KernelSource source = gemm_source(plan(sized, hardware, constraints));
+    KernelSource source = gemm_source(config_for(sized, hardware, constraints));
     if (std::ranges::find(sources, source.text, &KernelSource::text) == sources.end())
       sources.push_back(std::move(source));
   };

@@ -8,8 +8,8 @@
 
 namespace kachel::detail {
 
-/// The Config that linear runs for these arguments.
-Config config_for(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options);
+/// What linear does for these arguments.
+CallPlan plan_linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options);
 
 /// linear or, with offsets, grouped_linear, with this workspace in place of the options'.
 void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::optional<ConstVector>& offsets,

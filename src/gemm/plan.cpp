@@ -9,6 +9,7 @@
 
 #include "gemm/cost.hpp"
 #include "gemm/menu.hpp"
+#include "gemm/tuned.hpp"
 #include "kachel/gemm/fault.hpp"
 
 namespace kachel::detail {
@@ -283,7 +284,9 @@ Config plan(const Problem& problem, const Hardware& hardware, const Constraints&
 }
 
 Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
-  return plan(constraints.pins("pad_m") ? problem : as_planned(problem), hardware, constraints);
+  const Problem planned = constraints.pins("pad_m") ? problem : as_planned(problem);
+  const std::optional<Config> tuned = constraints.empty() ? tuned_config(planned, hardware) : std::nullopt;
+  return tuned ? *tuned : plan(planned, hardware, constraints);
 }
 
 Problem as_planned(Problem problem) {

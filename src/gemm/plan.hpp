@@ -15,7 +15,8 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
 /// The candidate that the cost model expects to be fastest.
 Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
-/// The Config that a call runs: plan(), for a packed weight at the M that plans are made for.
+/// The Config that a call runs, for a packed weight at the M that plans are made for: the tuned one, if there is one
+/// and nothing is pinned, or else plan().
 Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
 /// For a packed weight, plans are made for a few dozen sizes of M, and any other M takes the plan of the next one. That

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -24,6 +25,7 @@ namespace fs = std::filesystem;
 /// Part of every key, so that releases that lay out their entries differently can share a folder.
 constexpr std::string_view kEntryFormat = "1";
 constexpr std::string_view kEntryExtension = ".kachel";
+constexpr std::string_view kChoiceExtension = ".kachel-tuned";
 constexpr std::string_view kUnfinishedExtension = ".kachel-part";
 
 /// An entry is a checksum, this header, the log and the binary.
@@ -56,12 +58,14 @@ std::optional<Compilation> decode(const std::string& key, std::string_view entry
                      .from_cache = true};
 }
 
-fs::path entry_path(const fs::path& folder, std::string key) { return folder / key.append(kEntryExtension); }
+fs::path path_in(const fs::path& folder, std::string key, std::string_view extension) {
+  return folder / key.append(extension);
+}
 
 std::optional<Compilation> load(const std::string& key) {
   const auto folder = cache_folder();
   if (!folder) return std::nullopt;
-  const auto entry = read_file(entry_path(*folder, key));
+  const auto entry = read_file(path_in(*folder, key, kEntryExtension));
   return entry ? decode(key, *entry) : std::nullopt;
 }
 
@@ -74,42 +78,54 @@ void warn_once(std::string_view reason) {
   std::fputs(warning.c_str(), stderr);
 }
 
-void store(const std::string& key, const Compilation& compilation) {
+fs::path folder_to_write() {
   const auto folder = cache_folder();
-  if (!folder) {
-    warn_once("HOME is not set");
-    return;
-  }
+  if (!folder) throw Error("HOME is not set");
+  return *folder;
+}
+
+/// The file is whole, or as it was.
+void replace_file(const std::string& key, std::string_view extension, std::string_view bytes) {
+  const fs::path folder = folder_to_write();
   // Random, because processes in different containers can share both a folder and a process id.
   std::random_device random;
-  const fs::path unfinished = *folder / fmt::format("{}.{:08x}{:08x}{}", key, random(), random(), kUnfinishedExtension);
+  const fs::path unfinished = folder / fmt::format("{}.{:08x}{:08x}{}", key, random(), random(), kUnfinishedExtension);
   try {
-    write_file(unfinished, encode(key, compilation));
-    fs::rename(unfinished, entry_path(*folder, key));
+    write_file(unfinished, bytes);
+    fs::rename(unfinished, path_in(folder, key, extension));
   } catch (const std::runtime_error& error) {
-    warn_once(error.what());
     std::error_code ignored;
     fs::remove(unfinished, ignored);
+    throw Error(error.what());
   }
 }
 
-bool is_entry(const fs::path& path) { return path.extension() == kEntryExtension; }
+void store(const std::string& key, const Compilation& compilation) {
+  try {
+    replace_file(key, kEntryExtension, encode(key, compilation));
+  } catch (const Error& error) {
+    warn_once(error.what());
+  }
+}
 
-bool is_own_file(const fs::path& path) {
-  const bool starts_with_key = path.filename().string().find_first_not_of("0123456789abcdef") == kSha256Digits;
-  return starts_with_key && (is_entry(path) || path.extension() == kUnfinishedExtension);
+bool is_unfinished(const fs::path& path) { return path.extension() == kUnfinishedExtension; }
+
+bool is_on(Shelf shelf, const fs::path& path) {
+  if (path.filename().string().find_first_not_of("0123456789abcdef") != kSha256Digits) return false;
+  if (shelf == Shelf::choices) return path.extension() == kChoiceExtension;
+  return path.extension() == kEntryExtension || is_unfinished(path);
 }
 
 /// Other processes may add and remove files meanwhile, so a file that has gone is no error.
-CacheUsage for_each_own_file(const std::function<void(const fs::path&)>& visit) {
+CacheUsage for_each_file_on(Shelf shelf, const std::function<void(const fs::path&)>& visit) {
   CacheUsage usage;
   std::error_code error;
   for (const fs::path& path : fs::directory_iterator(cache_folder().value_or(fs::path()), error)) {
-    if (!is_own_file(path)) continue;
+    if (!is_on(shelf, path)) continue;
     const std::uintmax_t bytes = fs::file_size(path, error);
     if (error) continue;
     visit(path);
-    usage.entries += is_entry(path) ? 1 : 0;
+    usage.entries += is_unfinished(path) ? 0 : 1;
     usage.bytes += bytes;
   }
   return usage;
@@ -144,12 +160,37 @@ std::optional<fs::path> cache_folder() {
   return std::nullopt;
 }
 
-CacheUsage cache_usage() {
-  return for_each_own_file([](const fs::path&) {});
+std::optional<StoredChoice> load_choice(std::string_view subject) {
+  const auto folder = cache_folder();
+  if (!folder) return std::nullopt;
+  const std::string key = sha256(subject);
+  const fs::path path = path_in(*folder, key, kChoiceExtension);
+  std::error_code ignored;
+  if (!fs::exists(path, ignored)) return std::nullopt;
+  const std::string bytes = read_file(path).value_or("");
+  const std::string text = bytes.substr(std::min(bytes.size(), kSha256Digits + 1));
+  if (!bytes.starts_with(checksum(key, text) + "\n")) return StoredChoice{path, std::nullopt};
+  return StoredChoice{path, text};
 }
 
-CacheUsage clear_cache() {
-  return for_each_own_file([](const fs::path& path) {
+void store_choice(std::string_view subject, std::string_view text) {
+  const std::string key = sha256(subject);
+  replace_file(key, kChoiceExtension, fmt::format("{}\n{}", checksum(key, text), text));
+}
+
+void check_choices_can_be_stored() {
+  const std::string key = sha256("");
+  replace_file(key, kUnfinishedExtension, key);
+  std::error_code ignored;
+  fs::remove(path_in(folder_to_write(), key, kUnfinishedExtension), ignored);
+}
+
+CacheUsage cache_usage(Shelf shelf) {
+  return for_each_file_on(shelf, [](const fs::path&) {});
+}
+
+CacheUsage clear_cache(Shelf shelf) {
+  return for_each_file_on(shelf, [](const fs::path& path) {
     std::error_code error;
     fs::remove(path, error);
     if (error) throw Error(fmt::format("cannot remove {}: {}", path.string(), error.message()));

@@ -1,5 +1,5 @@
-// The disk cache of compiled kernels. It takes no lock, so nothing that a process leaves behind can stall another:
-// an entry appears by an atomic rename, and one that fails its checksum is compiled again.
+// The disk cache of compiled kernels and of tuned choices. It takes no lock, so nothing that a process leaves behind
+// can stall another: an entry appears by an atomic rename, and one that fails its checksum is not used.
 #pragma once
 
 #include <cstdint>
@@ -32,14 +32,31 @@ Compilation cached(const std::string& key, const std::function<Compilation()>& c
 /// KACHEL_CACHE_DIR, else XDG_CACHE_HOME/kachel, else HOME/.cache/kachel, else nothing. It need not exist yet.
 std::optional<std::filesystem::path> cache_folder();
 
+struct StoredChoice {
+  std::filesystem::path path;
+  std::optional<std::string> text;  ///< nothing if the file is damaged
+};
+
+/// The text that was last stored about `subject`, if there is a file for it.
+std::optional<StoredChoice> load_choice(std::string_view subject);
+
+/// Throws Error with the reason, and then leaves an older choice as it was.
+void store_choice(std::string_view subject, std::string_view text);
+
+/// Throws what store_choice would, so that a search need not run in vain.
+void check_choices_can_be_stored();
+
+/// Choices take minutes to make, so they are counted and cleared apart from the kernels.
+enum class Shelf : std::uint8_t { kernels, choices };
+
 struct CacheUsage {
   std::int64_t entries = 0;
   std::uintmax_t bytes = 0;  ///< with the unfinished files of processes that were killed
 };
 
-CacheUsage cache_usage();
+CacheUsage cache_usage(Shelf shelf = Shelf::kernels);
 
 /// Removes Kachel's own files and no others, and returns what they were. Throws Error if one cannot be removed.
-CacheUsage clear_cache();
+CacheUsage clear_cache(Shelf shelf = Shelf::kernels);
 
 }  // namespace kachel::detail

@@ -11,6 +11,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "runtime/environment.hpp"
 #include "support/process.hpp"
 
 namespace kachel::test {
@@ -65,6 +66,15 @@ void CommandTest::expect_refusal(const std::string& words, const std::vector<std
   EXPECT_EQ(outcome.exit_code, 2);
   EXPECT_EQ(outcome.out, "");
   for (const std::string& part : parts) EXPECT_THAT(outcome.err, testing::HasSubstr(part));
+}
+
+void MockGpu::SetUp() {
+  if (program_.empty() || std::string_view(KACHEL_MOCK_DRIVER).empty() || !has_nvrtc()) {
+    GTEST_SKIP() << "this needs the command and the CUDA toolkit";
+  }
+  std::filesystem::create_symlink(KACHEL_MOCK_DRIVER, scratch("libcuda.so.1"));
+  const auto others = detail::environment("LD_LIBRARY_PATH");
+  environment_["LD_LIBRARY_PATH"] = scratch("").string() + (others ? ":" + *others : "");
 }
 
 }  // namespace kachel::test

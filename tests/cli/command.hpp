@@ -46,4 +46,10 @@ class CommandTest : public testing::Test {
   detail::TemporaryFolder folder_;
 };
 
+/// The mock driver runs no kernel, and says that each replay of a graph takes a millisecond.
+class MockGpu : public CommandTest {
+ protected:
+  void SetUp() override;
+};
+
 }  // namespace kachel::test

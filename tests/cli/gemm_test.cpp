@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "cli/command.hpp"
-#include "runtime/environment.hpp"
 #include "runtime/host_compiler.hpp"
 
 namespace kachel::test {
@@ -266,19 +265,6 @@ TEST_F(Gemm, RefusesWhatAFormatDoesNotHave) {
   expect_refusal(packed + "--b fp8 --sparse --group-size 32", {"multiples of 64"});
   expect_refusal("gemm -m 5 -n 9 -k 8 --preshuffle --activation swiglu", {"-n is 9", "even"});
 }
-
-/// The mock driver runs no kernel, and says that each replay of a graph takes a millisecond.
-class MockGpu : public CommandTest {
- protected:
-  void SetUp() override {
-    if (program_.empty() || std::string_view(KACHEL_MOCK_DRIVER).empty() || !has_nvrtc()) {
-      GTEST_SKIP() << "this needs the command and the CUDA toolkit";
-    }
-    std::filesystem::create_symlink(KACHEL_MOCK_DRIVER, scratch("libcuda.so.1"));
-    const auto others = detail::environment("LD_LIBRARY_PATH");
-    environment_["LD_LIBRARY_PATH"] = scratch("").string() + (others ? ":" + *others : "");
-  }
-};
 
 TEST_F(MockGpu, SpeedIsThatOfOneCallInTheGraph) {
   const Outcome outcome = succeed(kSmall + " --json");

@@ -1,8 +1,7 @@
-# These tests run the real command. They also link its checker, to give it results that no kernel would produce.
+# These tests run the real command. They also link its parts, to give them results and times that no kernel would.
 
 kachel_require(nlohmann_json 3 nlohmann-json3-dev)
-target_sources(test_cli PRIVATE "${PROJECT_SOURCE_DIR}/src/cli/verify.cpp")
-target_link_libraries(test_cli PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(test_cli PRIVATE kachel_cli_parts nlohmann_json::nlohmann_json)
 
 function(kachel_tell_cli_tests definition target)
   if(TARGET ${target})

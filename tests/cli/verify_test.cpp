@@ -14,7 +14,7 @@ namespace kachel::cli {
 namespace {
 
 Verdict verdict_on(const ProblemOptions& problem, const void* c) {
-  return verify(detail::find_target("sim:sm90"), problem, c);
+  return Verifier(problem).verify(detail::find_target("sim:sm90"), c);
 }
 
 void expect_spread_to_both_ends(const std::vector<std::int64_t>& indices, std::int64_t extent) {

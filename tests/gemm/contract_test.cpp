@@ -142,7 +142,7 @@ TEST(Scales, AreMultipliedIntoTheWeightOnlyWhereThatRoundsOnce) {
     const TestWeight weight = make_weight(target, c, random);
     const PoisonedMatrix x(target, c.a, c.m, c.k);
     const PoisonedMatrix out(target, c.c, c.m, c.n);
-    return detail::config_for(x.view(), weight.packed, out.view(), {}).unstable.late_scale;
+    return detail::plan_linear(x.view(), weight.packed, out.view(), {}).config.unstable.late_scale;
   };
   EXPECT_FALSE(is_late({.data = Data::random}));
   EXPECT_FALSE(is_late({.a = Type::fp16, .data = Data::random}));

@@ -126,7 +126,7 @@ void check(detail::Target& target, const Case& c) {
     options.workspace_bytes = c.workspace ? linear_workspace_bytes(x.view(), weight.packed, out.view(), options) : 0;
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(options.workspace_bytes));
     options.workspace = scratch.view().data;
-    SCOPED_TRACE(detail::to_string(detail::config_for(x.view(), weight.packed, out.view(), options)));
+    SCOPED_TRACE(detail::to_string(detail::plan_linear(x.view(), weight.packed, out.view(), options).config));
     if (c.offsets.empty()) {
       linear(x.view(), weight.packed, out.view(), options);
     } else {
