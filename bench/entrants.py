@@ -1,4 +1,4 @@
-"""The rows of the linear benchmark: each kind of packed weight, and the peers that PyTorch ships for it."""
+"""The rows of the linear benchmark: each kind of packed weight, and its peers."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -135,6 +135,27 @@ def cusparselt(weight: Any) -> Iterator[tuple[str, Entrant]]:
     yield "cuSPARSELt", Entrant(prepare, copies, kept.float(), takes=lambda m: m % 8 == 0)
 
 
+def humming(weight: Any, weight_config: dict[str, Any]) -> Entrant:
+    try:
+        from humming.layer import HummingLayer
+    except ImportError as error:
+        raise SystemExit(f"--humming needs `pip install humming-kernels`: {error}") from error
+
+    def loaded() -> Any:
+        layer = HummingLayer(*weight.shape, weight_config=dict(weight_config), torch_dtype=weight.dtype).cuda()
+        layer.load_from_unquantized(weight)
+        return layer
+
+    def transformed() -> Any:
+        layer = loaded()
+        layer.transform()
+        return layer
+
+    plain = loaded()
+    values = plain.weight_schema.dequant_tensors(plain.state_dict()).float()
+    return Entrant(lambda x: (lambda layer: layer(x), x.float()), copies_of(transformed, plain.weight.nbytes), values)
+
+
 @dataclass
 class Kind:
     format: str
@@ -142,6 +163,7 @@ class Kind:
     x_group: int | None = None
     arguments: Callable[[Any], dict[str, Any]] = lambda weight: {"weight": weight}  # of pack
     peers: Callable[[Any], Iterator[tuple[str, Entrant]]] = field(default=lambda weight: iter(()))
+    in_humming: dict[str, Any] | None = None  # its weight_config
 
     def activations(self, x: Any) -> Any:
         return x if self.x_format is None else kachel.quantize(x, self.x_format, self.x_group)
@@ -164,12 +186,12 @@ class Kind:
 
 
 KINDS = {
-    "int4": Kind("int4", peers=pytorch_int4),
+    "int4": Kind("int4", peers=pytorch_int4, in_humming={"dtype": "int4", "group_size": timing.GROUP_SIZE}),
     "int4+zeros": Kind("int4", arguments=int4_with_zeros),
     "mxfp4": Kind("mxfp4"),
     "nvfp4": Kind("nvfp4"),
-    "fp8": Kind("fp8"),
-    "int8": Kind("int8"),
+    "fp8": Kind("fp8", in_humming={"dtype": "float8e4m3"}),
+    "int8": Kind("int8", in_humming={"dtype": "int8"}),
     "bf16": Kind("bf16"),
     "fp8+fp8": Kind("fp8", "fp8", peers=pytorch_fp8),
     "fp8+fp8+blocks": Kind("fp8", "fp8", BLOCK, given_blocks, cublas_blocks),

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 import timing
-from entrants import BASELINE, KINDS, Entrant, cublas
+from entrants import BASELINE, KINDS, Entrant, cublas, humming
+from floor import Floor
 
-# The default plan overlaps its launches.
-PLANS: dict[str, dict[str, bool] | None] = {"": None, ", no overlap": {"unstable.overlap": False}}
+# By the ending of a row's name. The default plan overlaps its launches.
+OVERLAPS = {"": True, ", no overlap": False}
 
 
 @dataclass
@@ -34,17 +35,26 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="a format, and the activations")
     parser.add_argument("--overlap-only", action="store_true", help="leave out the launches without overlap")
+    parser.add_argument("--humming", action="store_true", help="add Humming as a peer (pip install humming-kernels)")
+    parser.add_argument("--floor", type=Path, metavar="LIBRARY", help="add the floor, by libkachel_read_once.so")
     parser.add_argument("--layers", nargs="+", type=parse_layer, default=timing.LAYERS, metavar="NxK")
     parser.add_argument("-m", "--m", nargs="+", type=int, default=timing.BATCH_SIZES, help="rows of x")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every time there, too")
     return parser.parse_args()
 
 
-def entrants_for(weight: Any, kinds: list[str], plans: dict[str, Any]) -> dict[str, Entrant]:
+def overlaps_of(arguments: argparse.Namespace) -> dict[str, bool]:
+    return {"": True} if arguments.overlap_only else OVERLAPS
+
+
+def entrants_for(weight: Any, arguments: argparse.Namespace) -> dict[str, Entrant]:
+    plans = {ending: None if on else {"unstable.overlap": False} for ending, on in overlaps_of(arguments).items()}
     entrants = {BASELINE: cublas(weight)}
-    for kind in kinds:
-        entrants |= KINDS[kind].entrants(weight, {kind + suffix: config for suffix, config in plans.items()})
+    for kind in arguments.kinds:
+        entrants |= KINDS[kind].entrants(weight, {kind + ending: config for ending, config in plans.items()})
         entrants |= dict(KINDS[kind].peers(weight))
+        if arguments.humming and (weight_config := KINDS[kind].in_humming):
+            entrants[f"Humming {kind}"] = humming(weight, weight_config)
     return entrants
 
 
@@ -66,21 +76,25 @@ def checked_walk(name: str, entrant: Entrant, x: Any, fewest_calls: int) -> timi
     return walk
 
 
-def measure(entrants: dict[str, Entrant], n: int, x: Any) -> Measurement:
+def measure(entrants: dict[str, Entrant], floors: dict[str, timing.Walk], n: int, x: Any) -> Measurement:
     m, k = x.shape
-    # A replay's start costs a few microseconds, which every entrant should share among as many calls.
-    fewest_calls = max(len(entrant.copies) for entrant in entrants.values())
-    walks = {name: checked_walk(name, each, x, fewest_calls) for name, each in entrants.items() if each.takes(m)}
-    return Measurement(n, k, m, timing.race({name: walk.microseconds for name, walk in walks.items()}))
+    walks = {name: checked_walk(name, each, x, calls_of(entrants)) for name, each in entrants.items() if each.takes(m)}
+    return Measurement(n, k, m, timing.race({name: walk.microseconds for name, walk in (walks | floors).items()}))
+
+
+def calls_of(entrants: dict[str, Entrant]) -> int:
+    """A replay's start costs a few microseconds, which every entrant should share among as many calls."""
+    return max(len(entrant.copies) for entrant in entrants.values())
 
 
 def measure_layer(n: int, k: int, arguments: argparse.Namespace) -> list[Measurement]:
-    plans = {"": None} if arguments.overlap_only else PLANS
-    entrants = entrants_for(timing.random_bf16(n, k, scale=k**-0.5), arguments.kinds, plans)
+    entrants = entrants_for(timing.random_bf16(n, k, scale=k**-0.5), arguments)
     inputs = [timing.random_bf16(m, k) for m in arguments.m]
     compile_kernels([entrants[kind] for kind in arguments.kinds], inputs)
-    results = [measure(entrants, n, x) for x in inputs]
-    rows = [[name, *(cell(result.microseconds.get(name), 1) for result in results)] for name in entrants]
+    floor = Floor(arguments.floor, n, k) if arguments.floor else None
+    floors = floor.checked_walks(overlaps_of(arguments), calls_of(entrants)) if floor else {}
+    results = [measure(entrants, floors, n, x) for x in inputs]
+    rows = [[name, *(cell(result.microseconds.get(name), 1) for result in results)] for name in entrants | floors]
     print(timing.markdown_table([f"{n} x {k}, microseconds", *column_heads(arguments.m)], rows), end="\n\n", flush=True)
     return results
 
