@@ -87,7 +87,7 @@ struct AsyncGemm {
       KACHEL_UNROLL
       for (int slot = 0; slot < kStages; ++slot) {
         wait_async_loads<kStages - 2, kLaterLoads>();  // before the barrier: a wave can wait only for its own loads
-        sync_threads(kThreads);
+        sync_shared(kThreads);
         fetch(slot + kStages - 1);
         Tile<Type::bf16, kMma.b()> tokens;
         load_tile(tokens, make_window<kMma.b()>(stage(slot)));

@@ -45,7 +45,7 @@ class Search : public CommandTest {
 TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
   std::map<std::string, double> times;
   const cli::SearchResult result = search_with([&](const Config& config) {
-    return times.try_emplace(detail::to_string(config), times.size() == 2 ? 0.5 : 2).first->second;
+    return times.try_emplace(detail::to_string(config), times.size() == 1 ? 0.5 : 2).first->second;
   });
   ASSERT_TRUE(result.winner && result.planned);
   const std::string winner = detail::to_string(result.winner.value_or(cli::Timed{}).config);

@@ -165,6 +165,34 @@ TEST_P(AmdCodeTest, OperandsAcrossKAndSparseWeights) {
   expect_all_good(configs);
 }
 
+// On gfx1201 a block's waves may run on two compute units, each with a cache of its own.
+TEST_P(AmdCodeTest, OnlySyncThreadsOrdersGlobalMemory) {
+  for (const std::string_view barrier : {"sync_threads", "sync_shared"}) {
+    const KernelSource source{"swap", fmt::format(R"(#include "kachel/tile/sync.hpp"
+struct Swap {{
+  struct Arguments {{ int* data; }};
+  static constexpr int kThreads = 128;
+  static constexpr int kBlocksPerSm = 1;
+  static KACHEL_DEVICE void run(const Arguments& arguments) {{
+    const int thread = kachel::thread_index();
+    arguments.data[thread] = thread;
+    kachel::{}(kThreads);
+    arguments.data[kThreads + thread] = arguments.data[thread ^ 64];
+  }}
+}};
+KACHEL_EXPORT_KERNEL(swap, Swap)
+)",
+                                                  barrier)};
+    const Code code = disassembled(compile_hip(source, GetParam()).binary);
+    const auto has = [&](const char* part) {
+      return std::ranges::any_of(code, [&](const Line& line) { return line.has(part); });
+    };
+    EXPECT_TRUE(has("s_barrier"));
+    EXPECT_EQ(has("storecnt") && has("global_inv"), GetParam() == Arch::gfx1201 && barrier == "sync_threads")
+        << barrier;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, AmdCodeTest, testing::Values(Arch::gfx942, Arch::gfx950, Arch::gfx1201),
                          [](const auto& info) { return traits_of(info.param).name; });
 

@@ -94,8 +94,15 @@ KACHEL_DEVICE char* opaque(char* value) { return value; }
 
 // ---- Between threads
 
-/// A block has one barrier, for all its waves. It orders shared memory only, so that loads stay in flight across it.
+/// A block has one barrier, for all its waves.
 KACHEL_DEVICE void sync_threads(int /*id*/, int /*threads*/) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+/// It orders shared memory only, so that loads stay in flight across it.
+KACHEL_DEVICE void sync_shared(int /*id*/, int /*threads*/) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");

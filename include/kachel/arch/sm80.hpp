@@ -48,6 +48,9 @@ KACHEL_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// There is no cheaper barrier for shared memory alone.
+KACHEL_DEVICE void sync_shared(int id, int threads) { sync_threads(id, threads); }
+
 /// Counts this warp at that barrier, and goes on.
 KACHEL_DEVICE void pass_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -33,12 +33,12 @@ class ReducingEpilogue {
   KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work) const {
     Terms terms;
     terms.template load<kAlong>(arguments_, work, 0);
-    sync_threads(kConsumers);  // the stages, or the last tile's sums, are no longer being read
+    sync_shared(kConsumers);  // the stages, or the last tile's sums, are no longer being read
     store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sums);
     if constexpr (kHasClusters) {
       if (split()) sync_cluster();
     }
-    if (!split()) sync_threads(kConsumers);
+    if (!split()) sync_shared(kConsumers);
     if (kReaders != kConsumers && thread_index() >= kReaders) return;
     KACHEL_UNROLL
     for (int half = 0; half < (kSwiglu ? 1 : kHalves); ++half) write_passes({arguments_, work, half}, terms);
@@ -228,10 +228,10 @@ class TmaEpilogue {
     const Buffer buffer(shared_memory() + kStores.at(group * kBuffers + next_));
     next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
     if (leads()) wait_async_stores<kBuffers - 1>();
-    sync_threads(kGroupThreads, 1 + group);
+    sync_shared(kGroupThreads, 1 + group);
     store_tile(make_window<kPiece>(buffer), piece);
     publish_to_async_units();
-    sync_threads(kGroupThreads, 1 + group);
+    sync_shared(kGroupThreads, 1 + group);
     if (leads()) async_store_tile(to, origin, buffer);
   }
 

@@ -61,7 +61,7 @@ struct OrientedKernel {
     block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
       compute(block, work, epilogue,
               [&](auto& a, auto& b, auto& sum) KACHEL_INLINE_LAMBDA { warp_loop<C>(a, b, sum, work.steps); });
-      if constexpr (C.persistent) sync_threads(kThreads);  // the next tile's stages replace these, and the sums
+      if constexpr (C.persistent) sync_shared(kThreads);  // the next tile's stages replace these, and the sums
     });
     epilogue.finish();
   }

@@ -111,12 +111,12 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     const int free_slot = (slot.shared + kAhead) % C.stages;
     const bool more = kAlways || step + kAhead < steps;
     if constexpr (kAhead == 0) {
-      sync_threads(kThreads<C>.consumers);
+      sync_shared(kThreads<C>.consumers);
       fetch(0, true);
       deliver(0, true);
     }
     if constexpr (C.async) wait_for_stage<C, A, B>(near_the_end);
-    sync_threads(kThreads<C>.consumers);
+    sync_shared(kThreads<C>.consumers);
     if constexpr (kAhead > 0) fetch(free_slot, more);
     multiply_step<C>(a, b, sum, slot, []() KACHEL_INLINE_LAMBDA {});
     refill(turn, step + C.stages);

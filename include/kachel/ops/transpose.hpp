@@ -52,7 +52,7 @@ struct TransposeKernel {
     Tile<C.type, kCopy> tile;
     load_tile(tile, make_window<kCopy>(x, corner));
     store_tile(make_window<kTurned.transposed()>(stage), transposed(rearranged<kTurned>(tile)));
-    sync_threads(kThreads);
+    sync_shared(kThreads);
     load_tile(tile, make_window<kCopy>(stage));
     store_tile(make_window<kCopy>(out, {corner.col, corner.row}), tile);
   }

@@ -19,6 +19,7 @@ inline void expect(bool condition, const char* otherwise) {
 // ---- Between threads
 
 inline void sync_threads(int id, int threads) { sim::current_machine->sync_threads(id, threads, true); }
+inline void sync_shared(int id, int threads) { sync_threads(id, threads); }
 inline void pass_threads(int id, int threads) { sim::current_machine->sync_threads(id, threads, false); }
 inline int opaque(int value) { return value; }
 inline char* opaque(char* value) { return value; }

@@ -27,7 +27,7 @@ template <int Threads, class Products>
 KACHEL_DEVICE void multiply_in_step(const Products& products) {
   if constexpr (is_amd(kArch)) {
     arch::schedule_fence();
-    sync_threads(Threads);
+    sync_shared(Threads);
     arch::set_priority<1>();
     products();
     arch::set_priority<0>();

@@ -68,7 +68,7 @@ class BlockReducer {
     value = reduce_lanes(value, combine);
     if (warps_ > 1) {
       if (lane == 0) write(slot + static_cast<int>(static_cast<u32>(thread_index()) / kLanes) * kValueBytes, value);
-      sync_threads(warps_ * kLanes);
+      sync_shared(warps_ * kLanes);
       value = reduce_lanes(lane < warps_ ? read<Value>(slot + lane * kValueBytes) : neutral, combine);
     }
     if constexpr (kMaxBlocks > 1) {
@@ -88,7 +88,7 @@ class BlockReducer {
     if constexpr (kMaxBlocks > 1) {
       if (blocks_ > 1) return sync_cluster();
     }
-    warps_ > 1 ? sync_threads(warps_ * kLanes) : sync_warp();
+    warps_ > 1 ? sync_shared(warps_ * kLanes) : sync_warp();
   }
 
   /// Comes before the kernel's end, since other blocks may still be reading this one's scratch.

@@ -8,6 +8,9 @@ namespace kachel {
 /// A barrier for `threads` threads, in whole warps. Groups that wait at the same time need different ids, from 0 to 15.
 KACHEL_DEVICE void sync_threads(int threads, int id = 0) { arch::sync_threads(id, threads); }
 
+/// The same barrier, but it orders accesses to shared memory only. On AMD, loads and stores stay in flight across it.
+KACHEL_DEVICE void sync_shared(int threads, int id = 0) { arch::sync_shared(id, threads); }
+
 KACHEL_DEVICE void sync_warp() { arch::sync_warp(); }
 
 /// A barrier over the cluster's threads that have not ended. It orders accesses to shared memory, not to global.
