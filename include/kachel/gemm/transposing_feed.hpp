@@ -42,7 +42,8 @@ class TransposingFeed : public Feed {
   static constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();
 
   /// K by rows, as it lies in memory.
-  using Source = GlobalView<kType, Access{.vector_bytes = C.vector_bytes, .guard_cols = operand_of(C, S).guard_rows}>;
+  using Source = GlobalView<kType, Access{.vector_bytes = static_cast<u8>(C.vector_bytes),
+                                          .guard_cols = operand_of(C, S).guard_rows}>;
 
   static KACHEL_DEVICE Source lines_of(const StridedArray& array) {
     return Source({array.data, array.cols, array.rows, array.col_stride, array.row_stride});
