@@ -122,6 +122,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     refill(turn, step + C.stages);
     if constexpr (C.unstable.hints == Hints::interleaved) interleave_step<C, A, B>();
     if constexpr (kAhead > 0) deliver(free_slot, more);
+    keep_apart();
   };
   if constexpr (kAlways) {
     for_each_step_in_rounds<kTurns<C>>(steps, run_step);

@@ -55,7 +55,7 @@ KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
 }
 
 KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
-  constexpr int kAddressesAndCounters = 48;
+  constexpr int kAddressesAndCounters = 56;
   const TiledMma whole = mma_of(c);
   const auto words = [&](Side side, Type type) {
     return (side == Side::a ? whole.b() : whole.a()).elements() * bits_of(type) / 32;
@@ -65,8 +65,10 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
     const auto side = static_cast<Side>(i);
     const bool has_ring = is_packed(c, side) || operand_of(c, side).way == Way::direct;
     if (has_ring) held += c.stages * group_k(c) / slice_k(c) * words(side, type_of(c, side));
-    if (operand_of(c, side).way == Way::direct) held += words(side, type_of(c, side)) / 2;  // its addresses
-    if (!has_ring || is_converted(c, side)) held += words(side, multiplied_type(c, side)) / 2;
+    // A step's transposing loads, of eight elements each, have their addresses and guards worked out together.
+    if (operand_of(c, side).way == Way::direct) held += 4 * group_k(c) / slice_k(c) * words(side, Type::int32) / 8;
+    if (!has_ring) held += words(side, multiplied_type(c, side)) / 2;
+    if (is_converted(c, side)) held += words(side, multiplied_type(c, side)) / 2;
   }
   if (has_groups(c)) {
     const int rows =

@@ -6,6 +6,11 @@
 
 namespace kachel {
 
+/// No instruction moves across it. Else the compiler may use a load long before it has to, and wait for it there.
+KACHEL_DEVICE void keep_apart() {
+  if constexpr (is_amd(kArch)) arch::schedule_fence();
+}
+
 /// Ends a stretch of straight code with so many matrix instructions, and has its loads spread out between them.
 template <int Products, int SharedLoads, int GlobalLoads>
 KACHEL_DEVICE void interleave_with_products() {

@@ -163,6 +163,11 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
       const int k = i / 4;
       c[i % 4] += a[i % 4 / 2 * I.shape.k + k] * b[i % 2 * I.shape.k + k];
     }
+    // AMD's compiler would put off the sums until they are needed, and keep all their operands until then.
+    if constexpr (is_amd(kArch)) {
+      KACHEL_UNROLL
+      for (int i = 0; i < 4; ++i) c[i] = bit_cast<float>(arch::opaque(bit_cast<int>(c[i])));
+    }
   } else if constexpr (is_fp8(I.type)) {
     // Two fp16 products. K gets another order than that instruction's, but the same in both operands.
     KACHEL_UNROLL
