@@ -95,6 +95,7 @@ void add_packing(CLI::App& command, ProblemOptions& problem) {
       ->type_name("SIZE");
   add_choice(command, "--scale-type", problem.scale_type, kTypesOfScales,
              "Of a packed B's scales, as a checkpoint has them (default: scales that suit any A)");
+  command.add_flag("--late-scales", problem.late_scales, "Treat the scales of B's groups as too large or small for A");
   command.add_flag("--zeros", problem.zeros, "Give each group of an int4 B a zero point");
   command.add_flag("--sparse", problem.sparse, "Prune a packed B to 2:4, and pack it as sparse");
 }

@@ -52,11 +52,10 @@ class Inputs {
   }
 
   /// It has so few significant bits that its product with a code is exact in bf16. Otherwise a right kernel could miss
-  /// the error bound on a C of a few elements, where the rounding of the weights does not average out. Fine
-  /// scales are applied in fp32, which rounds no weight.
+  /// the error bound on a C of a few elements, where the rounding of the weights does not average out.
   u32 scale(std::int64_t index) const {
     const auto of = [&](int bits, float least) {
-      return encode(scale_type_, factor(Seed::scales, index, has_fine_scales(problem_) ? 16 : bits) * least);
+      return encode(scale_type_, factor(Seed::scales, index, bits) * least);
     };
     if (problem_.b == Type::int8) return of(1, 0x1p-11F);
     if (problem_.b == Type::int4) return of(problem_.zeros ? 4 : 5, 0x1p-8F);

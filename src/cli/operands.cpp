@@ -104,7 +104,9 @@ PackedWeight Operands::pack_weight() const {
   if (format == Format::nvfp4) options.global_scale = ConstVector{global_scale_.get(), Type::fp32, device, 1};
   options.allocator = [this](std::size_t bytes) { return allocate(*target_, bytes); };
   options.target = options_.target;
-  return pack(view(storage_of_b(problem_).transposed(), plain_b_), format, options);
+  PackedWeight weight = pack(view(storage_of_b(problem_).transposed(), plain_b_), format, options);
+  require_late_scales_if_asked(weight.internals(), problem_);
+  return weight;
 }
 
 void Operands::provide_workspace() {

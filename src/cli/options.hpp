@@ -43,6 +43,7 @@ struct ProblemOptions {
   std::optional<GroupOption> group = {};
   std::optional<std::int64_t> a_group_size = {};
   std::optional<Type> scale_type = {};
+  bool late_scales = false;
   bool zeros = false;
   bool sparse = false;
   float alpha = 1;

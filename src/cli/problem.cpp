@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "cli/storage.hpp"
-#include "gemm/weight.hpp"
 #include "kachel/gemm/fault.hpp"
 
 namespace kachel::cli {
@@ -25,6 +24,7 @@ std::string flag_for_linear(const ProblemOptions& problem) {
   if (problem.group) return "--group-size";
   if (problem.a_group_size) return "--a-group-size";
   if (problem.scale_type) return "--scale-type";
+  if (problem.late_scales) return "--late-scales";
   if (problem.zeros) return "--zeros";
   if (problem.sparse) return "--sparse";
   return is_gated(problem) ? "--activation swiglu" : "";
@@ -152,6 +152,11 @@ void check_problem(const ProblemOptions& problem) {
   check_stride(problem.stride_a, "A", storage_of_a(problem));
   check_stride(problem.stride_b, "B", storage_of_b(problem));
   check_stride(problem.stride_c, "C", storage_of_c(problem));
+}
+
+void require_late_scales_if_asked(detail::Weight& weight, const ProblemOptions& problem) {
+  const bool finer = problem.scale_type && problem.scale_type != Type::bf16 && problem.scale_type != problem.a;
+  if (weight.packing.has_groups() && (problem.late_scales || finer)) weight.early_scaling(problem.a).possible = false;
 }
 
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device) {

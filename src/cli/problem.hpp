@@ -7,6 +7,7 @@
 #include "cli/options.hpp"
 #include "cli/report.hpp"
 #include "gemm/format.hpp"
+#include "gemm/weight.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::cli {
@@ -40,11 +41,9 @@ inline Type scale_type_of(const ProblemOptions& problem) {
   return format_of_b(problem).scale.value_or(Type::bf16);
 }
 
-/// Whether the scales have more bits than a 16-bit A, as a checkpoint's of that type would. They are then applied late.
-inline bool has_fine_scales(const ProblemOptions& problem) {
-  return is_half(problem.a) && problem.scale_type && problem.scale_type != Type::bf16 &&
-         problem.scale_type != problem.a;
-}
+/// Inputs' scales suit any A. This treats them as those of a real weight that do not: when it is asked for, or when a
+/// type with more bits than A's is.
+void require_late_scales_if_asked(detail::Weight& weight, const ProblemOptions& problem);
 
 /// All but the scratch, the stream and the target. `bias` is used only if the problem has one.
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device);

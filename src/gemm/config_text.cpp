@@ -20,10 +20,10 @@ struct Field {
   void (*set)(Config&, int);
 };
 
-#define KACHEL_FIELD(member, kind, compiled)                                                 \
-  Field {                                                                                    \
-#member, Kind::kind, compiled, [](const Config& c) { return static_cast<int>(c.member); }, \
-        [](Config& c, int value) { c.member = static_cast<decltype(c.member)>(value); } \
+#define KACHEL_FIELD(member, kind, compiled)                                                   \
+  Field {                                                                                      \
+    #member, Kind::kind, compiled, [](const Config& c) { return static_cast<int>(c.member); }, \
+        [](Config& c, int value) { c.member = static_cast<decltype(c.member)>(value); }        \
   }
 
 constexpr std::array kFields{
@@ -56,6 +56,7 @@ constexpr std::array kFields{
     KACHEL_FIELD(unstable.wave_tile, number, true),
     KACHEL_FIELD(unstable.buffers, flag, true),
     KACHEL_FIELD(unstable.hints, hints, true),
+    KACHEL_FIELD(unstable.may_spill, flag, true),
 };
 
 #undef KACHEL_FIELD

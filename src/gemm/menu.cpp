@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kachel/gemm/packing.hpp"
+
 namespace kachel::detail {
 namespace {
 
@@ -133,6 +135,20 @@ std::vector<Config> menu(const Problem& problem, Arch arch) {
     const bool mostly_activations = problem.packed && is_half(problem.a) && (design.tile.m > 128 || is_amd(arch));
     if (bits > 4 && !mostly_activations) design.tile.k = design.tile.k * 16 / (problem.sparse ? 8 : bits);
     design.tile.k = std::max(design.tile.k, swizzle_width(problem.a) * design.unstable.k_groups);
+  }
+  return designs;
+}
+
+std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch) {
+  constexpr int kWarps = 4;
+  const int k = std::max({swizzle_width(problem.a), problem.packed ? 0 : swizzle_width(problem.b), kSliceK});
+  std::vector<Config> designs;
+  for (const int side : is_gfx9(arch) ? std::vector{16, 32} : std::vector{16}) {
+    // An operand that turns in registers needs 32 rows.
+    Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * kWarps, k}, kWarps, 1, 1, 1));
+    design.unstable.wave_tile = side;
+    design.unstable.transposing_loads = false;
+    design.unstable.may_spill = true;
   }
   return designs;
 }

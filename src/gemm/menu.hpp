@@ -12,4 +12,7 @@ namespace kachel::detail {
 /// in what depends on the problem.
 std::vector<Config> menu(const Problem& problem, Arch arch);
 
+/// Small designs that may spill, so that one fits any problem, however short its groups and odd its strides.
+std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch);
+
 }  // namespace kachel::detail

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <optional>
 #include <set>
@@ -20,6 +21,8 @@ constexpr int kSystemSharedBytes = 1024;
 constexpr int kFewestOverlappingStages = 3;
 constexpr std::size_t kMostPartBytes = std::size_t{64} << 20;
 
+using Menu = std::vector<Config> (*)(const Problem&, Arch);
+
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
 /// rest gives way.
 class Planner {
@@ -27,8 +30,8 @@ class Planner {
   Planner(const Problem& problem, const Hardware& hardware, const Constraints& constraints)
       : problem_(problem), hardware_(hardware), constraints_(constraints) {}
 
-  std::vector<Config> run() {
-    for (const Config& design : menu(problem_, hardware_.arch)) {
+  std::vector<Config> run(Menu designs) {
+    for (const Config& design : designs(problem_, hardware_.arch)) {
       for (const Config& shaped : shapes_for(design)) add_splits(with_switches(shaped));
     }
     return std::move(found_);
@@ -91,6 +94,7 @@ class Planner {
     if (open("async")) c.async = can_copy && !is_reworked(c);
     if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
+    if (open("persistent") && outgrows_a_launch(c)) c.persistent = true;
     if (open("persistent") && (c.split_k > 1 || u.given.grouped || u.given.experts)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
@@ -109,9 +113,22 @@ class Planner {
   /// Whether async copies are possible, and would leave loads in flight at every wait. That takes three stages, and no
   /// scales of the activations' groups, which pass through registers.
   bool overlaps_on_amd(Config c) const {
+    if (open("stages") && c.stages < kFewestOverlappingStages) return false;
     if (open("stages")) c.stages = kFewestOverlappingStages;
     if (open("unstable.blocks_per_sm")) c.unstable.blocks_per_sm = 1;
     return c.unstable.given.a_scale_group == 0 && !find_fault(c).found();
+  }
+
+  /// AMD counts a launch's threads, not its blocks, in 32 bits.
+  bool outgrows_a_launch(const Config& c) const {
+    if (!is_amd(c.arch) || fault_in_ranges(c).found() || fault_in_tile(c).found()) return false;
+    return grid_of(c, problem_, hardware_).blocks * threads_of(c).all > std::numeric_limits<u32>::max();
+  }
+
+  /// The plan for the largest M also serves every larger one, so its workspace must not grow with M.
+  bool serves_larger_m() const {
+    const std::int64_t tokens = problem_.given.a_is_packed ? problem_.n : problem_.m;
+    return problem_.packed && tokens >= kLargestPlannedM;
   }
 
   static bool divides(std::int64_t part, std::int64_t whole) { return part > 0 && whole % part == 0; }
@@ -145,7 +162,9 @@ class Planner {
   bool fit(Config& config) {
     const int most_stages = config.stages;
     const bool must_overlap = is_amd(config.arch) && config.async && open("async");
-    const int fewest_stages = !open("stages") ? most_stages : must_overlap ? kFewestOverlappingStages : 2;
+    const int fewest_stages = !open("stages") ? most_stages
+                              : must_overlap  ? kFewestOverlappingStages
+                                              : std::min(most_stages, 2);
     const int fewest_blocks = open("unstable.blocks_per_sm") ? 1 : config.unstable.blocks_per_sm;
     Fault fault;
     for (int blocks = config.unstable.blocks_per_sm; blocks >= fewest_blocks; --blocks) {
@@ -191,7 +210,8 @@ class Planner {
     const Grid grid = grid_of(c, problem_, hardware_);
     if (grid.usable_sms == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
     if (grid.tiles > std::numeric_limits<int>::max()) return {"tile.n", c.tile.n, "that makes over 2^31 tiles"};
-    if (grid.part_bytes > kMostPartBytes && open("split_k") && open("unstable.stream_k")) {
+    const bool grows_with_m = c.unstable.stream_k && !c.persistent && serves_larger_m();
+    if ((grid.part_bytes > kMostPartBytes || grows_with_m) && open("split_k") && open("unstable.stream_k")) {
       return {"unstable.stream_k", 1, "its parts would take over 64 MiB"};
     }
     // The kernel numbers steps, and rows of parts, in 31 bits.
@@ -243,32 +263,50 @@ class Planner {
   int nearest_progress_ = 0;
 };
 
-}  // namespace
+struct Found {
+  std::vector<Config> configs;
+  std::string refusal;  ///< if there are none
+};
 
-std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+/// With either operand as the instruction's first.
+Found found_in(Menu designs, const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Config pinned;
   constraints.apply_to(pinned);
   const bool can_exchange =
       !problem.packed || (!is_amd(hardware.arch) && can_be_second(problem.a, problem.b, problem.sparse, problem.given));
   const bool may_exchange = can_exchange && !(constraints.pins("transpose_c") && pinned.transpose_c);
-  std::vector<Config> configs;
-  std::string refusal;
+  Found found;
   if (pinned.transpose_c || !can_exchange) {
     Planner planner(problem, hardware, constraints);
-    configs = planner.run();
-    if (configs.empty()) refusal = planner.refusal();
+    found.configs = planner.run(designs);
+    if (found.configs.empty()) found.refusal = planner.refusal();
   }
   if (may_exchange) {
     const Problem other = transposed(problem);
     const Constraints exchanged = constraints.transposed();
     Planner planner(other, hardware, exchanged);
-    for (const Config& config : planner.run()) configs.push_back(transposed(config));
-    if (configs.empty() && refusal.empty())
-      refusal = planner.refusal() + " (with transpose_c=0, read N for M and M for N)";
+    for (const Config& config : planner.run(designs)) found.configs.push_back(transposed(config));
+    if (found.configs.empty() && found.refusal.empty()) {
+      found.refusal = planner.refusal() + " (with transpose_c=0, read N for M and M for N)";
+    }
   }
-  if (!configs.empty()) return configs;
+  return found;
+}
+
+}  // namespace
+
+std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+  Found found = found_in(menu, problem, hardware, constraints);
+  // A caller who has asked for too large a kernel should hear of it, and not get one that spills.
+  const auto pins = [&](const char* field) { return constraints.pins(field); };
+  const bool is_sized = std::ranges::any_of(
+      std::array{"tile.m", "tile.n", "tile.k", "stages", "wave_groups", "unstable.k_groups", "unstable.blocks_per_sm"},
+      pins);
+  if (found.configs.empty() && !is_sized)
+    found.configs = found_in(menu_of_last_resort, problem, hardware, constraints).configs;
+  if (!found.configs.empty()) return std::move(found.configs);
   throw BadCall(fmt::format("config fits no kernel for N={}, K={} on {}: {}", problem.n, problem.k,
-                            traits_of(hardware.arch).name, refusal));
+                            traits_of(hardware.arch).name, found.refusal));
 }
 
 Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {

@@ -62,8 +62,9 @@ class HipKernel final : public Kernel {
     // A dispatch counts its threads, not its blocks, in 32 bits.
     const std::int64_t most_blocks = std::numeric_limits<std::uint32_t>::max() / std::max(launch.threads, 1);
     if (launch.blocks < 1 || launch.blocks > most_blocks) {
-      throw Error(fmt::format("a launch of {} has {} blocks of {} threads, and must have from 1 to {}", name_,
-                              launch.blocks, launch.threads, most_blocks));
+      throw BadCall(
+          fmt::format("a launch of {} has {} blocks of {} threads, and must have from 1 to {}. Split the problem",
+                      name_, launch.blocks, launch.threads, most_blocks));
     }
     if (launch.cluster != 1) {
       throw Error(fmt::format("a launch of {} has clusters of {}, and this GPU has none", name_, launch.cluster));

@@ -6,7 +6,9 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <set>
 
+#include "kachel/gemm/fault.hpp"
 #include "matmul_harness.hpp"
 
 namespace kachel::detail {
@@ -19,7 +21,94 @@ std::vector<Config> values_of(const std::map<std::string, Config>& distinct) {
   return configs;
 }
 
+/// Each of the problems with each of the values.
+template <class Value, class Set>
+void vary(std::vector<Problem>& problems, std::initializer_list<Value> values, const Set& set) {
+  std::set<Problem> varied;
+  for (const Problem& problem : problems) {
+    for (const Value value : values) {
+      Problem changed = problem;
+      set(changed, value);
+      varied.insert(changed);
+    }
+  }
+  problems.assign(varied.begin(), varied.end());
+}
+
+/// From aligned and compact to the worst.
+void vary_strides(std::vector<Problem>& problems) {
+  vary(problems, {0, 1, 2}, [](Problem& p, int level) {
+    p.vector_bytes = level == 0 ? 16 : std::min(bytes_of(p.a), p.packed ? 2 : bytes_of(p.b));
+    p.inputs_fit_tma = p.c_fits_tma = p.given.c_in_fours = level == 0;
+    p.fits_buffers = level < 2;
+  });
+}
+
+/// Those that pack refuses are left out.
+std::vector<WeightPlan> every_kind_of_weight() {
+  std::vector<PackOptions> packings{{}, {.sparse = true}};
+  for (const Type scale : {Type::bf16, Type::fp32}) {
+    for (const int group : {16, 32, 64, 128}) {
+      const PackOptions groups{.group_size = group, .scales = ConstMatrix{.type = scale}};
+      packings.insert(packings.end(), 4, groups);
+      packings.end()[-1].zeros = ConstMatrix{};
+      packings.end()[-2].group_rows = group;
+      packings.end()[-3].sparse = true;
+    }
+  }
+  std::vector<WeightPlan> weights;
+  for (const FormatTraits& format : all_formats()) {
+    for (const PackOptions& packing : packings) {
+      try {
+        weights.push_back(plan_weight(format.format, 256, 256, packing));
+      } catch (const BadCall&) {
+        continue;
+      }
+    }
+  }
+  return weights;
+}
+
 }  // namespace
+
+std::vector<Problem> every_kind_of_layer() {
+  std::vector<Problem> problems;
+  for (const WeightPlan& weight : every_kind_of_weight()) {
+    for (const Type x : {Type::bf16, Type::fp16, Type::fp8, Type::bf8, Type::int8}) {
+      if (!can_multiply_packed(x, weight.packing.codes) || (x == Type::int8 && weight.packing.scale_group == 16))
+        continue;
+      problems.push_back(contiguous_problem(1, weight, x, Type::bf16));
+    }
+  }
+  vary(problems, {-1, 32, 128}, [](Problem& p, int group) {
+    if (!is_half(p.a)) describe_a_scales(p.given, group);
+  });
+  vary(problems, {false, true},
+       [](Problem& p, bool late) { p.needs_late_scale = late && is_half(p.a) && is_narrow(p.b); });
+  vary_strides(problems);
+  return problems;
+}
+
+std::vector<Problem> every_kind_of_matmul() {
+  std::vector<Problem> problems;
+  for (const test::Types& types : test::all_types()) {
+    problems.push_back({.m = 1,
+                        .n = 1,
+                        .k = 1,
+                        .a = types.a,
+                        .b = types.b,
+                        .c = types.c,
+                        .given = {.fast_math = types.fast_math},
+                        .packed = false});
+  }
+  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.given.a_k_major = k_major; });
+  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.given.b_k_major = k_major; });
+  vary(problems, {0, 2}, [](Problem& p, int inputs) {
+    if (!is_narrow(p.a) && !is_narrow(p.b)) p.given.a_inputs = p.given.b_inputs = static_cast<u8>(inputs);
+  });
+  vary_strides(problems);
+  return problems;
+}
 
 Problem layer(std::int64_t m, std::int64_t n, std::int64_t k, Type b, Type a) {
   const Format format = std::ranges::find(all_formats(), b, &FormatTraits::codes)->format;

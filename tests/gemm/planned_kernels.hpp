@@ -15,6 +15,11 @@ std::vector<Problem> other_layers();
 /// Each format with each type of activations, plain and as gated experts.
 std::vector<Problem> layers_of_all_formats();
 
+/// Every kind of packed weight and of activations, with each length of groups and alignment. Sizes are left at 1.
+std::vector<Problem> every_kind_of_layer();
+/// Every pair of types, layout and alignment of matmul, with and without prologues. Sizes are left at 1.
+std::vector<Problem> every_kind_of_matmul();
+
 /// The kernels that the planner picks at some M for such layers.
 std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware);
 /// What matmul takes for each type and pair of input layouts, at a few sizes, and for an unaligned problem.

@@ -73,6 +73,32 @@ TEST(Planner, KeepsToASmallerGpusSharedMemory) {
   }
 }
 
+TEST(Planner, HasAKernelForEveryKindOfCallOnEveryTarget) {
+  for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
+    for (Problem problem : kinds) {
+      problem.n = problem.k = 1001;
+      for (const Arch arch : kAllArchs) EXPECT_NO_THROW(candidates(problem, typical_hardware(arch), {}));
+    }
+  }
+}
+
+TEST(Planner, AWeightsWorkspaceDoesNotGrowWithoutBound) {
+  for (const Arch arch : kAllArchs) {
+    const Hardware hardware = typical_hardware(arch);
+    const Problem tall = layer(2'000'000, 128, 4096, Type::bf16);
+    for (const Config& config : candidates(as_planned(tall), hardware, {})) {
+      EXPECT_LE(grid_of(config, tall, hardware).part_bytes, 64 << 20) << to_string(config);
+    }
+  }
+}
+
+TEST(Planner, KeepsToTheThreadsOfOneLaunchOnAmd) {
+  const Problem many{.m = 4, .n = 4, .k = 8, .packed = false, .batches = 40'000'000};
+  const Hardware hardware = typical_hardware(Arch::gfx942);
+  const Config config = plan(many, hardware, {});
+  EXPECT_LT(grid_of(config, many, hardware).blocks * threads_of(config).all, std::int64_t{1} << 32);
+}
+
 TEST(Planner, AGridCoversTheLargestDimensions) {
   const Problem tall = layer((std::int64_t{1} << 31) - 1, 8, 8);
   const Config config = config_for(tall, kHopper, {});

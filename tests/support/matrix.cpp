@@ -99,7 +99,8 @@ std::vector<detail::Target*> hopper_targets() {
 
 std::size_t number_of_this_test() {
   const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
-  return std::accumulate(name.begin(), name.end(), std::size_t{0}, [](std::size_t sum, char c) { return 31 * sum + c; });
+  return std::accumulate(name.begin(), name.end(), std::size_t{0},
+                         [](std::size_t sum, char c) { return 31 * sum + c; });
 }
 
 std::vector<detail::Target*> gemm_targets(std::size_t amd_in_one_of) {

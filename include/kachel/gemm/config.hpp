@@ -64,6 +64,7 @@ struct Config {
     bool overlap = true;            ///< start while the previous kernel still runs. Not part of the compiled kernel
     bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands
+    bool may_spill = false;         ///< the warp loop may need more registers than there are, which is slow
     Hints hints = Hints::none;
     detail::Given given = {};
     int wave_tile = 16;  ///< the side of an MFMA: 16 or 32

@@ -247,7 +247,7 @@ KACHEL_CONSTEXPR Fault fault_in_switches(const Config& c) {
 KACHEL_CONSTEXPR Fault fault_in_resources(const Config& c) {
   const Threads threads = threads_of(c);
   if (threads.all > 1024) return {"the number of threads", threads.all, "a block has 1024 at most: lower wave_groups"};
-  if (threads.needed_registers > threads.consumer_registers) {
+  if (threads.needed_registers > threads.consumer_registers && (is_specialised(c) || !c.unstable.may_spill)) {
     return {"the number of registers a thread", threads.needed_registers,
             "fewer are free: use a smaller tile, fewer stages or other wave_groups", true};
   }
@@ -283,9 +283,7 @@ struct Refusal {
 
 /// Anywhere but in a requires expression, their first error would be that such a pointer is no template argument.
 template <Config C>
-inline constexpr bool kIsRefused = requires {
-  sizeof(Refusal<InvalidConfig<find_fault(C)>>);
-};
+inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_fault(C)>>); };
 
 #else
 

@@ -41,8 +41,9 @@ KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
   if (!is_fp8(c.a)) return false;
   if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);    // mma.sync has no fp8
   const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // which FNUZ lacks
-  return bits_of(c.b) == 4 || (c.preshuffle && c.unstable.given.scale_group == 16) ||
-         (c.arch == Arch::gfx942 && has_infinities);
+  const Given& given = c.unstable.given;
+  const bool has_short_groups = c.preshuffle && (given.scale_group == 16 || (c.sparse && given.a_scale_group == 32));
+  return bits_of(c.b) == 4 || has_short_groups || (c.arch == Arch::gfx942 && has_infinities);
 }
 
 /// The type in which an operand enters the matrix instruction.

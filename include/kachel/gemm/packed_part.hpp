@@ -33,7 +33,7 @@ class PackedPart {
   static constexpr int kPieceCols = kPiece.shape().col;
 
  public:
-  using Stage = SharedPackedView<kType, kUnit, Coord{rows_of(C, weight_side(C)) / kBlockRows, kUnits* kUnitCols}>;
+  using Stage = SharedPackedView<kType, kUnit, Coord{rows_of(C, weight_side(C)) / kBlockRows, kUnits * kUnitCols}>;
   using Piece = Tile<kType, kPiece>;
 
   static constexpr int kStageBytes = Stage::kBytes;
@@ -99,7 +99,7 @@ class PackedPart {
   // The warp loop copies a stage as plain words, a row for each slab.
   static constexpr bool kCopied = !kDirect && !is_specialised(C);
   static constexpr int kUnitWords = kForm.bytes() / 4;
-  static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits* kUnitWords};
+  static constexpr Coord kWords{kForm.slabs(C.tile.n), kUnits * kUnitWords};
   using Words = GlobalView<Type::fp32, Access{16, Axis::col, C.pad_n, C.pad_k, kReadOnce}>;
   using StageWords = SharedView<Type::fp32, Layout::strided(kWords.row, kWords.col, kWords.col)>;
   static constexpr Distribution kCopy = kCopied ? coalesced(kWords, 4, kThreads<C>.consumers) : Distribution{};
