@@ -33,25 +33,14 @@ bool has_whole_vectors(const ConstMatrix& matrix, int run) {
 }
 
 /// Whether each row of both reaches a whole vector at the same column.
-bool in_step(const ConstMatrix& x, const ConstMatrix& out, int run) {
-  return out.col_stride == 1 && (address_of(x) - address_of(out)) % run == 0 &&
-         (x.rows == 1 || x.row_stride % run == out.row_stride % run);
+bool in_step(const ConstMatrix& x, const ConstMatrix& other, int run) {
+  if (other.rows == 0) return true;
+  return (address_of(x) - address_of(other)) % run == 0 &&
+         (x.rows == 1 || x.row_stride % run == other.row_stride % run);
 }
 
 bool writes_rows(RowOp op) {
   return op != RowOp::sum && op != RowOp::mean && op != RowOp::max && op != RowOp::min && op != RowOp::topk_softmax;
-}
-
-RowFit fit_of(const RowCall& call, int run) {
-  const ConstMatrix out = writes_rows(call.op) ? ConstMatrix(call.out) : call.x;
-  const std::array<ConstMatrix, 6> arrays{
-      call.x, out, call.residual, call.new_residual, row_or_none(call.weight), row_or_none(call.bias)};
-  if (std::ranges::all_of(arrays, [&](const auto& each) { return has_whole_vectors(each, run); })) {
-    return RowFit::aligned;
-  }
-  // Weights and groups are tied to the columns, and cannot follow each row's own alignment. Vocabularies have neither.
-  const bool may_be_ragged = call.op == RowOp::softmax || !writes_rows(call.op);
-  return may_be_ragged && call.x.col_stride == 1 && in_step(call.x, out, run) ? RowFit::ragged : RowFit::strided;
 }
 
 int group_of(const RowCall& call) {
@@ -62,10 +51,28 @@ int group_of(const RowCall& call) {
   return call.op == RowOp::quantize ? 0 : kGroupsInTurn;  // quantize makes each group a segment of its own
 }
 
-/// Halved where wider weights would not fit in the registers beside x.
+RowFit fit_of(const RowCall& call, int run) {
+  const ConstMatrix out = writes_rows(call.op) ? ConstMatrix(call.out) : call.x;
+  const std::array<ConstMatrix, 6> arrays{
+      call.x, out, call.residual, call.new_residual, row_or_none(call.weight), row_or_none(call.bias)};
+  if (std::ranges::all_of(arrays, [&](const auto& each) { return has_whole_vectors(each, run); })) {
+    return RowFit::aligned;
+  }
+  // Groups that lie across lanes are tied to the columns, and cannot follow each row's own alignment.
+  const bool is_ragged =
+      group_of(call) <= 0 &&
+      std::ranges::all_of(arrays, [](const auto& each) { return each.rows == 0 || each.col_stride == 1; }) &&
+      in_step(call.x, out, run) && in_step(call.x, call.residual, run) && in_step(call.x, call.new_residual, run);
+  return is_ragged ? RowFit::ragged : RowFit::strided;
+}
+
+/// Whether x comes in runs, and the weights one by one. Each of those then takes a register and a guard.
+bool has_loose_weights(const RowConfig& c) { return (c.weighted || c.biased) && c.fit != RowFit::aligned && c.run > 1; }
+
+/// Halved where the weights would not fit in the registers beside x.
 int most_vectors(const RowConfig& c) {
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
-  return std::max(row_tuning(c.op, c.x).vectors / (wider ? 2 : 1), 1);
+  return std::max(row_tuning(c.op, c.x).vectors / (wider || has_loose_weights(c) ? 2 : 1), 1);
 }
 
 /// Sets lanes, run and elements for spans of `length`. Short ones get few lanes, with two vectors each to keep enough
@@ -93,6 +100,7 @@ void size_team(RowPlan& plan, std::int64_t length, int usual_warps, const ArchTr
   const int most_warps = kRowMaxThreads / arch.lanes;
   const int blocks = std::min(power_of_two_from(ceil_div(warps, std::min(usual_warps, most_warps))), arch.max_cluster);
   c.streamed = warps > blocks * most_warps || c.group == kGroupsInTurn;
+  if (c.streamed && has_loose_weights(c)) c.elements = c.run;  // the loop's addresses need registers too
   plan.arguments.blocks = blocks;
   plan.arguments.warps = std::min(ceil_div(warps, blocks), most_warps);
   plan.arguments.threads = (warps == 1 ? kWarpsOfShortRows : plan.arguments.warps) * arch.lanes;

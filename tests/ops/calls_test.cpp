@@ -161,8 +161,8 @@ TEST(Plans, UsualRowsAreReadOnceInVectorsByOneKernel) {
     for (const int cols : {2048, 5120, 14336, 32768, 128256}) {
       EXPECT_TRUE(plan_rows(call_of(op, Type::bf16, 4096, cols), h100).config == first) << cols;
     }
+    EXPECT_EQ(plan_rows(call_of(op, Type::bf16, 8, 50257), h100).config.fit, RowFit::ragged);
   }
-  EXPECT_EQ(plan_rows(call_of(RowOp::softmax, Type::bf16, 8, 50257), h100).config.fit, RowFit::ragged);
   for (const int group : {-1, 128}) {
     const detail::RowPlan plan = plan_rows(call_of(RowOp::quantize, Type::bf16, 1, 28672, group), h100);
     EXPECT_GE(plan.blocks * plan.arguments.threads, 8 * traits_of(Arch::sm90).lanes) << "one long row takes many warps";
@@ -190,6 +190,7 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
     }
   }
   for (const int vocabulary : {50257, 151936, 151937}) add_call(call_of(RowOp::softmax, Type::bf16, 64, vocabulary));
+  add_call(call_of(RowOp::layer_norm, Type::bf16, 64, 50257));
   if (test_all()) add_call(call_of(RowOp::softmax, Type::fp16, 64, 151936));
   for (const int bytes : {1, 2, 4}) {
     add(source_of(detail::transpose_tuning(bytes, true)));

@@ -78,7 +78,8 @@ TEST_P(EachOperator, InEachTypeAtEachLength) {
 
 TEST_P(EachOperator, OnRowsBeyondAllRegisters) {
   if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
-  for (const int cols : {128256, 262144, 300008}) check_rows(all_targets(), with_rows(usual(GetParam(), cols), 3));
+  for (const int cols : {128256, 262144, 300008, 300009})
+    check_rows(all_targets(), with_rows(usual(GetParam(), cols), 3));
 }
 
 INSTANTIATE_TEST_SUITE_P(, EachOperator,
@@ -101,11 +102,20 @@ TEST(Softmax, OfVocabularies) {
 }
 
 TEST(Rows, RaggedEndsOfEveryLength) {
-  // Rows of an odd length start at each place in a vector.
-  for (const int cols : {521, 527, 2051}) check_rows(some_targets(), usual(RowOp::softmax, cols));
-  for (const int cols : {1, 3, 7, 9, 15, 17}) {
-    check_rows(some_targets(), placed(usual(RowOp::softmax, cols), kOffByOne, kOffByOne));
+  for (const RowOp op : {RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
+    // Rows of an odd length start at each place in a vector.
+    for (const int cols : {521, 527, 2051}) check_rows(some_targets(), usual(op, cols));
+    for (const int cols : {1, 3, 7, 9, 15, 17})
+      check_rows(some_targets(), placed(usual(op, cols), kOffByOne, kOffByOne));
   }
+}
+
+TEST(Rows, RaggedOnesInLongGroups) {
+  check_rows(some_targets(), {.cols = 2051, .out = Type::int8, .group_size = 544});
+  RowCase fused = usual(RowOp::add_norm_quantize, 2051);
+  fused.group_size = 544;
+  fused.in_place = true;
+  check_rows(some_targets(), fused);
 }
 
 TEST(Rows, ArraysThatAreOutOfStepAreReadOneByOne) {

@@ -96,7 +96,7 @@ class Piece {
     Tile<C.x, D> residual;
     if constexpr (C.op == RowOp::add_norm_quantize) load_tile(residual, window<C.x>(arguments.residual));
     // It is not needed until after a reduction, which hides its way from memory.
-    if constexpr (C.weighted) load_tile(weight_, window<C.weight>(arguments.weight));
+    if constexpr (C.weighted) load_tile(weight_, window<C.weight, kWeightVectors>(arguments.weight));
     if constexpr (C.op == RowOp::add_norm_quantize) {
       Values sums;
       KACHEL_UNROLL
@@ -106,7 +106,9 @@ class Piece {
   }
 
   /// Only for the last sweep: there are too few registers to hold it through a reduction.
-  KACHEL_DEVICE void load_bias(const RowArguments& arguments) { load_tile(bias_, window<C.bias>(arguments.bias)); }
+  KACHEL_DEVICE void load_bias(const RowArguments& arguments) {
+    load_tile(bias_, window<C.bias, kWeightVectors>(arguments.bias));
+  }
 
   KACHEL_DEVICE void keep_narrow() {
     if constexpr (is_half(C.x)) {
@@ -148,9 +150,9 @@ class Piece {
     return values;
   }
 
-  template <Type T>
+  template <Type T, bool Wide = Vectors>
   KACHEL_DEVICE auto window(const StridedArray& array) const {
-    constexpr Access kAccess{.vector_bytes = Vectors ? lesser(C.run * bits_of(T) / 8, int{kRowVectorBytes}) : 0,
+    constexpr Access kAccess{.vector_bytes = Wide ? lesser(C.run * bits_of(T) / 8, int{kRowVectorBytes}) : 0,
                              .guard_rows = false};
     const i64 col_stride = Vectors ? 1 : array.col_stride;
     const i64 start = span_.row * array.row_stride + span_.first * col_stride;
@@ -161,6 +163,9 @@ class Piece {
   KACHEL_DEVICE void store_x(const StridedArray& array) const { store_tile(window<C.x>(array), x_); }
 
  private:
+  /// Each ragged row's vectors start at a column of its own, which a weight cannot follow. It comes from the caches.
+  static constexpr bool kWeightVectors = C.fit == RowFit::aligned;
+
   /// Unsigned, as a piece can hang over the end of a row of nearly 2^31.
   KACHEL_DEVICE u32 offset_of(int e) const {
     return static_cast<u32>(origin_) + place<D.thread>(thread_index()).col + place<D.element>(e).col;

@@ -10,7 +10,7 @@ enum class RowOp : u8 { quantize, sum, mean, max, min, softmax, topk_softmax, la
 /// How the rows of a call's arrays lie in memory.
 enum class RowFit : u8 {
   aligned,  ///< each is whole vectors
-  ragged,   ///< each is whole vectors between two ends, which are equally long in x and out
+  ragged,   ///< each is whole vectors between two ends, which are equally long in all but the weights
   strided,  ///< any way
 };
 
