@@ -72,11 +72,15 @@ Call InputCopies::redirected(Call call, void* workspace) const {
 void InputCopies::launch(Target& target, const Call& call, void* workspace) const {
   for (const InputCopy& copy : copies_) {
     const Matrices to = destination(call, copy, workspace);
-    AlignArguments arguments{strided(copy.from), strided(to), {}, copy.from.stride, to.stride};
-    std::array regions{region_of(copy.from), region_of(to, true), Region{}};
+    AlignArguments arguments{strided(copy.from), strided(to), {}, {}, copy.from.stride, to.stride};
+    std::array regions{region_of(copy.from), region_of(to, true), Region{}, Region{}};
     if (gathers(call)) {
       arguments.columns = call.weight->table(call.weight->tables.column_of, call.weight->offsets.column_of);
       regions[2] = call.weight->region(false);
+    }
+    if (call.offsets) {
+      arguments.offsets = strided(as_row(*call.offsets));
+      regions[3] = region_of(as_row(*call.offsets));
     }
     const std::int64_t blocks = ceil_div(arguments.to.rows, AlignArguments::kTile.row) * to.count *
                                 ceil_div(arguments.to.cols, AlignArguments::kTile.col);

@@ -1,6 +1,8 @@
 // Every format, with every kind of activations that it takes, in both main loops.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <limits>
@@ -298,6 +300,32 @@ TEST(Experts, ReadNoScalePastTheLastOnes) {
                     .group_size = -1,
                     .offsets = {1, 2, 3, 8},
                     .config = "tile.n=128"});
+  }
+}
+
+// The rows that no expert has lie on pages that end the process when touched.
+TEST(Experts, ReadNoRowPastTheLastOffset) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t half = std::max<std::size_t>(page, 1 << 16);
+  const auto unmap = [&](void* start) { munmap(start, 2 * half); };
+  const std::unique_ptr<void, decltype(unmap)> memory(
+      mmap(nullptr, 2 * half, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), unmap);
+  char* const fence = static_cast<char*>(memory.get()) + half;
+  ASSERT_EQ(mprotect(fence, half, PROT_NONE), 0);
+
+  for (detail::Target* target : gemm_targets()) {
+    if (target->device() != Device::cpu()) continue;
+    for (const Grouping grouping : {Grouping::plain, Grouping::shuffled}) {
+      const Case c{.m = 50, .k = 256, .grouping = grouping, .offsets = {2, 5, 3}};
+      std::mt19937 random(1);
+      const PackedWeight weight = make_weight(*target, c, random).packed;
+      const ConstMatrix x{fence - 5 * c.k * sizeof(u16), c.a, Device::cpu(), c.m, c.k};
+      const PoisonedMatrix out(*target, c.c, c.m, c.n);
+      const DeviceArray<char> scratch(*target, linear_workspace_bytes(x, weight, out.view()));
+      grouped_linear(x, weight, {c.offsets.data(), Type::int32, Device::cpu(), 3}, out.view(),
+                     {.workspace = scratch.data(), .workspace_bytes = scratch.bytes()});
+      EXPECT_EQ(std::ranges::count(out.values(), 0.0F), 5 * c.n) << target->name();
+    }
   }
 }
 

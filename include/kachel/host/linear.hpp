@@ -38,7 +38,7 @@ void linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
 
 /// linear, in one launch, with expert e's matrix for the rows from offsets[e - 1] (or 0) up to offsets[e]. `offsets` is
 /// [E] of int32 on the device, and is read when the kernel runs. An offset is taken as at least the one before it and
-/// at most M. Rows past the last are not written, and only a group_index's gather reads them.
+/// at most M. Rows past the last are neither read nor written.
 void grouped_linear(const ConstMatrix& x, const PackedWeight& weight, const ConstVector& offsets, const Matrix& out,
                     const LinearOptions& options = {});
 

@@ -2,6 +2,7 @@
 // columns in another order.
 #pragma once
 
+#include "kachel/gemm/experts.hpp"
 #include "kachel/ops/align_arguments.hpp"
 #include "kachel/tile/load_store.hpp"
 
@@ -22,7 +23,11 @@ struct AlignKernel {
     const int down = ceil_div(arguments.to.rows, kShape.row);
     const int batch = block_index() / across / down;
     const Coord origin{block_index() / across % down * kShape.row, block_index() % across * kShape.col};
-    const GlobalView<T> from(in_batch<T>(arguments.from, arguments.from_stride, batch));
+    StridedArray source = in_batch<T>(arguments.from, arguments.from_stride, batch);
+    if (Gathers && arguments.offsets.cols > 0) {
+      source.rows = find_expert_rows<kShape.row>(arguments.offsets, source.rows, 0).end_of_all;
+    }
+    const GlobalView<T> from(source);
     const GlobalView<T, Access{.vector_bytes = 4}> to(in_batch<T>(arguments.to, arguments.to_stride, batch));
     Tile<T, kCopy> tile;
     if constexpr (Gathers) {
