@@ -27,7 +27,7 @@ TEST_F(Usage, VersionAndHelp) {
 }
 
 TEST_F(Usage, ALineThatCannotBeParsedIsABadCall) {
-  expect_refusal("", {"gemm, compile, layout, cache or info"});
+  expect_refusal("", {"gemm, compile, tune, layout, cache or info"});
   expect_refusal("gem", {"gem.", "kachel --help"});
   expect_refusal("gemm -m 1 -n 1", {"-k is required", "kachel gemm --help"});
   expect_refusal(kSmall + " --fast", {"--fast"});
@@ -111,7 +111,8 @@ TEST_F(Gemm, JsonHoldsTheProblemThePlanAndTheVerdict) {
   EXPECT_EQ(outcome.at("/problem"),
             R"({"a":"bf16","a_group_size":null,"activation":"none","alpha":1.0,"b":"int4","batch":1,"beta":0.0,)"
             R"("bias":true,"c":"bf16","fast_math":false,"group_rows":1,"group_size":-1,"k":392,"layout":"rcr","m":5,)"
-            R"("n":200,"preshuffle":true,"sparse":false,"stride_a":392,"stride_b":392,"stride_c":200,"zeros":false})");
+            R"("n":200,"preshuffle":true,"scale_type":"bf16","sparse":false,"stride_a":392,"stride_b":392,)"
+            R"("stride_c":200,"zeros":false})");
   EXPECT_EQ(outcome.at("/target"), R"({"gpu":"H100 SXM","name":"sim:sm90","simulated":true})");
   for (const char* size : {"/plan/blocks", "/plan/threads", "/plan/shared_bytes"}) EXPECT_GT(outcome.number(size), 0);
   EXPECT_GT(outcome.number("/verify/relative_error"), 0);

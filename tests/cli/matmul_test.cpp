@@ -51,8 +51,8 @@ TEST_F(Matmul, AnEmptyProblemStillReportsItsFlags) {
   EXPECT_EQ(outcome.at("/problem"),
             R"({"a":"bf16","a_group_size":null,"activation":"none","alpha":0.25,"b":"bf16","batch":0,"beta":-2.0,)"
             R"("bias":false,"c":"bf16","fast_math":false,"group_rows":null,"group_size":null,"k":141,"layout":"crc",)"
-            R"("m":37,"n":50,"preshuffle":false,"sparse":false,"stride_a":37,"stride_b":64,"stride_c":37,)"
-            R"("zeros":false})");
+            R"("m":37,"n":50,"preshuffle":false,"scale_type":null,"sparse":false,"stride_a":37,"stride_b":64,)"
+            R"("stride_c":37,"zeros":false})");
   EXPECT_EQ(outcome.at("/plan"), "null");
   EXPECT_EQ(outcome.at("/verify/passed"), "true");
 }
