@@ -31,6 +31,8 @@ function(kachel_add_test_program folder)
   endif()
   add_executable(test_${name} ${sources})
   target_link_libraries(test_${name} PRIVATE kachel_test_support)
+  # The time of a test goes into the library and its kernels, so optimising the test itself only slows the build.
+  target_compile_options(test_${name} PRIVATE -Og)
   # Each case is a test of its own, so that ctest spreads them over the cores and reports each skip.
   gtest_discover_tests(test_${name} TEST_PREFIX "${name}." NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
                        DISCOVERY_TIMEOUT 120 PROPERTIES LABELS ${name})

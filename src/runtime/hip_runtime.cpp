@@ -25,7 +25,8 @@ std::vector<std::string> candidates() {
   std::vector<std::string> names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
                                     environment("ROCM_PATH").value_or("/opt/rocm") + "/lib/libamdhip64.so",
                                     "libamdhip64.so.5"};
-  std::ranges::stable_partition(names, DynamicLibrary::is_loaded);
+  const auto loaded = std::ranges::find_if(names, DynamicLibrary::is_loaded);
+  if (loaded != names.end()) std::rotate(names.begin(), loaded, loaded + 1);
   return names;
 }
 

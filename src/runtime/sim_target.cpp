@@ -127,12 +127,12 @@ class SimTarget final : public Target {
 
 Target& sim_target(Arch arch) {
   // Never destroyed: other threads and static destructors may still use them while the process exits.
-  static const auto kTargets = [] {
+  static const auto targets_by_arch = [] {
     std::array<Target*, std::size(kAllArchs)> targets{};
     for (const Arch each : kAllArchs) targets.at(static_cast<std::size_t>(each)) = new SimTarget(each);
     return targets;
   }();
-  return *kTargets.at(static_cast<std::size_t>(arch));
+  return *targets_by_arch.at(static_cast<std::size_t>(arch));
 }
 
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {

@@ -27,7 +27,7 @@ bool exists(Arch arch, const WaveMmaForm& form) {
 }
 
 float value_in(Type type, const void* registers, int index) {
-  static const auto kByteValues = [] {
+  static const auto byte_values = [] {
     std::array<std::array<float, 256>, kTypeCount> values{};
     for (const Type each : {Type::fp8, Type::bf8, Type::fp8_fnuz, Type::bf8_fnuz, Type::int8}) {
       for (u32 code = 0; code < 256; ++code) values[static_cast<int>(each)][code] = decode(each, code);
@@ -39,7 +39,7 @@ float value_in(Type type, const void* registers, int index) {
     return code;
   };
   if (type == Type::fp32) return read(float{});
-  return is_half(type) ? widen(type, read(u16{})) : kByteValues[static_cast<int>(type)][read(u8{})];
+  return is_half(type) ? widen(type, read(u16{})) : byte_values[static_cast<int>(type)][read(u8{})];
 }
 
 /// Which of a lane's values along K a sparse A's value `kept` stands for.
