@@ -107,9 +107,9 @@ Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
 /// None of these has been timed. The wave tile of 32 takes half as much of K, which the shortest groups of scales need.
 std::vector<Config> for_amd(Arch arch) {
   if (!is_gfx9(arch)) {
-    return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1), on_amd({32, 64, 64}, 16, 4, 1),
-            on_amd({32, 128, 64}, 16, 8, 1), on_amd({64, 64, 64}, 16, 4, 1),  on_amd({64, 128, 64}, 16, 4, 1),
-            on_amd({64, 128, 64}, 16, 8, 1)};
+    return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1), on_amd({16, 64, 64}, 16, 4, 1),
+            on_amd({32, 64, 64}, 16, 4, 1),  on_amd({32, 128, 64}, 16, 8, 1), on_amd({64, 64, 64}, 16, 4, 1),
+            on_amd({64, 128, 64}, 16, 4, 1), on_amd({64, 128, 64}, 16, 8, 1)};
   }
   return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1),  on_amd({32, 64, 64}, 16, 4, 1),
           on_amd({32, 64, 128}, 32, 2, 2), on_amd({32, 128, 64}, 32, 4, 1),  on_amd({64, 64, 64}, 16, 4, 1),
@@ -140,16 +140,22 @@ std::vector<Config> menu(const Problem& problem, Arch arch) {
 }
 
 std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch) {
-  constexpr int kWarps = 4;
   const int k = std::max({swizzle_width(problem.a), problem.packed ? 0 : swizzle_width(problem.b), kSliceK});
   std::vector<Config> designs;
   for (const int side : is_gfx9(arch) ? std::vector{16, 32} : std::vector{16}) {
-    // An operand that turns in registers needs 32 rows.
-    Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * kWarps, k}, kWarps, 1, 1, 1));
-    design.unstable.wave_tile = side;
-    design.unstable.transposing_loads = false;
-    design.unstable.may_spill = true;
+    for (const int warps : {4, 8}) {
+      // An operand that turns in registers needs 32 rows.
+      Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * warps, k}, warps, 1, 1, 1));
+      design.unstable.wave_tile = side;
+      design.unstable.transposing_loads = false;
+    }
   }
+  return designs;
+}
+
+std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch) {
+  std::vector<Config> designs = menu_of_last_resort(problem, arch);
+  for (Config& design : designs) design.unstable.may_spill = true;
   return designs;
 }
 

@@ -12,7 +12,10 @@ namespace kachel::detail {
 /// in what depends on the problem.
 std::vector<Config> menu(const Problem& problem, Arch arch);
 
-/// Small designs that may spill, so that one fits any problem, however short its groups and odd its strides.
+/// Small designs with one stage, for what none of the menu's has the registers for.
 std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch);
+
+/// The same, for what even those may not have the registers for.
+std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch);
 
 }  // namespace kachel::detail

@@ -23,6 +23,11 @@ constexpr std::size_t kMostPartBytes = std::size_t{64} << 20;
 
 using Menu = std::vector<Config> (*)(const Problem&, Arch);
 
+/// Whether its instructions, threads and grid can be worked out.
+bool has_a_shape(const Config& c) {
+  return !fault_in_types(c).found() && !fault_in_ranges(c).found() && !fault_in_tile(c).found();
+}
+
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
 /// rest gives way.
 class Planner {
@@ -39,6 +44,7 @@ class Planner {
 
   /// Why run() found nothing.
   std::string refusal() const {
+    if (!nearest_.found()) return "no design for these operands has that unstable.loop";
     return fmt::format("{} is {}, but {}", nearest_.subject, nearest_.value, nearest_.rule);
   }
 
@@ -121,7 +127,7 @@ class Planner {
 
   /// AMD counts a launch's threads, not its blocks, in 32 bits.
   bool outgrows_a_launch(const Config& c) const {
-    if (!is_amd(c.arch) || fault_in_ranges(c).found() || fault_in_tile(c).found()) return false;
+    if (!is_amd(c.arch) || !has_a_shape(c)) return false;
     return grid_of(c, problem_, hardware_).blocks * threads_of(c).all > std::numeric_limits<u32>::max();
   }
 
@@ -181,9 +187,7 @@ class Planner {
 
   /// Of all refusals, the error tells of the design that got furthest.
   bool refuse(const Config& config, const Fault& fault) {
-    const bool has_a_shape =
-        !fault_in_types(config).found() && !fault_in_ranges(config).found() && !fault_in_tile(config).found();
-    const int progress = fault.of_resources ? 4 : !has_a_shape ? 1 : fault_in_switches(config).found() ? 2 : 3;
+    const int progress = fault.of_resources ? 4 : !has_a_shape(config) ? 1 : fault_in_switches(config).found() ? 2 : 3;
     if (progress > nearest_progress_) {
       nearest_ = fault;
       nearest_progress_ = progress;
@@ -302,8 +306,9 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
   const bool is_sized = std::ranges::any_of(
       std::array{"tile.m", "tile.n", "tile.k", "stages", "wave_groups", "unstable.k_groups", "unstable.blocks_per_sm"},
       pins);
-  if (found.configs.empty() && !is_sized)
-    found.configs = found_in(menu_of_last_resort, problem, hardware, constraints).configs;
+  for (const Menu designs : {menu_of_last_resort, menu_that_may_spill}) {
+    if (found.configs.empty() && !is_sized) found.configs = found_in(designs, problem, hardware, constraints).configs;
+  }
   if (!found.configs.empty()) return std::move(found.configs);
   throw BadCall(fmt::format("config fits no kernel for N={}, K={} on {}: {}", problem.n, problem.k,
                             traits_of(hardware.arch).name, found.refusal));

@@ -93,6 +93,7 @@ std::vector<std::string> instructions_of(const Config& c) {
     const Operand operand = operand_of(c, side);
     const int bits = bits_of(operand.type);
     if (operand.contiguous == Axis::col || c.arch == Arch::gfx942 || bits == 32) continue;
+    if (c.stages == 1 && c.vector_bytes < 16) continue;  // the last resort, whose tile is too small for those loads
     if (c.arch == Arch::gfx950) wanted.push_back(fmt::format("ds_read_b64_tr_b{}", bits));
     if (c.arch == Arch::gfx1201 && c.vector_bytes == 16) wanted.push_back(fmt::format("global_load_tr_b{}", 8 * bits));
   }
@@ -152,6 +153,8 @@ TEST_P(AmdCodeTest, OtherTypesAndAlignments) { expect_all_good(sample_of(planned
 TEST_P(AmdCodeTest, OtherFormats) { expect_all_good(sample_of(planned_for(layers_of_all_formats(), hardware()), 8)); }
 
 TEST_P(AmdCodeTest, Matmul) { expect_all_good(sample_of(planned_for_matmul(hardware()), 8)); }
+
+TEST_P(AmdCodeTest, LastResorts) { expect_all_good(sample_of(planned_as_last_resort(hardware()), 2)); }
 
 TEST_P(AmdCodeTest, OperandsAcrossKAndSparseWeights) {
   std::vector<Config> configs;

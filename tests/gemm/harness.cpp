@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "gemm/linear.hpp"
+#include "gemm/plan.hpp"
 #include "gemm/reference.hpp"
 
 namespace kachel::test {
@@ -99,6 +100,11 @@ std::vector<float> make_scales(std::int64_t count, Data data, Type type, int exp
   return scales;
 }
 
+std::string candidate_of(const detail::Problem& problem, const detail::Target& target, std::size_t number) {
+  const std::vector<Config> configs = detail::candidates(detail::as_planned(problem), target.hardware(), {});
+  return detail::to_string(configs[number % configs.size()]);
+}
+
 PackOptions options_for(const detail::Target& target) { return {.target = target.name()}; }
 
 void check(detail::Target& target, const Case& c) {
@@ -123,6 +129,10 @@ void check(detail::Target& target, const Case& c) {
   if (!is_half(c.a)) options.x_scales = x_scales.view();
   for_each_completion(target, [&] {
     const PoisonedMatrix out(target, c.c, c.m, c.swiglu ? c.n / 2 : c.n, c.out);
+    if (c.candidate && options.config.empty()) {
+      const auto plan = detail::plan_linear(x.view(), weight.packed, out.view(), with_endless_workspace(options));
+      options.config = candidate_of(plan.problem, target, *c.candidate);
+    }
     options.workspace_bytes = c.workspace ? linear_workspace_bytes(x.view(), weight.packed, out.view(), options) : 0;
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(options.workspace_bytes));
     options.workspace = scratch.view().data;

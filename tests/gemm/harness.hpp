@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <random>
 #include <string>
 #include <vector>
 
+#include "gemm/problem.hpp"
 #include "kachel/core/instruction.hpp"
 #include "kachel/kachel.hpp"
 #include "support/matrix.hpp"
@@ -46,7 +48,21 @@ struct Case {
   Placement out = {};
   Placement others = {};  ///< of the plain weight, the scales and the bias
   std::string config = {};
+  std::optional<std::size_t> candidate = {};  ///< see candidate_of
 };
+
+/// The planner's candidates for small problems include what it would choose for large ones, and what tuning may store.
+/// Returns the one with this number, counted round and round.
+std::string candidate_of(const detail::Problem& problem, const detail::Target& target, std::size_t number);
+
+/// For planning as if there were any amount of scratch.
+template <class Options>
+Options with_endless_workspace(Options options) {
+  alignas(16) static char somewhere = 0;
+  options.workspace = &somewhere;
+  options.workspace_bytes = std::numeric_limits<std::size_t>::max();
+  return options;
+}
 
 std::string describe(const Case& c);
 

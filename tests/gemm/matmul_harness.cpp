@@ -113,13 +113,20 @@ void check_product(detail::Target& target, const Product& p) {
     // With beta = 0 the output starts as NaN, which must not be read.
     const PoisonedMatrix out = p.beta == 0 ? PoisonedMatrix(target, p.types.c, p.m, p.n, p.c)
                                            : PoisonedMatrix(target, p.types.c, p.m, p.n, old, p.c);
+    if (p.candidate && options.config.empty()) {
+      const MatmulOptions endless = with_endless_workspace(options);
+      const auto plan = detail::plan_matmul(a.view(), b.view(), out.view(), endless, target.hardware());
+      options.config = candidate_of(plan.problem, target, *p.candidate);
+    }
     const std::size_t wanted = p.workspace ? matmul_workspace_bytes(a.view(), b.view(), out.view(), options) : 0;
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(wanted));
     options.workspace = p.workspace ? scratch.view().data : nullptr;
     options.workspace_bytes = wanted;
     const detail::CallPlan plan = detail::plan_matmul(a.view(), b.view(), out.view(), options, target.hardware());
     SCOPED_TRACE(detail::to_string(plan.config));
-    EXPECT_EQ(plan.copies > 0 || plan.config.unstable.stream_k, p.workspace);
+    if (!p.candidate) {
+      EXPECT_EQ(plan.copies > 0 || plan.config.unstable.stream_k, p.workspace);
+    }
     matmul(a.view(), b.view(), out.view(), options);
     compare(p, out.values(), expected);
     EXPECT_TRUE(out.surroundings_intact());

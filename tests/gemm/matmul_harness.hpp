@@ -32,6 +32,7 @@ struct Product {
   float beta = 0;
   bool workspace = false;
   std::string config = {};
+  std::optional<std::size_t> candidate = {};  ///< see candidate_of
 
   /// Such as "rcr": whether a, b and c are row- or column-major.
   Product in_layout(std::string_view layout) const;

@@ -221,6 +221,18 @@ std::vector<Config> planned_for_matmul(const Hardware& hardware) {
   return values_of(distinct);
 }
 
+std::vector<Config> planned_as_last_resort(const Hardware& hardware) {
+  std::map<std::string, Config> distinct;
+  for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
+    for (Problem problem : kinds) {
+      problem.n = problem.k = 1001;
+      const Config config = plan(problem, hardware, {});
+      if (config.stages == 1 && !config.unstable.may_spill) distinct.emplace(gemm_source(config).text, config);
+    }
+  }
+  return values_of(distinct);
+}
+
 std::string describe(const Config& config) {
   return fmt::format("{} x {} in groups of {}, K-major {:d}{:d}, fast_math {:d}: {}", name_of(config.a),
                      name_of(config.b), config.unstable.given.scale_group, config.unstable.given.a_k_major,

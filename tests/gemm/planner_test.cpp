@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "gemm/grid.hpp"
 #include "gemm/linear.hpp"
 #include "kachel/gemm/fault.hpp"
@@ -82,6 +84,64 @@ TEST(Planner, HasAKernelForEveryKindOfCallOnEveryTarget) {
   }
 }
 
+TEST(Planner, TakesTransposingLoadsForEveryAlignedMatmul) {
+  for (Problem problem : every_kind_of_matmul()) {
+    problem.m = problem.n = problem.k = 1024;
+    if (problem.vector_bytes < 16) continue;
+    for (const Arch arch : kAllArchs) {
+      const Config config = plan(problem, typical_hardware(arch), {});
+      EXPECT_TRUE(config.unstable.transposing_loads) << describe(config);
+    }
+  }
+}
+
+TEST(Planner, AnyPinsGiveAPlanOrAReason) {
+  const std::vector<std::string> pins{"tile.m=16",
+                                      "tile.n=256",
+                                      "tile.k=64",
+                                      "split_k=3",
+                                      "pad_n=0",
+                                      "stages=1",
+                                      "stages=16",
+                                      "async=1",
+                                      "vector_bytes=1",
+                                      "wave_groups=16",
+                                      "persistent=1",
+                                      "transpose_c=0",
+                                      "sparse=1",
+                                      "unstable.loop=warp",
+                                      "unstable.loop=specialised",
+                                      "unstable.k_groups=3",
+                                      "unstable.take_turns=1",
+                                      "unstable.stream_k=1",
+                                      "unstable.multicast=4",
+                                      "unstable.store_buffers=8",
+                                      "unstable.wave_tile=32",
+                                      "unstable.buffers=0",
+                                      "unstable.may_spill=1"};
+  std::mt19937 random(1);
+  const auto any_of = [&](const auto& list) { return list[random() % std::size(list)]; };
+  for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
+    for (int round = 0; round < (test::test_all() ? 100000 : 2000); ++round) {
+      Problem problem = any_of(kinds);
+      problem.n = problem.k = 1001;
+      std::string text = any_of(pins);
+      text += "," + any_of(pins);
+      try {
+        EXPECT_FALSE(find_fault(plan(problem, typical_hardware(any_of(kAllArchs)), Constraints(text))).found()) << text;
+      } catch (const BadCall& refusal) {
+        EXPECT_THAT(refusal.what(), testing::ContainsRegex("fits no kernel.*: [a-z]|twice")) << text;
+      }
+    }
+  }
+}
+
+TEST(Planner, SaysWhenNoDesignHasThePinnedLoop) {
+  const Problem problem = contiguous_problem(64, plan_weight(Format::fp8, 256, 256, {}), Type::fp8, Type::bf16);
+  test::expect_error<BadCall>([&] { plan(problem, kHopper, Constraints("transpose_c=0,unstable.loop=warp")); },
+                              "has that unstable.loop");
+}
+
 TEST(Planner, AWeightsWorkspaceDoesNotGrowWithoutBound) {
   for (const Arch arch : kAllArchs) {
     const Hardware hardware = typical_hardware(arch);
@@ -150,6 +210,10 @@ TEST_P(PtxasTest, OtherFormatsNeitherSpillNorSerialise) {
 
 TEST_P(PtxasTest, MatmulNeitherSpillsNorSerialises) {
   expect_all_clean(sample_of(planned_for_matmul(typical_hardware(GetParam()))));
+}
+
+TEST_P(PtxasTest, LastResortsDoNotSpill) {
+  expect_all_clean(sample_of(planned_as_last_resort(typical_hardware(GetParam())), 2));
 }
 
 INSTANTIATE_TEST_SUITE_P(, PtxasTest, testing::Values(Arch::sm90, Arch::sm80),

@@ -1,11 +1,13 @@
-// Seeded draws of shapes, strides and configs. KACHEL_TEST_ALL runs every kernel that the planner knows.
+// Seeded draws of shapes, strides and configs. KACHEL_TEST_ALL runs every kernel that the planner knows, and
+// --gtest_random_seed=N makes other draws.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
+#include "gemm/format.hpp"
 #include "gemm/linear.hpp"
-#include "harness.hpp"
+#include "matmul_harness.hpp"
 
 namespace kachel::test {
 namespace {
@@ -14,7 +16,7 @@ constexpr int kShards = 8;
 
 class Draw {
  public:
-  explicit Draw(int seed) : random_(seed) {}
+  explicit Draw(int seed) : random_(seed + 10000 * GTEST_FLAG_GET(random_seed)) {}
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
 
@@ -38,7 +40,62 @@ class Draw {
     return c;
   }
 
+  /// Any weight and activations that go together, with any of the features.
+  Case any_layer() {
+    Case c{.format = detail::all_formats()[below(static_cast<int>(detail::all_formats().size()))].format};
+    const Type codes = detail::format_traits(c.format).codes;
+    const Type narrow = codes == Type::int8 ? codes : one_of({Type::fp8, Type::bf8});
+    c.a = is_half(codes) ? codes : one_of({Type::bf16, Type::fp16, narrow, narrow});
+    c.c = one_of({Type::bf16, Type::fp16, Type::fp32});
+    c.sparse = (is_half(codes) || is_fp8(codes)) && below(4) == 0;
+    if (!is_half(codes) && !detail::format_traits(c.format).scale) add_groups(c);
+    if (c.grouping != Grouping::shuffled) c.x_group_size = one_of({-1, -1, 0, 32, 64, 96, 128, 128, 256});
+    c.m = 1 + below(one_of({8, 40, 300}));
+    c.gated = below(4) == 0;
+    c.swiglu = c.gated && c.c != Type::fp16 && below(2) == 0;  // its products can pass fp16's range
+    c.n = c.gated ? 2 * length(150) : length(300);
+    c.k = length(700);
+    for (int expert = one_of({0, 0, 0, 1, 3}); expert > 0; --expert) c.offsets.push_back(below(c.m + 2));
+    std::ranges::sort(c.offsets);
+    if (below(2) == 0) c.bias = one_of({Type::bf16, Type::fp16, Type::fp32});
+    c.x = placement();
+    c.out = placement();
+    c.others = placement();
+    return c;
+  }
+
+  Product any_product() {
+    Product p{.m = length(200), .n = length(200), .k = length(500)};
+    p.types = all_types()[below(static_cast<int>(all_types().size()))];
+    for (Placement* operand : {&p.a, &p.b, &p.c}) {
+      *operand = placement();
+      operand->column_major = below(2) == 0;
+    }
+    if (p.types.c == Type::int32) return p;
+    p.alpha = one_of({1.0F, 0.5F});
+    p.beta = one_of({0.0F, 0.0F, -2.0F});
+    p.activation = one_of({Activation::none, Activation::relu});
+    if (below(2) == 0) p.bias = Type::fp32;
+    return p;
+  }
+
  private:
+  /// Often a multiple of what the fast kernels need.
+  std::int64_t length(int most) {
+    const int unit = one_of({1, 16, 16, 64});
+    return std::int64_t{unit} * (1 + below(most / unit));
+  }
+
+  void add_groups(Case& c) {
+    const int shortest = c.a == Type::int8 ? 32 : 16;
+    c.group_size = c.sparse ? one_of({64, 128, 192, -1}) : one_of({shortest, 32, 64, 96, 128, 128, 192, -1});
+    c.group_rows = one_of({1, 1, 1, 3, 16, 128, -1});
+    c.scale = one_of({Type::bf16, Type::fp16, Type::fp32});
+    c.zeros = c.format == Format::int4 && below(2) == 0;
+    if (c.sparse || c.group_size == -1 || below(3) != 0) return;
+    c.grouping = c.a == Type::int8 ? Grouping::shifted : one_of({Grouping::shifted, Grouping::shuffled});
+  }
+
   std::mt19937 random_;
 };
 
@@ -58,6 +115,45 @@ TEST_P(PropertyTest, AnyShapeAndStridesGiveTheRightAnswer) {
     c.others = draw.placement();
     c.config = draw.one_of<const char*>({"", "", "async=0", "stages=2", "persistent=1", "vector_bytes=2"});
     check_on_all_targets(c);
+  }
+}
+
+/// Nearly every draw is a kernel of its own, so the usual run has only one for each target.
+template <class Check>
+void for_each_draw(int shard, const Check& check_one) {
+  const std::vector<detail::Target*> targets = gemm_targets(1);
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const bool is_many = test_all() || targets[i]->device() != Device::cpu();
+    for (int round = is_many ? 4 : std::cmp_equal(i, shard) ? 1 : 0; round > 0; --round) check_one(*targets[i]);
+  }
+}
+
+TEST_P(PropertyTest, AnyCandidateForAnyLayerGivesTheRightAnswer) {
+  Draw draw(2000 + GetParam());
+  for_each_draw(GetParam(), [&](detail::Target& target) {
+    Case c = draw.any_layer();
+    c.workspace = true;
+    c.candidate = draw.below(1 << 20);
+    check(target, c);
+  });
+}
+
+TEST_P(PropertyTest, AnyCandidateForAnyProductGivesTheRightAnswer) {
+  Draw draw(3000 + GetParam());
+  for_each_draw(GetParam(), [&](detail::Target& target) {
+    Product p = draw.any_product();
+    p.workspace = true;
+    p.candidate = draw.below(1 << 20);
+    check_product(target, p);
+  });
+}
+
+TEST(LastResort, ServesWhatNoOtherDesignFits) {
+  for (detail::Target* target : gemm_targets(3)) {
+    Case c{.m = 9, .n = 66, .k = 1001, .a = Type::fp8, .group_size = 16, .scale = Type::fp32, .zeros = true};
+    check(*target, c);
+    c.config = "stages=2";
+    expect_error<BadCall>([&] { check(*target, c); }, "fits no kernel");
   }
 }
 
