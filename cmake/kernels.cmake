@@ -13,8 +13,9 @@ find_program(KACHEL_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda 
 
 # The flags of Kachel's own run-time compilation, which need none of ROCm's headers and libraries.
 function(_kachel_amd_command result gpu)
-  set(${result} "${KACHEL_HIP_COMPILER}" -x hip -std=c++20 -O3 --offload-arch=${gpu} --offload-device-only
-                --no-gpu-bundle-output -nogpuinc -nogpulib -mcode-object-version=5 -fuse-cuid=none PARENT_SCOPE)
+  set(${result} "${KACHEL_HIP_COMPILER}" -x hip -std=c++20 -O3 -fno-slp-vectorize --offload-arch=${gpu}
+                --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -mcode-object-version=5
+                -fuse-cuid=none PARENT_SCOPE)
 endfunction()
 
 # A clang that is too old, or lacks its linker, counts as none. Otherwise it would break builds that only looked for it.

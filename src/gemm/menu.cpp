@@ -143,7 +143,8 @@ std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch) {
   const int k = std::max({swizzle_width(problem.a), problem.packed ? 0 : swizzle_width(problem.b), kSliceK});
   std::vector<Config> designs;
   for (const int side : is_gfx9(arch) ? std::vector{16, 32} : std::vector{16}) {
-    for (const int warps : {4, 8}) {
+    // On gfx9 more warps would halve the registers of each.
+    for (const int warps : is_gfx9(arch) ? std::vector{4} : std::vector{4, 8}) {
       // An operand that turns in registers needs 32 rows.
       Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * warps, k}, warps, 1, 1, 1));
       design.unstable.wave_tile = side;

@@ -35,11 +35,13 @@ bool has_linker(const Command& command) {
 }
 
 /// Version 5 of the code object is the one that every ROCm with these GPUs loads. Without a unit's ID, which is a hash
-/// of the temporary path, the same source gives the same bytes.
+/// of the temporary path, the same source gives the same bytes. The vectoriser would pair up the scaling of partial
+/// sums, and keep so many of those waiting that they spill.
 Command options_for(Arch arch) {
   return {"-xhip",
           "-std=c++20",
           "-O3",
+          "-fno-slp-vectorize",
           fmt::format("--offload-arch={}", traits_of(arch).name),
           "--offload-device-only",
           "--no-gpu-bundle-output",

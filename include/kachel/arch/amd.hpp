@@ -90,6 +90,11 @@ KACHEL_DEVICE int opaque(int value) {
   return value;
 }
 
+KACHEL_DEVICE u16 opaque(u16 value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 KACHEL_DEVICE char* opaque(char* value) { return value; }
 
 // ---- Between threads
@@ -224,6 +229,12 @@ KACHEL_DEVICE float reciprocal_root(float value) { return 1 / __builtin_sqrtf(va
 
 /// No instruction moves across it.
 KACHEL_DEVICE void schedule_fence() { __builtin_amdgcn_sched_barrier(0); }
+
+/// The value is worked out before this point, and not only where it is next needed.
+template <class Word>
+KACHEL_DEVICE void pin(Word& value) {
+  asm volatile("" : "+v"(value));
+}
 
 /// Asks for so many instructions of a kind next. Calls that follow each other make a pattern.
 template <Issue Kind, int Count>

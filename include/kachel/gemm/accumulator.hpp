@@ -116,6 +116,8 @@ class Accumulator {
       const float scale = value_at(row_scales_, where) * value_at(col_scales_, where);
       sums_.words[index_at<kDistribution.element>(kCorner + where)] += partial_.get(e) * scale;
     }
+    // AMD's compiler would put off the sums of several steps until the last, and keep all their partial sums till then.
+    if constexpr (is_amd(C.arch)) pin(sums_);
   }
 
   const Role<C>& role_;

@@ -37,6 +37,8 @@ KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Sl
     }
     wait_mma<kMma<C>, 1>();
     if (!kDefers && slice == 0) last_step_done();
+    // Left to itself, AMD's compiler reads and widens all of a step's slices first, and runs out of registers.
+    if constexpr (C.unstable.hints == Hints::none) keep_apart();
   }
 }
 
@@ -64,6 +66,21 @@ KACHEL_DEVICE void wait_for_stage(bool near_the_end) {
   } else {
     wait_async_loads<kLaterStages>();
   }
+}
+
+/// Where registers are short, one operand passes through them at a time.
+template <Config C, class A, class B>
+KACHEL_DEVICE void fill_only_stage(A& a, B& b) {
+  constexpr bool kInTurn = C.unstable.may_spill;
+  a.fetch(0);
+  if constexpr (kInTurn) {
+    a.deliver(0);
+    keep_apart();
+  }
+  b.fetch(0);
+  if constexpr (C.async) commit_async_loads();
+  if constexpr (!kInTurn) a.deliver(0);
+  b.deliver(0);
 }
 
 /// Every warp loads and multiplies. One barrier a step says both that this step's stage has landed and that the last
@@ -112,8 +129,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     const bool more = kAlways || step + kAhead < steps;
     if constexpr (kAhead == 0) {
       sync_shared(kThreads<C>.consumers);
-      fetch(0, true);
-      deliver(0, true);
+      fill_only_stage<C>(a, b);
     }
     if constexpr (C.async) wait_for_stage<C, A, B>(near_the_end);
     sync_shared(kThreads<C>.consumers);

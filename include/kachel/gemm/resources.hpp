@@ -79,7 +79,8 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   // Each load in flight has an address besides, which without buffers takes two registers.
   const int passing = c.async ? 0 : registers_passed_through(c) / consumers;
   const int loads = passing / greater(c.vector_bytes / 4, 1);
-  return kAddressesAndCounters + held + passing + loads * (c.unstable.buffers ? 1 : 2);
+  const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
+  return kAddressesAndCounters + temporaries + held + passing + loads * (c.unstable.buffers ? 1 : 2);
 }
 
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {

@@ -122,7 +122,11 @@ KACHEL_DEVICE u32 widen_pair(CodePair codes) {
     return multiply_pairs<To>(tiny_bf16_pair<From>(codes), kRebias);
   } else {
     const u32 halves = widen_to_fp16_pair<From>(codes);
-    return arch::round_to_pair<To>(arch::widen_fp16(halves & 0xffffU), arch::widen_fp16(halves >> 16));
+    const float first = arch::widen_fp16(halves & 0xffffU);
+    const float second = arch::widen_fp16(halves >> 16);
+    // There is nothing to round off, and most of AMD's GPUs would take five instructions for each value to try.
+    if constexpr (is_amd(kArch)) return arch::pick_bytes(bit_cast<u32>(first), bit_cast<u32>(second), 0x7632);
+    return arch::round_to_pair<To>(first, second);
   }
 }
 

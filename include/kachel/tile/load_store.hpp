@@ -145,8 +145,8 @@ KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
 
 }  // namespace detail
 
-/// A tile from global memory that is not needed for a while. AMD's compiler would join loads of less than a register at
-/// once, and wait for them there, so these stay apart until tile().
+/// A tile from global memory that is not needed for a while. AMD's compiler would join or widen loads of less than a
+/// register early, and wait for them there, so these stay as they are until tile().
 template <class View, Distribution D>
 class ArrivingTile {
  public:
@@ -167,7 +167,10 @@ class ArrivingTile {
     if constexpr (kApart) {
       Tile<View::kType, D> whole;
       KACHEL_UNROLL
-      for (int i = 0; i < kLoads; ++i) whole.set_packet(i * Each::kRun, Packet<Each::kBytes>{{held_.words[i]}});
+      for (int i = 0; i < kLoads; ++i) {
+        const auto word = static_cast<u32>(arch::opaque(static_cast<u16>(held_.words[i])));
+        whole.set_packet(i * Each::kRun, Packet<Each::kBytes>{{word}});
+      }
       return whole;
     } else {
       return (held_);
