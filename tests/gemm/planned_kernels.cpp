@@ -227,7 +227,8 @@ std::vector<Config> planned_as_last_resort(const Hardware& hardware) {
     for (Problem problem : kinds) {
       problem.n = problem.k = 1001;
       const Config config = plan(problem, hardware, {});
-      if (config.stages == 1 && !config.unstable.may_spill) distinct.emplace(gemm_source(config).text, config);
+      const bool spills = config.arch == Arch::gfx1201 && config.unstable.may_spill && !config.unstable.buffers;
+      if (config.stages == 1 && !spills) distinct.emplace(gemm_source(config).text, config);
     }
   }
   return values_of(distinct);

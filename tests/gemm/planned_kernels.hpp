@@ -24,7 +24,7 @@ std::vector<Problem> every_kind_of_matmul();
 std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware);
 /// What matmul takes for each type and pair of input layouts, at a few sizes, and for an unaligned problem.
 std::vector<Config> planned_for_matmul(const Hardware& hardware);
-/// What serves the kinds of call that fit none of the usual designs, but for the kernels that are allowed to spill.
+/// What serves the kinds of call that fit none of the usual designs, but for those that are known to spill.
 std::vector<Config> planned_as_last_resort(const Hardware& hardware);
 
 /// All of them with KACHEL_TEST_ALL.
