@@ -111,6 +111,13 @@ offer_pytorch() {
 
 pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
 
+# Puts NVIDIA's disassembler on the PATH, from its own package if the toolkit lacks it. Fails if that cannot be had.
+offer_nvdisasm() {
+  has nvdisasm && return
+  pip_install --retries 0 'nvidia-cuda-nvdisasm==13.*' || return
+  PATH=$PATH:$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/bin
+}
+
 # need_python_tools EXTRA: what pyproject.toml needs to build and run the package, and that extra.
 need_python_tools() {
   "$python" -c 'import pip' 2>/dev/null || make_venv
