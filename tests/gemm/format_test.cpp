@@ -181,6 +181,9 @@ TEST_P(FormatTest, TakesScalesFromBothEndsOfTheirRange) {
         c.bias.reset();
         c.scale = c.scale == kFp16 ? kFp32 : c.scale;
         c.scale_exponent = exponent;
+        // Short groups of such scales take more registers than the pinned tile has there.
+        if (is_gfx9(target->hardware().arch) && c.group_size > 0 && c.group_size <= 32)
+          c.config += ",unstable.may_spill=1";
         check(*target, c);
       }
     }
