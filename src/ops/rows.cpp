@@ -66,13 +66,15 @@ RowFit fit_of(const RowCall& call, int run) {
   return is_ragged ? RowFit::ragged : RowFit::strided;
 }
 
-/// Whether x comes in runs, and the weights one by one. Each of those then takes a register and a guard.
-bool has_loose_weights(const RowConfig& c) { return (c.weighted || c.biased) && c.fit != RowFit::aligned && c.run > 1; }
-
 /// Halved where the weights would not fit in the registers beside x.
-int most_vectors(const RowConfig& c) {
+int most_vectors(const RowConfig& c, std::int64_t vectors, const ArchTraits& arch) {
+  const RowTuning tuning = row_tuning(c.op, c.x);
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
-  return std::max(row_tuning(c.op, c.x).vectors / (wider || has_loose_weights(c) ? 2 : 1), 1);
+  const int usual = c.fit == RowFit::ragged ? tuning.ragged_vectors : tuning.vectors;
+  if (wider) return std::max(usual / 2, 1);
+  const std::int64_t threads = arch.max_cluster * kWarpsOfOneBlock * c.lanes;
+  const bool is_long = vectors > threads * usual && vectors <= 2 * threads * tuning.long_vectors;
+  return is_long && c.fit == RowFit::aligned ? tuning.long_vectors : usual;
 }
 
 /// Sets lanes, run and elements for spans of `length`. Short ones get few lanes, with two vectors each to keep enough
@@ -87,23 +89,32 @@ void share_out(RowConfig& c, std::int64_t length, const ArchTraits& arch) {
     c.elements = kStridedElements;
   } else {
     c.run = run;
-    c.elements = run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)), most_vectors(c));
-    const RowTuning tuning = row_tuning(c.op, c.x);
-    if (length > arch.max_cluster * tuning.warps * c.lanes * c.elements) c.elements += run * tuning.extra_vectors;
+    c.elements =
+        run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)), most_vectors(c, vectors, arch));
   }
 }
 
 /// Gives a team the warps that hold `length` columns, or else as many as it can have, to stream them.
-void size_team(RowPlan& plan, std::int64_t length, int usual_warps, const ArchTraits& arch) {
+void size_team(RowPlan& plan, std::int64_t length, int warps_of_one_block, const ArchTraits& arch) {
   RowConfig& c = plan.config;
   const auto warps = static_cast<int>(std::max<std::int64_t>(ceil_div<std::int64_t>(length, c.lanes * c.elements), 1));
   const int most_warps = kRowMaxThreads / arch.lanes;
-  const int blocks = std::min(power_of_two_from(ceil_div(warps, std::min(usual_warps, most_warps))), arch.max_cluster);
+  const int wanted = warps <= warps_of_one_block ? 1 : power_of_two_from(ceil_div(warps, kWarpsInACluster));
+  const int blocks = std::min(wanted, arch.max_cluster);
   c.streamed = warps > blocks * most_warps || c.group == kGroupsInTurn;
-  if (c.streamed && has_loose_weights(c)) c.elements = c.run;  // the loop's addresses need registers too
+  // The loop's addresses need registers too.
+  if (c.streamed && c.weighted && c.fit != RowFit::aligned && c.run > 1) {
+    c.elements = std::min(c.elements, (c.op == RowOp::add_norm_quantize ? 1 : 2) * c.run);
+  }
   plan.arguments.blocks = blocks;
   plan.arguments.warps = std::min(ceil_div(warps, blocks), most_warps);
   plan.arguments.threads = (warps == 1 ? kWarpsOfShortRows : plan.arguments.warps) * arch.lanes;
+}
+
+int rows_to_prefetch(const RowCall& call, const Hardware& hardware) {
+  const std::int64_t row_bytes = call.x.cols * bytes_of(call.x.type) * (call.residual.rows > 0 ? 2 : 1);
+  const auto bytes = static_cast<std::int64_t>(kPrefetchedSeconds * hardware.bytes_per_second);
+  return static_cast<int>(ceil_div(bytes, std::max<std::int64_t>(row_bytes, 1)));
 }
 
 RowConfig config_of(const RowCall& call) {
@@ -148,15 +159,17 @@ RowPlan plan_rows(const RowCall& call, const Hardware& hardware) {
 
   int length = c.group > 0 ? arguments.x.cols : arguments.group_size;
   share_out(c, length, arch);
-  int usual_warps = row_tuning(c.op, c.x).warps;
+  int warps_of_one_block = kWarpsOfOneBlock;
   if (c.op == RowOp::quantize && length > 0) {
     // Groups are independent of each other, so no warp needs to wait for another's.
     if (c.group > 0) length = c.lanes * c.elements;
     arguments.segment_cols = length;
     arguments.segments = ceil_div(arguments.x.cols, length);
-    if (call.x.rows * arguments.segments * 4 <= hardware.sm_count) usual_warps = kQuantizeWarpsForFewRows;
+    // Few rows would leave most SMs idle. The other operators keep their split, as it decides the order of their sums.
+    if (call.x.rows * arguments.segments * 4 <= hardware.sm_count) warps_of_one_block = kWarpsInACluster;
   }
-  size_team(plan, length, usual_warps, arch);
+  size_team(plan, length, warps_of_one_block, arch);
+  if (arguments.blocks > 1) arguments.rows_ahead = rows_to_prefetch(call, hardware);
 
   const std::int64_t teams = call.x.rows * arguments.segments;
   const int teams_in_block = arguments.threads / (arguments.warps * c.lanes);

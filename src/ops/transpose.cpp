@@ -42,20 +42,25 @@ bool has_whole_vectors(const Matrices& matrices, int run) {
 }
 
 TransposeConfig config_for(const Matrices& x, const Matrices& out) {
-  const TransposeConfig fast = transpose_tuning(bytes_of(x.type), true);
-  if (has_whole_vectors(x, fast.run) && has_whole_vectors(out, fast.run)) return fast;
-  return transpose_tuning(bytes_of(x.type), false);
+  const int bytes = bytes_of(x.type);
+  TransposeConfig config = transpose_tuning(bytes, strided(x).col_stride == 1 && strided(out).col_stride == 1);
+  if (config.run == 1) return config;
+  config.ragged_x = !has_whole_vectors(x, config.run);
+  // Rows that cross many squares are worth writing in whole sectors.
+  config.ragged_out = !has_whole_vectors(out, x.rows > 8 * config.side ? kSectorBytes / bytes : config.run);
+  return config;
 }
 
 }  // namespace
 
 KernelSource source_of(const TransposeConfig& c) {
   return {"kachel_transpose",
-          fmt::format("#include \"kachel/ops/transpose.hpp\"\n"
-                      "using Kernel = kachel::detail::TransposeKernel<kachel::detail::TransposeConfig{{"
-                      ".type = kachel::Type::{}, .run = {}, .side = {}, .threads = {}}}>;\n"
-                      "KACHEL_EXPORT_KERNEL(kachel_transpose, Kernel)\n",
-                      name_of(c.type), c.run, c.side, c.threads)};
+          fmt::format(
+              "#include \"kachel/ops/transpose.hpp\"\n"
+              "using Kernel = kachel::detail::TransposeKernel<kachel::detail::TransposeConfig{{"
+              ".type = kachel::Type::{}, .run = {}, .ragged_x = {}, .ragged_out = {}, .side = {}, .threads = {}}}>;\n"
+              "KACHEL_EXPORT_KERNEL(kachel_transpose, Kernel)\n",
+              name_of(c.type), c.run, c.ragged_x, c.ragged_out, c.side, c.threads)};
 }
 
 }  // namespace detail
@@ -71,7 +76,7 @@ void transpose(const ConstMatrix& x, const Matrix& out, const TransposeOptions& 
 
   const detail::TransposeConfig config = detail::config_for(from, to);
   const std::int64_t squares =
-      ceil_div<std::int64_t>(x.rows, config.side) * ceil_div<std::int64_t>(x.cols, config.side);
+      ceil_div<std::int64_t>(x.rows, config.own_rows()) * ceil_div<std::int64_t>(x.cols, config.side);
   if (squares > detail::kLargestDimension / options.count) {
     throw BadCall(fmt::format("x is {} matrices of [{}, {}], which is too much for one launch. Split it", options.count,
                               x.rows, x.cols));

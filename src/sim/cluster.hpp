@@ -60,6 +60,7 @@ class Cluster final : public Machine, private Program {
   void warp_sparse_mma(Type type, int selector, float* c, const u32* a, const u32* b, u32 metadata) override;
 
   void hint(Hint hint) override;
+  void prefetch(const char* first, int bytes) override;
   void wait_for_previous_kernel() override;
   bool elect_lane() override;
   void set_register_count() override;

@@ -54,6 +54,13 @@ void Cluster::hint(Hint hint) {
   for (auto& [address, mbarrier] : own_block().mbarriers) mbarrier.fence_init(own_thread());
 }
 
+void Cluster::prefetch(const char* first, int bytes) {
+  enter("prefetch");
+  require_sm90("prefetch");
+  if (bytes <= 0 || bytes % 16 != 0) fail("prefetch is for {} bytes, but needs a multiple of 16", bytes);
+  global_.check(first, bytes, 16, {"prefetch"});  // never too early, as the L2 sees the previous kernel's writes
+}
+
 void Cluster::wait_for_previous_kernel() {
   enter("wait_for_previous_kernel");
   require_sm90("wait_for_previous_kernel");

@@ -60,6 +60,19 @@ TEST(Transpose, EachSizeOfElementInEachPlacement) {
   }
 }
 
+TEST(Transpose, RaggedRowsOnEitherSideOrBoth) {
+  for (const Type type : {Type::bf16, Type::fp32, Type::int8}) {
+    for (detail::Target* target : test_all() ? all_targets() : main_targets()) {
+      // Rows of an odd length start at each place in a sector. Squares overlap by one, and the last may be all overlap.
+      for (const int length : {15, 97, 113, 227, 301}) {
+        check_transpose(*target, type, 2, {40, length}, {}, {});
+        check_transpose(*target, type, 2, {length, 40}, {}, {});
+      }
+      check_transpose(*target, type, 1, {224, 144}, {.offset = 1, .backwards = true}, {.offset = 3, .row_gap = 1});
+    }
+  }
+}
+
 Matrix changed(Matrix matrix, Type type, std::int64_t cols) {
   matrix.type = type;
   matrix.cols = cols;
@@ -180,7 +193,8 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
     add(source_of(plan_rows(call, detail::typical_hardware(arch)).config));
   };
   for (const Type type : test_all() ? std::vector{Type::bf16, Type::fp16, Type::fp32} : std::vector{Type::bf16}) {
-    for (const int cols : test_all() ? std::vector{128, 4096, 50257, 400000, 400001} : std::vector{4096}) {
+    for (const int cols :
+         test_all() ? std::vector{128, 521, 4096, 50257, 151936, 151937, 400000, 400001} : std::vector{4096}) {
       for (int op = 0; op <= static_cast<int>(RowOp::add_norm_quantize); ++op) {
         add_call(call_of(static_cast<RowOp>(op), type, 64, cols));
       }
@@ -195,6 +209,12 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
   for (const int bytes : {1, 2, 4}) {
     add(source_of(detail::transpose_tuning(bytes, true)));
     if (test_all()) add(source_of(detail::transpose_tuning(bytes, false)));
+    for (int ragged = test_all() ? 1 : 3; ragged <= 3; ++ragged) {
+      detail::TransposeConfig config = detail::transpose_tuning(bytes, true);
+      config.ragged_x = ragged % 2 == 1;
+      config.ragged_out = ragged / 2 == 1;
+      add(source_of(config));
+    }
   }
   return sources;
 }

@@ -35,7 +35,7 @@ struct RowCase {
 };
 
 inline constexpr float kEpsilon = 1e-5F;
-inline constexpr int kKindsOfRow = 13;
+inline constexpr int kKindsOfRow = 14;
 
 inline float rounded_to(Type type, double value) { return decode(type, encode(type, static_cast<float>(value))); }
 
@@ -63,6 +63,7 @@ inline std::vector<float> make_rows(const RowCase& c, std::int64_t rows, std::mt
           n * tiny,
           1234.567F,
           std::round(n),
+          n + 0.95F,  // as far off zero as layer_norm takes a mean without a second fold
           col / 32 % 8 < 4 ? 0 : std::ldexp(n, static_cast<int>(col / 32 % 7))};
       values.push_back(rounded_to(c.x, kinds[row % kKindsOfRow]));
     }

@@ -78,7 +78,7 @@ TEST_P(EachOperator, InEachTypeAtEachLength) {
 
 TEST_P(EachOperator, OnRowsBeyondAllRegisters) {
   if (!test_all()) GTEST_SKIP() << "only with KACHEL_TEST_ALL=1";
-  for (const int cols : {128256, 262144, 300008, 300009})
+  for (const int cols : {128256, 151936, 262144, 300008, 300009, 400001})
     check_rows(all_targets(), with_rows(usual(GetParam(), cols), 3));
 }
 
@@ -101,11 +101,15 @@ TEST(Softmax, OfVocabularies) {
   for (const int cols : {50257, 151936}) check_rows(all_targets(), with_rows(usual(RowOp::softmax, cols), 3));
 }
 
+TEST(Rows, ManyLongOnesPrefetchNothingPastTheEnd) {
+  check_rows(main_targets(), with_rows(usual(RowOp::add_norm_quantize, 50257), 16));
+}
+
 TEST(Rows, RaggedEndsOfEveryLength) {
   for (const RowOp op : {RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
     // Rows of an odd length start at each place in a vector.
     for (const int cols : {521, 527, 2051}) check_rows(some_targets(), usual(op, cols));
-    for (const int cols : {1, 3, 7, 9, 15, 17})
+    for (const int cols : {1, 3, 7, 9, 15, 17, 23, 31, 33})
       check_rows(some_targets(), placed(usual(op, cols), kOffByOne, kOffByOne));
   }
 }

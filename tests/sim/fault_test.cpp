@@ -45,6 +45,8 @@ std::vector<Fault> memory_faults() {
        "block 0, thread 9: load of 8 bytes at global address 0x[0-9a-f]+4 is misaligned"},
       {"GlobalPastTheEnd", "input(a, 256);", "load of 4 bytes at global address 0x[0-9a-f]+ is outside every region"},
       {"GlobalBeforeTheStart", "output(a, -1, 0);", "store .* outside every region"},
+      {"PrefetchPastTheEnd", "prefetch_bytes<false>(a.in + 1008, 32);", "prefetch .* outside every region"},
+      {"PrefetchOfAnOddLength", "prefetch_bytes<true>(a.in, 24);", "prefetch is for 24 bytes"},
       {"WriteToInput", "store<4>(const_cast<char*>(a.in), {}, true);", "store .* not writable"},
       {"AtomicOnInput", "atomic_min((u64*)a.in, 0);", "atomic_min .* not writable"},
   };

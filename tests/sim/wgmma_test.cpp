@@ -58,7 +58,7 @@ KACHEL_DEVICE void product(const Arguments& a) {
 }
 )";
 
-constexpr std::array kWidths = {8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
+constexpr std::array kWidths = {8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256};
 constexpr std::size_t kRows = 128;
 constexpr std::size_t kDepthBytes = 128;
 

@@ -148,6 +148,19 @@ KACHEL_DEVICE void barrier_wait(SharedAddress barrier, int parity) {
                : "memory");
 }
 
+// ---- Prefetches
+
+/// Into the L2. Both are multiples of 16 bytes. ReadOnce is as for load.
+template <bool ReadOnce>
+KACHEL_DEVICE void prefetch_bytes(const char* first, int bytes) {
+  if constexpr (ReadOnce) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(first), "r"(bytes),
+                 "l"(evict_first()));
+  } else {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+  }
+}
+
 // ---- The copy engine (TMA). Coordinates count elements, x the fastest. One thread issues a copy.
 
 /// Goes between this thread's ordinary shared-memory stores and the barrier after which TMA or wgmma reads them.

@@ -62,6 +62,9 @@ struct Packet {
   u32 words[(Bytes + 3) / 4];
 };
 
+/// The widths that arch/wgmma.hpp spells out.
+KACHEL_CONSTEXPR bool is_wgmma_width(int n) { return n == 8 || (n > 0 && n <= 256 && n % (n <= 128 ? 16 : 32) == 0); }
+
 /// Which wgmma. The types are the same, or each is fp8 or bf8; fp32 stands for tf32.
 struct WgmmaForm {
   int n = 8;

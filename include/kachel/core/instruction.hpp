@@ -147,11 +147,6 @@ KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
          (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
 }
 
-/// The widths that arch/wgmma.hpp spells out.
-KACHEL_CONSTEXPR bool is_wgmma_width(int n) {
-  return (n >= 8 && n <= 256 && is_power_of_two(n)) || n == 48 || (n >= 96 && n <= 224 && n % 32 == 0);
-}
-
 /// A larger product made of one instruction. Each group of threads (a warp or a warpgroup) repeats it along m, n and k,
 /// and the groups lie side by side along m, then n.
 struct TiledMma {

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kachel/ops/row_arguments.hpp"
-#include "kachel/tile/load_store.hpp"
+#include "kachel/tile/prefetch.hpp"
 #include "kachel/tile/reduce.hpp"
+#include "kachel/tile/straddling.hpp"
 
 namespace kachel::detail {
 
@@ -89,14 +90,14 @@ class Piece {
   static constexpr int kElements = D.elements();
   using Values = Tile<Type::fp32, D>;
 
-  KACHEL_DEVICE Piece(Span span, int origin) : span_(span), origin_(origin) {}
+  KACHEL_DEVICE Piece(Span span, int origin, const Tile<C.x, D>& x = {}) : span_(span), origin_(origin), x_(x) {}
 
   KACHEL_DEVICE void load(const RowArguments& arguments) {
     load_tile(x_, window<C.x>(arguments.x));
     Tile<C.x, D> residual;
     if constexpr (C.op == RowOp::add_norm_quantize) load_tile(residual, window<C.x>(arguments.residual));
     // It is not needed until after a reduction, which hides its way from memory.
-    if constexpr (C.weighted) load_tile(weight_, window<C.weight, kWeightVectors>(arguments.weight));
+    if constexpr (C.weighted && !C.writes_by_vector()) load_tile(weight_, weights<C.weight>(arguments.weight));
     if constexpr (C.op == RowOp::add_norm_quantize) {
       Values sums;
       KACHEL_UNROLL
@@ -105,9 +106,26 @@ class Piece {
     }
   }
 
-  /// Only for the last sweep: there are too few registers to hold it through a reduction.
-  KACHEL_DEVICE void load_bias(const RowArguments& arguments) {
-    load_tile(bias_, window<C.bias, kWeightVectors>(arguments.bias));
+  /// What only the last sweep needs, and there are too few registers to hold through a reduction.
+  KACHEL_DEVICE void load_rest(const RowArguments& arguments) {
+    if constexpr (C.weighted && C.writes_by_vector()) load_tile(weight_, weights<C.weight>(arguments.weight));
+    if constexpr (C.biased) load_tile(bias_, weights<C.bias>(arguments.bias));
+  }
+
+  /// Calls visit(piece) for each vector of x, or else for all of it.
+  template <class Visit>
+  KACHEL_DEVICE void in_parts(const Visit& visit) {
+    if constexpr (Vectors && C.writes_by_vector()) {
+      constexpr Distribution kVector = Distribution{}.repeat(Axis::col, C.run).spread(Axis::col, C.lanes);
+      KACHEL_UNROLL
+      for (int col = 0; col < C.elements * C.lanes; col += C.run * C.lanes) {
+        Piece<C, kVector, true> part(span_, static_cast<int>(static_cast<u32>(origin_) + col),
+                                     part_of<kVector>(x_, {0, col}));
+        visit(part);
+      }
+    } else {
+      visit(*this);
+    }
   }
 
   KACHEL_DEVICE void keep_narrow() {
@@ -150,21 +168,43 @@ class Piece {
     return values;
   }
 
-  template <Type T, bool Wide = Vectors>
+  template <Type T>
   KACHEL_DEVICE auto window(const StridedArray& array) const {
-    constexpr Access kAccess{.vector_bytes = Wide ? lesser(C.run * bits_of(T) / 8, int{kRowVectorBytes}) : 0,
-                             .guard_rows = false};
-    const i64 col_stride = Vectors ? 1 : array.col_stride;
-    const i64 start = span_.row * array.row_stride + span_.first * col_stride;
-    const StridedArray line{static_cast<char*>(array.data) + bytes_for<T>(start), 1, span_.length, 0, col_stride};
-    return make_window<D>(GlobalView<T, kAccess>(line), {0, origin_});
+    constexpr Access kAccess{.vector_bytes = kVectorBytes<T>, .guard_rows = false};
+    return make_window<D>(GlobalView<T, kAccess>(line<T>(array)), {0, origin_});
+  }
+
+  /// Has the L2 fetch what this warp would load of another array like x.
+  KACHEL_DEVICE void prefetch(const StridedArray& array) const {
+    constexpr int kCols = D.shape().col;
+    const int count = lesser(span_.length - origin_, kCols);
+    if (thread_index() % C.lanes != 0) return;
+    prefetch_bytes(GlobalView<C.x>(line<C.x>(array)).locate({0, origin_}), bytes_for<C.x>(count));
   }
 
   KACHEL_DEVICE void store_x(const StridedArray& array) const { store_tile(window<C.x>(array), x_); }
 
  private:
-  /// Each ragged row's vectors start at a column of its own, which a weight cannot follow. It comes from the caches.
-  static constexpr bool kWeightVectors = C.fit == RowFit::aligned;
+  template <Type T>
+  static constexpr int kVectorBytes = Vectors ? lesser(C.run * bits_of(T) / 8, int{kRowVectorBytes}) : 0;
+
+  template <Type T>
+  KACHEL_DEVICE StridedArray line(const StridedArray& array) const {
+    const i64 col_stride = Vectors ? 1 : array.col_stride;
+    const i64 start = span_.row * array.row_stride + span_.first * col_stride;
+    return {static_cast<char*>(array.data) + bytes_for<T>(start), 1, span_.length, 0, col_stride};
+  }
+
+  /// Each ragged row's vectors start at a column of its own, which a weight cannot follow.
+  template <Type T>
+  KACHEL_DEVICE auto weights(const StridedArray& array) const {
+    if constexpr (Vectors && C.fit == RowFit::ragged) {
+      constexpr int kUnit = 8;  // wider loads take more instructions to shift, and narrower ones more of the L1's time
+      return make_window<D>(StraddlingView<T, kVectorBytes<T>, kUnit>(line<T>(array)), {0, origin_});
+    } else {
+      return window<T>(array);
+    }
+  }
 
   /// Unsigned, as a piece can hang over the end of a row of nearly 2^31.
   KACHEL_DEVICE u32 offset_of(int e) const {
@@ -193,6 +233,7 @@ class Row {
         body_(body_of(span)),
         held_(body_, first_origin()),
         end_(own_end(), 0) {
+    if constexpr (!C.streamed && C.fit != RowFit::strided && C.lanes == kLanes && C.group == 0) prefetch_later_row();
     if constexpr (!C.streamed) held_.load(arguments);
     if constexpr (kRagged) end_.load(arguments);
   }
@@ -240,10 +281,11 @@ class Row {
   /// out = function(element).
   template <class Function>
   KACHEL_DEVICE void write(const Function& function) {
-    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA {
-      if constexpr (C.biased) piece.load_bias(arguments_);
-      convert_and_store_tile(piece.template window<C.out>(arguments_.out), piece.map(function));
-    });
+    const auto write_part = [&](auto& part) KACHEL_INLINE_LAMBDA {
+      part.load_rest(arguments_);
+      convert_and_store_tile(part.template window<C.out>(arguments_.out), part.map(function));
+    };
+    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA { piece.in_parts(write_part); });
   }
 
  private:
@@ -255,12 +297,21 @@ class Row {
     return static_cast<int>(static_cast<u32>(team_.member()) / C.lanes * (C.lanes * C.elements));
   }
 
-  /// Of a ragged span, the whole vectors.
+  /// A team makes no loads while it folds and writes. With this, the memory has work all the same.
+  KACHEL_DEVICE void prefetch_later_row() const {
+    if (arguments_.rows_ahead == 0 || span_.row >= arguments_.x.rows - arguments_.rows_ahead) return;
+    const Body later(body_of({span_.row + arguments_.rows_ahead, span_.first, span_.length}), first_origin());
+    later.prefetch(arguments_.x);
+    if constexpr (C.op == RowOp::add_norm_quantize) later.prefetch(arguments_.residual);
+  }
+
+  /// Of a ragged span, the whole vectors. The loads of weights reach one further on either side.
   KACHEL_DEVICE Span body_of(Span span) const {
     if constexpr (kRagged) {
       const u64 start = bit_cast<u64>(arguments_.x.data) / (bits_of(C.x) / 8) + span.row * arguments_.x.row_stride;
-      const int head = lesser(static_cast<int>((0 - start - span.first) % C.run), span.length);
-      return {span.row, span.first + head, (span.length - head) / C.run * C.run};
+      constexpr int kMargin = C.weighted || C.biased ? C.run : 0;
+      const int head = lesser(static_cast<int>((0 - start - span.first) % C.run) + kMargin, span.length);
+      return {span.row, span.first + head, greater(span.length - head - kMargin, 0) / C.run * C.run};
     } else {
       return span;
     }
@@ -268,7 +319,7 @@ class Row {
 
   /// The team's first threads take one element each of what lies before and after the body.
   KACHEL_DEVICE Span own_end() const {
-    static_assert(!kRagged || C.lanes >= 2 * C.run);
+    static_assert(!kRagged || C.lanes >= 4 * C.run);
     const int member = team_.member();
     if (member >= span_.length - body_.length) return {};
     return {span_.row, span_.first + member + (member < body_.first - span_.first ? 0 : body_.length), 1};

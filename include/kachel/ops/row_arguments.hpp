@@ -37,6 +37,12 @@ struct RowConfig {
   /// The columns that share a scale: 0 for all, a power of two that lies across a warp's lanes, or kGroupsInTurn.
   int group = 0;
 
+  /// Whether a norm loads its weights for one vector at a time, as it writes. That saves registers, and takes longer.
+  KACHEL_CONSTEXPR bool writes_by_vector() const {
+    return (op == RowOp::layer_norm || op == RowOp::rms_norm) && (fit == RowFit::ragged || elements > 4 * run) &&
+           fit != RowFit::strided;
+  }
+
   bool operator==(const RowConfig&) const = default;
 };
 
@@ -50,10 +56,11 @@ struct RowArguments {
   StridedArray new_residual = {};
   StridedArray notes = {};  ///< the scales, or the indices of the top k
   int segment_cols = 0;
-  int segments = 1;  ///< in a row
-  int threads = 0;   ///< in a block
-  int warps = 1;     ///< of a team in one block. With more than one, the block is all one team
-  int blocks = 1;    ///< of a team, which are a cluster
+  int segments = 1;    ///< in a row
+  int threads = 0;     ///< in a block
+  int warps = 1;       ///< of a team in one block. With more than one, the block is all one team
+  int blocks = 1;      ///< of a team, which are a cluster
+  int rows_ahead = 0;  ///< if not 0, a team has the L2 fetch the row so much further on
   int group_size = 0;
   float epsilon = 0;
   bool renormalize = false;

@@ -91,28 +91,41 @@ KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) 
   }
 }
 
-/// The sums of the distances from a first mean, and of their squares.
+/// The means of the distances from some centre, and of their squares.
 struct Moments {
   float first;
   float second;
+
+  KACHEL_DEVICE float variance() const { return is_finite(second) ? greater(second - first * first, 0.0F) : second; }
+  /// Whether the variance has lost a bit at most, to a centre that is off the mean.
+  KACHEL_DEVICE bool is_centred() const { return is_finite(second) && 2 * first * first <= second; }
 };
 
-/// The second sweep also finds the first mean's rounding error, which is all that there is in a row of equal values.
+/// Most rows have a mean near 0, and need one fold. The others get a second around their mean. That also finds the
+/// mean's rounding error, which is all that there is in a row of equal values.
 template <RowConfig C>
 KACHEL_DEVICE void layer_norm_row(const RowArguments& arguments, Row<C>& row) {
   const auto count = static_cast<float>(arguments.x.cols);
   const float share = 1 / count;
-  const float mean = row.fold(0.0F, [&](Element e) KACHEL_INLINE_LAMBDA { return e.x * share; }, Plus{});
+  const auto add = [](Moments a, Moments b)
+                       KACHEL_INLINE_LAMBDA { return Moments{a.first + b.first, a.second + b.second}; };
+  Moments moments =
+      row.fold(Moments{}, [&](Element e) KACHEL_INLINE_LAMBDA { return Moments{e.x * share, e.x * e.x}; }, add);
+  moments.second *= share;
   row.keep_narrow();
-  const Moments sums = row.fold(
-      Moments{}, [&](Element e) KACHEL_INLINE_LAMBDA { return Moments{e.x - mean, (e.x - mean) * (e.x - mean)}; },
-      [](Moments a, Moments b) KACHEL_INLINE_LAMBDA { return Moments{a.first + b.first, a.second + b.second}; });
-  row.keep_narrow();
-  const float error = sums.first / count;
-  const float square = sums.second * share;
-  const float variance = is_finite(square) ? greater(square - error * error, 0.0F) : square;
-  const float factor = arch::reciprocal_root(variance + arguments.epsilon);
-  row.write([&](Element e) KACHEL_INLINE_LAMBDA { return (e.x - mean - error) * factor * e.weight + e.bias; });
+  float centre = 0;
+  // Teams that share a warp must all fold, or none.
+  if (C.lanes < kLanes || !moments.is_centred()) {
+    centre = moments.first;
+    const auto around = [&](Element e)
+                            KACHEL_INLINE_LAMBDA { return Moments{e.x - centre, (e.x - centre) * (e.x - centre)}; };
+    moments = row.fold(Moments{}, around, add);
+    moments = {moments.first / count, moments.second * share};
+    row.keep_narrow();
+  }
+  const float factor = arch::reciprocal_root(moments.variance() + arguments.epsilon);
+  row.write([&](Element e)
+                KACHEL_INLINE_LAMBDA { return (e.x - centre - moments.first) * factor * e.weight + e.bias; });
 }
 
 /// A row's RMS norm as a function.

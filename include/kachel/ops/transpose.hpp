@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kachel/ops/transpose_arguments.hpp"
-#include "kachel/tile/load_store.hpp"
+#include "kachel/tile/straddling.hpp"
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
@@ -32,29 +32,90 @@ template <TransposeConfig C>
 struct TransposeKernel {
   using Arguments = TransposeArguments;
   static constexpr int kThreads = C.threads;
-  static constexpr int kBlocksPerSm = 1024 / C.threads;
+  static constexpr int kBlocksPerSm = (C.ragged_x ? 768 : 1024) / C.threads;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr Distribution kCopy = transpose_squares(C, Axis::col);
     constexpr Distribution kTurned = transpose_squares(C, Axis::row);
-    using Global = GlobalView<C.type, Access{.vector_bytes = C.run * bits_of(C.type) / 8}>;
-    const SharedView<C.type, transpose_stage(C)> stage(shared_memory());
-
+    const Stage stage(shared_memory());
     const int across = ceil_div(arguments.x.cols, C.side);
-    const int down = ceil_div(arguments.x.rows, C.side);
-    const int matrix = block_index() / across / down;
-    const Coord corner{block_index() / across % down * C.side, block_index() % across * C.side};
-    const Global x(in_batch<C.type>(arguments.x, arguments.x_stride, matrix));
-    const Global out(in_batch<C.type>(arguments.out, arguments.out_stride, matrix));
+    const int down = ceil_div(arguments.x.rows, kOwnRows);
+    const int matrix = block_index() / down / across;
+    // Blocks that run together write long stretches, which matters more to the memory than long reads.
+    const Coord corner{block_index() % down * kOwnRows, block_index() / down % across * C.side};
 
     wait_for_previous_kernel();
     let_next_kernel_start();
-    Tile<C.type, kCopy> tile;
-    load_tile(tile, make_window<kCopy>(x, corner));
-    store_tile(make_window<kTurned.transposed()>(stage), transposed(rearranged<kTurned>(tile)));
+    const Squares squares = load(in_batch<C.type>(arguments.x, arguments.x_stride, matrix), corner);
+    store_tile(make_window<kTurned.transposed()>(stage), transposed(rearranged<kTurned>(squares)));
     sync_shared(kThreads);
-    load_tile(tile, make_window<kCopy>(stage));
-    store_tile(make_window<kCopy>(out, {corner.col, corner.row}), tile);
+    const StridedArray out = in_batch<C.type>(arguments.out, arguments.out_stride, matrix);
+    if constexpr (C.ragged_out) {
+      store_ragged(out, {corner.col, corner.row}, stage);
+    } else {
+      store_tile(make_window<kCopy>(Vectors(out), {corner.col, corner.row}), loaded<kCopy>(make_window<kCopy>(stage)));
+    }
+  }
+
+ private:
+  static constexpr int kVectorBytes = C.run * bits_of(C.type) / 8;
+  static constexpr int kOwnRows = C.own_rows();
+  static constexpr Distribution kCopy = transpose_squares(C, Axis::col);
+  static constexpr Distribution kRun = Distribution{}.repeat(Axis::col, C.run);
+
+  using Run = Tile<C.type, kRun>;
+  using Squares = Tile<C.type, kCopy>;
+  using Stage = SharedView<C.type, transpose_stage(C)>;
+  using Vectors = GlobalView<C.type, Access{.vector_bytes = kVectorBytes}>;
+  using Singles = GlobalView<C.type>;
+
+  static KACHEL_DEVICE Squares load(StridedArray x, Coord corner) {
+    if constexpr (C.ragged_x) {
+      static_assert(kCopy.elements() == C.run * C.run, "a thread must have one square");
+      const int col = corner.col + place<kCopy.thread>(thread_index()).col;
+      x.col_stride = 1;  // now the compiler knows it
+      if (col == 0 || col > x.cols - 2 * C.run) return loaded<kCopy>(make_window<kCopy>(Singles(x), corner));
+      x.cols -= x.cols % C.run;
+      return loaded<kCopy>(make_window<kCopy>(StraddlingView<C.type, kVectorBytes>(x), corner));
+    } else {
+      return loaded<kCopy>(make_window<kCopy>(Vectors(x), corner));
+    }
+  }
+
+  /// Each row of `out` is written from its next whole sector on. The threads that are left over write what lies before
+  /// the first.
+  static KACHEL_DEVICE void store_ragged(const StridedArray& out, Coord corner, const Stage& stage) {
+    const Coord own = place<kCopy.thread>(thread_index());
+    const int length = lesser(out.cols - corner.col, C.side);
+    const bool is_left_over = own.col >= kOwnRows;
+    if (is_left_over && corner.col > 0) return;
+    KACHEL_UNROLL
+    for (int i = 0; i < C.run; ++i) {
+      if (corner.row + own.row >= out.rows - i) return;
+      char* const line = Singles(out).locate(corner + Coord{own.row + i, 0});
+      const int head = static_cast<int>((0 - bit_cast<u64>(line)) % kSectorBytes * 8 / bits_of(C.type));
+      const int col = is_left_over ? own.col - kOwnRows : own.col + head;
+      store_run({line + bytes_for<C.type>(col), 1, (is_left_over ? lesser(head, length) : length) - col},
+                run_at(stage, {own.row + i, col}), !is_left_over);
+    }
+  }
+
+  static KACHEL_DEVICE Run run_at(const Stage& stage, Coord where) {
+    const auto read = [&](int offset) KACHEL_INLINE_LAMBDA {
+      const Coord whole{where.row, (where.col & -C.run) + offset * 8 / bits_of(C.type)};
+      return loaded<kRun>(make_window<kRun>(stage, whole, 0)).template packet<kVectorBytes>(0);
+    };
+    Run run;
+    run.set_packet(0, straddled<kVectorBytes, kVectorBytes>(bytes_for<C.type>(where.col & (C.run - 1)), read));
+    return run;
+  }
+
+  /// As much of it as `line` has room for.
+  static KACHEL_DEVICE void store_run(const StridedArray& line, const Run& run, bool is_aligned) {
+    if (is_aligned && line.cols >= C.run) {
+      store_tile(make_window<kRun>(Vectors({line.data, 1, C.run}), {}, 0), run);
+    } else if (line.cols > 0) {
+      store_tile(make_window<kRun>(Singles(line), {}, 0), run);
+    }
   }
 };
 

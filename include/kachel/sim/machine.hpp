@@ -78,6 +78,7 @@ class Machine {
   // ---- sm90
 
   virtual void hint(Hint hint) = 0;
+  virtual void prefetch(const char* first, int bytes) = 0;
   virtual void wait_for_previous_kernel() = 0;
   virtual bool elect_lane() = 0;
   virtual void set_register_count() = 0;

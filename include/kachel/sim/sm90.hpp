@@ -78,6 +78,13 @@ inline void barrier_arrive_and_expect(SharedAddress barrier, int bytes) {
 
 inline void barrier_wait(SharedAddress barrier, int parity) { sim::current_machine->barrier_wait(barrier, parity); }
 
+// ---- Prefetches
+
+template <bool ReadOnce>
+void prefetch_bytes(const char* first, int bytes) {
+  sim::current_machine->prefetch(first, bytes);
+}
+
 // ---- TMA
 
 inline void fence_async_proxy() { sim::current_machine->hint(sim::Hint::fence_async_proxy); }
@@ -136,8 +143,6 @@ inline void pin(u32& /*value*/) {}
 
 namespace detail {
 
-constexpr bool is_wgmma_width(int n) { return n == 8 || n == 16 || n == 48 || (n >= 32 && n <= 256 && n % 32 == 0); }
-
 constexpr bool are_wgmma_types(Type a, Type b) {
   return is_fp8(a) ? is_fp8(b) : a == b && (is_half(a) || a == Type::fp32 || a == Type::int8);
 }
@@ -165,7 +170,7 @@ void set_a(sim::WarpgroupMma& operands, u64 descriptor) {
 
 template <WgmmaForm F, class Sum, class A>
 void warpgroup_mma(Sum* c, A a, u64 b, bool add, u32 metadata = 0) {
-  static_assert(detail::is_wgmma_width(F.n), "arch/wgmma.hpp has no instruction of this width");
+  static_assert(is_wgmma_width(F.n), "arch/wgmma.hpp has no instruction of this width");
   static_assert(detail::are_wgmma_types(F.a, F.b), "wgmma does not multiply these types");
   static_assert((is_half(F.a) && !F.sparse) || !(F.a_mn_major || F.b_mn_major),
                 "only dense fp16 and bf16 can be MN-major");

@@ -1,0 +1,48 @@
+// Wide accesses to rows that start anywhere: a vector that is not aligned straddles some that are.
+#pragma once
+
+#include "kachel/tile/load_store.hpp"
+
+namespace kachel::detail {
+
+/// So many bytes, from `first` on, of what read(offset) gives in packets of Unit bytes. `first` is less than Unit.
+template <int Bytes, int Unit, class Read>
+KACHEL_DEVICE Packet<Bytes> straddled(u32 first, const Read& read) {
+  static_assert(Unit >= 4 && Bytes >= Unit, "only whole words can be straddled");
+  u32 words[(Bytes + Unit) / 4];
+  KACHEL_UNROLL
+  for (int offset = 0; offset <= Bytes; offset += Unit) {
+    const Packet<Unit> packet = read(offset);
+    KACHEL_UNROLL
+    for (int i = 0; i < Unit / 4; ++i) words[offset / 4 + i] = packet.words[i];
+  }
+  // Registers have no run-time index, so they move down by one bit of it at a time.
+  KACHEL_UNROLL
+  for (int distance = Unit / 8; distance > 0; distance /= 2) {
+    const bool moves = (first & (4 * distance)) != 0;
+    KACHEL_UNROLL
+    for (int i = 0; i < Bytes / 4 + distance; ++i) words[i] = moves ? words[i + distance] : words[i];
+  }
+  Packet<Bytes> result{};
+  KACHEL_UNROLL
+  for (int i = 0; i < Bytes / 4; ++i) {
+    result.words[i] = static_cast<u32>((static_cast<u64>(words[i + 1]) << 32 | words[i]) >> (first % 4 * 8));
+  }
+  return result;
+}
+
+/// For loads from a matrix whose rows are contiguous. They are made of aligned ones of Unit bytes, and so reach as much
+/// further on either side.
+template <Type T, int VectorBytes, int Unit = VectorBytes>
+struct StraddlingView : GlobalView<T, Access{.vector_bytes = VectorBytes}> {
+  using GlobalView<T, Access{.vector_bytes = VectorBytes}>::GlobalView;
+
+  template <int Bytes>
+  static KACHEL_DEVICE Packet<Bytes> read(const char* address, bool valid) {
+    const auto first = static_cast<u32>(bit_cast<u64>(address)) % Unit;
+    return straddled<Bytes, Unit>(
+        first, [&](int offset) KACHEL_INLINE_LAMBDA { return arch::load<Unit>(address - first + offset, valid); });
+  }
+};
+
+}  // namespace kachel::detail
