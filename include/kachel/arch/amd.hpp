@@ -191,6 +191,8 @@ KACHEL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return (bytes & ~(spread * 0xffU)) | ((bytes >> 7) & spread) * 0xffU;
 }
 
+KACHEL_DEVICE u32 double_half(u32 word, bool high) { return pick_bytes(word, 0, high ? 0x3232 : 0x1010); }
+
 template <Type T>
 KACHEL_DEVICE u32 round_to_pair(float first, float second) {
   using Half = Conditional<T == Type::fp16, _Float16, __bf16>;

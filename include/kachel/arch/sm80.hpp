@@ -233,6 +233,17 @@ KACHEL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+/// One half of a word in both. Arithmetic on pairs does that to an operand for nothing.
+KACHEL_DEVICE u32 double_half(u32 word, bool high) {
+  u32 result = 0;
+  if (high) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(result) : "r"(word));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(result) : "r"(word));
+  }
+  return result;
+}
+
 template <Type T>
 KACHEL_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   u32 result = 0;

@@ -97,6 +97,8 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return pick(selector) | pick(selector >> 4) << 8 | pick(selector >> 8) << 16 | pick(selector >> 12) << 24;
 }
 
+inline u32 double_half(u32 word, bool high) { return pick_bytes(word, 0, high ? 0x3232 : 0x1010); }
+
 template <Type T>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
   return sim::current_machine->fma_pairs(T, a, b, c);

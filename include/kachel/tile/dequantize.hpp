@@ -66,6 +66,9 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
     constexpr u32 kBaseBits = pair_of<To>(kBase);
     constexpr u32 kOffset = pair_of<To>(-kBase);
     return add_pairs<To>(arch::pick_bytes(tile.words[first / 4], kBaseBits, first % 4 == 0 ? 0x5150 : 0x5352), kOffset);
+  } else if constexpr (is_fp8(From) && To == Type::bf16 && kInPairs) {
+    constexpr u32 kRebias = pair_of<To>(power_of_two(tiny_exponent(From)));
+    return multiply_pairs<To>(tiny_bf16_pair<From>({tile.template packet<2>(first).words[0]}), kRebias);
   } else if constexpr (is_fp8(From) && kInPairs) {
     return widen_pair<To, From>({tile.template packet<2>(first).words[0]});
   } else {
@@ -82,7 +85,9 @@ KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
     const int element = blocks.index_for(where);
     u32 word = word_as<To>(blocks.values, element);
     if constexpr (Factor != pair_of<To>(1)) word = multiply_pairs<To>(word, Factor);
-    return arch::pick_bytes(word, 0, element % 2 == 0 ? 0x1010 : 0x3232);
+    // For a long group one instruction is nothing, and ptxas then needs fewer registers.
+    if constexpr (Values::kCols > 32) return arch::pick_bytes(word, 0, element % 2 == 0 ? 0x1010 : 0x3232);
+    return arch::double_half(word, element % 2 == 1);
   }
 }
 
