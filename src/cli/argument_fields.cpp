@@ -41,15 +41,18 @@ class FieldList {
 
  private:
   void add(const std::string& name, const Schedule& schedule) {
-    const auto& [jobs_m, jobs_n, batches, band, first_block, split, steps_each, longer_parts] = schedule;
-    add(name + ".jobs_m", jobs_m);
-    add(name + ".jobs_n", jobs_n);
+    const auto& [jobs_along, jobs_across, along_n, batches, band, first_block, split, steps_each, longer_parts,
+                 prefetched_steps] = schedule;
+    add(name + ".jobs_along", jobs_along);
+    add(name + ".jobs_across", jobs_across);
+    add(name + ".along_n", along_n);
     add(name + ".batches", batches);
     add(name + ".band", band);
     add(name + ".first_block", first_block);
     add(name + ".split", split);
     add(name + ".steps_each", steps_each);
     add(name + ".longer_parts", longer_parts);
+    add(name + ".prefetched_steps", prefetched_steps);
   }
 
   void add(const std::string& name, const StreamSchedule& stream) {
@@ -88,6 +91,11 @@ class FieldList {
   void add(const std::string& name, const MatrixArguments& matrix) {
     add(name, static_cast<const StridedBatch&>(matrix));
     add(name + ".map", matrix.map);
+  }
+
+  void add(const std::string& name, const InputArguments& input) {
+    add(name, static_cast<const MatrixArguments&>(input));
+    add(name + ".edge_map", input.edge_map);
   }
 
   void add(const std::string& name, const TensorMap& map) {

@@ -40,12 +40,17 @@ MatrixArguments arguments_for(Target& target, const Matrices& matrices, Axis con
   return arguments;
 }
 
-MatrixArguments input_arguments(Target& target, const Config& c, Side side, const Matrices& matrices) {
+InputArguments input_arguments(Target& target, const Config& c, Side side, const Matrices& matrices) {
   const Operand operand = operand_of(c, side);
   const int sharers = side == Side::a ? c.unstable.multicast : 1;
   const Coord share{operand.shape.row / sharers, operand.shape.col / sharers};
-  return arguments_for(target, matrices, operand.contiguous,
-                       is_specialised(c) && c.async ? std::optional(share) : std::nullopt);
+  const auto edge_rows = static_cast<int>(has_edge_map(c, side) ? matrices.rows % operand.shape.row : 0);
+  const bool has_whole_boxes = is_specialised(c) && c.async && (edge_rows != matrices.rows || c.unstable.multicast > 1);
+  InputArguments arguments{
+      arguments_for(target, matrices, operand.contiguous, has_whole_boxes ? std::optional(share) : std::nullopt)};
+  if (edge_rows > 0 && matrices.cols > 0)
+    arguments.edge_map = target.make_tensor_map(swizzled_map(matrices, edge_rows));
+  return arguments;
 }
 
 TensorMapSpec packed_map(const PackedArray& array, const std::array<std::uint32_t, 3>& box) {
@@ -118,9 +123,9 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
   if (call.weight != nullptr) {
     add_weight(arguments, boxes, *call.weight);
     add_scales(arguments, call, exchanged);
-    // Some experts get more than the mean.
-    const std::int64_t most_rows = call.offsets ? ceil_div(3 * call.c.rows, 2 * call.offsets->size) : call.c.rows;
-    arguments.weight_is_read_once = most_rows <= config.tile.m;
+    // Two blocks that want the same weights start together, and stay close enough.
+    const std::int64_t rows = call.offsets ? ceil_div(call.c.rows, call.offsets->size) : call.c.rows;
+    arguments.weight_is_read_once = rows <= 2 * config.tile.m;
   }
   arguments.c = arguments_for(target, exchanged ? call.c : transposed(call.c), c_axis(c),
                               c.unstable.store_buffers > 0 ? std::optional(store_piece(c)) : std::nullopt);

@@ -3,17 +3,46 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kachel/gemm/geometry.hpp"
+
 namespace kachel::detail {
 namespace {
 
 /// Jobs that run together cover a rectangle of C. It needs the fewest bytes from memory when its rows of A and its
 /// columns of B weigh the same.
-int band_for(const Config& config, int jobs_m, int concurrent_jobs) {
-  const double a_bytes = config.tile.m * bits_of(config.a);
-  const double b_bytes = config.tile.n * config.unstable.multicast * bits_of(config.b);
-  const int ideal = std::max(static_cast<int>(std::lround(std::sqrt(concurrent_jobs * b_bytes / a_bytes))), 1);
-  const int bands = std::max((jobs_m + ideal / 2) / ideal, 1);
-  return std::max(ceil_div(jobs_m, bands), 1);
+int band_for(const Config& config, const Schedule& schedule, int concurrent_jobs) {
+  const double b_over_a =
+      1.0 * config.tile.n * config.unstable.multicast * bits_of(config.b) / (config.tile.m * bits_of(config.a));
+  const double square = concurrent_jobs * (schedule.along_n ? 1 / b_over_a : b_over_a);
+  const int ideal = std::max(static_cast<int>(std::lround(std::sqrt(square))), 1);
+  const int bands = std::max(schedule.jobs_along / ideal + (2 * (schedule.jobs_along % ideal) >= ideal ? 1 : 0), 1);
+  return std::max(ceil_div(schedule.jobs_along, bands), 1);
+}
+
+/// The L2 has two halves, and what blocks on both sides want has to cross between them. Where few blocks share a tile
+/// of the larger operand, that link limits the speed. A cluster lies on one side.
+bool gains_by_pairs(const Config& config, const Problem& problem, const Grid& grid, const Hardware& hardware) {
+  const int sharers = grid.schedule.jobs_along;
+  return is_specialised(config) && grid.cluster == 1 && !config.unstable.stream_k && !problem.given.experts &&
+         (sharers == 2 || sharers == 4) && grid.schedule.band % 2 == 0 && grid.blocks % 2 == 0 &&
+         hardware.sms_for_clusters.at(2) == hardware.sm_count;
+}
+
+/// Where the memory limits the speed, about a microsecond of its work. More is pushed out of the L2 before its turn.
+int steps_to_prefetch(const Config& config, const Problem& problem, const Grid& grid, const Hardware& hardware) {
+  constexpr double kSeconds = 1e-6;
+  constexpr int kMostTokens = 256;  // for operands of one width
+  if (!config.preshuffle || !is_specialised(config)) return 0;
+  const Side weights = weight_side(config);
+  const std::int64_t tokens = (weights == Side::a ? problem.n : problem.m) / problem.experts;
+  const int bits = bits_of(type_of(config, weights));
+  if (tokens * bits_of(type_of(config, token_side(config))) > std::int64_t{kMostTokens} * bits) return 0;
+  const int sharers = std::max(ceil_div(static_cast<int>(tokens), rows_of(config, token_side(config))), 1);
+  const std::int64_t blocks = std::min(grid.blocks, std::int64_t{grid.usable_sms} * config.unstable.blocks_per_sm);
+  const double tiles = std::max(static_cast<double>(blocks) / sharers, 1.0);
+  const double each_step = tiles * rows_of(config, weights) * config.tile.k * bits / (config.sparse ? 16 : 8);
+  const double steps = kSeconds * hardware.bytes_per_second / each_step;
+  return static_cast<int>(std::lround(std::clamp<double>(steps, 1, config.stages)));
 }
 
 /// A persistent kernel's clusters share the last, incomplete wave evenly. Otherwise each job has split_k of them.
@@ -48,19 +77,25 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
                          ? static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m))
                          : count(problem.m, config.tile.m);
   const int steps = count(problem.k, config.tile.k);
-  grid.schedule = {.jobs_m = jobs_m,
-                   .jobs_n = count(problem.n, std::int64_t{config.tile.n} * config.unstable.multicast),
+  const int jobs_n = count(problem.n, std::int64_t{config.tile.n} * config.unstable.multicast);
+  // Neighbours share the larger operand, which is the less likely to be in the L2.
+  const bool along_n = !problem.given.experts && problem.m * bits_of(problem.a) > problem.n * bits_of(problem.b);
+  grid.schedule = {.jobs_along = along_n ? jobs_n : jobs_m,
+                   .jobs_across = along_n ? jobs_m : jobs_n,
+                   .along_n = along_n,
                    .batches = static_cast<int>(problem.batches),
-                   .band = band_for(config, jobs_m, concurrent_jobs),
                    .split = split,
                    .steps_each = steps / split,
                    .longer_parts = steps % split};
+  grid.schedule.band = band_for(config, grid.schedule, concurrent_jobs);
   // Capped, so that a problem that is far too large is refused and does not overflow.
-  const std::int64_t in_product = std::min(std::int64_t{jobs_m} * grid.schedule.jobs_n, std::int64_t{1} << 31);
+  const std::int64_t in_product = std::min(std::int64_t{jobs_m} * jobs_n, std::int64_t{1} << 31);
   const std::int64_t jobs = std::min(in_product * problem.batches, std::int64_t{1} << 31);
   grid.tiles = jobs * grid.cluster;
   grid.blocks = config.persistent ? std::min<std::int64_t>(jobs, concurrent_jobs) * grid.cluster : grid.tiles;
   if (config.unstable.stream_k) deal_out_steps(grid, config, jobs, concurrent_jobs);
+  grid.paired = gains_by_pairs(config, problem, grid, hardware);
+  grid.schedule.prefetched_steps = steps_to_prefetch(config, problem, grid, hardware);
   return grid;
 }
 

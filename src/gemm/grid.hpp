@@ -12,6 +12,7 @@ struct Grid {
   Schedule schedule;
   StreamSchedule stream;
   int cluster = 1;
+  bool paired = false;                ///< blocks that need no cluster are launched in clusters of two all the same
   int usable_sms = 0;                 ///< that clusters of this size can cover
   std::int64_t tiles = 0;             ///< each part of K counted. Of experts, the most that they can need
   std::int64_t blocks = 0;            ///< fewer than the tiles in a persistent kernel

@@ -137,12 +137,14 @@ TEST_P(FormatTest, IsExactOnSmallIntegersAndCloseOnRandomDataInBothLoops) {
 TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
   const Case& is = GetParam().is;
   const bool in_slabs = is.group_size == -1 || is.group_rows > 1;
-  if (is_half(is.a) || bits_of(detail::format_traits(is.format).codes) != 8 || is.sparse || !in_slabs) {
+  const int bits = bits_of(detail::format_traits(is.format).codes);
+  if (bits != bits_of(is.a) || is.sparse || (bits == 8 && !in_slabs)) {
     GTEST_SKIP() << "it can only be the first";
   }
   for (detail::Target* target : hopper_targets()) {
     check(*target, sized(70, 200, 1168, "transpose_c=0,tile=64x48x256,split_k=2,persistent=0"));
     if (is.x_group_size > 0) check(*target, sized(300, 264, 400, "transpose_c=0,tile=128x256x128,persistent=1"));
+    if (is.x_group_size > 0) check(*target, sized(256, 264, 400, "transpose_c=0,tile=128x80x128,persistent=1"));
     if (is.x_group_size == 128) check(*target, sized(130, 264, 400, "transpose_c=0,tile=128x192x128,persistent=0"));
   }
 }

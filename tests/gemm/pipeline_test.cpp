@@ -47,6 +47,9 @@ std::vector<Pipeline> pipelines() {
       {"PersistentTmaStore", kInt4, kBf16,
        specialised(true,
                    "tile=96x256x64,wave_groups=2,stages=3,persistent=1,unstable.multicast=2,unstable.store_buffers=2")},
+      {"WeightSecond", Format::fp16, kFp16, specialised(true, "transpose_c=0,tile=64x48x64,stages=3,persistent=0")},
+      {"StoresThatOverlap", Format::bf16, kBf16,
+       specialised(true, "transpose_c=0,tile=128x112x64,stages=2,persistent=1,unstable.store_buffers=2")},
       {"HandsOverRegisters", Format::bf16, kBf16,
        specialised(true, "tile=256x128x64,stages=3,unstable.store_buffers=1")},
   };

@@ -67,6 +67,25 @@ TEST(Planner, EveryMHasAPlanThatWarmUpKnows) {
   for (std::int64_t m = 1; m < 40000; m += 1 + m / 50) EXPECT_THAT(known, testing::Contains(planned_m(m)));
 }
 
+TEST(Planner, PairsTheBlocksThatShareAWeight) {
+  const auto grid_for = [](int m, const char* pins) {
+    const Problem problem = layer(m, 6144, 4096, Type::bf16);
+    return grid_of(plan(problem, kHopper, Constraints(pins)), problem, kHopper);
+  };
+  for (const char* pins : {"tile=128x96x64,transpose_c=0,split_k=1", "tile=128x128x64,transpose_c=1,split_k=1"}) {
+    EXPECT_TRUE(grid_for(256, pins).paired) << pins;
+    EXPECT_EQ(grid_for(256, pins).schedule.band, 2) << pins;
+    EXPECT_FALSE(grid_for(128, pins).paired) << pins;
+  }
+  EXPECT_FALSE(grid_for(256, "tile=128x128x64,split_k=2").paired);
+}
+
+TEST(Planner, RefusesAWgmmaThatTheFirstRegistersCannotHold) {
+  const Constraints pins(
+      "tile=256x64x64,transpose_c=1,wave_groups=1,unstable.loop=specialised,unstable.blocks_per_sm=2");
+  test::expect_error<BadCall>([&] { plan(layer(256, 4096, 4096, Type::bf16), kHopper, pins); }, "for one wgmma");
+}
+
 TEST(Planner, KeepsToASmallerGpusSharedMemory) {
   Hardware small = typical_hardware(Arch::sm80);
   small.shared_bytes_per_block = 48 * 1024;
@@ -162,7 +181,7 @@ TEST(Planner, KeepsToTheThreadsOfOneLaunchOnAmd) {
 TEST(Planner, AGridCoversTheLargestDimensions) {
   const Problem tall = layer((std::int64_t{1} << 31) - 1, 8, 8);
   const Config config = config_for(tall, kHopper, {});
-  EXPECT_GE(std::int64_t{grid_of(config, tall, kHopper).schedule.jobs_m} * config.tile.m, tall.m);
+  EXPECT_GE(grid_of(config, tall, kHopper).tiles * config.tile.m, tall.m);
 }
 
 TEST(Config, AnInvalidOneFailsToCompileWithTheReason) {

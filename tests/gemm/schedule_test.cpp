@@ -66,6 +66,18 @@ TEST(StreamK, SaysThatItNeedsAWorkspace) {
                         "workspace");
 }
 
+TEST(Order, OfTilesLeavesNoneOutWhicheverOperandIsLarger) {
+  for (detail::Target* target : gemm_targets()) {
+    for (const Shape size : {Shape{620, 200, 64}, {200, 620, 64}}) {
+      check(*target, {.m = size.m,
+                      .n = size.n,
+                      .k = size.k,
+                      .format = Format::bf16,
+                      .config = "unstable.loop=warp,tile=16x16x64,wave_groups=1,split_k=1,pad_n=1,pad_k=1"});
+    }
+  }
+}
+
 TEST(TakingTurns, GivesEachWaveGroupWholeTiles) {
   for (detail::Target* target : hopper_targets()) {
     const std::int64_t sms = target->hardware().sm_count;

@@ -61,6 +61,8 @@
 
 #define KACHEL_EXPECT(condition, otherwise) ::kachel::arch::expect(condition, otherwise)
 
+#define KACHEL_SIMULATED
+
 #if !defined(KACHEL_ARCH)
 #define KACHEL_ARCH sm90
 #endif
@@ -80,4 +82,13 @@ namespace kachel {
 inline constexpr Arch kArch = Arch::KACHEL_ARCH;
 inline constexpr int kLanes = traits_of(kArch).lanes;
 
+namespace detail {
+
+#if defined(KACHEL_SIMULATED)
+inline constexpr bool kSimulated = true;
+#else
+inline constexpr bool kSimulated = false;
+#endif
+
+}  // namespace detail
 }  // namespace kachel

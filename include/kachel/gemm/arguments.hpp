@@ -8,14 +8,16 @@ namespace kachel::detail {
 /// How the tiles of C and the steps along K are dealt out. One cluster works on a *job*: a tile of M by as many
 /// neighbouring tiles of N as the multicast has blocks.
 struct Schedule {
-  int jobs_m = 0;
-  int jobs_n = 0;
+  int jobs_along = 0;  ///< M, or with along_n N
+  int jobs_across = 0;
+  bool along_n = false;
   int batches = 1;
-  int band = 1;  ///< jobs are numbered along M inside bands of this many, so that those which run together share data
+  int band = 1;         ///< jobs are numbered along bands of this length, so that those which run together share data
   int first_block = 0;  ///< of the launch, where it is shared with other products
   int split = 1;
-  int steps_each = 0;    ///< steps of each part of K
-  int longer_parts = 0;  ///< how many of the parts have one more
+  int steps_each = 0;        ///< steps of each part of K
+  int longer_parts = 0;      ///< how many of the parts have one more
+  int prefetched_steps = 0;  ///< of a packed weight, which a block asks the L2 for before all else
 };
 
 /// Stream-K lays the jobs that are left after the whole ones end to end, `pitch` steps each, and cuts that line into
@@ -37,10 +39,14 @@ struct MatrixArguments : StridedBatch {
   TensorMap map = {};  ///< of three dimensions, where TMA moves the matrix
 };
 
+struct InputArguments : MatrixArguments {
+  TensorMap edge_map = {};  ///< where has_edge_map: its box has only the rows that there are in the last tile
+};
+
 /// For the oriented() Config. Only what its switches call for is filled in. An expert counts as one of a batch.
 struct GemmArguments {
-  MatrixArguments a = {};  ///< [M, K]
-  MatrixArguments b = {};  ///< [N, K]
+  InputArguments a = {};   ///< [M, K]
+  InputArguments b = {};   ///< [N, K]
   MatrixArguments c = {};  ///< [N, M]
   TensorMap packed_maps[kPartCount] = {};
   PackedArray packed[kPartCount] = {};
@@ -71,7 +77,7 @@ struct FusedArguments : GemmArguments {
 
 /// They travel as the kernel's parameter, so a grouped launch needs no scratch and no upload.
 struct GroupedArguments {
-  static constexpr int kMost = 24;  // a kernel's parameters may take 32 KB
+  static constexpr int kMost = 20;  // a kernel's parameters may take 32 KB
 
   GemmArguments groups[kMost] = {};  ///< by rising first_block
   int count = 0;

@@ -13,7 +13,8 @@ KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   const int run = c.unstable.given.c_in_fours ? 4 : 1;
   int across = tile.along(along) / run;
   while (across > threads) across /= 2;
-  const int lines_at_once = common_divisor(tile.along(other(along)), threads / across);
+  int lines_at_once = threads / across;
+  while (tile.along(other(along)) % lines_at_once != 0) --lines_at_once;
   // Several loads in flight hide the way to another block, but there must be passes enough to share out.
   const int rounds = tile.along(other(along)) / lines_at_once;
   const int repeats = common_divisor(rounds, lesser(greater(rounds / 8, 1), 8));
@@ -190,10 +191,10 @@ class TmaEpilogue {
     cols.load(arguments_, work, work.m);
     KACHEL_UNROLL
     for (int i = 0; i < kPieces; ++i) {
-      const Coord corner{i / kPiecesAlongM * kPieceN, i % kPiecesAlongM * kPieceM};
-      auto values = linear_values<C>(arguments_, part_of<kPiece>(sums, corner), rows, cols,
-                                     {corner.row, kAllCols ? corner.col : 0});
-      if (!kAllCols && i + 1 < kPieces) cols.load(arguments_, work, work.m + (i + 1) % kPiecesAlongM * kPieceM);
+      const Coord corner = corner_of(i);
+      auto values =
+          linear_values<C>(arguments_, piece_at(sums, corner), rows, cols, {corner.row, kAllCols ? corner.col : 0});
+      if (!kAllCols && i + 1 < kPieces) cols.load(arguments_, work, work.m + corner_of(i + 1).col);
       activate_tile<C>(values);
       if constexpr (Function::kExists) Function::apply(values, {}, work);
       Tile<C.c, kPiece> piece;
@@ -213,12 +214,26 @@ class TmaEpilogue {
   static constexpr int kGroupThreads = kThreads<C>.wave_group;
   static constexpr int kPieceM = store_piece(C).col;
   static constexpr int kPieceN = store_piece(C).row;
-  static constexpr int kPiecesAlongM = C.tile.m / kPieceM;
+  static constexpr int kPiecesAlongM = ceil_div(C.tile.m, kPieceM);
   static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
   static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
   static constexpr Distribution kPiece = wgmma(Type::bf16, kPieceM).c();
 
   using Buffer = SharedView<C.c, swizzled_layout(C.c, store_piece(C), c_axis(C))>;
+
+  /// Where pieces do not divide the tile, the last one repeats some of its neighbour.
+  static KACHEL_CONSTEXPR Coord corner_of(int piece) {
+    return {piece / kPiecesAlongM * kPieceN, lesser(piece % kPiecesAlongM * kPieceM, C.tile.m - kPieceM)};
+  }
+
+  static KACHEL_DEVICE auto piece_at(const typename Accumulator<C>::Sums& sums, Coord corner) {
+    Tile<Accumulator<C>::kType, kPiece> piece;
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(piece)::kElements; ++e) {
+      piece.words[e] = sums.words[index_at<Accumulator<C>::kDistribution.element>(corner + place<kPiece.element>(e))];
+    }
+    return piece;
+  }
 
   static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
 

@@ -27,10 +27,11 @@ KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
   return can_multiply(a, b) || widens(a, b) || widens(b, a);
 }
 
-/// Whether a packed weight can be wgmma's second operand, so that a thread needs the scales of only two tokens.
+/// Whether a packed weight can be wgmma's second operand. A tile can then have a width that fills the SMs evenly, and a
+/// thread needs the scales of only two tokens.
 KACHEL_CONSTEXPR bool can_be_second(Type a, Type b, bool sparse, const Given& given) {
-  return bits_of(a) == 8 && bits_of(b) == 8 && !sparse && !given.gated && !given.experts &&
-         (given.scale_group == 0 || given.scale_rows >= kSlabRows);
+  return bits_of(a) == bits_of(b) && !sparse && !given.gated && !given.experts &&
+         (is_half(a) || given.scale_group == 0 || given.scale_rows >= kSlabRows);
 }
 
 KACHEL_CONSTEXPR bool is_group(int size, int least) { return size == 0 || (is_power_of_two(size) && size >= least); }
@@ -105,13 +106,14 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   const Shape tile = c.tile;
   if (!within(tile.m, 8, 256) || tile.m % 8 != 0) return {"tile.m", tile.m, "it must be a multiple of 8, up to 256"};
   if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
-    return {"tile.m", tile.m, "the specialised loop takes 8, 16, 48 or a multiple of 32 (with partial sums not 224)"};
+    return {"tile.m", tile.m, "the specialised loop takes 8, a multiple of 16 up to 128, or one of 32"};
   }
   if (is_amd(c.arch) && tile.m % c.unstable.wave_tile != 0) {
     return {"tile.m", tile.m, "on AMD it must be a multiple of the wave tile, 16 or 32"};
   }
-  if (is_packed(c, Side::a) && (!is_specialised(c) || tile.m % kSlabRows != 0)) {
-    return {"tile.m", tile.m, "a packed second operand needs the specialised loop, and a multiple of 16"};
+  if (is_packed(c, Side::a) && (!is_specialised(c) || !c.unstable.shared_weights || tile.m % kSlabRows != 0)) {
+    return {"tile.m", tile.m,
+            "a packed second operand needs the specialised loop, shared weights and a multiple of 16"};
   }
   const int rows = sharing_groups(c) * instruction_of(c).shape.m;
   if (tile.n % rows != 0 || !within(tile.n / rows, 1, 8)) {
@@ -230,8 +232,8 @@ KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
     return {"unstable.store_buffers", u.store_buffers,
             "it needs the specialised loop, a plain 16-bit c, and no sum over k groups or a cluster"};
   }
-  if (u.store_buffers > 0 && !u.given.c_row_major && c.tile.m % 64 != 0) {
-    return {"tile.m", c.tile.m, "TMA stores along M need a multiple of 64"};
+  if (u.store_buffers > 0 && !u.given.c_row_major && c.tile.m < 64) {
+    return {"tile.m", c.tile.m, "TMA stores along M need 64 or more"};
   }
   if (u.take_turns && !(c.persistent && u.store_buffers > 0 && !u.stream_k && u.shared_weights == c.preshuffle)) {
     return {"unstable.take_turns", 1, "it needs a persistent kernel with TMA stores, shared weights and no stream-K"};
@@ -250,6 +252,13 @@ KACHEL_CONSTEXPR Fault fault_in_resources(const Config& c) {
   if (threads.needed_registers > threads.consumer_registers && (is_specialised(c) || !c.unstable.may_spill)) {
     return {"the number of registers a thread", threads.needed_registers,
             "fewer are free: use a smaller tile, fewer stages or other wave_groups", true};
+  }
+  // ptxas holds a single instruction to the registers that a thread starts with, whatever it claims later.
+  constexpr int kBesideTheSums = 32;
+  const int for_one_wgmma = is_specialised(c) ? instruction_of(c).c().elements() + kBesideTheSums : 0;
+  if (for_one_wgmma > threads.registers) {
+    return {"the number of registers for one wgmma", for_one_wgmma,
+            "a thread starts with fewer: use a smaller tile.m, or fewer wave_groups or blocks", true};
   }
   const int shared_bytes = shared_plan_of(c).bytes;
   if (shared_bytes > traits_of(c.arch).shared_bytes) {

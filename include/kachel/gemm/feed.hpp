@@ -63,6 +63,8 @@ struct LoadCounts {
 };
 
 struct Feed {
+  static KACHEL_DEVICE void prepare_stages(const GemmArguments& /*arguments*/) {}
+
   // The ring in shared memory, in the warp loop.
   static KACHEL_DEVICE void fetch(int /*slot*/) {}
   static KACHEL_DEVICE void deliver(int /*slot*/) {}

@@ -63,7 +63,8 @@ KACHEL_CONSTEXPR bool halves_fp8(const Config& c) {
 
 /// Whether wgmma reads B where it lies in its stage.
 KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
-  return is_specialised(c) && !is_converted(c, Side::b) && !(c.preshuffle && is_half(c.b));
+  const bool in_registers = c.preshuffle && (!c.unstable.shared_weights || (c.sparse && is_half(c.b)));
+  return is_specialised(c) && !is_converted(c, Side::b) && !in_registers;
 }
 
 KACHEL_CONSTEXPR bool has_groups(const Config& c) { return c.preshuffle && packing_of(c).has_groups(); }

@@ -66,14 +66,23 @@ struct OrientedKernel {
     epilogue.finish();
   }
 
+  static KACHEL_DEVICE void prefetch_weights(const Block& block) {
+    const int steps = block.arguments.schedule.prefetched_steps;
+    if (steps == 0 || block.role.warp != 1) return;
+    PackedFeed<C>(block.arguments, block.scheduler.first_work(), block.role).prefetch(steps);
+  }
+
   static KACHEL_DEVICE void run_specialised(const Block& block) {
     constexpr Threads kAll = detail::kThreads<C>;
     constexpr bool kHandsOver = kAll.consumer_registers > kAll.registers;
     constexpr int kWarpsOnATile = (C.unstable.take_turns ? kAll.wave_group : kAll.consumers) / kLanes;
+    if constexpr (C.preshuffle && !C.unstable.stream_k) prefetch_weights(block);
     Ring<C> ring(shared_memory() + kShared<C>.ring, block.scheduler.sharers());
+    FeedA::prepare_stages(block.arguments);
+    FeedB::prepare_stages(block.arguments);
     ring.initialise(kAll.all, FeedA::kArrivals + FeedB::kArrivals, kWarpsOnATile);
     if (block.role.producer_warp() >= 0) {
-      if constexpr (kHandsOver) keep_registers<Threads::kProducerRegisters>();
+      if constexpr (kHandsOver) keep_registers<kAll.producer_registers>();
       produce(block, ring);
     } else {
       if constexpr (kHandsOver) claim_registers<kAll.consumer_registers>();
@@ -135,7 +144,8 @@ struct OrientedKernel {
     block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
       FeedA a(block.arguments, work, block.role);
       FeedB b(block.arguments, work, block.role);
-      producer_loop<C>(ring, work.steps, [&](int step) KACHEL_INLINE_LAMBDA { fill(a, b, step); });
+      producer_loop<C, Early && is_converted(C, Side::b)>(ring, work.steps,
+                                                          [&](int step) KACHEL_INLINE_LAMBDA { fill(a, b, step); });
     });
   }
 };

@@ -151,11 +151,16 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
 template <Config C>
 using Ring = StageRing<C.stages, C.unstable.multicast>;
 
-/// The producers' half of the specialised loop: fill(step) loads into the ring's current stage.
-template <Config C, class Fill>
+/// The producers' half of the specialised loop: fill(step) loads into the ring's current stage. A producer that starts
+/// early would put the other's first loads behind a whole ring of its own. With HoldsBack it lets them pass, which pays
+/// where the consumers take longer than the loads.
+template <Config C, bool HoldsBack, class Fill>
 KACHEL_DEVICE void producer_loop(Ring<C>& ring, int steps, const Fill& fill) {
+  constexpr int kHeadStart = 3;
+  const Ring<C> at_first_step = ring;
   KACHEL_NO_UNROLL
   for (int step = 0; step < steps; ++step) {
+    if (HoldsBack && kHeadStart < C.stages && step == kHeadStart) at_first_step.wait_until_full();
     ring.wait_until_empty();
     fill(step);
     ring.advance();

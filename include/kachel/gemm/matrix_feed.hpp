@@ -17,14 +17,26 @@ class MatrixFeed : public Feed {
 
   KACHEL_DEVICE MatrixFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
       : inputs_{arguments, work.batch},
-        plane_(work.plane_of(matrices(arguments))),
+        rows_(rows_at(arguments, work.first(S))),
+        plane_{map_for(arguments, rows_), work.plane_of(matrices(arguments)).index},
         origin_{work.first(S), work.k},
         role_(role),
         copy_(stage_copier()),
         source_(copy_.window(Source(work.array_of<kType>(matrices(arguments))), origin_)),
         scale_feed_(arguments, work, copier()) {}
 
-  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return matrices(arguments).map; }
+  /// The one that the first tile along its side needs.
+  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) {
+    return map_for(arguments, rows_at(arguments, 0));
+  }
+
+  /// All of the block calls it, before the ring is set up.
+  static KACHEL_DEVICE void prepare_stages([[maybe_unused]] const GemmArguments& arguments) {
+    if constexpr (has_edge_map(C, S)) {
+      if (matrices(arguments).array.rows % kRows != 0)
+        allow_any_contents(stage(0).start, C.stages * Stage::kBytes, kThreads<C>.all);
+    }
+  }
 
   static KACHEL_CONSTEXPR LoadCounts loads() { return {.fetch = kLoadsOf<Source, kLoad>}; }
 
@@ -54,9 +66,10 @@ class MatrixFeed : public Feed {
       deliver(ring.slot());
       ring.filled();
     } else if constexpr (S == Side::a) {
-      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(Stage::kBytes), sharers);
+      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(rows_ * (Stage::kBytes / kRows)),
+                      sharers);
     } else {
-      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(Stage::kBytes));
+      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(rows_ * (Stage::kBytes / kRows)));
     }
   }
 
@@ -81,6 +94,7 @@ class MatrixFeed : public Feed {
  private:
   static constexpr Operand kOperand = operand_of(C, S);
   static constexpr Type kType = kOperand.type;
+  static constexpr int kRows = rows_of(C, S);
   static constexpr int kSlice = slice_k(C);
   static constexpr int kCopiers = is_specialised(C) ? kThreads<C>.producers : kThreads<C>.consumers;
   static constexpr Distribution kLoad = copy_distribution(C, S, kCopiers, false);
@@ -102,8 +116,21 @@ class MatrixFeed : public Feed {
     }
   };
 
-  static KACHEL_DEVICE const MatrixArguments& matrices(const GemmArguments& arguments) {
+  static KACHEL_DEVICE const InputArguments& matrices(const GemmArguments& arguments) {
     return S == Side::a ? arguments.a : arguments.b;
+  }
+
+  /// How many TMA brings of the tile that starts there.
+  static KACHEL_DEVICE int rows_at([[maybe_unused]] const GemmArguments& arguments, [[maybe_unused]] int first) {
+    if constexpr (has_edge_map(C, S)) {
+      const int left = matrices(arguments).array.rows - first;
+      if (left > 0 && left < kRows) return left;
+    }
+    return kRows;
+  }
+
+  static KACHEL_DEVICE const TensorMap& map_for(const GemmArguments& arguments, int rows) {
+    return rows == kRows ? matrices(arguments).map : matrices(arguments).edge_map;
   }
 
   static KACHEL_DEVICE int copier() { return thread_index() - (kThreads<C>.all - kCopiers); }
@@ -118,6 +145,7 @@ class MatrixFeed : public Feed {
   KACHEL_DEVICE Coord origin_at(int step) const { return origin_ + Coord{0, step * C.tile.k}; }
 
   Inputs inputs_;
+  int rows_;
   MapPlane plane_;
   Coord origin_;
   const Role<C>& role_;

@@ -51,6 +51,14 @@ KACHEL_CONSTEXPR bool has_way(const Config& c, Way way) {
   return operand_of(c, Side::a).way == way || operand_of(c, Side::b).way == way;
 }
 
+/// TMA takes ten times as long to fill a line with zeros as to load one, so a tile that hangs over the last row loads
+/// only the rows that there are. What the stage has in the others reaches only parts of C that are never written.
+KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
+  const Operand operand = operand_of(c, side);
+  return is_specialised(c) && c.async && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
+         !c.unstable.given.experts && (side == Side::b || c.unstable.multicast == 1);
+}
+
 /// AMD's waits count loads, so a main loop there makes the same ones in every step: also in its last, where they bring
 /// zeros or what is not needed.
 KACHEL_CONSTEXPR bool loads_in_every_step(const Config& c) { return is_amd(c.arch); }

@@ -84,6 +84,10 @@ class PackedFeed : public Feed {
 
   static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) { return arguments.packed_maps[0]; }
 
+  KACHEL_DEVICE void prefetch(int steps) const {
+    for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.prefetch(lesser(steps, steps_)); });
+  }
+
   /// Fills the ring's current stage. One thread calls it or, with `async` off, every producer.
   template <class Ring, class Sharers>
   KACHEL_DEVICE void produce(const Ring& ring, int step, const Sharers& /*of_a*/) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kachel/gemm/feed.hpp"
+#include "kachel/tile/prefetch.hpp"
 
 namespace kachel::detail {
 
@@ -63,6 +64,19 @@ class PackedPart {
   }
 
   KACHEL_DEVICE void deliver(int slot) const { copy_.deliver(StageWords(stage(slot).start), {}); }
+
+  /// Has the L2 fetch the first steps. A whole warp calls it.
+  KACHEL_DEVICE void prefetch(int steps) const {
+    constexpr int kSlabs = kForm.slabs(rows_of(C, weight_side(C)));
+    const Source whole(arguments_.packed[kIndex]);
+    const int first = unit_at(0, 0);
+    const int bytes = (lesser(unit_at(steps, 0), whole.array.units) - first) * Source::kUnitBytes;
+    const int end = lesser(Source::slab_of({row_, 0}) + kSlabs, whole.array.slabs);
+    KACHEL_NO_UNROLL
+    for (int slab = Source::slab_of({row_, 0}) + lane_index(); slab < end; slab += kLanes) {
+      prefetch_bytes<true>(whole.locate({slab * Source::kUnitRows, first * kUnitCols}), bytes);
+    }
+  }
 
   /// By TMA.
   KACHEL_DEVICE void produce(int slot, int step, SharedAddress barrier) const {

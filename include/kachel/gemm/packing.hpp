@@ -77,10 +77,10 @@ struct Packing {
   }
 
   KACHEL_CONSTEXPR Distribution code_unit() const {
-    if (is_half(codes)) return wide().a();
+    if (is_half(codes) && (sparse || is_amd(arch))) return wide().a();
     if (is_amd(arch)) return narrow_unit_on_amd();
-    // wgmma reads these where they lie. To widen them, a lane picks out its pairs.
-    if (bits_of(codes) == 8) return core_matrix_unit(codes, sparse ? kSliceK / 2 : kSliceK);
+    // wgmma reads these where they lie, as either operand. For mma.sync, or to widen them, a lane picks out its pairs.
+    if (bits_of(codes) >= 8) return core_matrix_unit(codes, sparse ? kSliceK / 2 : kSliceK);
     // The two core matrices along K go last, so that a word holds only what one lane wants of an 8-bit instruction too.
     Distribution slice = core_matrix().repeat(Axis::row, 2);
     const int width = slice.shape().col;

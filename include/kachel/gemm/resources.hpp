@@ -15,10 +15,11 @@ struct Threads {
   int all = 0;
   int registers = 0;           ///< that every thread starts with, at most
   int consumer_registers = 0;  ///< more than that where the producers hand theirs over
-  int needed_registers = 0;    ///< an estimate
-
-  static constexpr int kProducerRegisters = 32;
+  int producer_registers = 0;
+  int needed_registers = 0;  ///< an estimate
 };
+
+inline constexpr int kFewestProducerRegisters = 32;
 
 /// An SM has four schedulers, each with 512 registers a lane (on gfx1201 1536), which it gives out in eights.
 KACHEL_CONSTEXPR int registers_for(Arch arch, int threads, int blocks_per_sm) {
@@ -97,7 +98,10 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
-    return kAddressesAndCounters + greater(held + operands, passing / 128 + (c.preshuffle ? 0 : 32));
+    // A piece of C on its way to TMA, with a scale for each of its columns.
+    const int storing =
+        given.a_is_packed && given.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
+    return kAddressesAndCounters + greater(greater(held + operands, storing), passing / 128 + (c.preshuffle ? 0 : 32));
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
@@ -125,8 +129,10 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   if (is_specialised(c)) t.producers = c.async && !hand_over ? few : 128;
   t.all = t.consumers + t.producers;
   t.registers = registers_for(c.arch, t.all, blocks);
-  const int pooled = (t.registers * t.all - Threads::kProducerRegisters * t.producers) / t.consumers / 8 * 8;
+  const int pooled = (t.registers * t.all - kFewestProducerRegisters * t.producers) / t.consumers / 8 * 8;
   t.consumer_registers = hand_over ? greater(lesser(pooled, 248), t.registers) : t.registers;
+  const int left = t.registers * t.all - t.consumer_registers * t.consumers;
+  t.producer_registers = hand_over ? left / t.producers / 8 * 8 : t.registers;
   return t;
 }
 
@@ -152,7 +158,9 @@ struct SharedPlan {
 };
 
 /// The piece of the transposed C that one TMA store moves.
-KACHEL_CONSTEXPR Coord store_piece(const Config& c) { return {64, common_divisor(c.tile.m, 64)}; }
+KACHEL_CONSTEXPR Coord store_piece(const Config& c) {
+  return {64, c.unstable.given.c_row_major ? common_divisor(c.tile.m, 64) : 64};
+}
 
 /// The transposed tile of C, contiguous as C is. The spare words of each line put a fragment's lanes in different
 /// banks.

@@ -62,6 +62,9 @@ class Scheduler {
     return {part() * kMulticast, static_cast<int>(block() % kMulticast)};
   }
 
+  /// Not for stream-K.
+  KACHEL_DEVICE Work first_work() const { return work_of(cluster()); }
+
   template <class Body>
   KACHEL_DEVICE void for_each_work(const Body& body) const {
     if constexpr (C.unstable.stream_k) {
@@ -85,19 +88,21 @@ class Scheduler {
   KACHEL_DEVICE u32 block() const { return block_index() - (C.unstable.given.grouped ? schedule_.first_block : 0); }
   KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / parts(); }
   static KACHEL_DEVICE u32 clusters() { return static_cast<u32>(block_count()) / kMulticast; }
-  KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_m * schedule_.jobs_n * schedule_.batches; }
+  KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_along * schedule_.jobs_across * schedule_.batches; }
 
   /// With no steps.
   KACHEL_DEVICE Work tile_of(u32 job) const {
-    const u32 jobs_in_product = schedule_.jobs_m * schedule_.jobs_n;
+    const u32 jobs_in_product = schedule_.jobs_along * schedule_.jobs_across;
     const u32 batch = C.preshuffle ? 0 : job / jobs_in_product;
     job -= batch * jobs_in_product;
-    const u32 jobs_in_band = schedule_.band * schedule_.jobs_n;
-    const u32 first_m = job / jobs_in_band * schedule_.band;
-    const u32 height = lesser<u32>(schedule_.band, schedule_.jobs_m - first_m);
+    const u32 jobs_in_band = schedule_.band * schedule_.jobs_across;
+    const u32 first = job / jobs_in_band * schedule_.band;
+    const u32 length = lesser<u32>(schedule_.band, schedule_.jobs_along - first);
     const u32 in_band = job % jobs_in_band;
-    const u32 tile_m = first_m + in_band % height;
-    const u32 tile_n = in_band / height * kMulticast + block() % kMulticast;
+    const u32 along = first + in_band % length;
+    const u32 across = in_band / length;
+    const u32 tile_m = schedule_.along_n ? across : along;
+    const u32 tile_n = (schedule_.along_n ? along : across) * kMulticast + block() % kMulticast;
     return {.m = static_cast<int>(tile_m * C.tile.m),
             .n = static_cast<int>(tile_n * C.tile.n),
             .batch = static_cast<int>(batch)};

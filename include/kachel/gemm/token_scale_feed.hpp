@@ -88,9 +88,10 @@ class TokenScaleFeed {
   static constexpr bool kAllCopy = scales_have_own_warps(C) && kCopiers == 2 * kLanes;
   static constexpr Distribution kLine =
       Distribution{}.spread(Axis::col, kCopiers).repeat(Axis::col, kTokens / kCopiers);
-  static constexpr int kSpareRegisters = 4;
+  static constexpr int kSpareRegisters =
+      lesser(4 + (kThreads<C>.producer_registers - kFewestProducerRegisters) / 2, 16);
   static constexpr int kTurns =
-      scales_have_own_warps(C) ? greater(lesser(kSpareRegisters / (kGroups * kLine.elements()), 4), 1) : 1;
+      scales_have_own_warps(C) ? greater(lesser(kSpareRegisters / (kGroups * kLine.elements()), 8), 1) : 1;
 
   using Source = GlobalView<Type::fp32>;
 

@@ -170,6 +170,21 @@ KACHEL_DEVICE void async_load_tile(const SharedPackedView<T, Unit, Extent>& to, 
 /// Goes between a thread's stores to shared memory and the barrier after which TMA or wgmma reads them.
 KACHEL_DEVICE void publish_to_async_units() { arch::fence_async_proxy(); }
 
+namespace detail {
+
+/// For shared memory that will be read although nothing may have written it, to no effect on any result. A GPU does
+/// nothing here. The simulator writes NaN, which tests that claim. So many threads call it, before a barrier.
+KACHEL_DEVICE void allow_any_contents([[maybe_unused]] SharedAddress start, [[maybe_unused]] int bytes,
+                                      [[maybe_unused]] int threads) {
+  if constexpr (kSimulated) {
+    for (int at = 16 * thread_index(); at < bytes; at += 16 * threads)
+      arch::store<16>(start + at, {{~0U, ~0U, ~0U, ~0U}});
+    publish_to_async_units();
+  }
+}
+
+}  // namespace detail
+
 /// Starts a store of what lies inside the map's array, as a group of its own. The box is as for a load. TMA
 /// writes in whole pieces of 16 bytes, so the array's rows must be a multiple of that long.
 template <Type T, Layout L, class Map>
