@@ -1,17 +1,18 @@
 // Checks and times every Config that the planner weighs, and prints each time beside the cost model's estimate as CSV.
-// It shows how far the planner's choice is from the best, and gives the data that the model is calibrated on.
+// It shows how far the planner's choice is from the best, and gives the data for fit.py.
 //
 //   kachel_sweep KIND M[,M...] NxK[,NxK...] [CONFIG ...]
 //
-// KIND is a format, and then any of +fp8 or +int8 (the activations), +blocks (scales for 128 x 128 weights and 128
-// activations), +zeros, +sparse and +eE (E experts, with M rows each in the mean).
-// With CONFIG arguments it times the candidates that remain under each of those constraints instead.
+// KIND is as in kind.hpp. With CONFIG arguments it times the candidates that remain under each of those constraints
+// instead.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 #include <sstream>
@@ -19,6 +20,7 @@
 #include "gemm/cost.hpp"
 #include "gemm/linear.hpp"
 #include "gemm/reference.hpp"
+#include "kind.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -61,45 +63,6 @@ class RandomArray {
   Type type_;
   std::shared_ptr<void> memory_;
   std::vector<u32> pool_;
-};
-
-struct Kind {
-  Format format = Format::int4;
-  Type x = Type::bf16;
-  bool blocks = false;
-  bool zeros = false;
-  bool sparse = false;
-  std::int64_t experts = 0;
-
-  explicit Kind(const std::string& text) {
-    const std::string name = text.substr(0, text.find('+'));
-    const auto found = std::ranges::find(all_formats(), name, &FormatTraits::name);
-    if (found == all_formats().end()) throw BadCall(fmt::format("there is no format '{}'", name));
-    const auto has = [&](const char* word) { return text.find(word) != std::string::npos; };
-    format = found->format;
-    x = has("+fp8") ? Type::fp8 : has("+int8") ? Type::int8 : Type::bf16;
-    blocks = has("+blocks");
-    zeros = has("+zeros");
-    sparse = has("+sparse");
-    if (has("+e")) experts = std::stoll(text.substr(text.find("+e") + 2));
-  }
-
-  std::int64_t matrices() const { return std::max<std::int64_t>(experts, 1); }
-  std::int64_t x_group_size() const { return blocks ? 128 : -1; }
-
-  PackOptions packing() const {
-    PackOptions options{.group_rows = blocks ? 128 : 1, .sparse = sparse};
-    if (blocks) options.group_size = 128;
-    if (experts > 0) options.experts = experts;
-    return options;
-  }
-
-  Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
-    PackOptions options = packing();
-    if (zeros) options.zeros = ConstMatrix{};
-    const WeightPlan weight = plan_weight(format, matrices() * n, k, options);
-    return contiguous_problem(matrices() * m, weight, x, Type::bf16, {.x_group_size = x_group_size()});
-  }
 };
 
 /// What all calls share.
@@ -230,14 +193,12 @@ struct Request {
   }
 };
 
-/// Each expert has from a half to one and a half times the mean.
+/// Each row chooses its expert at random.
 void upload_offsets(Target& target, void* to, std::int64_t experts, std::int64_t mean) {
   std::mt19937 random(mean);
-  std::vector<std::int32_t> ends;
-  for (std::int64_t i = 1; i <= experts; ++i) {
-    const auto shift = static_cast<std::int64_t>(random() % (mean / 2 + 1)) - mean / 4;
-    ends.push_back(static_cast<std::int32_t>(i * mean + (i == experts ? 0 : shift)));
-  }
+  std::vector<std::int32_t> ends(experts);
+  for (std::int64_t row = 0; row < experts * mean; ++row) ++ends[random() % experts];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
   if (experts > 0) target.upload(to, ends.data(), 4 * experts, nullptr);
 }
 
@@ -250,7 +211,7 @@ std::vector<Config> worth_timing(const Request& request, const Problem& problem,
     for (const Config& config : candidates(problem, hardware, Constraints(text))) {
       const Grid grid = grid_of(config, problem, hardware);
       const std::int64_t m = problem.m / problem.experts;
-      const bool far = config.tile.m >= std::max<std::int64_t>(problem.given.experts ? 3 * m : 2 * m, 9) ||
+      const bool far = config.tile.m >= std::max<std::int64_t>(problem.given.experts ? 3 * m : 2 * m, 17) ||
                        config.tile.m < std::min<std::int64_t>(m / 4 + 1, 128);
       const bool crowded =
           config.split_k > 1 && grid.tiles > (2 * config.unstable.blocks_per_sm + 1) * hardware.sm_count;
@@ -295,7 +256,7 @@ int sweep(const Request& request) {
                       target.allocate(kWorkspaceBytes)};
   const auto out_memory = target.allocate(2 * most_m * longest);
   int wrong = 0;
-  fmt::print("m,n,k,microseconds,estimate,error,planned,config\n");
+  fmt::print("kind,clusters,m,n,k,microseconds,estimate,error,planned,config\n");
   for (std::size_t side = 0; side < request.sides.size(); side += 2) {
     const Layer layer(target, kind, inputs, request.sides[side], request.sides[side + 1]);
     for (const std::int64_t m : request.batches) {
@@ -309,9 +270,9 @@ int sweep(const Request& request) {
         const std::string text = to_string(config);
         const double error = layer.error(out, text);
         wrong += error < error_bound(Type::bf16, Type::bf16) ? 0 : 1;
-        fmt::print("{},{},{},{:.2f},{:.2f},{:.1e},{:d},\"{}\"\n", m, problem.n, problem.k,
-                   1e6 * layer.seconds(out, text), 1e6 * estimate_seconds(config, problem, hardware), error,
-                   text == planned, text);
+        fmt::print("{},{},{},{},{},{:.2f},{:.2f},{:.1e},{:d},\"{}\"\n", kind.name,
+                   fmt::join(hardware.sms_for_clusters, " "), m, problem.n, problem.k, 1e6 * layer.seconds(out, text),
+                   1e6 * estimate_seconds(config, problem, hardware), error, text == planned, text);
         std::fflush(stdout);
       }
     }

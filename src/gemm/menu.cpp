@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kachel/gemm/packing.hpp"
+#include "kachel/gemm/fault.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -31,70 +31,81 @@ Config persistent(Shape tile, int wave_groups, int multicast, int store_buffers 
   return config;
 }
 
-// Each design is here because it is the fastest for some layer and M, except for the warp loop's from 32 tokens up:
+// Each design is here because it is the fastest for some layers and M, except for the warp loop's from 32 tokens up:
 // those serve sm80, and activations that TMA cannot read.
 
 std::vector<Config> for_four_bit_weights() {
   return {
-      warp({8, 32, 512}, 1, 4, 3, 4),        warp({8, 32, 1024}, 1, 8, 3, 2),
+      warp({8, 32, 512}, 1, 4, 3, 4),        warp({8, 32, 512}, 2, 4, 3, 4),
+      warp({8, 32, 1024}, 1, 8, 3, 2),       warp({8, 64, 256}, 2, 2, 3, 4),
       warp({16, 64, 256}, 2, 2, 3, 4),       warp({32, 64, 256}, 2, 2, 3, 2),
       warp({64, 128, 128}, 4, 1, 3, 2),      warp({128, 128, 64}, 4, 1, 3, 2),
-      specialised({16, 64, 256}, 1, 2, 2),   specialised({32, 128, 128}, 2, 1, 2),
-      specialised({48, 128, 128}, 2, 1, 2),  specialised({64, 64, 128}, 1, 1, 2),
-      specialised({64, 128, 128}, 2, 1, 2),  specialised({64, 192, 128}, 3, 1, 1),
-      specialised({96, 128, 128}, 2, 1, 1),  specialised({128, 64, 256}, 1, 2, 1),
+      specialised({16, 64, 128}, 1, 1, 4),   specialised({16, 64, 256}, 1, 2, 2),
+      specialised({32, 64, 128}, 1, 1, 4),   specialised({32, 64, 256}, 1, 2, 2),
+      specialised({48, 64, 256}, 1, 2, 2),   specialised({48, 128, 128}, 2, 1, 2),
+      specialised({64, 64, 128}, 1, 1, 2),   specialised({64, 128, 128}, 2, 1, 2),
+      specialised({64, 192, 128}, 3, 1, 1),  specialised({80, 128, 128}, 2, 1, 2),
+      specialised({96, 128, 128}, 2, 1, 1),  specialised({112, 128, 128}, 2, 1, 1),
+      specialised({112, 192, 128}, 3, 1, 1), specialised({128, 64, 256}, 1, 2, 1),
       specialised({128, 128, 128}, 2, 1, 1), specialised({128, 192, 128}, 3, 1, 1),
       persistent({128, 128, 128}, 2, 1),     persistent({128, 192, 128}, 3, 1),
-      persistent({128, 256, 128}, 2, 1),     persistent({256, 128, 64}, 2, 2),
+      persistent({128, 256, 128}, 2, 1),     persistent({160, 128, 128}, 2, 1),
+      persistent({256, 128, 64}, 2, 1),      persistent({256, 128, 64}, 2, 2),
   };
 }
 
-/// With K as for 16 bits.
-std::vector<Config> for_wider_operands(bool packed) {
-  std::vector<Config> designs{
-      warp({8, 16, 512}, 1, 8, 4, 2),
-      warp({8, 32, 256}, 2, 4, 4, 2),
-      warp({32, 64, 128}, 4, 2, 3, 2),
-      warp({64, 128, 64}, 4, 1, 3, 2),
-      warp({128, 128, 64}, 8, 1, 3, 1),
-      specialised({16, 64, 128}, 1, 1, 2),
-      specialised({16, 64, 64}, 1, 1, 4),
-      specialised({32, 64, 128}, 1, 1, 2),
-      specialised({32, 64, 64}, 1, 1, 3),
-      specialised({64, 64, 64}, 1, 1, 2),
-      specialised({64, 128, 64}, 2, 1, 1),
-      specialised({96, 128, 64}, 2, 1, 1),
-      specialised({128, 64, 128}, 1, 2, 1),
-      specialised({128, 128, 64}, 2, 1, 1),
-      specialised({128, 192, 64}, 3, 1, 1),
-      specialised({256, 128, 64}, 2, 1, 1),
-      persistent({128, 128, 64}, 2, 1),
-      persistent({128, 128, 64}, 2, 2),
-      persistent({128, 192, 64}, 3, 1),
-      persistent({256, 128, 64}, 2, 1),
-      persistent({256, 128, 64}, 2, 2, packed ? 1 : 2),
+// From here on, designs have K as for 16 bits.
+
+std::vector<Config> for_unpacked_operands() {
+  return {
+      warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
+      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 128}, 1, 1, 2),
+      specialised({16, 64, 64}, 1, 1, 4),   specialised({32, 64, 128}, 1, 1, 2),  specialised({32, 64, 64}, 1, 1, 3),
+      specialised({64, 64, 64}, 1, 1, 2),   specialised({64, 128, 64}, 2, 1, 1),  specialised({96, 128, 64}, 2, 1, 1),
+      specialised({128, 64, 128}, 1, 2, 1), specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1),
+      specialised({256, 128, 64}, 2, 1, 1), persistent({64, 128, 64}, 2, 1),      persistent({128, 128, 64}, 2, 1),
+      persistent({128, 128, 64}, 2, 2),     persistent({128, 192, 64}, 3, 1),     persistent({256, 128, 64}, 2, 1),
+      persistent({256, 128, 64}, 2, 2),
   };
-  if (!packed) {
-    designs.push_back(persistent({64, 128, 64}, 2, 1));
-    return designs;
-  }
-  designs.insert(designs.end(), {warp({8, 32, 256}, 2, 2, 4, 4), specialised({16, 64, 128}, 1, 1, 3),
-                                 specialised({16, 128, 64}, 2, 1, 2), specialised({64, 64, 128}, 1, 2, 1),
-                                 specialised({64, 128, 64}, 2, 1, 2), specialised({64, 192, 64}, 3, 1, 1),
-                                 persistent({128, 256, 64}, 2, 1, 1)});
-  return designs;
+}
+
+std::vector<Config> for_wider_weights() {
+  return {
+      warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
+      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 128}, 1, 1, 3),
+      specialised({16, 64, 128}, 1, 2, 2),  specialised({16, 64, 256}, 1, 2, 1),  specialised({32, 64, 64}, 1, 1, 3),
+      specialised({32, 64, 128}, 1, 1, 2),  specialised({48, 64, 128}, 1, 2, 1),  specialised({64, 64, 64}, 1, 1, 2),
+      specialised({64, 64, 128}, 1, 2, 1),  specialised({64, 192, 64}, 3, 1, 1),  persistent({64, 64, 64}, 1, 1),
+      specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1), specialised({256, 128, 64}, 2, 1, 1),
+      persistent({128, 64, 64}, 1, 1),      persistent({128, 192, 64}, 3, 1),     persistent({256, 128, 64}, 2, 1),
+      persistent({256, 128, 64}, 2, 2, 1),
+  };
+}
+
+/// Where the weight cannot be the second operand, only the tokens can give a tile a size that fills the SMs.
+std::vector<Config> further_for_first_operands() {
+  return {specialised({96, 128, 64}, 2, 1, 1), specialised({112, 128, 64}, 2, 1, 1), persistent({128, 128, 64}, 2, 1),
+          persistent({160, 128, 64}, 2, 1), persistent({224, 128, 64}, 2, 1)};
 }
 
 /// For the transposed problem, so that a tile's M is the weight's rows, and its N the tokens.
 std::vector<Config> for_the_weight_as_second_operand() {
   return {
-      specialised({64, 64, 256}, 1, 2, 1),   specialised({64, 128, 128}, 2, 1, 1),
-      specialised({96, 128, 128}, 2, 1, 1),  specialised({128, 128, 128}, 2, 1, 1),
-      specialised({160, 128, 128}, 2, 1, 1), specialised({192, 128, 128}, 2, 1, 1),
-      specialised({64, 256, 128}, 2, 1, 1),  specialised({128, 256, 128}, 2, 1, 1),
-      persistent({128, 128, 128}, 2, 1),     persistent({192, 128, 128}, 2, 1),
-      persistent({128, 256, 128}, 2, 1, 1),  persistent({256, 128, 128}, 2, 1, 1),
+      specialised({48, 64, 128}, 1, 2, 1),  specialised({64, 64, 128}, 1, 2, 1), specialised({80, 64, 64}, 1, 1, 2),
+      specialised({112, 64, 64}, 1, 1, 2),  specialised({64, 128, 64}, 2, 1, 1), specialised({80, 128, 64}, 2, 1, 1),
+      specialised({128, 128, 64}, 2, 1, 1), specialised({64, 256, 64}, 2, 1, 1), specialised({128, 256, 64}, 2, 1, 1),
+      persistent({64, 128, 64}, 2, 1),      persistent({80, 128, 64}, 2, 1),     persistent({96, 128, 64}, 2, 1),
+      persistent({128, 128, 64}, 2, 1),     persistent({160, 128, 64}, 2, 1),    persistent({192, 128, 64}, 2, 1),
+      persistent({224, 128, 64}, 2, 1, 1),  persistent({256, 128, 64}, 2, 1, 1), persistent({112, 256, 64}, 2, 1, 1),
   };
+}
+
+/// An expert's rows vary, so these are for somewhat more than the usual sizes.
+std::vector<Config> further_for_experts(int bits) {
+  if (bits == 4) return {specialised({160, 192, 64}, 3, 1, 1)};
+  return {specialised({16, 64, 64}, 1, 1, 4),   specialised({32, 128, 64}, 2, 1, 2),
+          specialised({48, 128, 64}, 2, 1, 2),  specialised({96, 256, 64}, 2, 1, 1),
+          specialised({160, 192, 64}, 3, 1, 1), specialised({160, 256, 64}, 2, 1, 1)};
 }
 
 Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
@@ -117,17 +128,23 @@ std::vector<Config> for_amd(Arch arch) {
 }
 
 std::vector<Config> for_nvidia(const Problem& problem, int bits) {
-  std::vector<Config> designs = bits == 4 ? for_four_bit_weights() : for_wider_operands(problem.packed);
+  if (problem.given.a_is_packed && problem.packed) return for_the_weight_as_second_operand();
+  std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
+                                : bits == 4     ? for_four_bit_weights()
+                                                : for_wider_weights();
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
-  if (problem.given.experts) designs.push_back(specialised({192, 192, 64}, 3, 1, 1));  // for a little over 128 rows
+  const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
+  if (problem.packed && bits > 4 && !can_be_second(problem.a, problem.b, problem.sparse, problem.given)) {
+    add(further_for_first_operands());
+  }
+  if (problem.given.experts) add(further_for_experts(bits));
   return designs;
 }
 
 }  // namespace
 
 std::vector<Config> menu(const Problem& problem, Arch arch) {
-  if (problem.packed && problem.given.a_is_packed) return for_the_weight_as_second_operand();
   const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
   std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits);
   for (Config& design : designs) {
