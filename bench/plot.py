@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 TABLE_HEAD = "| Weights \N{MULTIPLICATION SIGN} activations |"
-OWN_COLOURS = ["#0b5fa5", "#5fb0e5"]
+OWN_COLOURS = ["#0b5fa5", "#5fb0e5", "#2a9d78"]
 PEER_COLOURS = ["#d1600f", "#6b6b6b", "#8e5aa8"]
 
 
@@ -47,7 +47,7 @@ def draw(axes: Any, lines: list[Line]) -> None:
     axes.set_xscale("log")
     axes.set_xticks(sizes, map(str, sizes), fontsize=7)
     axes.minorticks_off()
-    axes.set(title=lines[0].name, ylim=(0, 4))
+    axes.set(title=lines[0].name, ylim=(0, 5))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=7, loc="upper right")
 

@@ -37,6 +37,8 @@ class Quantized:
         group_size: how many neighbours in a row share a scale: a multiple of 32, or -1 for all.
     """
 
+    __module__ = "kachel"  # so that a pickle does not name a private module
+
     codes: Any
     scales: Any
     format: str

@@ -66,7 +66,8 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
   const detail::Grid grid = detail::grid_of(plan.config, plan.problem, hardware);
   const int threads = detail::threads_of(plan.config).all;
   const int shared_bytes = detail::shared_plan_of(plan.config).bytes;
-  const std::string clusters = grid.cluster > 1 ? fmt::format(" in clusters of {}", grid.cluster) : "";
+  const std::string clusters =
+      grid.launched_cluster() > 1 ? fmt::format(" in clusters of {}", grid.launched_cluster()) : "";
   const std::string copies =
       plan.copies > 0 ? ", after " + count_text(plan.copies, "aligning copy", "aligning copies") : "";
   const std::string finish = grid.finishing_blocks > 0
@@ -80,7 +81,7 @@ void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardw
   report.set("/plan/config", detail::to_string(plan.config));
   report.set("/plan/tuned", plan.tuned);
   report.set("/plan/blocks", grid.blocks);
-  report.set("/plan/cluster", grid.cluster);
+  report.set("/plan/cluster", grid.launched_cluster());
   report.set("/plan/threads", threads);
   report.set("/plan/shared_bytes", shared_bytes);
   report.set("/plan/aligning_copies", plan.copies);

@@ -18,6 +18,8 @@ struct Grid {
   std::int64_t blocks = 0;            ///< fewer than the tiles in a persistent kernel
   std::int64_t finishing_blocks = 0;  ///< of stream-K's second launch
   std::size_t part_bytes = 0;         ///< that stream-K needs of the workspace
+
+  int launched_cluster() const { return paired ? 2 : cluster; }
 };
 
 Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardware);

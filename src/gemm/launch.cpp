@@ -119,7 +119,7 @@ Launch launch_of(const Plan& plan, const Grid& grid, const void* arguments, std:
                  Stream stream) {
   return {.blocks = grid.blocks,
           .threads = plan.threads,
-          .cluster = grid.paired ? 2 : grid.cluster,
+          .cluster = grid.launched_cluster(),
           .shared_bytes = plan.shared_bytes,
           .overlap = plan.config.unstable.overlap,
           .stream = stream,

@@ -55,7 +55,7 @@ void check_memory(std::initializer_list<Named> outputs, std::initializer_list<Na
 
 void check_epsilon(float epsilon) {
   if (std::isfinite(epsilon) && epsilon >= 0) return;
-  throw BadCall(fmt::format("epsilon is {}. Use a finite number that is not negative, such as 1e-5", epsilon));
+  throw BadCall(fmt::format("eps is {}. Use a finite number that is not negative, such as 1e-5", epsilon));
 }
 
 void check_quantized(const ConstMatrix& x, const Matrix& codes, const Matrix& scales, std::int64_t group_size) {
@@ -83,10 +83,10 @@ void normalise(RowOp op, const ConstMatrix& x, const Matrix& out, const NormOpti
   check_x(x);
   check_float("out", out.type);
   check_like(x, {"out", out});
-  check_epsilon(options.epsilon);
+  check_epsilon(options.eps);
   check_memory({{"out", out}},
                {{"x", x}, checked_vector(x, "weight", options.weight), checked_vector(x, "bias", options.bias)});
-  run_rows({.op = op, .x = x, .weight = options.weight, .bias = options.bias, .out = out, .epsilon = options.epsilon},
+  run_rows({.op = op, .x = x, .weight = options.weight, .bias = options.bias, .out = out, .epsilon = options.eps},
            options.target, options.stream);
 }
 
@@ -157,7 +157,7 @@ void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, co
     detail::check_like(x, each);
   }
   detail::check_quantized(x, codes, scales, options.group_size);
-  detail::check_epsilon(options.epsilon);
+  detail::check_epsilon(options.eps);
   const bool in_place = detail::same_elements(residual, new_residual);
   detail::check_memory({{"new_residual", new_residual}, {"codes", codes}, {"scales", scales}},
                        {{"x", x},
@@ -171,7 +171,7 @@ void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, co
                     .new_residual = new_residual,
                     .notes = scales,
                     .group_size = options.group_size,
-                    .epsilon = options.epsilon},
+                    .epsilon = options.eps},
                    options.target, options.stream);
 }
 

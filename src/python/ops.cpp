@@ -60,7 +60,7 @@ void run_norm(const View& x, const View& out, const View* weight, const View* bi
   Norm(x.as_rows("x"), out.as_rows("out"),
        {.weight = optional_vector("weight", weight),
         .bias = optional_vector("bias", bias),
-        .epsilon = epsilon,
+        .eps = epsilon,
         .stream = as_stream(stream)});
 }
 
@@ -69,7 +69,7 @@ void run_fused(const View& x, const View& residual, const View* weight, const Vi
   add_rms_norm_quantize(x.as_rows("x"), residual.as_rows("residual"), new_residual.as_rows("residual"),
                         codes_as(type, codes), scales.as_rows("scales"),
                         {.weight = optional_vector("weight", weight),
-                         .epsilon = epsilon,
+                         .eps = epsilon,
                          .group_size = group_size,
                          .stream = as_stream(stream)});
 }

@@ -226,7 +226,7 @@ std::vector<Config> planned_as_last_resort(const Hardware& hardware) {
   for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
     for (Problem problem : kinds) {
       problem.n = problem.k = 1001;
-      const Config config = plan(problem, hardware, {});
+      const Config config = plan(problem, hardware, Constraints("unstable.loop=warp"));
       const bool spills = config.arch == Arch::gfx1201 && config.unstable.may_spill && !config.unstable.buffers;
       if (config.stages == 1 && !spills) distinct.emplace(gemm_source(config).text, config);
     }

@@ -150,10 +150,27 @@ TEST_P(PropertyTest, AnyCandidateForAnyProductGivesTheRightAnswer) {
 
 TEST(LastResort, ServesWhatNoOtherDesignFits) {
   for (detail::Target* target : gemm_targets(3)) {
+    if (!is_amd(target->hardware().arch)) continue;  // NVIDIA's registers hold this with two stages
     Case c{.m = 9, .n = 66, .k = 1001, .a = Type::fp8, .group_size = 16, .scale = Type::fp32, .zeros = true};
     check(*target, c);
     c.config = "stages=2";
     expect_error<BadCall>([&] { check(*target, c); }, "fits no kernel");
+  }
+}
+
+TEST(LastResort, ServesUnalignedProloguesOnNvidia) {
+  detail::Problem problem{.m = 33, .n = 65, .k = 101, .packed = false, .vector_bytes = 2, .inputs_fit_tma = false};
+  problem.given = {.a_k_major = false, .b_k_major = false, .a_inputs = 2, .b_inputs = 2};
+  for (detail::Target* target : test_targets()) {
+    if (is_amd(target->hardware().arch)) continue;
+    const auto plan_with = [&](const char* pins) {
+      return plan(problem, target->hardware(), detail::Constraints(pins));
+    };
+    const Config config = plan_with("unstable.loop=warp,split_k=1");
+    EXPECT_EQ(config.stages, 1);
+    expect_error<BadCall>([&] { plan_with("unstable.loop=warp,stages=2"); }, "fits no kernel");
+    check_product(*target,
+                  {.m = 33, .n = 65, .k = 101, .a = {.column_major = true}, .config = detail::to_string(config)});
   }
 }
 

@@ -129,7 +129,7 @@ TEST_F(BadCalls, OfTheOtherRowOperators) {
   expect_error<BadCall>([&] { reduce(x, static_cast<Reduction>(9), column); }, "reduction is 9");
   expect_error<BadCall>([&] { topk_softmax(x, column, column); }, "indices has type fp32", "int32");
   expect_error<BadCall>([&] { topk_softmax(changed(x, x.type, 0), column, changed(out, Type::int32, 1)); }, "k = 1");
-  expect_error<BadCall>([&] { layer_norm(x, out, {.epsilon = -1}); }, "epsilon is -1");
+  expect_error<BadCall>([&] { layer_norm(x, out, {.eps = -1}); }, "eps is -1");
   expect_error<BadCall>([&] { layer_norm(x, out, {.bias = out_.as_vector()}); }, "overlaps bias");
   expect_error<BadCall>([&] { rms_norm(x, out, {.bias = weight}); }, "rms_norm has no bias");
   --weight.size;

@@ -231,7 +231,7 @@ class RowRun {
     const ConstMatrix x = x_.view();
     const NormOptions norm{.weight = c_.weight ? std::optional(weight_.as_vector()) : std::nullopt,
                            .bias = c_.bias ? std::optional(bias_.as_vector()) : std::nullopt,
-                           .epsilon = kEpsilon,
+                           .eps = kEpsilon,
                            .target = target};
     switch (c_.op) {
       case RowOp::quantize:
@@ -248,7 +248,7 @@ class RowRun {
       case RowOp::add_norm_quantize:
         return add_rms_norm_quantize(
             x, residual_.view(), sum_.view(), out_.view(), notes_.view(),
-            {.weight = norm.weight, .epsilon = kEpsilon, .group_size = c_.group_size, .target = target});
+            {.weight = norm.weight, .eps = kEpsilon, .group_size = c_.group_size, .target = target});
     }
   }
 

@@ -1,6 +1,7 @@
 """The operators from Python: shapes, frameworks and bad calls. tests/ops has their arithmetic at every length."""
 
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -75,6 +76,12 @@ q = kachel.quantize(np.array([2, -1, 0], np.float32), "fp8")
 assert q.codes.dtype == np.uint8 and q.codes.tolist() == [0x7E, 0xF6, 0], q
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_pickled_quantized_names_no_private_module():
+    q = kachel.Quantized(np.zeros((2, 64), np.int8), np.ones((2, 1), np.float32), "int8")
+    assert b"_quantized" not in pickle.dumps(q)
+    assert pickle.loads(pickle.dumps(q)).format == "int8"
 
 
 def test_quantized_by_hand():

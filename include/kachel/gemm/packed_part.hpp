@@ -71,9 +71,10 @@ class PackedPart {
     const Source whole(arguments_.packed[kIndex]);
     const int first = unit_at(0, 0);
     const int bytes = (lesser(unit_at(steps, 0), whole.array.units) - first) * Source::kUnitBytes;
-    const int end = lesser(Source::slab_of({row_, 0}) + kSlabs, whole.array.slabs);
     KACHEL_NO_UNROLL
-    for (int slab = Source::slab_of({row_, 0}) + lane_index(); slab < end; slab += kLanes) {
+    for (int i = lane_index(); i < kSlabs; i += kLanes) {
+      const int slab = Source::slab_of({row_, 0}) + i;
+      if (!below(slab, whole.array.slabs)) return;
       prefetch_bytes<true>(whole.locate({slab * Source::kUnitRows, first * kUnitCols}), bytes);
     }
   }

@@ -63,7 +63,7 @@ struct Group {
 };
 
 /// matmul for each group, with sizes of its own that may be zero. Groups of one type, layout and alignment share a
-/// launch, up to 24 of them. No out may overlap another group's arrays. The options have no bias, batch, prologue or
+/// launch, up to 20 of them. No out may overlap another group's arrays. The options have no bias, batch, prologue or
 /// epilogue, and their workspace is not used. On a GPU it needs CUDA 12.1 or later.
 void grouped_matmul(std::span<const Group> groups, const MatmulOptions& options = {});
 

@@ -61,20 +61,20 @@ struct NormOptions {
   /// Float [N] each. Only layer_norm takes a bias.
   std::optional<ConstVector> weight = {};
   std::optional<ConstVector> bias = {};
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
   Stream stream = nullptr;
   std::string target = {};
 };
 
-/// Float out[M, N] = (x - mean) / sqrt(variance + epsilon) * weight + bias, for each row of float x[M, N].
+/// Float out[M, N] = (x - mean) / sqrt(variance + eps) * weight + bias, for each row of float x[M, N].
 void layer_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
 
-/// Float out[M, N] = x / sqrt(mean(x^2) + epsilon) * weight, for each row of float x[M, N].
+/// Float out[M, N] = x / sqrt(mean(x^2) + eps) * weight, for each row of float x[M, N].
 void rms_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
 
 struct AddRmsNormQuantizeOptions {
   std::optional<ConstVector> weight = {};
-  float epsilon = 1e-5F;
+  float eps = 1e-5F;
   /// As in QuantizeOptions. -1, 32, 64 and 128 are the fast ones.
   std::int64_t group_size = -1;
   Stream stream = nullptr;

@@ -3,6 +3,7 @@
 
 #include "kachel/arch/arch.hpp"
 #include "kachel/core/activation.hpp"
+#include "kachel/core/distribution.hpp"
 
 namespace kachel {
 namespace detail {

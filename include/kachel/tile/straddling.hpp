@@ -21,7 +21,12 @@ KACHEL_DEVICE Packet<Bytes> straddled(u32 first, const Read& read) {
   for (int distance = Unit / 8; distance > 0; distance /= 2) {
     const bool moves = (first & (4 * distance)) != 0;
     KACHEL_UNROLL
-    for (int i = 0; i < Bytes / 4 + distance; ++i) words[i] = moves ? words[i + distance] : words[i];
+    for (int i = 0; i < Bytes / 4 + distance; ++i) {
+      // Read both, or clang chooses between their addresses and moves the words to memory.
+      const u32 own = words[i];
+      const u32 later = words[i + distance];
+      words[i] = moves ? later : own;
+    }
   }
   Packet<Bytes> result{};
   KACHEL_UNROLL
