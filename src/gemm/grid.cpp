@@ -79,7 +79,8 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   const int steps = count(problem.k, config.tile.k);
   const int jobs_n = count(problem.n, std::int64_t{config.tile.n} * config.unstable.multicast);
   // Neighbours share the larger operand, which is the less likely to be in the L2.
-  const bool along_n = !problem.given.experts && problem.m * bits_of(problem.a) > problem.n * bits_of(problem.b);
+  const bool along_n = is_specialised(config) && !problem.given.experts &&
+                       problem.m * bits_of(problem.a) > problem.n * bits_of(problem.b);
   grid.schedule = {.jobs_along = along_n ? jobs_n : jobs_m,
                    .jobs_across = along_n ? jobs_m : jobs_n,
                    .along_n = along_n,

@@ -67,13 +67,15 @@ TEST(StreamK, SaysThatItNeedsAWorkspace) {
 }
 
 TEST(Order, OfTilesLeavesNoneOutWhicheverOperandIsLarger) {
-  for (detail::Target* target : gemm_targets()) {
-    for (const Shape size : {Shape{620, 200, 64}, {200, 620, 64}}) {
+  for (detail::Target* target : hopper_targets()) {
+    // Each has several bands, of which the last is shorter.
+    for (const Shape size : {Shape{840, 820, 64}, {616, 820, 64}}) {
       check(*target, {.m = size.m,
                       .n = size.n,
                       .k = size.k,
                       .format = Format::bf16,
-                      .config = "unstable.loop=warp,tile=16x16x64,wave_groups=1,split_k=1,pad_n=1,pad_k=1"});
+                      .config = "unstable.loop=specialised,tile=16x64x64,transpose_c=1,split_k=1,persistent=0,"
+                                "unstable.blocks_per_sm=1"});
     }
   }
 }

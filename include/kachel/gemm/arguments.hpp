@@ -10,7 +10,7 @@ namespace kachel::detail {
 struct Schedule {
   int jobs_along = 0;  ///< M, or with along_n N
   int jobs_across = 0;
-  bool along_n = false;
+  bool along_n = false;  ///< only in the specialised loop
   int batches = 1;
   int band = 1;         ///< jobs are numbered along bands of this length, so that those which run together share data
   int first_block = 0;  ///< of the launch, where it is shared with other products

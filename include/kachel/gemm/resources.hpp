@@ -94,7 +94,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int held = sums + partial + registers_for_packed_weights(c, slabs) +
                    (given.a_scale_group == 0 ? 0
                     : given.a_is_packed      ? 2 * slabs
-                                             : partial / 4);
+                                             : partial / 4 * (c.tile.m > 192 ? 3 : 1));
   const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
@@ -109,7 +109,8 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
                      (has_way(c, Way::turned) ? (is_scalar(c) ? 44 : 24) : 0);
   // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
-  const int widening = (c.b == Type::fp4 ? 8 : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
+  const int widening =
+      (c.b == Type::fp4 ? (given.experts ? 20 : 8) : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
   return kAddressesAndCounters + held + operands + guards + widening + passing / consumers;
 }
 

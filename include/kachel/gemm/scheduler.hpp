@@ -101,8 +101,9 @@ class Scheduler {
     const u32 in_band = job % jobs_in_band;
     const u32 along = first + in_band % length;
     const u32 across = in_band / length;
-    const u32 tile_m = schedule_.along_n ? across : along;
-    const u32 tile_n = (schedule_.along_n ? along : across) * kMulticast + block() % kMulticast;
+    const bool along_n = is_specialised(C) && schedule_.along_n;
+    const u32 tile_m = along_n ? across : along;
+    const u32 tile_n = (along_n ? along : across) * kMulticast + block() % kMulticast;
     return {.m = static_cast<int>(tile_m * C.tile.m),
             .n = static_cast<int>(tile_n * C.tile.n),
             .batch = static_cast<int>(batch)};
