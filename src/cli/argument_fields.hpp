@@ -1,6 +1,7 @@
 // A GEMM kernel's one parameter, field by field.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <variant>
 #include <vector>
