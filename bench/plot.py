@@ -40,7 +40,9 @@ def draw(axes: Any, lines: list[Line]) -> None:
     own, peers = iter(OWN_COLOURS), iter(PEER_COLOURS)
     for line in lines:
         style = {"color": next(peers), "linestyle": "--"} if line.is_peer else {"color": next(own)}
-        label = "Kachel" if line is lines[0] else line.name
+        if line.name.startswith("floor"):
+            style = {"color": "#9a9a9a", "linestyle": "-."}
+        label = "Kachel" if line is lines[0] else line.name.removeprefix("the same with ")
         axes.plot(list(line.speed_ups), list(line.speed_ups.values()), marker="o", markersize=3, label=label, **style)
     axes.axhline(1, color="black", linewidth=0.8, linestyle=":", label="cuBLAS bf16")
     sizes = list(lines[0].speed_ups)
@@ -49,7 +51,7 @@ def draw(axes: Any, lines: list[Line]) -> None:
     axes.minorticks_off()
     axes.set(title=lines[0].name, ylim=(0, 5))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=7, loc="upper right")
+    axes.legend(frameon=False, fontsize=7, loc="upper right", borderaxespad=0, handlelength=1.5)
 
 
 def save(panels: list[list[Line]], columns: int, inches: tuple[float, float], path: Path) -> None:
