@@ -62,7 +62,7 @@ def int4_with_zeros(weight: Any) -> dict[str, Any]:
 
 
 def int4_with_fp16_scales(weight: Any) -> dict[str, Any]:
-    """As GPTQ files have them. bf16 activations then need the late way."""
+    """As GPTQ files have them. They have too many bits for the early way with bf16 activations."""
     groups = weight.float().unflatten(1, (-1, timing.GROUP_SIZE))
     scales = (groups.abs().amax(2, keepdim=True) / 7).half()
     return {"weight": (groups / scales + 8).round().clamp(0, 15).flatten(1).byte(), "scales": scales[..., 0]}
@@ -195,7 +195,7 @@ class Kind:
 KINDS = {
     "int4": Kind("int4", peers=pytorch_int4, in_humming={"dtype": "int4", "group_size": timing.GROUP_SIZE}),
     "int4+zeros": Kind("int4", arguments=int4_with_zeros),
-    "int4+late": Kind("int4", arguments=int4_with_fp16_scales),
+    "int4+gptq": Kind("int4", arguments=int4_with_fp16_scales),
     "mxfp4": Kind("mxfp4"),
     "nvfp4": Kind("nvfp4"),
     "fp8": Kind("fp8", in_humming={"dtype": "float8e4m3"}),

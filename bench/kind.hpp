@@ -1,5 +1,5 @@
 // A kind of layer by its name: a format, and then any of +fp8 or +int8 (the activations), +blocks (scales for 128 x 128
-// weights and 128 activations), +zeros, +sparse and +eE (E experts, with M rows each in the mean).
+// weights and 128 activations), +zeros, +gptq (fp16 scales), +sparse and +eE (E experts, with M rows each in the mean).
 #pragma once
 
 #include <fmt/format.h>
@@ -16,6 +16,7 @@ struct Kind {
   Type x = Type::bf16;
   bool blocks = false;
   bool zeros = false;
+  bool fp16_scales = false;
   bool sparse = false;
   std::int64_t experts = 0;
 
@@ -28,6 +29,7 @@ struct Kind {
     x = has("+fp8") ? Type::fp8 : has("+int8") ? Type::int8 : Type::bf16;
     blocks = has("+blocks");
     zeros = has("+zeros");
+    fp16_scales = has("+gptq");
     sparse = has("+sparse");
     if (has("+e")) experts = std::stoll(text.substr(text.find("+e") + 2));
   }
@@ -45,8 +47,11 @@ struct Kind {
   Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
     PackOptions options = packing();
     if (zeros) options.zeros = ConstMatrix{};
+    if (fp16_scales) options.scales = ConstMatrix{.type = Type::fp16};
     const WeightPlan weight = plan_weight(format, matrices() * n, k, options);
-    return contiguous_problem(matrices() * m, weight, x, Type::bf16, {.x_group_size = x_group_size()});
+    Problem problem = contiguous_problem(matrices() * m, weight, x, Type::bf16, {.x_group_size = x_group_size()});
+    if (fp16_scales && is_half(x) && weight.packing.has_groups()) problem.earliest_scaling = Scaling::fine;
+    return problem;
   }
 };
 

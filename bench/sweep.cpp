@@ -70,25 +70,30 @@ struct Inputs {
   RandomArray x;
   RandomArray x_scales;
   RandomArray weights;
+  RandomArray fp16_scales;
   std::shared_ptr<void> offsets;
   std::shared_ptr<void> workspace;
 };
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{64} << 20;
 
-/// The same codes and scales, with every zero point 7.
-PackedWeight with_zeros(Target& target, const PackedWeight& weight, PackOptions options) {
+/// The same codes with what quantising does not give: zero points, which are all 7, or random scales in fp16.
+PackedWeight with_given_parts(Target& target, const PackedWeight& weight, const Kind& kind, const Inputs& inputs) {
   const WeightInfo& info = weight.info();
-  const std::int64_t rows = info.experts.value_or(1) * info.n;
-  const auto memory = target.allocate(rows * (info.k + 3 * info.scale_cols));
+  const std::int64_t rows = kind.matrices() * info.n;
+  const auto memory = target.allocate(rows * (info.k + 5 * info.scale_cols));
   char* const first = static_cast<char*>(memory.get());
-  const Matrix scales{first, info.scale_type, target.device(), rows, info.scale_cols};
-  const Matrix zeros{first + 2 * rows * info.scale_cols, Type::uint8, target.device(), rows, info.scale_cols};
-  const Matrix codes{first + 3 * rows * info.scale_cols, Type::uint8, target.device(), rows, info.k};
+  const Matrix scales{first, info.scale_type, target.device(), kind.matrices() * info.scale_rows, info.scale_cols};
+  const Matrix zeros{first + 4 * rows * info.scale_cols, Type::uint8, target.device(), scales.rows, scales.cols};
+  const Type code_type = info.format == Format::int8 ? Type::int8 : Type::uint8;
+  const Matrix codes{first + 5 * rows * info.scale_cols, code_type, target.device(), rows, info.k};
   weight.unpack_parts({.codes = codes, .scales = scales});
   target.fill(zeros.data, 7, rows * info.scale_cols, nullptr);
+  PackOptions options = kind.packing();
   options.scales = scales;
-  options.zeros = zeros;
+  if (kind.fp16_scales)
+    options.scales = {inputs.fp16_scales.data(), Type::fp16, scales.device, scales.rows, scales.cols};
+  if (kind.zeros) options.zeros = zeros;
   return pack(codes, info.format, options);
 }
 
@@ -101,7 +106,8 @@ class Layer {
     for (std::size_t bytes = 0;
          copies_.size() < (kind.experts > 0 ? 2 : 8) || (bytes < (256U << 20) && copies_.size() < 64);) {
       const PackedWeight weight = pack(plain, kind.format, kind.packing());
-      bytes += copies_.emplace_back(kind.zeros ? with_zeros(target, weight, kind.packing()) : weight).bytes();
+      const bool as_it_is = !kind.zeros && !kind.fp16_scales;
+      bytes += copies_.emplace_back(as_it_is ? weight : with_given_parts(target, weight, kind, inputs)).bytes();
     }
     const auto unpacked = target.allocate(4 * plain.rows * k);
     copies_[0].unpack({unpacked.get(), Type::fp32, target.device(), plain.rows, k});
@@ -252,6 +258,7 @@ int sweep(const Request& request) {
   const Inputs inputs{{target, kind.x, most_m * longest, 1},
                       {target, Type::fp32, most_m * ceil_div<std::int64_t>(longest, 128), 3},
                       {target, Type::bf16, kind.matrices() * most_weights, 2, kind.sparse},
+                      {target, Type::fp16, kind.matrices() * most_weights / 16, 4},
                       target.allocate(4 * kind.matrices()),
                       target.allocate(kWorkspaceBytes)};
   const auto out_memory = target.allocate(2 * most_m * longest);

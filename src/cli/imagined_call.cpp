@@ -20,7 +20,7 @@ std::shared_ptr<void> imagined_weight_memory(std::size_t /*bytes*/) {
 
 void add_weight(ImaginedCall& imagined, const ProblemOptions& problem, detail::Target& target) {
   imagined.weight = std::make_unique<detail::Weight>(weight_plan_of(problem), target, imagined_weight_memory);
-  require_late_scales_if_asked(*imagined.weight, problem);
+  rule_out_early_scaling_if_asked(*imagined.weight, problem);
   const LinearOptions options =
       linear_options(problem, imagined_address(Array::bias), imagined_address(Array::a_scales), Device::cpu());
   const auto given = detail::contiguous_problem(problem.m, *imagined.weight, problem.a, problem.c, options).given;

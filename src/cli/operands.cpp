@@ -105,7 +105,7 @@ PackedWeight Operands::pack_weight() const {
   options.allocator = [this](std::size_t bytes) { return allocate(*target_, bytes); };
   options.target = options_.target;
   PackedWeight weight = pack(view(storage_of_b(problem_).transposed(), plain_b_), format, options);
-  require_late_scales_if_asked(weight.internals(), problem_);
+  rule_out_early_scaling_if_asked(weight.internals(), problem_);
   return weight;
 }
 

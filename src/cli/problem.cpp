@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "cli/storage.hpp"
 #include "kachel/gemm/fault.hpp"
 
@@ -154,9 +156,12 @@ void check_problem(const ProblemOptions& problem) {
   check_stride(problem.stride_c, "C", storage_of_c(problem));
 }
 
-void require_late_scales_if_asked(detail::Weight& weight, const ProblemOptions& problem) {
+void rule_out_early_scaling_if_asked(detail::Weight& weight, const ProblemOptions& problem) {
   const bool finer = problem.scale_type && problem.scale_type != Type::bf16 && problem.scale_type != problem.a;
-  if (weight.packing.has_groups() && (problem.late_scales || finer)) weight.early_scaling(problem.a).possible = false;
+  if (!weight.packing.has_groups() || !(problem.late_scales || finer)) return;
+  const bool fine = !problem.late_scales && problem.a == Type::bf16;
+  Scaling& earliest = weight.ways_for(problem.a).earliest;
+  earliest = std::max(earliest, fine ? Scaling::fine : Scaling::late);
 }
 
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device) {

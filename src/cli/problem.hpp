@@ -43,7 +43,7 @@ inline Type scale_type_of(const ProblemOptions& problem) {
 
 /// Inputs' scales suit any A. This treats them as those of a real weight that do not: when it is asked for, or when a
 /// type with more bits than A's is.
-void require_late_scales_if_asked(detail::Weight& weight, const ProblemOptions& problem);
+void rule_out_early_scaling_if_asked(detail::Weight& weight, const ProblemOptions& problem);
 
 /// All but the scratch, the stream and the target. `bias` is used only if the problem has one.
 MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device);

@@ -10,7 +10,7 @@
 namespace kachel::detail {
 namespace {
 
-enum class Kind : std::uint8_t { number, flag, loop, hints };
+enum class Kind : std::uint8_t { number, flag, loop, scaling, hints };
 
 struct Field {
   std::string_view name;
@@ -50,11 +50,11 @@ constexpr std::array kFields{
     KACHEL_FIELD(unstable.store_buffers, number, true),
     KACHEL_FIELD(unstable.blocks_per_sm, number, true),
     KACHEL_FIELD(unstable.stream_k, flag, true),
-    KACHEL_FIELD(unstable.late_scale, flag, true),
     KACHEL_FIELD(unstable.overlap, flag, false),
     KACHEL_FIELD(unstable.transposing_loads, flag, true),
     KACHEL_FIELD(unstable.wave_tile, number, true),
     KACHEL_FIELD(unstable.buffers, flag, true),
+    KACHEL_FIELD(unstable.scaling, scaling, true),
     KACHEL_FIELD(unstable.hints, hints, true),
     KACHEL_FIELD(unstable.may_spill, flag, true),
 };
@@ -66,6 +66,7 @@ constexpr std::size_t kTileFields = 3;
 /// Of the values of an enumeration, and otherwise none.
 std::vector<std::string_view> names_of(Kind kind) {
   if (kind == Kind::loop) return {"warp", "specialised"};
+  if (kind == Kind::scaling) return {"early", "fine", "late"};
   if (kind == Kind::hints) return {"none", "interleaved", "in_step"};
   return {};
 }
@@ -201,7 +202,7 @@ KernelSource gemm_source(const Config& config, const std::string& fusion) {
       as_code(config.unstable.given));
   for (const Field& field : kFields) {
     if (!field.compiled) continue;
-    const char* scope = field.kind == Kind::loop ? "Loop::" : field.kind == Kind::hints ? "Hints::" : "";
+    const std::string scope = names_of(field.kind).empty() ? "" : fmt::format("decltype(c.{})::", field.name);
     fields += fmt::format("  c.{} = {}{};\n", field.name, scope, value_text(field, config));
   }
   return {"kachel_gemm", fmt::format(R"(#include "kachel/gemm/kernel.hpp"

@@ -120,10 +120,15 @@ Call checked_call(const ConstMatrix& x, Weight& weight, const ConstMatrix& out, 
   return call;
 }
 
-void remember_early_scaling_in_graph(const Config& config, Weight& weight, Stream stream) {
+void remember_scaling_in_graph(const Config& config, Weight& weight, Stream stream) {
   if (!dequantizes(config)) return;
-  std::atomic<bool>& in_a_graph = weight.early_scaling(config.a).in_a_graph;
-  if (!in_a_graph && weight.target->is_capturing(stream)) in_a_graph = true;
+  std::atomic<Scaling>& in_a_graph = weight.ways_for(config.a).in_a_graph;
+  const Scaling way = config.unstable.scaling;
+  Scaling known = in_a_graph;
+  if (way >= known || !weight.target->is_capturing(stream)) return;
+  while (way < known) {
+    if (in_a_graph.compare_exchange_weak(known, way)) break;
+  }
 }
 
 }  // namespace
@@ -139,7 +144,7 @@ void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::opt
     [[maybe_unused]] const Constraints well_formed(options.config);
     return;
   }
-  remember_early_scaling_in_graph(run(*packed.target, call, options.config, workspace), packed, options.stream);
+  remember_scaling_in_graph(run(*packed.target, call, options.config, workspace), packed, options.stream);
 }
 
 CallPlan plan_linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,

@@ -193,21 +193,31 @@ class Writer {
     if (found.bad_scale != kNone) throw BadCall(group("scales", found.bad_scale) + " is NaN or infinite. Replace it");
     if (found.bad_global != kNone) throw BadCall("global_scale is NaN or infinite. Replace it");
     if (found.bad_zero != kNone) throw BadCall(group("zeros", found.bad_zero) + " is over 16. Give zeros from 0 to 16");
-    if (found.wild_code != kNone) refuse_under_graph(Type::bf16, value(found.wild_code));
-    if (found.scale_unfit_for_bf16 != kNone)
-      refuse_under_graph(Type::bf16, group("the new scales", found.scale_unfit_for_bf16));
-    if (found.scale_unfit_for_fp16 != kNone)
-      refuse_under_graph(Type::fp16, group("the new scales", found.scale_unfit_for_fp16));
-    weight_.for_bf16.possible = found.scale_unfit_for_bf16 == kNone && found.wild_code == kNone;
-    weight_.for_fp16.possible = found.scale_unfit_for_fp16 == kNone;
+    const auto scale = [&](u64 index) { return group("the new scales", index); };
+    Need bf16;
+    Need fp16;
+    if (found.scale_unfit_for_bf16 != kNone) bf16 = {Scaling::fine, scale(found.scale_unfit_for_bf16)};
+    if (found.tiny_scale != kNone) bf16 = {Scaling::late, scale(found.tiny_scale)};
+    if (found.wild_code != kNone) bf16 = {Scaling::late, value(found.wild_code)};
+    if (found.scale_unfit_for_fp16 != kNone) fp16 = {Scaling::late, scale(found.scale_unfit_for_fp16)};
+    check_against_graphs(Type::bf16, bf16);
+    check_against_graphs(Type::fp16, fp16);
+    weight_.for_bf16.earliest = bf16.earliest;
+    weight_.for_fp16.earliest = fp16.earliest;
   }
 
-  void refuse_under_graph(Type activations, const std::string& cause) const {
-    if (!weight_.early_scaling(activations).in_a_graph) return;
+  /// The earliest way that the new values can take, and the element that rules out those before it.
+  struct Need {
+    Scaling earliest = Scaling::early;
+    std::string cause = {};
+  };
+
+  void check_against_graphs(Type activations, const Need& need) const {
+    if (need.earliest <= weight_.ways_for(activations).in_a_graph) return;
     throw BadCall(
-        fmt::format("{} needs fp32 arithmetic, but a captured graph dequantises this weight in {}. Pack "
-                    "a new weight and capture again",
-                    cause, name_of(activations)));
+        fmt::format("{} needs another kernel than the one with which a captured graph dequantises this weight to {}. "
+                    "Pack a new weight and capture again",
+                    need.cause, name_of(activations)));
   }
 
   Weight& weight_;

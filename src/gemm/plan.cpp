@@ -37,7 +37,9 @@ class Planner {
 
   std::vector<Config> run(Menu designs) {
     for (const Config& design : designs(problem_, hardware_.arch)) {
-      for (const Config& shaped : shapes_for(design)) add_splits(with_switches(shaped));
+      for (const Scaling scaling : scalings()) {
+        for (const Config& shaped : shapes_for(design, scaling)) add_splits(with_switches(shaped));
+      }
     }
     return std::move(found_);
   }
@@ -51,8 +53,16 @@ class Planner {
  private:
   bool open(std::string_view field) const { return !constraints_.pins(field); }
 
+  /// The fine way's instructions grow with the weight and the late way's with the tokens too, so either may win. Most
+  /// of AMD's GPUs are slow to round to bf16.
+  std::vector<Scaling> scalings() const {
+    if (problem_.earliest_scaling != Scaling::fine) return {problem_.earliest_scaling};
+    if (is_amd(hardware_.arch)) return {Scaling::late};
+    return {Scaling::late, Scaling::fine};
+  }
+
   /// The design with the pinned fields. A pinned tile may call for other groups, and pinned groups for another tile.
-  std::vector<Config> shapes_for(const Config& design) const {
+  std::vector<Config> shapes_for(const Config& design, Scaling scaling) const {
     Config config = design;
     config.arch = hardware_.arch;
     config.a = problem_.a;
@@ -62,7 +72,7 @@ class Planner {
     config.preshuffle = problem_.packed;
     config.sparse = problem_.sparse;
     config.unstable.given = problem_.given;
-    config.unstable.late_scale = problem_.needs_late_scale;
+    config.unstable.scaling = scaling;
     config.unstable.shared_weights =
         problem_.packed && !is_amd(config.arch) && (config.unstable.shared_weights || bits_of(config.b) == 8);
     config.unstable.buffers = is_amd(config.arch) && problem_.fits_buffers;
@@ -252,8 +262,8 @@ class Planner {
     if (u.shared_weights && !is_specialised(c) && problem_.k >= 1 << 28) {
       return {"unstable.shared_weights", 1, "the warp loop copies a weight only for a K under 2^28"};
     }
-    if (problem_.needs_late_scale && !u.late_scale) {
-      return {"unstable.late_scale", 0, "this weight's scales need fp32 arithmetic"};
+    if (u.scaling < problem_.earliest_scaling) {
+      return {"unstable.scaling", static_cast<int>(u.scaling), "this weight's values need a later way"};
     }
     return {};
   }

@@ -31,7 +31,7 @@ struct Problem {
   Given given = {};    ///< if `grouped`, the sizes are typical ones
   bool packed = true;  ///< b is
   bool sparse = false;
-  bool needs_late_scale = false;
+  Scaling earliest_scaling = Scaling::early;  ///< that the weight's values allow
   int vector_bytes = 16;  ///< the widest access that the addresses, strides and extents of the unpacked inputs allow
   bool inputs_fit_tma = true;
   bool c_fits_tma = true;    ///< and is not read

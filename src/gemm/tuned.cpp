@@ -19,7 +19,7 @@ namespace {
 template <class Value>
 std::string unless_usual(const char* name, Value value, Value usual) {
   if (value == usual) return {};
-  if constexpr (std::is_enum_v<Value>) {
+  if constexpr (requires { name_of(value); }) {
     return fmt::format(" {}={}", name, name_of(value));
   } else {
     return fmt::format(" {}={}", name, static_cast<std::int64_t>(value));
@@ -44,10 +44,10 @@ std::string text_of(const Given& given) {
 
 std::string text_of(const Problem& problem) {
   constexpr Problem kUsual;
-  const auto& [m, n, k, a, b, c, given, packed, sparse, needs_late_scale, vector_bytes, inputs_fit_tma, c_fits_tma,
+  const auto& [m, n, k, a, b, c, given, packed, sparse, earliest_scaling, vector_bytes, inputs_fit_tma, c_fits_tma,
                fits_buffers, has_workspace, batches, experts] = problem;
   return fmt::format("m={} n={} k={} a={} b={} c={}", m, n, k, name_of(a), name_of(b), name_of(c)) +
-         KACHEL_MEMBER(packed) + KACHEL_MEMBER(sparse) + KACHEL_MEMBER(needs_late_scale) + KACHEL_MEMBER(vector_bytes) +
+         KACHEL_MEMBER(packed) + KACHEL_MEMBER(sparse) + KACHEL_MEMBER(earliest_scaling) + KACHEL_MEMBER(vector_bytes) +
          KACHEL_MEMBER(inputs_fit_tma) + KACHEL_MEMBER(c_fits_tma) + KACHEL_MEMBER(fits_buffers) +
          KACHEL_MEMBER(has_workspace) + KACHEL_MEMBER(batches) + KACHEL_MEMBER(experts) + text_of(given);
 }

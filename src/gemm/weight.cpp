@@ -128,8 +128,8 @@ void PackedWeight::unpack_parts(const PlainParts& out, Stream stream) const {
 PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   const detail::WeightPlan& plan = *weight_;
   auto copy = std::make_shared<detail::Weight>(plan, detail::target_for(device), allocator);
-  copy->for_bf16.possible = weight_->for_bf16.possible;
-  copy->for_fp16.possible = weight_->for_fp16.possible;
+  copy->for_bf16.earliest = weight_->for_bf16.earliest;
+  copy->for_fp16.earliest = weight_->for_fp16.earliest;
   std::vector<char> staged(bytes());
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);

@@ -9,10 +9,11 @@
 
 namespace kachel::detail {
 
-/// Whether dequantize_tile can take a weight's codes and scales to one type of activations, which is the fast way.
-struct EarlyScaling {
-  bool possible = true;
-  std::atomic<bool> in_a_graph = false;  ///< a captured launch does so, and will with whatever update() brings
+/// The ways that a weight's scales can take, and must go on taking, with one type of activations.
+struct ScalingWays {
+  Scaling earliest = Scaling::early;
+  /// The earliest that a captured launch takes, as it will with whatever update() brings.
+  std::atomic<Scaling> in_a_graph = Scaling::late;
 };
 
 struct Weight : WeightPlan {
@@ -21,15 +22,15 @@ struct Weight : WeightPlan {
 
   Target* target;
   std::shared_ptr<void> memory;
-  EarlyScaling for_bf16;
-  EarlyScaling for_fp16;
+  ScalingWays for_bf16;
+  ScalingWays for_fp16;
 
-  EarlyScaling& early_scaling(Type activations) { return activations == Type::fp16 ? for_fp16 : for_bf16; }
+  ScalingWays& ways_for(Type activations) { return activations == Type::fp16 ? for_fp16 : for_bf16; }
 
   /// The type of the problem's activations must be set.
   void describe_in(Problem& problem) {
     WeightPlan::describe_in(problem);
-    problem.needs_late_scale = is_half(problem.a) && !early_scaling(problem.a).possible;
+    if (is_half(problem.a)) problem.earliest_scaling = ways_for(problem.a).earliest;
   }
 
   void* at(std::size_t offset) const { return static_cast<char*>(memory.get()) + offset; }

@@ -40,7 +40,7 @@ struct WeightPlan {
   /// Whether x's columns must be gathered into the packed order.
   bool is_permuted() const { return !tables.column_of.empty(); }
 
-  /// Fills in what a problem knows of this weight, but for needs_late_scale.
+  /// Fills in what a problem knows of this weight, but for earliest_scaling.
   void describe_in(Problem& problem) const;
 };
 

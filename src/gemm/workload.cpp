@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kachel/core/scaling.hpp"
 #include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
@@ -14,10 +15,11 @@ constexpr double kExactWidening = 14;
 /// About how many instructions make a fragment of B.
 double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
+  const Given& given = c.unstable.given;
   if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
-  if (!is_half(c.a) || c.unstable.given.zeros) return kExactWidening;
-  if (c.b == Type::fp4) return c.unstable.given.scale == Type::fp8 ? 22 : 19;
-  return c.b == Type::int4 ? 10 : 18;
+  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 22 : 19) : c.b == Type::int4 ? 10 : 18;
+  if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, given.scale) ? 8 : 20);
+  return !is_half(c.a) || given.zeros ? kExactWidening : early;
 }
 
 /// Against the tensor cores' products of 16 bits. Those of unpacked operands are estimates, which only need to rank the

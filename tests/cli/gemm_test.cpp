@@ -215,7 +215,7 @@ TEST_P(EveryFormat, VerifiesOnTheDefaultTarget) {
   const std::string text =
       succeed(fmt::format("gemm -m 5 -n 72 -k 400 --preshuffle --verify {}", GetParam().flags)).out;
   EXPECT_THAT(text, AllOf(HasSubstr(GetParam().inputs), HasSubstr("passed: relative error"), HasSubstr("all of C")));
-  EXPECT_THAT(text, HasSubstr("unstable.late_scale=0"));  // so `compile`, which sees no scales, has the same plan
+  EXPECT_THAT(text, HasSubstr("unstable.scaling=early"));  // so `compile`, which sees no scales, has the same plan
 }
 
 // Each case costs two compiles, so the flags are spread over the formats.

@@ -148,10 +148,12 @@ class ScaleType : public CommandTest {};
 
 TEST_F(ScaleType, IsPlannedForAsInACheckpoint) {
   const std::string call = "gemm -m 5 -n 72 -k 400 --b int4 --preshuffle --target sim:sm90 --verify --json";
-  EXPECT_THAT(succeed(call + " --scale-type fp16").at("/plan/config"), HasSubstr("late_scale=1"));
-  EXPECT_THAT(succeed(call + " --scale-type fp16 --a fp16").at("/plan/config"), HasSubstr("late_scale=0"));
+  EXPECT_THAT(succeed(call + " --scale-type fp16").at("/plan/config"), testing::Not(HasSubstr("scaling=early")));
+  succeed(call + " --scale-type fp16 --set unstable.scaling=fine");
+  expect_refusal(call + " --scale-type fp16 --late-scales --set unstable.scaling=fine", {"need a later way"});
+  EXPECT_THAT(succeed(call + " --scale-type fp16 --a fp16").at("/plan/config"), HasSubstr("scaling=early"));
   EXPECT_THAT(succeed(call + " --scale-type fp16 --a fp16 --late-scales").at("/plan/config"),
-              HasSubstr("late_scale=1"));
+              HasSubstr("scaling=late"));
   expect_refusal("gemm -m 1 -n 8 -k 32 --b mxfp4 --preshuffle --scale-type fp32", {"--scale-type is fp32", "mxfp4"});
   expect_refusal("gemm -m 1 -n 8 -k 32 --scale-type fp32", {"--scale-type", "Add --preshuffle"});
 }

@@ -136,20 +136,26 @@ TEST(Scales, From2ToMinus100To2To100) {
 }
 
 TEST(Scales, AreMultipliedIntoTheWeightOnlyWhereThatRoundsOnce) {
-  const auto is_late = [](const Case& c) {
+  const auto earliest = [](const Case& c) {
     detail::Target& target = *test_targets().front();
     std::mt19937 random(1);
     const TestWeight weight = make_weight(target, c, random);
     const PoisonedMatrix x(target, c.a, c.m, c.k);
     const PoisonedMatrix out(target, c.c, c.m, c.n);
-    return detail::plan_linear(x.view(), weight.packed, out.view(), {}).config.unstable.late_scale;
+    const detail::CallPlan plan = detail::plan_linear(x.view(), weight.packed, out.view(), {});
+    EXPECT_GE(plan.config.unstable.scaling, plan.problem.earliest_scaling);
+    return plan.problem.earliest_scaling;
   };
-  EXPECT_FALSE(is_late({.data = Data::random}));
-  EXPECT_FALSE(is_late({.a = Type::fp16, .data = Data::random}));
-  EXPECT_FALSE(is_late({.a = Type::fp16, .scale = Type::fp16, .data = Data::random}));
-  EXPECT_TRUE(is_late({.scale = Type::fp16, .data = Data::random}));
-  EXPECT_TRUE(is_late({.scale = Type::fp32, .data = Data::random}));
-  EXPECT_TRUE(is_late({.a = Type::fp16, .scale_exponent = 14}));
+  EXPECT_EQ(earliest({.data = Data::random}), Scaling::early);
+  EXPECT_EQ(earliest({.a = Type::fp16, .data = Data::random}), Scaling::early);
+  EXPECT_EQ(earliest({.a = Type::fp16, .scale = Type::fp16, .data = Data::random}), Scaling::early);
+  EXPECT_EQ(earliest({.scale = Type::fp16, .data = Data::random}), Scaling::fine);
+  EXPECT_EQ(earliest({.scale = Type::fp32, .data = Data::random}), Scaling::fine);
+  EXPECT_EQ(earliest({.scale_exponent = 14}), Scaling::fine);
+  EXPECT_EQ(earliest({.scale_exponent = -111}), Scaling::late);
+  EXPECT_EQ(earliest({.format = Format::bf8, .scale_exponent = -100}), Scaling::late);
+  EXPECT_EQ(earliest({.a = Type::fp16, .scale = Type::fp32, .data = Data::random}), Scaling::late);
+  EXPECT_EQ(earliest({.a = Type::fp16, .scale_exponent = 14}), Scaling::late);
 }
 
 TEST(Determinism, ThreadsGetTheSameBitsFromOneWeight) {

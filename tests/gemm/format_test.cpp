@@ -41,6 +41,7 @@ std::vector<Kind> kinds() {
       {"Int4Blocks", {.group_size = 64, .group_rows = 32}},
       {"Int4Zeros", {.zeros = true}},
       {"Int4ZerosByFp16", {.a = kFp16, .c = kFp16, .group_size = 32, .scale = kFp16, .zeros = true}},
+      {"Int4Fp16Scales", {.scale = kFp16}},
       {"Int4RowZeros", {.group_size = -1, .scale = kFp16, .zeros = true}},
       {"Int4ShortFirstGroup", {.grouping = Grouping::shifted}},
       {"Int4ActOrder", {.grouping = Grouping::shuffled, .zeros = true, .workspace = true}},
@@ -187,6 +188,38 @@ TEST_P(FormatTest, TakesScalesFromBothEndsOfTheirRange) {
         if (is_gfx9(target->hardware().arch) && c.group_size > 0 && c.group_size <= 32)
           c.config += ",unstable.may_spill=1";
         check(*target, c);
+      }
+    }
+  }
+}
+
+// With one activation of 1 in a row, a result is a weight as the kernel has it.
+TEST_P(FormatTest, RoundsAWeightOnceTheFineWayAndNotAtAllTheLateWay) {
+  Case c = sized(24, 72, 272);
+  c.data = Data::random;
+  c.scale = c.scale == Type::bf16 ? kFp16 : c.scale;
+  if (c.a != Type::bf16 || !has_scales(c) || c.format == Format::nvfp4 || (c.group_size == -1 && !c.zeros)) {
+    GTEST_SKIP() << "it has no fine way, or scales its rows besides";
+  }
+  const auto column_for = [&](std::int64_t row) { return row * 11 + row / 8; };
+  std::vector<float> ones(c.m * c.k);
+  for (std::int64_t row = 0; row < c.m; ++row) ones[row * c.k + column_for(row)] = 1;
+  for (detail::Target* target : some_targets(3)) {
+    std::mt19937 random(1);
+    const TestWeight weight = make_weight(*target, c, random);
+    const PoisonedMatrix x(*target, c.a, c.m, c.k, ones);
+    const DeviceArray<char> scratch(*target, 1 << 16);
+    for (const std::string& config : loops(*target)) {
+      for (const auto& [way, type] : {std::pair{"fine", Type::bf16}, {"late", kFp32}}) {
+        const std::string pins = fmt::format("{},unstable.may_spill=1,unstable.scaling={}", config, way);
+        const PoisonedMatrix out(*target, kFp32, c.m, c.n);
+        linear(x.view(), weight.packed, out.view(),
+               {.config = pins, .workspace = scratch.data(), .workspace_bytes = scratch.bytes()});
+        std::vector<float> expected(c.m * c.n);
+        for (std::int64_t i = 0; i < c.m * c.n; ++i) {
+          expected[i] = rounded(type, weight.values[i % c.n * c.k + column_for(i / c.n)]);
+        }
+        EXPECT_EQ(out.values(), expected) << target->name() << " " << pins;
       }
     }
   }

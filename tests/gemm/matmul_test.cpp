@@ -134,7 +134,7 @@ TEST(Matmul, ActivationsKeepTheirDigitsFarFromZero) {
     const PoisonedMatrix one(*target, Type::bf16, 1, 1, std::vector<float>{1});
     for (const Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::silu}) {
       const PoisonedMatrix out(*target, Type::fp32, 1, 512);
-      linear(one.view(), weight, out.view(), {.activation = activation, .config = "unstable.late_scale=1"});
+      linear(one.view(), weight, out.view(), {.activation = activation, .config = "unstable.scaling=late"});
       const std::vector<float> result = out.values();
       for (std::size_t i = 0; i < result.size(); ++i) {
         const double expected = activated(activation, arguments[i]);

@@ -84,7 +84,7 @@ TEST(Pack, QuantisesEachValueToWithinHalfAStep) {
 TEST(Pack, ATinyFp16WeightStillGetsScalesThatFp16Holds) {
   for (detail::Target* target : main_targets()) {
     const PackedWeight weight = packed(*target, Type::fp16, 1, {0x1.4p-21F, -0x1p-24F}, Format::int4, 64);
-    EXPECT_TRUE(weight.internals().for_fp16.possible);
+    EXPECT_EQ(weight.internals().for_fp16.earliest, Scaling::early);
     EXPECT_EQ(unpacked(*target, weight).front(), 0x1.4p-21F);
   }
 }
@@ -179,7 +179,7 @@ TEST(Pack, TheLeastScaleOfMxfp4IsNoObstacleInAGroupOfZeros) {
       const PoisonedMatrix scales(*target, Type::uint8, 1, 2, std::vector<float>{127, 0});
       const PackedWeight weight =
           pack(plain.view(), Format::mxfp4, {.scales = scales.view(), .target = target->name()});
-      EXPECT_EQ(weight.internals().for_bf16.possible, code == 8);  // which is -0
+      EXPECT_EQ(weight.internals().for_bf16.earliest, code == 8 ? Scaling::early : Scaling::late);  // 8 is -0
     }
   }
 }
@@ -250,12 +250,19 @@ TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
     const std::vector<float> old(32, 7);
     PackedWeight weight = packed(*target, Type::fp32, 1, old, Format::int4, 16);
     const PoisonedMatrix huge(*target, Type::fp32, 1, 32, std::vector<float>(32, 0x7p20F));
-    weight.internals().for_bf16.in_a_graph = true;
+    const PoisonedMatrix tiny(*target, Type::fp32, 1, 32, std::vector<float>(32, 0x7p-120F));
+    detail::ScalingWays& ways = weight.internals().for_bf16;
+    ways.in_a_graph = Scaling::early;
     expect_error<BadCall>([&] { weight.update(huge.view()); }, "captured graph");
+    ways.in_a_graph = Scaling::fine;
+    expect_error<BadCall>([&] { weight.update(tiny.view()); }, "captured graph");
     EXPECT_EQ(unpacked(*target, weight), old);
-    weight.internals().for_bf16.in_a_graph = false;
+    EXPECT_EQ(ways.earliest, Scaling::early);
     weight.update(huge.view());
-    EXPECT_FALSE(weight.internals().for_bf16.possible);
+    EXPECT_EQ(ways.earliest, Scaling::fine);
+    ways.in_a_graph = Scaling::late;
+    weight.update(tiny.view());
+    EXPECT_EQ(ways.earliest, Scaling::late);
   }
 }
 
@@ -267,7 +274,8 @@ TEST(To, KeepsTheValuesAndWhatIsKnownOfTheScales) {
       const PackedWeight moved = weight.packed.to(other->device());
       EXPECT_EQ(moved.device(), other->device());
       EXPECT_EQ(unpacked(*other, moved), weight.values);
-      EXPECT_FALSE(moved.internals().for_bf16.possible);
+      EXPECT_EQ(moved.internals().for_bf16.earliest, Scaling::fine);
+      EXPECT_EQ(moved.internals().for_fp16.earliest, Scaling::late);
     }
   }
 }

@@ -29,7 +29,7 @@ std::vector<Pipeline> pipelines() {
   return {
       {"WarpAsync", kInt4, kBf16, warp("tile=8x32x256,async=1,stages=3,wave_groups=1"), false},
       {"WarpThroughRegisters", kInt4, kFp16, warp("tile=16x48x128,async=0,stages=2,wave_groups=3"), false},
-      {"WarpLateScale", kInt4, kBf16, warp("tile=24x32x128,stages=4,unstable.k_groups=2,unstable.late_scale=1"), false},
+      {"WarpLateScale", kInt4, kBf16, warp("tile=24x32x128,stages=4,unstable.k_groups=2,unstable.scaling=late"), false},
       {"WarpDense", Format::bf16, kBf16, warp("tile=32x64x64,stages=3,wave_groups=2"), false},
       {"WarpPersistent", Format::fp16, kFp16, warp("tile=8x16x64,stages=2,persistent=1,unstable.blocks_per_sm=1"),
        false},
@@ -39,7 +39,7 @@ std::vector<Pipeline> pipelines() {
       {"SharedWeights", kInt4, kFp16, specialised(true, "tile=48x64x64,stages=3")},
       {"ThroughRegisters", kInt4, kBf16, specialised(true, "tile=32x64x128,async=0,stages=2")},
       {"KGroups", kInt4, kBf16, specialised(true, "tile=8x64x256,stages=2,unstable.k_groups=2")},
-      {"LateScale", kInt4, kFp16, specialised(true, "tile=16x64x128,stages=3,unstable.late_scale=1")},
+      {"LateScale", kInt4, kFp16, specialised(true, "tile=16x64x128,stages=3,unstable.scaling=late")},
       {"DenseDirect", Format::bf16, kBf16, specialised(false, "tile=16x64x64,stages=3")},
       {"DenseMulticast", Format::fp16, kFp16, specialised(true, "tile=32x64x64,stages=2,unstable.multicast=2")},
       {"PersistentReducing", kInt4, kBf16,

@@ -83,8 +83,10 @@ std::vector<Problem> every_kind_of_layer() {
   vary(problems, {-1, 32, 128}, [](Problem& p, int group) {
     if (!is_half(p.a)) describe_a_scales(p.given, group);
   });
-  vary(problems, {false, true},
-       [](Problem& p, bool late) { p.needs_late_scale = late && is_half(p.a) && is_narrow(p.b); });
+  vary(problems, {Scaling::early, Scaling::fine, Scaling::late}, [](Problem& p, Scaling way) {
+    const bool exists = way != Scaling::fine || (p.a == Type::bf16 && p.given.scale_group > 0);
+    if (exists && is_half(p.a) && is_narrow(p.b)) p.earliest_scaling = way;
+  });
   vary_strides(problems);
   return problems;
 }
@@ -152,7 +154,8 @@ std::vector<Problem> other_layers() {
       layers.push_back(problem);
       problem.given.scale = Type::fp16;
       problem.given.scale_group = 32;
-      problem.needs_late_scale = a == Type::bf16;
+      layers.push_back(problem);
+      problem.earliest_scaling = a == Type::bf16 ? Scaling::fine : Scaling::late;
       layers.push_back(problem);
     }
   }
@@ -165,13 +168,17 @@ std::vector<Problem> layers_of_all_formats() {
     Type x;
     PackOptions packing = {};
     std::int64_t x_group_size = -1;
+    Scaling earliest_scaling = Scaling::early;
   };
   const PackOptions blocks{.group_size = 128, .group_rows = 128, .scales = ConstMatrix{}};
+  const PackOptions gptq{.scales = ConstMatrix{.type = Type::fp16}, .zeros = ConstMatrix{}};
   const std::vector<Kind> kinds{{Format::fp8, Type::bf16},
                                 {Format::int8, Type::fp16},
                                 {Format::mxfp4, Type::bf16},
                                 {Format::nvfp4, Type::bf16},
                                 {Format::int4, Type::bf16, {.zeros = ConstMatrix{}}},
+                                {Format::int4, Type::bf16, gptq, -1, Scaling::fine},
+                                {Format::fp8, Type::bf16, blocks, -1, Scaling::fine},
                                 {Format::int4, Type::fp8},
                                 {Format::fp8, Type::fp8},
                                 {Format::fp8, Type::fp8, blocks, 128},
@@ -188,6 +195,7 @@ std::vector<Problem> layers_of_all_formats() {
     options.activation = Activation::swiglu;
     layers.push_back(
         contiguous_problem(1, plan_weight(kind.format, 16 * 1536L, 2048, kind.packing), kind.x, Type::bf16, options));
+    layers.end()[-1].earliest_scaling = layers.end()[-2].earliest_scaling = kind.earliest_scaling;
   }
   return layers;
 }

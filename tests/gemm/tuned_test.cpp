@@ -70,7 +70,7 @@ TEST_F(Tuned, ServesNoOtherProblemOrGpuAndYieldsToConstraints) {
                                                            [](Problem& p) { p.given.zeros = true; },
                                                            [](Problem& p) { p.given.scale = Type::fp32; },
                                                            [](Problem& p) { p.vector_bytes = 8; },
-                                                           [](Problem& p) { p.needs_late_scale = true; },
+                                                           [](Problem& p) { p.earliest_scaling = Scaling::late; },
                                                            [](Problem& p) { p.has_workspace = false; }};
   const std::string warnings = stderr_of([&] {
     for (const auto& change : changes) {

@@ -77,12 +77,18 @@ def test_the_reader_finds_a_planted_fault(in_flight, expected):
 
 
 @pytest.mark.skipif(not (KACHEL and NVDISASM), reason="needs the kachel command and nvdisasm")
-@pytest.mark.parametrize("weights", ["bf16", "int4"])
+@pytest.mark.parametrize(
+    ("weights", "scale_type"), [("bf16", None), ("int4", None), ("int4", "fp16"), ("int4", "fp32")]
+)
 @pytest.mark.parametrize("shared_weights", [0, 1])
 @pytest.mark.parametrize("tile", ["16x64x64", "64x128x128", "256x128x64"])
-def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, shared_weights, tile):
+def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, scale_type, shared_weights, tile):
     config = f"unstable.loop=specialised,unstable.shared_weights={shared_weights},tile={tile}"
-    problem = ["-m", "256", "-n", "4000", "-k", "4000", "--b", weights, "--preshuffle", "--set", config]
+    problem = ["-m", "256", "-n", "4000", "-k", "4000", "--b", weights, "--preshuffle"]
+    if scale_type:
+        problem += ["--scale-type", scale_type]
+        config += ",unstable.scaling=fine"
+    problem += ["--set", config]
     cubin = tmp_path / "kernel.cubin"
     made = subprocess.run(
         [KACHEL, "compile", *problem, "--arch", "sm_90a", "-o", cubin], capture_output=True, text=True, check=False

@@ -1,4 +1,5 @@
-// dequantize_tile and centre_tile for every code of every narrow type, against the host's encode() and decode().
+// dequantize_tile, its fine twin and centre_tile for every code of every narrow type, against the host's encode() and
+// decode().
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -42,10 +43,16 @@ KACHEL_DEVICE auto of_blocks(const StridedArray& array) {
   }
 }
 
-template <Type To, Type From, Type Scale, int ScaleRows, int ZeroRows>
+template <Type To, Type From, Type Scale, int ScaleRows, int ZeroRows, bool Fine>
 KACHEL_DEVICE void dequantize(const Arguments& a) {
   Tile<To, kWide> values;
-  dequantize_tile(values, codes<From>(a), of_blocks<Scale, ScaleRows>(a.other), of_blocks<Type::uint8, ZeroRows>(a.annex));
+  const auto scales = of_blocks<Scale, ScaleRows>(a.other);
+  const auto zeros = of_blocks<Type::uint8, ZeroRows>(a.annex);
+  if constexpr (Fine) {
+    dequantize_tile_finely(values, codes<From>(a), scales, zeros);
+  } else {
+    dequantize_tile(values, codes<From>(a), scales, zeros);
+  }
   store_tile(make_window<kWide>(GlobalView<To, kVectors>(a.out), corner()), values);
 }
 
@@ -69,11 +76,12 @@ struct Case {
   int scale_rows = 0;  ///< that share one, or 0 for none
   int zero_rows = 0;
   bool centres = false;
+  bool fine = false;
 
   std::string function() const {
     if (centres) return fmt::format("centre<Type::{}, Type::{}, {}>", name_of(to), name_of(from), zero_rows);
-    return fmt::format("dequantize<Type::{}, Type::{}, Type::{}, {}, {}>", name_of(to), name_of(from), name_of(scale),
-                       scale_rows, zero_rows);
+    return fmt::format("dequantize<Type::{}, Type::{}, Type::{}, {}, {}, {}>", name_of(to), name_of(from),
+                       name_of(scale), scale_rows, zero_rows, fine);
   }
 };
 
@@ -94,6 +102,20 @@ std::vector<Case> dequantizing_cases() {
   return cases;
 }
 
+std::vector<Case> fine_cases() {
+  std::vector<Case> cases{{.from = Type::fp4, .scale = Type::e8m0, .scale_rows = 1},
+                          {.from = Type::fp8, .scale = Type::fp32, .scale_rows = 16},
+                          {.scale = Type::bf16, .scale_rows = 1}};
+  for (const Type scale : {Type::fp16, Type::fp32}) {
+    cases.push_back({.scale = scale, .scale_rows = 1, .zero_rows = 1});
+    for (const Type from : {Type::fp8, Type::bf8, Type::int8, Type::int4}) {
+      cases.push_back({.from = from, .scale = scale, .scale_rows = 1});
+    }
+  }
+  for (Case& each : cases) each.fine = true;
+  return cases;
+}
+
 std::vector<Case> centring_cases() {
   std::vector<Case> cases;
   for (const Type to : {Type::bf16, Type::fp16, Type::fp8}) {
@@ -107,7 +129,7 @@ std::vector<Case> centring_cases() {
 
 Kernels kernels() {
   Kernels all{.text = kText, .functions = {}, .portable = true};
-  for (const auto& cases : {dequantizing_cases(), centring_cases()}) {
+  for (const auto& cases : {dequantizing_cases(), fine_cases(), centring_cases()}) {
     for (const Case& each : cases) all.functions.push_back(each.function());
   }
   return all;
@@ -125,9 +147,13 @@ Matrix all_codes(const Case& each) {
 std::vector<float> accepted_scales(const Case& each) {
   const Type source = each.scale == Type::fp32 ? each.to : each.scale;
   std::vector<float> scales;
+  std::mt19937 random(1);
   for (u32 code = 0; code <= unwritten(source); ++code) {
-    const float scale = decode(source, code);
-    if (scale != 0 && can_dequantize_with(each.to, scale, each.from, each.zero_rows > 0)) scales.push_back(scale);
+    const bool has_low_bits = each.fine && each.scale == Type::fp32;
+    const float scale = has_low_bits ? decode(Type::fp32, code << 16 | random() % 0x10000) : decode(source, code);
+    const bool accepted = each.fine ? is_finite(scale) && can_dequantize_finely_with(scale, each.from)
+                                    : can_dequantize_with(each.to, scale, each.from, each.zero_rows > 0);
+    if (scale != 0 && accepted) scales.push_back(scale);
   }
   std::ranges::sort(scales, {}, [](float scale) { return std::abs(scale); });
   return scales;
@@ -155,12 +181,13 @@ void expect_singly_rounded(const Case& each) {
   const Matrix codes = all_codes(each);
   const Matrix scales = sample_scales(each);
   const Matrix zeros = sample_zeros(each);
-  // The product has at most 19 bits and is a normal number, so it is exact in fp32.
+  // The product is a normal number, and exact in fp32 unless a fine scale has over 16 bits.
   const Matrix expected = make_matrix(each.to, kShape, [&](int row, int col) {
     float value = codes.value(row, col);
     if (each.zero_rows > 0) value += 8 - zeros.value(row / each.zero_rows, col / kGroup);
+    if (!each.centres) value /= dequantize_shortfall(each.to);
     if (each.scale_rows > 0) value *= scales.value(row / each.scale_rows, col / kGroup);
-    return encode(each.to, each.centres ? value : value / dequantize_shortfall(each.to));
+    return encode(each.to, value);
   });
   expect_output(kernels(),
                 {.function = each.function(),
@@ -174,6 +201,10 @@ void expect_singly_rounded(const Case& each) {
 
 TEST(Dequantize, RoundsEveryCodeOnce) {
   for (const Case& each : dequantizing_cases()) expect_singly_rounded(each);
+}
+
+TEST(Dequantize, RoundsEveryCodeOnceWithScalesOfMoreBits) {
+  for (const Case& each : fine_cases()) expect_singly_rounded(each);
 }
 
 TEST(Centre, IsExactForEveryCode) {

@@ -13,6 +13,13 @@ enum class Loop : u8 {
   specialised,  ///< producer warps load, and consumer warpgroups multiply (wgmma)
 };
 
+/// How the scales of a packed weight's groups are applied. Each way takes all the weights that those before it take.
+enum class Scaling : u8 {
+  early,  ///< to the codes, by dequantize_tile
+  fine,   ///< to the codes, by dequantize_tile_finely
+  late,   ///< to fp32 partial sums, for which the codes are widened exactly
+};
+
 /// How AMD's compiler is asked to order the main loop.
 enum class Hints : u8 {
   none,
@@ -60,11 +67,11 @@ struct Config {
     int store_buffers = 0;          ///< if not 0: C leaves by TMA, through this many buffers for each wave group
     int blocks_per_sm = 1;          ///< how many must fit, which limits registers and shared memory
     bool stream_k = false;          ///< parts of K meet in the workspace, and a second launch adds them up
-    bool late_scale = false;        ///< widen B's codes exactly and scale fp32 partial sums, which works for any weight
     bool overlap = true;            ///< start while the previous kernel still runs. Not part of the compiled kernel
     bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands
     bool may_spill = false;         ///< the warp loop may need more registers than there are, which is slow
+    Scaling scaling = Scaling::early;
     Hints hints = Hints::none;
     detail::Given given = {};
     int wave_tile = 16;  ///< the side of an MFMA: 16 or 32

@@ -199,6 +199,9 @@ KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
   if (is_specialised(c) && c.async && tallest_box(c) > kTallestBox) {
     return {"an operand's lines in a stage", tallest_box(c), "TMA moves 256 at most: use a smaller tile, or async=0"};
   }
+  if (u.scaling == Scaling::fine && (c.a != Type::bf16 || !has_groups(c))) {
+    return {"unstable.scaling", 1, "the fine way is for bf16 activations, and a weight whose groups have scales"};
+  }
   if (u.shared_weights && !c.preshuffle) return {"unstable.shared_weights", 1, "it is for a packed weight"};
   if (!u.shared_weights && c.preshuffle && bits_of(c.b) == 8 && !is_amd(c.arch)) {
     return {"unstable.shared_weights", 0, "8-bit codes lie in the order of shared memory: use 1"};

@@ -69,9 +69,9 @@ KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
 
 KACHEL_CONSTEXPR bool has_groups(const Config& c) { return c.preshuffle && packing_of(c).has_groups(); }
 
-/// Whether B's codes go through dequantize_tile, with their groups' scales if they have any.
+/// Whether B's codes go through dequantize_tile or its fine twin, with their groups' scales if they have any.
 KACHEL_CONSTEXPR bool dequantizes(const Config& c) {
-  return c.preshuffle && is_narrow(c.b) && is_half(c.a) && !c.unstable.late_scale;
+  return c.preshuffle && is_narrow(c.b) && is_half(c.a) && c.unstable.scaling != Scaling::late;
 }
 
 KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !dequantizes(c); }

@@ -146,7 +146,9 @@ class PackedFeed : public Feed {
       constexpr int kSlice = slice_k(C);
       const auto codes = codes_.piece(slot, slice);
       Tile<multiplied_type(C, Side::b), kMma<C>.a()> result;
-      if constexpr (dequantizes(C)) {
+      if constexpr (C.unstable.scaling == Scaling::fine) {
+        dequantize_tile_finely(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
+      } else if constexpr (dequantizes(C)) {
         dequantize_tile(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
       } else if constexpr (is_converted(C, Side::b)) {
         centre_tile(result, codes, from(step.zeros, slice * kSlice));

@@ -25,6 +25,7 @@ struct PackKernel : WeightOrder<P> {
     report(all->bad_zero, found.bad_zero);
     report(all->scale_unfit_for_bf16, found.scale_unfit_for_bf16);
     report(all->scale_unfit_for_fp16, found.scale_unfit_for_fp16);
+    report(all->tiny_scale, found.tiny_scale);
   }
 
  private:
@@ -195,6 +196,7 @@ struct PackKernel : WeightOrder<P> {
         const bool for_fp16 = can_dequantize_with(Type::fp16, scale, P.codes, P.zeros);
         note(found.scale_unfit_for_bf16, !for_bf16, where, shape.scale_cols);
         note(found.scale_unfit_for_fp16, !for_fp16, where, shape.scale_cols);
+        note(found.tiny_scale, !can_dequantize_finely_with(scale, P.codes), where, shape.scale_cols);
       }
     });
   }

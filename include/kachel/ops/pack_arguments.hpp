@@ -17,6 +17,7 @@ struct PackFindings {
   u64 bad_zero = kNone;
   u64 scale_unfit_for_bf16 = kNone;  ///< fails can_dequantize_with
   u64 scale_unfit_for_fp16 = kNone;
+  u64 tiny_scale = kNone;  ///< fails can_dequantize_finely_with
 };
 
 /// Where the plain weight's rows, columns and groups are in the packed one.

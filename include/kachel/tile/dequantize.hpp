@@ -113,7 +113,7 @@ KACHEL_DEVICE u32 scale_tiny_pair(u32 tiny, const Scales& scales, const Zeros& z
   constexpr u32 kGain = pair_of<kTo>(power_of_two(Exponent - 64) / kShortfall * 0x1p64F);
   if constexpr (!kIsAbsent<Zeros>) {
     const u32 centred = arch::fma_pairs<kTo>(tiny, kGain, doubled<kTo, pair_of<kTo>(-1 / kShortfall)>(zeros, where));
-    return multiply_pairs<kTo>(centred, doubled<kTo>(scales, where));
+    return kIsAbsent<Scales> ? centred : multiply_pairs<kTo>(centred, doubled<kTo>(scales, where));
   } else if constexpr (is_integer(From)) {
     constexpr u32 kOffset = pair_of<kTo>(-(largest_value(From) + 1) / kShortfall);
     return arch::fma_pairs<kTo>(tiny, doubled<kTo, kGain>(scales, where), doubled<kTo, kOffset>(scales, where));
@@ -133,6 +133,21 @@ KACHEL_DEVICE u32 dequantize_pair(CodePair codes, const Scales& scales, const Ze
       if (codes.index % 2 == 1) return scale_tiny_pair<From, tiny_exponent(From) - 4>(tiny, scales, zeros, where);
     }
     return scale_tiny_pair<From, tiny_exponent(From)>(tiny, scales, zeros, where);
+  }
+}
+
+/// A bf16 pair of From's values, times a scale of type Scale.
+template <Type From, Type Scale>
+KACHEL_DEVICE u32 scale_pair_finely(u32 pair, float scale) {
+  constexpr Type kTo = Type::bf16;
+  constexpr u32 kHighHalf = 0xffff0000U;
+  if constexpr (scales_in_two_parts(From, Scale)) {
+    const auto twice = [](float value)
+                           KACHEL_INLINE_LAMBDA { return arch::pick_bytes(bit_cast<u32>(value), 0, 0x3232); };
+    const float rest = scale - bit_cast<float>(bit_cast<u32>(scale) & kHighHalf);
+    return arch::fma_pairs<kTo>(pair, twice(scale), multiply_pairs<kTo>(pair, twice(rest)));
+  } else {
+    return arch::round_to_pair<kTo>(bit_cast<float>(pair << 16) * scale, bit_cast<float>(pair & kHighHalf) * scale);
   }
 }
 
@@ -157,6 +172,18 @@ KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Tile<From, Source>& co
   scales.template check<D>();
   detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
     return detail::dequantize_pair<To, From>(pair, scales, zeros, where);
+  });
+}
+
+/// The same in two or three times the instructions, for scales that bf16 need not hold. They must pass
+/// can_dequantize_finely_with. What is rounded to bf16 is the product as fp32 holds it.
+template <Distribution D, Type From, Distribution Source, class Scales, class Zeros = Absent>
+KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Tile<From, Source>& codes,
+                                          const Scales& scales, const Zeros& zeros = {}) {
+  scales.template check<D>();
+  detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
+    const u32 unscaled = detail::dequantize_pair<Type::bf16, From>(pair, Absent{}, zeros, where);
+    return detail::scale_pair_finely<From, Scales::kType>(unscaled, scales.values.get(scales.index_for(where)));
   });
 }
 
