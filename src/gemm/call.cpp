@@ -107,4 +107,11 @@ void check_output(const Call& call) {
   for_each_input(call, [&](std::string_view name, const Matrices& input) { check_apart("out", call.c, name, input); });
 }
 
+void check_workspace(const Call& call, const void* workspace, std::size_t bytes) {
+  const ConstMatrix used{workspace, Type::uint8, call.a.device, 1, static_cast<std::int64_t>(bytes)};
+  for_each_input(call,
+                 [&](std::string_view name, const Matrices& input) { check_apart("workspace", used, name, input); });
+  check_apart("workspace", used, "out", call.c);
+}
+
 }  // namespace kachel::detail

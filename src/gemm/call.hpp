@@ -59,6 +59,9 @@ void for_each_input(const Call& call, const std::function<void(std::string_view,
 /// That C's elements lie apart from each other, and from all that the call reads.
 void check_output(const Call& call);
 
+/// That it lies apart from all of the call's arrays.
+void check_workspace(const Call& call, const void* workspace, std::size_t bytes);
+
 inline bool is_empty(const Call& call) { return call.c.rows == 0 || call.c.cols == 0 || call.batches == 0; }
 
 }  // namespace kachel::detail

@@ -108,13 +108,6 @@ void check_tiles(std::int64_t tiles) {
   if (tiles > std::numeric_limits<int>::max()) throw BadCall("out has over 2^31 tiles. Split the problem");
 }
 
-void check_workspace(const Call& call, const void* workspace, std::size_t bytes) {
-  const ConstMatrix used{workspace, Type::uint8, call.a.device, 1, static_cast<std::int64_t>(bytes)};
-  for_each_input(call,
-                 [&](std::string_view name, const Matrices& input) { check_apart("workspace", used, name, input); });
-  check_apart("workspace", used, "out", call.c);
-}
-
 Launch launch_of(const Plan& plan, const Grid& grid, const void* arguments, std::span<const Region> regions,
                  Stream stream) {
   return {.blocks = grid.blocks,

@@ -11,6 +11,7 @@
 
 #include "gemm/copies.hpp"
 #include "gemm/function.hpp"
+#include "gemm/slices.hpp"
 #include "kachel/gemm/fault.hpp"
 
 namespace kachel {
@@ -131,6 +132,23 @@ void remember_scaling_in_graph(const Config& config, Weight& weight, Stream stre
   }
 }
 
+std::size_t scratch_limit(const LinearOptions& options) {
+  return options.workspace == nullptr ? kMostScratch : std::min(options.workspace_bytes, kMostScratch);
+}
+
+void run_whole(const Call& call, const std::string& config, const Workspace& workspace) {
+  remember_scaling_in_graph(run(*call.weight->target, call, config, workspace), *call.weight, call.stream);
+}
+
+void run_in_slices(const Call& call, const LinearOptions& options, const Workspace& workspace) {
+  const auto [rows, bytes] = slicing_for(*call.weight->target, call, options.config, scratch_limit(options));
+  void* const scratch = workspace(bytes);
+  if (scratch != nullptr) check_workspace(call, scratch, bytes);
+  for (std::int64_t first = 0; first < call.c.rows; first += rows) {
+    run_whole(slice_of(call, first, rows), options.config, workspace_at(scratch, bytes));
+  }
+}
+
 }  // namespace
 
 void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::optional<ConstVector>& offsets,
@@ -142,16 +160,22 @@ void run_linear(const ConstMatrix& x, const PackedWeight& weight, const std::opt
   check_output(call);
   if (is_empty(call)) {
     [[maybe_unused]] const Constraints well_formed(options.config);
-    return;
+  } else if (can_slice(call, options.config)) {
+    run_in_slices(call, options, workspace);
+  } else {
+    run_whole(call, options.config, workspace);
   }
-  remember_scaling_in_graph(run(*packed.target, call, options.config, workspace), packed, options.stream);
 }
 
 CallPlan plan_linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
                      const LinearOptions& options) {
-  const Call call = checked_call(x, weight.internals(), out, options);
+  Call call = checked_call(x, weight.internals(), out, options);
+  Target& target = *call.weight->target;
+  if (can_slice(call, options.config)) {
+    call = slice_of(call, 0, slicing_for(target, call, options.config, scratch_limit(options)).rows);
+  }
   const std::size_t workspace = options.workspace == nullptr ? 0 : options.workspace_bytes;
-  return plan_call(call, call.weight->target->hardware(), options.config, workspace);
+  return plan_call(call, target.hardware(), options.config, workspace);
 }
 
 Problem contiguous_problem(std::int64_t m, const WeightPlan& weight, Type x, Type out, const LinearOptions& options) {
@@ -215,7 +239,10 @@ void grouped_linear(const ConstMatrix& x, const PackedWeight& weight, const Cons
 std::size_t linear_workspace_bytes(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
                                    const LinearOptions& options) {
   const detail::Call call = detail::checked_call(x, weight.internals(), out, options);
-  return is_empty(call) ? 0 : detail::workspace_bytes(*call.weight->target, call, options.config);
+  if (is_empty(call)) return 0;
+  detail::Target& target = *call.weight->target;
+  if (!can_slice(call, options.config)) return detail::workspace_bytes(target, call, options.config);
+  return slicing_for(target, call, options.config, detail::kMostScratch).workspace_bytes;
 }
 
 int warm_up(const PackedWeight& weight, Type x_type, Type out_type, const LinearOptions& options) {

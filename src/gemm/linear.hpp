@@ -8,7 +8,7 @@
 
 namespace kachel::detail {
 
-/// What linear does for these arguments.
+/// What linear does for these arguments, or for the first slice of them.
 CallPlan plan_linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options);
 
 /// linear or, with offsets, grouped_linear, with this workspace in place of the options'.

@@ -19,7 +19,6 @@ namespace {
 constexpr std::int64_t kLargestPlannedM = 16384;
 constexpr int kSystemSharedBytes = 1024;
 constexpr int kFewestOverlappingStages = 3;
-constexpr std::size_t kMostPartBytes = std::size_t{64} << 20;
 
 using Menu = std::vector<Config> (*)(const Problem&, Arch);
 
@@ -225,7 +224,7 @@ class Planner {
     if (grid.usable_sms == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
     if (grid.tiles > std::numeric_limits<int>::max()) return {"tile.n", c.tile.n, "that makes over 2^31 tiles"};
     const bool grows_with_m = c.unstable.stream_k && !c.persistent && serves_larger_m();
-    if ((grid.part_bytes > kMostPartBytes || grows_with_m) && open("split_k") && open("unstable.stream_k")) {
+    if ((grid.part_bytes > kMostScratch || grows_with_m) && open("split_k") && open("unstable.stream_k")) {
       return {"unstable.stream_k", 1, "its parts would take over 64 MiB"};
     }
     // The kernel numbers steps, and rows of parts, in 31 bits.

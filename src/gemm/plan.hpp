@@ -9,6 +9,9 @@
 
 namespace kachel::detail {
 
+/// What a call on aligned inputs may ask of its workspace, where there is a choice.
+inline constexpr std::size_t kMostScratch = std::size_t{64} << 20;
+
 /// Every valid Config that the planner weighs. Throws BadCall, with the reason, if the constraints leave none.
 std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 

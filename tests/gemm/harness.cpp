@@ -133,7 +133,8 @@ void check(detail::Target& target, const Case& c) {
       const auto plan = detail::plan_linear(x.view(), weight.packed, out.view(), with_endless_workspace(options));
       options.config = candidate_of(plan.problem, target, *c.candidate);
     }
-    options.workspace_bytes = c.workspace ? linear_workspace_bytes(x.view(), weight.packed, out.view(), options) : 0;
+    const std::size_t asked = c.workspace ? linear_workspace_bytes(x.view(), weight.packed, out.view(), options) : 0;
+    options.workspace_bytes = std::min(asked, c.most_workspace);
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(options.workspace_bytes));
     options.workspace = scratch.view().data;
     SCOPED_TRACE(detail::to_string(detail::plan_linear(x.view(), weight.packed, out.view(), options).config));

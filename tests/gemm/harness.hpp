@@ -42,7 +42,8 @@ struct Case {
   bool fast_math = false;
   std::vector<std::int32_t> offsets = {};  ///< of experts
   std::optional<Type> bias = {};
-  bool workspace = false;  ///< as much as the call asks for
+  bool workspace = false;  ///< as much as the call asks for, up to most_workspace
+  std::size_t most_workspace = std::numeric_limits<std::size_t>::max();
   Data data = Data::exact;
   Placement x = {};
   Placement out = {};
