@@ -120,8 +120,7 @@ int parse_value(const Field& field, std::string_view text) {
   return value;
 }
 
-std::string value_text(const Field& field, const Config& config) {
-  const int value = field.get(config);
+std::string value_text(const Field& field, int value) {
   const auto names = names_of(field.kind);
   return names.empty() ? std::to_string(value) : std::string(names.at(value));
 }
@@ -187,10 +186,15 @@ Constraints Constraints::transposed() const {
   return result;
 }
 
+std::string value_text(std::string_view subject, int value) {
+  const auto* field = std::ranges::find(kFields, subject, &Field::name);
+  return field == kFields.end() ? std::to_string(value) : value_text(*field, value);
+}
+
 std::string to_string(const Config& config) {
   std::string text = fmt::format("tile={}x{}x{}", config.tile.m, config.tile.n, config.tile.k);
   for (const Field& field : std::span(kFields).subspan(kTileFields)) {
-    text += fmt::format(",{}={}", field.name, value_text(field, config));
+    text += fmt::format(",{}={}", field.name, value_text(field, field.get(config)));
   }
   return text;
 }
@@ -203,7 +207,7 @@ KernelSource gemm_source(const Config& config, const std::string& fusion) {
   for (const Field& field : kFields) {
     if (!field.compiled) continue;
     const std::string scope = names_of(field.kind).empty() ? "" : fmt::format("decltype(c.{})::", field.name);
-    fields += fmt::format("  c.{} = {}{};\n", field.name, scope, value_text(field, config));
+    fields += fmt::format("  c.{} = {}{};\n", field.name, scope, value_text(field, field.get(config)));
   }
   return {"kachel_gemm", fmt::format(R"(#include "kachel/gemm/kernel.hpp"
 using namespace kachel;

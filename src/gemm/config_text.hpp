@@ -35,6 +35,9 @@ class Constraints {
   std::vector<Pin> pinned_;
 };
 
+/// As a user would write it: by its name, if `subject` is a field whose values have names.
+std::string value_text(std::string_view subject, int value);
+
 /// Every field that can be constrained, in the form that Constraints reads.
 std::string to_string(const Config& config);
 

@@ -46,7 +46,8 @@ class Planner {
   /// Why run() found nothing.
   std::string refusal() const {
     if (!nearest_.found()) return "no design for these operands has that unstable.loop";
-    return fmt::format("{} is {}, but {}", nearest_.subject, nearest_.value, nearest_.rule);
+    return fmt::format("{} is {}, but {}", nearest_.subject, value_text(nearest_.subject, nearest_.value),
+                       nearest_.rule);
   }
 
  private:

@@ -150,7 +150,8 @@ TEST_F(ScaleType, IsPlannedForAsInACheckpoint) {
   const std::string call = "gemm -m 5 -n 72 -k 400 --b int4 --preshuffle --target sim:sm90 --verify --json";
   EXPECT_THAT(succeed(call + " --scale-type fp16").at("/plan/config"), testing::Not(HasSubstr("scaling=early")));
   succeed(call + " --scale-type fp16 --set unstable.scaling=fine");
-  expect_refusal(call + " --scale-type fp16 --late-scales --set unstable.scaling=fine", {"need a later way"});
+  expect_refusal("gemm -m 5 -n 72 -k 400 --b int4 --preshuffle --late-scales --set unstable.scaling=fine",
+                 {"unstable.scaling is fine, but", "need a later way"});
   EXPECT_THAT(succeed(call + " --scale-type fp16 --a fp16").at("/plan/config"), HasSubstr("scaling=early"));
   EXPECT_THAT(succeed(call + " --scale-type fp16 --a fp16 --late-scales").at("/plan/config"),
               HasSubstr("scaling=late"));

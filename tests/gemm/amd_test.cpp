@@ -141,7 +141,7 @@ TEST(AmdMatmul, RefusesWhatTheTargetLacks) {
   };
   refuses(Arch::gfx1201, "async=1", "cannot load straight to shared memory");
   refuses(Arch::gfx1201, "unstable.wave_tile=32", "on gfx942 and gfx950");
-  refuses(Arch::gfx950, "unstable.loop=specialised", "needs sm90");
+  refuses(Arch::gfx950, "unstable.loop=specialised", "loop is specialised, but the specialised loop needs sm90");
   refuses(Arch::gfx950, "async=1,unstable.buffers=0", "needs buffer loads");
   refuses(Arch::gfx942, "async=1,wave_groups=1,unstable.k_groups=1", "cover its swizzle");
   refuses(Arch::gfx942, "tile.m=8", "multiple of the wave tile");
