@@ -111,7 +111,10 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
   const int widening =
       (c.b == Type::fp4 ? (given.experts ? 20 : 8) : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
-  return kAddressesAndCounters + held + operands + guards + widening + passing / consumers;
+  // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
+  const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(given.scale);
+  const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), given.scale_group) : 0;
+  return kAddressesAndCounters + held + operands + guards + widening + scales + passing / consumers;
 }
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
