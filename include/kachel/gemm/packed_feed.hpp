@@ -139,12 +139,21 @@ class PackedFeed : public Feed {
     }
   }
 
+  template <Type T, Distribution D>
+  static KACHEL_DEVICE auto as_packed(const Tile<T, D>& codes) {
+    if constexpr (T == Type::fp4) {
+      return SpreadFp4Tile<D>{codes};
+    } else {
+      return codes;
+    }
+  }
+
   KACHEL_DEVICE auto values(Slot slot, int slice, const Scales& step) const {
     if constexpr (b_stays_in_stage(C)) {
       return codes_.piece_in_stage(slot, slice, kGiven.a_is_packed ? 0 : role_.first_row());
     } else {
       constexpr int kSlice = slice_k(C);
-      const auto codes = codes_.piece(slot, slice);
+      const auto codes = as_packed(codes_.piece(slot, slice));
       Tile<multiplied_type(C, Side::b), kMma<C>.a()> result;
       if constexpr (C.unstable.scaling == Scaling::fine) {
         dequantize_tile_finely(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));

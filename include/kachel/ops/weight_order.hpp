@@ -90,7 +90,8 @@ struct WeightOrder {
       const int index = index_at<kOrder>({where.row / kBlockRows, where.col / kBlockCols});
       const i64 in_slab = i64{where.col / kCoverCols} * kUnitWords + index / kInWord;
       const auto view = word(arguments.packed[static_cast<int>(Which)], where.row / kCoverRows, in_slab);
-      return (load_element(view, {}).code(0) >> (index % kInWord * kBits)) & (~0U >> (32 - kBits));
+      const u32 bits = load_element(view, {}).code(0);
+      return ((kType == Type::fp4 ? gather_fp4(bits) : bits) >> (index % kInWord * kBits)) & (~0U >> (32 - kBits));
     }
 
     /// Writes all of the part. code_at(place in the packed weight) gives the element whose block starts there.
@@ -107,6 +108,7 @@ struct WeightOrder {
           bits.words[0] |= code_at(corner + Coord{inside.row * kBlockRows, inside.col * kBlockCols})
                            << ((index - first) * kBits);
         }
+        if constexpr (kType == Type::fp4) bits.words[0] = spread_fp4(bits.words[0]);
         store_element(word(array, slab, in_slab), {}, bits);
       });
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kachel/core/array.hpp"
-#include "kachel/tile/tile.hpp"
+#include "kachel/tile/spread_fp4.hpp"
 
 namespace kachel {
 namespace detail {
@@ -28,6 +28,7 @@ KACHEL_DEVICE u32 add_pairs(u32 a, u32 b) {
 struct CodePair {
   u32 word = 0;
   int index = 0;
+  bool spread = false;  ///< the word is of a SpreadFp4Tile
 };
 
 /// Whether the neighbours of `wide` lie in `codes` as CodePair wants them.
@@ -47,6 +48,13 @@ KACHEL_DEVICE CodePair code_pair(const Tile<T, D>& codes, int word) {
   }
 }
 
+template <Distribution Wide, Distribution D>
+KACHEL_DEVICE CodePair code_pair(const SpreadFp4Tile<D>& codes, int word) {
+  CodePair pair = code_pair<Wide, Type::fp4>(codes, word);
+  pair.spread = true;
+  return pair;
+}
+
 /// The bf16 pair whose bits are the codes', each where it counts as in its own format. That makes the values too small
 /// by 2^tiny_exponent, with no rounding, as bf16 has subnormals. An integer comes without its sign: plus half its
 /// range. NaN and infinity come out as numbers.
@@ -61,8 +69,9 @@ KACHEL_DEVICE u32 tiny_bf16_pair(CodePair codes) {
   } else {
     const u32 nibbles = (codes.word >> (codes.index / 2 * 8)) & (high ? 0x00f000f0U : 0x000f000fU);
     if constexpr (From == Type::int4) return nibbles;
+    if (codes.spread) return spread_pair_in_place(codes.word, codes.index) & kFp4InBf16;
     // The product has two copies of a nibble: one with its sign in place, and one with the rest.
-    return (nibbles * (high ? 0x104U : 0x1040U)) & 0x81c081c0U;
+    return (nibbles * (high ? 0x104U : 0x1040U)) & kFp4InBf16;
   }
 }
 
@@ -92,8 +101,10 @@ KACHEL_DEVICE u32 widen_to_fp16_pair(CodePair codes) {
   constexpr Type kTo = Type::fp16;
   if constexpr (From == Type::fp4) {
     constexpr u32 kRebias = pair_of<kTo>(0x1p14F);
-    const u32 signs = codes.word << (12 - 4 * codes.index);
-    return multiply_pairs<kTo>((signs & 0x80008000U) | ((signs >> 3) & 0x0e000e00U), kRebias);
+    const u32 signs =
+        codes.spread ? spread_pair_in_place(codes.word, codes.index) : codes.word << (12 - 4 * codes.index);
+    const u32 magnitudes = codes.spread ? signs << 3 : signs >> 3;
+    return multiply_pairs<kTo>((signs & 0x80008000U) | (magnitudes & 0x0e000e00U), kRebias);
   } else if constexpr (From == Type::int8) {
     constexpr u32 kOffset = pair_of<kTo>(-1024 - 128);
     return add_pairs<kTo>(arch::pick_bytes(codes.word, 0x64, 0x4140) ^ 0x00800080U, kOffset);

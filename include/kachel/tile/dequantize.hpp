@@ -151,12 +151,12 @@ KACHEL_DEVICE u32 scale_pair_finely(u32 pair, float scale) {
   }
 }
 
-template <Type To, Distribution D, Type From, Distribution Source, class Zeros, class Convert>
-KACHEL_DEVICE void for_each_pair(Tile<To, D>& to, const Tile<From, Source>& codes, const Zeros& zeros,
-                                 const Convert& convert) {
-  static_assert(is_half(To) && D.thread == Source.thread && holds_pairs(From, Source, D),
+template <Type To, Distribution D, class Codes, class Zeros, class Convert>
+KACHEL_DEVICE void for_each_pair(Tile<To, D>& to, const Codes& codes, const Zeros& zeros, const Convert& convert) {
+  constexpr Distribution kSource = Codes::kDistribution;
+  static_assert(is_half(To) && D.thread == kSource.thread && holds_pairs(Codes::kType, kSource, D),
                 "only fp8, bf8, int8, and interleaved 4-bit codes, can be dequantised, and only to fp16 or bf16");
-  static_assert(kIsAbsent<Zeros> || From == Type::int4, "only int4 has zero points");
+  static_assert(kIsAbsent<Zeros> || Codes::kType == Type::int4, "only int4 has zero points");
   zeros.template check<D>();
   KACHEL_UNROLL
   for (int i = 0; i < Tile<To, D>::kWords; ++i) to.words[i] = convert(code_pair<D>(codes, i), place<D.element>(2 * i));
@@ -166,37 +166,37 @@ KACHEL_DEVICE void for_each_pair(Tile<To, D>& to, const Tile<From, Source>& code
 
 /// to = (codes - zeros) * scales / dequantize_shortfall(To), for finite codes and for scales that pass
 /// can_dequantize_with. Scales and zeros are each a PerBlock or Absent. Zeros are uint8 up to 16, in place of int4's 8.
-template <Type To, Distribution D, Type From, Distribution Source, class Scales = Absent, class Zeros = Absent>
-KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Tile<From, Source>& codes, const Scales& scales = {},
+template <Type To, Distribution D, class Codes, class Scales = Absent, class Zeros = Absent>
+KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Codes& codes, const Scales& scales = {},
                                    const Zeros& zeros = {}) {
   scales.template check<D>();
   detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
-    return detail::dequantize_pair<To, From>(pair, scales, zeros, where);
+    return detail::dequantize_pair<To, Codes::kType>(pair, scales, zeros, where);
   });
 }
 
 /// The same in two or three times the instructions, for scales that bf16 need not hold. They must pass
 /// can_dequantize_finely_with. What is rounded to bf16 is the product as fp32 holds it.
-template <Distribution D, Type From, Distribution Source, class Scales, class Zeros = Absent>
-KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Tile<From, Source>& codes,
-                                          const Scales& scales, const Zeros& zeros = {}) {
+template <Distribution D, class Codes, class Scales, class Zeros = Absent>
+KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Codes& codes, const Scales& scales,
+                                          const Zeros& zeros = {}) {
   scales.template check<D>();
   detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
-    const u32 unscaled = detail::dequantize_pair<Type::bf16, From>(pair, Absent{}, zeros, where);
-    return detail::scale_pair_finely<From, Scales::kType>(unscaled, scales.values.get(scales.index_for(where)));
+    const u32 unscaled = detail::dequantize_pair<Type::bf16, Codes::kType>(pair, Absent{}, zeros, where);
+    return detail::scale_pair_finely<Codes::kType, Scales::kType>(unscaled, scales.values.get(scales.index_for(where)));
   });
 }
 
 /// to = codes - zeros, exactly: for scales that are applied to the sums.
-template <Type To, Distribution D, Type From, Distribution Source, class Zeros>
-KACHEL_DEVICE void centre_tile(Tile<To, D>& to, const Tile<From, Source>& codes, const Zeros& zeros) {
+template <Type To, Distribution D, class Codes, class Zeros>
+KACHEL_DEVICE void centre_tile(Tile<To, D>& to, const Codes& codes, const Zeros& zeros) {
   if constexpr (is_fp8(To)) {
     Tile<Type::fp16, D> wide;
     centre_tile(wide, codes, zeros);
     convert_tile(to, wide);
   } else {
     detail::for_each_pair(to, codes, zeros, [&](detail::CodePair pair, Coord where) KACHEL_INLINE_LAMBDA {
-      return detail::centred_pair<To, From>(pair, zeros, where);
+      return detail::centred_pair<To, Codes::kType>(pair, zeros, where);
     });
   }
 }

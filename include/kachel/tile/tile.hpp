@@ -11,6 +11,7 @@ namespace kachel {
 template <Type T, Distribution D>
 struct Tile {
   static constexpr Type kType = T;
+  static constexpr Distribution kDistribution = D;
   static constexpr int kBits = bits_of(T);
   static constexpr int kElements = D.elements();
   static constexpr int kWords = ceil_div(kElements * kBits, 32);
