@@ -128,7 +128,7 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
     arguments.weight_is_read_once = rows <= 2 * config.tile.m;
   }
   arguments.c = arguments_for(target, exchanged ? call.c : transposed(call.c), c_axis(c),
-                              c.unstable.store_buffers > 0 ? std::optional(store_piece(c)) : std::nullopt);
+                              stores_by_tma(c) ? std::optional(store_piece(c)) : std::nullopt);
   if (call.bias) add_bias(arguments, call, *call.bias, exchanged);
   if (call.offsets) arguments.offsets = strided(as_row(*call.offsets));
 }

@@ -30,7 +30,8 @@ class Estimate {
         loop_(is_specialised(c_) ? prices.specialised : prices.warp) {}
 
   double cycles() const {
-    const double start = prices_.launch + (c_.unstable.multicast > 1 ? prices_.multicast_set_up : 0);
+    const double start =
+        prices_.launch + (c_.unstable.multicast > 1 ? prices_.multicast_set_up : 0) + (c_.persistent ? searching() : 0);
     const double full = load_.full_waves > 0 ? load_.full_waves * wave(load_.full) : 0;
     return start + full + wave(load_.last) + stream_k();
   }
@@ -72,9 +73,10 @@ class Estimate {
   }
 
   double starting() const {
-    return (c_.persistent ? 0 : loop_.block_start) + (c_.unstable.given.experts ? prices_.expert_search : 0) +
-           prices_.empty_line * load_.empty_lines;
+    return (c_.persistent ? 0 : loop_.block_start + searching()) + prices_.empty_line * load_.empty_lines;
   }
+
+  double searching() const { return c_.unstable.given.experts ? prices_.expert_search : 0; }
 
   /// From a tile's sums to C.
   double writing() const {

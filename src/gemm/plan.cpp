@@ -111,11 +111,11 @@ class Planner {
     if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && outgrows_a_launch(c)) c.persistent = true;
-    if (open("persistent") && (c.split_k > 1 || u.given.grouped || u.given.experts)) c.persistent = false;
+    if (open("persistent") && (c.split_k > 1 || u.given.grouped)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
     }
-    if (open("unstable.store_buffers") && (!problem_.c_fits_tma || !can_store_by_tma(c))) {
+    if (open("unstable.store_buffers") && (!problem_.c_fits_tma || !can_buffer_stores(c))) {
       if (u.store_buffers > 0 && open("persistent")) c.persistent = false;
       u.store_buffers = 0;
     }

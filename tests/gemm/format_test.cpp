@@ -377,6 +377,40 @@ TEST(Experts, SplitKAndShareActivations) {
   }
 }
 
+TEST(Experts, HaveTheirTilesWalkedByPersistentBlocks) {
+  std::vector<std::int32_t> offsets(150);
+  for (int i = 0; i < 150; ++i) offsets[i] = i * i / 40;
+  for (detail::Target* target : gemm_targets()) {
+    check(*target, {.m = 560, .n = 136, .k = 64, .offsets = offsets, .config = "persistent=1,unstable.loop=warp"});
+  }
+  for (detail::Target* target : hopper_targets()) {
+    for (const std::string config :
+         {"tile=8x64x128,unstable.store_buffers=1", "tile=48x128x64,unstable.store_buffers=2",
+          "tile=32x64x128,unstable.store_buffers=2,unstable.multicast=2",
+          "tile=16x64x128,unstable.store_buffers=0,async=0"}) {
+      for (const auto& ends : {offsets, {0, 0}, {300, -5, 9000}}) {
+        check(*target, {.m = 560,
+                        .n = 136,
+                        .k = 200,
+                        .offsets = ends,
+                        .bias = kFp32,
+                        .config = "persistent=1,unstable.loop=specialised," + config});
+      }
+    }
+  }
+}
+
+TEST(Experts, HaveMoreTilesForABlockThanOneSearchFinds) {
+  for (detail::Target* target : hopper_targets()) {
+    const int rows = 8 * 34 * target->hardware().sm_count / 4;
+    check(*target, {.m = rows,
+                    .n = 200,
+                    .k = 16,
+                    .offsets = {5, rows / 3, rows - 9},
+                    .config = "tile=8x64x128,persistent=1,unstable.store_buffers=1,unstable.blocks_per_sm=1"});
+  }
+}
+
 TEST(Swiglu, WritesHalfAsManyColumns) {
   for (detail::Target* target : gemm_targets()) {
     for (const Shape size : {Shape{5, 42, 136}, {70, 400, 264}}) {
@@ -392,6 +426,28 @@ TEST(Swiglu, WritesHalfAsManyColumns) {
                     .offsets = {9, 40},
                     .bias = kFp32,
                     .data = Data::random});
+  }
+}
+
+TEST(Swiglu, GoesThroughStoreBuffers) {
+  for (detail::Target* target : hopper_targets()) {
+    Case c{.m = 70, .n = 400, .k = 264, .swiglu = true, .bias = Type::bf16, .data = Data::random};
+    for (const char* config :
+         {"tile=16x64x128,unstable.store_buffers=1", "tile=64x256x128,wave_groups=2,unstable.store_buffers=2"}) {
+      c.config = config;
+      check(*target, c);
+    }
+    check(*target, {.m = 300,
+                    .n = 144,
+                    .k = 256,
+                    .format = Format::fp8,
+                    .a = kFp8,
+                    .group_size = -1,
+                    .swiglu = true,
+                    .offsets = {9, 290},
+                    .bias = kFp32,
+                    .data = Data::random,
+                    .config = "tile=224x128x128,persistent=1,unstable.store_buffers=2"});
   }
 }
 

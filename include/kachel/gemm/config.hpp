@@ -60,14 +60,14 @@ struct Config {
   /// These may change or go in any release.
   struct Unstable {
     Loop loop = Loop::warp;
-    int k_groups = 1;               ///< copies of the wave groups, each with its own part of a stage's K
-    bool take_turns = false;        ///< each wave group has whole tiles, and writes one while another multiplies
-    bool shared_weights = false;    ///< a packed B goes through shared memory, not straight into registers
-    int multicast = 1;              ///< blocks along N that fetch a tile of A together
-    int store_buffers = 0;          ///< if not 0: C leaves by TMA, through this many buffers for each wave group
-    int blocks_per_sm = 1;          ///< how many must fit, which limits registers and shared memory
-    bool stream_k = false;          ///< parts of K meet in the workspace, and a second launch adds them up
-    bool overlap = true;            ///< start while the previous kernel still runs. Not part of the compiled kernel
+    int k_groups = 1;             ///< copies of the wave groups, each with its own part of a stage's K
+    bool take_turns = false;      ///< each wave group has whole tiles, and writes one while another multiplies
+    bool shared_weights = false;  ///< a packed B goes through shared memory, not straight into registers
+    int multicast = 1;            ///< blocks along N that fetch a tile of A together
+    int store_buffers = 0;        ///< if not 0: C leaves piece by piece, through this many buffers for each wave group
+    int blocks_per_sm = 1;        ///< how many must fit, which limits registers and shared memory
+    bool stream_k = false;        ///< parts of K meet in the workspace, and a second launch adds them up
+    bool overlap = true;          ///< start while the previous kernel still runs. Not part of the compiled kernel
     bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands
     bool may_spill = false;         ///< the warp loop may need more registers than there are, which is slow

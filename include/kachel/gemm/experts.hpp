@@ -10,44 +10,67 @@ struct ExpertRows {
   int expert = 0;
   int first = 0;
   int count = 0;  ///< 0 for a tile that no expert needs
-  int end_of_all = 0;
 };
 
-/// Each expert's rows are cut into tiles of TileRows, which are numbered through. Each lane has a run of the experts.
-/// Whatever the offsets hold, the result lies within `rows`.
+/// Each expert's rows are cut into tiles of TileRows, which are numbered through. Each lane has a run of the experts,
+/// so a whole warp makes every call. Whatever the offsets hold, the results lie within `rows`.
 template <int TileRows>
-KACHEL_DEVICE ExpertRows find_expert_rows(const StridedArray& offsets, int rows, int tile) {
-  const int lane = lane_index();
-  const int each = ceil_div(offsets.cols, kLanes);
-  // Calls body(expert, its first row, its rows), and returns where the last one ends.
-  const auto walk = [&](int begin, const auto& body) KACHEL_INLINE_LAMBDA {
+class ExpertTiles {
+ public:
+  KACHEL_DEVICE ExpertTiles(const StridedArray& offsets, int rows) : offsets_(offsets), rows_(rows) {
+    const int lane = lane_index();
+    const int own_end = walk(lane, 0, [](int, int, int) KACHEL_INLINE_LAMBDA {});
+    const int end = scan_lanes(own_end, [](int a, int b) KACHEL_INLINE_LAMBDA { return greater(a, b); });
+    const int end_before = from_lane(end, greater(lane - 1, 0));
+    first_row_ = lane == 0 ? 0 : end_before;
+    end_of_rows_ = from_one_lane(end, kLanes - 1);
+
+    int own_tiles = 0;
+    walk(lane, first_row_, [&](int, int, int count) KACHEL_INLINE_LAMBDA { own_tiles += ceil_div(count, TileRows); });
+    const int tiles = scan_lanes(own_tiles, [](int a, int b) KACHEL_INLINE_LAMBDA { return a + b; });
+    first_tile_ = tiles - own_tiles;
+    count_ = from_one_lane(tiles, kLanes - 1);
+  }
+
+  KACHEL_DEVICE int count() const { return count_; }
+  KACHEL_DEVICE int end_of_rows() const { return end_of_rows_; }
+
+  /// Each lane may ask for another tile.
+  KACHEL_DEVICE ExpertRows find(int tile) const {
+    int owner = 0;
+    KACHEL_UNROLL
+    for (int step = kLanes / 2; step > 0; step /= 2) owner += from_lane(first_tile_, owner + step) <= tile ? step : 0;
+    int index = tile - from_lane(first_tile_, owner);
+    ExpertRows found;
+    walk(owner, from_lane(first_row_, owner), [&](int expert, int first, int count) KACHEL_INLINE_LAMBDA {
+      if (index >= 0 && index < ceil_div(count, TileRows)) {
+        found = {expert, first + index * TileRows, lesser(count - index * TileRows, TileRows)};
+      }
+      index -= ceil_div(count, TileRows);
+    });
+    return found;
+  }
+
+ private:
+  /// Calls body(expert, its first row, its rows) for a lane's experts, and returns where the last one ends.
+  template <class Body>
+  KACHEL_DEVICE int walk(int lane, int begin, const Body& body) const {
+    const int each = ceil_div(offsets_.cols, kLanes);
     for (int expert = lane * each; expert < (lane + 1) * each; ++expert) {
-      const auto offset = static_cast<int>(load_element(GlobalView<Type::int32>(offsets), {0, expert}).code(0));
-      const int end = lesser(greater(offset, begin), rows);
+      const auto offset = static_cast<int>(load_element(GlobalView<Type::int32>(offsets_), {0, expert}).code(0));
+      const int end = lesser(greater(offset, begin), rows_);
       body(expert, begin, end - begin);
       begin = end;
     }
     return begin;
-  };
-  const auto later = [](int a, int b) KACHEL_INLINE_LAMBDA { return greater(a, b); };
-  const int end = scan_lanes(walk(0, [](int, int, int) KACHEL_INLINE_LAMBDA {}), later);
-  const int end_before = from_lane(end, greater(lane - 1, 0));
-  const int begin = lane == 0 ? 0 : end_before;
+  }
 
-  int tiles = 0;
-  walk(begin, [&](int, int, int count) KACHEL_INLINE_LAMBDA { tiles += ceil_div(count, TileRows); });
-  int index = tile - (scan_lanes(tiles, [](int a, int b) KACHEL_INLINE_LAMBDA { return a + b; }) - tiles);
-
-  const int owner = from_one_lane(scan_lanes(index >= 0 ? lane : 0, later), kLanes - 1);
-  ExpertRows own;
-  walk(begin, [&](int expert, int first, int count) KACHEL_INLINE_LAMBDA {
-    if (index >= 0 && index < ceil_div(count, TileRows)) {
-      own = {expert, first + index * TileRows, lesser(count - index * TileRows, TileRows)};
-    }
-    index -= ceil_div(count, TileRows);
-  });
-  return {from_one_lane(own.expert, owner), from_one_lane(own.first, owner), from_one_lane(own.count, owner),
-          from_one_lane(end, kLanes - 1)};
-}
+  const StridedArray& offsets_;
+  int rows_;
+  int first_row_ = 0;  ///< of this lane's experts
+  int first_tile_ = 0;
+  int count_ = 0;
+  int end_of_rows_ = 0;
+};
 
 }  // namespace kachel::detail

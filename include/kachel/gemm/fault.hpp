@@ -216,22 +216,23 @@ KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
 /// Whether the blocks that split K are one cluster.
 KACHEL_CONSTEXPR bool splits_in_cluster(const Config& c) { return c.split_k > 1 && !c.unstable.stream_k; }
 
-KACHEL_CONSTEXPR bool can_store_by_tma(const Config& c) {
+KACHEL_CONSTEXPR bool can_buffer_stores(const Config& c) {
   const Given& given = c.unstable.given;
-  return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 && !given.gated &&
-         !given.experts && given.c_inputs <= 1;
+  return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 &&
+         given.gated == (given.activation == Activation::swiglu) && given.c_inputs <= 1 &&
+         (given.c_row_major || !(given.experts || given.gated));
 }
 
 KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
   const Config::Unstable& u = c.unstable;
   const bool irregular = u.given.grouped || u.given.experts;
-  if (irregular && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
+  if (u.given.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
   if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
   if ((irregular && !c.pad_m) || (u.given.grouped && !(c.pad_n && c.pad_k))) {
     return {"a pad", 0, "a grouped launch guards every edge that differs between its groups"};
   }
   if (c.persistent && c.split_k > 1) return {"split_k", c.split_k, "a persistent kernel does not split K evenly"};
-  if (u.store_buffers > 0 && !can_store_by_tma(c)) {
+  if (u.store_buffers > 0 && !can_buffer_stores(c)) {
     return {"unstable.store_buffers", u.store_buffers,
             "it needs the specialised loop, a plain 16-bit c, and no sum over k groups or a cluster"};
   }
@@ -239,7 +240,8 @@ KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
     return {"tile.m", c.tile.m, "TMA stores along M need 64 or more"};
   }
   if (u.take_turns && !(c.persistent && u.store_buffers > 0 && !u.stream_k && u.shared_weights == c.preshuffle)) {
-    return {"unstable.take_turns", 1, "it needs a persistent kernel with TMA stores, shared weights and no stream-K"};
+    return {"unstable.take_turns", 1,
+            "it needs a persistent kernel with store buffers, shared weights and no stream-K"};
   }
   return {};
 }

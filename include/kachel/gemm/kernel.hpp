@@ -1,11 +1,12 @@
 // The GEMM kernel: a scheduler, a main loop and an epilogue.
 #pragma once
 
-#include "kachel/gemm/epilogue.hpp"
+#include "kachel/gemm/buffered_epilogue.hpp"
 #include "kachel/gemm/fault.hpp"
 #include "kachel/gemm/main_loop.hpp"
 #include "kachel/gemm/matrix_feed.hpp"
 #include "kachel/gemm/packed_feed.hpp"
+#include "kachel/gemm/reducing_epilogue.hpp"
 #include "kachel/gemm/stream_parts.hpp"
 #include "kachel/gemm/transposing_feed.hpp"
 
@@ -35,7 +36,9 @@ struct OrientedKernel {
                   Conditional<operand_of(C, S).way == Way::direct, TransposingFeed<C, S>, MatrixFeed<C, S, Prologue>>>;
   using FeedA = FeedOf<Side::a, typename F::A>;
   using FeedB = FeedOf<Side::b, typename F::B>;
-  using Writer = Epilogue<C, typename F::C>;
+  /// Both turn the tile in shared memory, so that the stores to global memory are wide.
+  using Writer = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C, typename F::C>,
+                             BufferedEpilogue<C, typename F::C>>;
 
   struct Block {
     const GemmArguments& arguments;
@@ -119,18 +122,18 @@ struct OrientedKernel {
     };
     const int warp = block.role.producer_warp();
     if constexpr (!C.async) {
-      fill_ring<false>(block, ring, [&](FeedA& a, FeedB& b, int step) KACHEL_INLINE_LAMBDA {
-        fill_b(a, b, step);
-        fill_a(a, b, step);
+      wait_for_previous_kernel();
+      block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
+        fill_ring<false>(block, ring, work, [&](FeedA& a, FeedB& b, int step) KACHEL_INLINE_LAMBDA {
+          fill_b(a, b, step);
+          fill_a(a, b, step);
+        });
       });
-    } else if (warp == 0 && elect_lane()) {
-      if constexpr (!FeedA::kMayStartEarly) prefetch_tensor_map(FeedA::map(block.arguments));
-      fill_ring<FeedA::kMayStartEarly>(block, ring, fill_a);
-    } else if (FeedB::kArrivals > 0 && warp == 1 && elect_lane()) {
-      if constexpr (!FeedB::kMayStartEarly) prefetch_tensor_map(FeedB::map(block.arguments));
-      fill_ring<FeedB::kMayStartEarly>(block, ring, fill_b);
+    } else if (warp == 0) {
+      fill_ring_by_tma<FeedA>(block, ring, fill_a);
+    } else if (warp == 1) {
+      if constexpr (FeedB::kArrivals > 0) fill_ring_by_tma<FeedB>(block, ring, fill_b);
     } else if constexpr (scales_have_own_warps(C)) {
-      if (warp < 2) return;
       wait_for_previous_kernel();
       block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
         TokenScaleFeed<C>(block.arguments, work, thread_index() % (2 * kLanes)).produce(ring, work.steps);
@@ -138,15 +141,25 @@ struct OrientedKernel {
     }
   }
 
+  template <class OwnFeed, class Fill>
+  static KACHEL_DEVICE void fill_ring_by_tma(const Block& block, Ring<C>& ring, const Fill& fill) {
+    constexpr bool kEarly = OwnFeed::kMayStartEarly;
+    const auto prepare = [&]() KACHEL_INLINE_LAMBDA {
+      if constexpr (!kEarly) {
+        prefetch_tensor_map(OwnFeed::map(block.arguments));
+        wait_for_previous_kernel();
+      }
+    };
+    block.scheduler.for_each_work_in_one_lane(
+        prepare, [&](const Work& work) KACHEL_INLINE_LAMBDA { fill_ring<kEarly>(block, ring, work, fill); });
+  }
+
   template <bool Early, class Fill>
-  static KACHEL_DEVICE void fill_ring(const Block& block, Ring<C>& ring, const Fill& fill) {
-    if constexpr (!Early) wait_for_previous_kernel();
-    block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
-      FeedA a(block.arguments, work, block.role);
-      FeedB b(block.arguments, work, block.role);
-      producer_loop<C, Early && is_converted(C, Side::b)>(ring, work.steps,
-                                                          [&](int step) KACHEL_INLINE_LAMBDA { fill(a, b, step); });
-    });
+  static KACHEL_DEVICE void fill_ring(const Block& block, Ring<C>& ring, const Work& work, const Fill& fill) {
+    FeedA a(block.arguments, work, block.role);
+    FeedB b(block.arguments, work, block.role);
+    producer_loop<C, Early && is_converted(C, Side::b)>(ring, work.steps,
+                                                        [&](int step) KACHEL_INLINE_LAMBDA { fill(a, b, step); });
   }
 };
 

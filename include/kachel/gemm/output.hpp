@@ -65,12 +65,19 @@ KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum,
   return values;
 }
 
-template <Config C, Distribution D>
-KACHEL_DEVICE void activate_tile(Tile<Type::fp32, D>& values) {
+/// The activation of values_of(0), and for swiglu its product with values_of(1).
+template <Config C, class ValuesOf>
+KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
+  constexpr Activation kActivation = C.unstable.given.activation;
+  auto values = values_of(0);
   KACHEL_UNROLL
-  for (int e = 0; e < Tile<Type::fp32, D>::kElements; ++e) {
-    values.words[e] = activate<C.unstable.given.activation>(values.words[e]);
+  for (float& value : values.words) value = activate<kActivation>(value);
+  if constexpr (kActivation == Activation::swiglu) {
+    const auto up = values_of(1);
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(values)::kElements; ++e) values.words[e] *= up.words[e];
   }
+  return values;
 }
 
 /// The part of C, and of the epilogue's inputs, that a piece of work may touch. A gated weight's halves each have one.

@@ -98,7 +98,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
-    // A piece of C on its way to TMA, with a scale for each of its columns.
+    // A piece of C on its way out, with a scale for each of its columns.
     const int storing =
         given.a_is_packed && given.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
     return kAddressesAndCounters + greater(greater(held + operands, storing), passing / 128 + (c.preshuffle ? 0 : 32));
@@ -153,15 +153,21 @@ struct Buffers {
 struct SharedPlan {
   Buffers a = {};
   Buffers b = {};       ///< if it is not packed
-  Buffers stores = {};  ///< pieces of C on their way to TMA
+  Buffers stores = {};  ///< pieces of C on their way out
   Buffers packed[kPartCount] = {};
   Buffers a_scales = {};
-  Buffers sums = {};  ///< each k group's tile, where C does not leave by TMA
+  Buffers sums = {};  ///< each k group's tile, without store buffers
   int ring = 0;       ///< where its barriers are
   int bytes = 0;
 };
 
-/// The piece of the transposed C that one TMA store moves.
+/// Whether TMA empties the store buffers, and not the threads. It cannot stop at an expert's last row, and a gate's
+/// lines are too short for its swizzle.
+KACHEL_CONSTEXPR bool stores_by_tma(const Config& c) {
+  return c.unstable.store_buffers > 0 && !c.unstable.given.experts && !c.unstable.given.gated;
+}
+
+/// The piece of the transposed sums that goes through a store buffer.
 KACHEL_CONSTEXPR Coord store_piece(const Config& c) {
   return {64, c.unstable.given.c_row_major ? common_divisor(c.tile.m, 64) : 64};
 }

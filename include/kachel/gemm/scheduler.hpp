@@ -22,6 +22,11 @@ struct Work {
 
   KACHEL_DEVICE int first(Side side) const { return side == Side::a ? m : n; }
 
+  /// Whether an expert has any of so many rows of the tile.
+  KACHEL_DEVICE bool writes_any(int from, int count) const {
+    return m + from < first_row + rows && m + from + count > first_row;
+  }
+
   template <Type T>
   KACHEL_DEVICE StridedArray array_of(const StridedBatch& matrices) const {
     return in_batch<T>(matrices.array, matrices.batch_stride, batch);
@@ -41,16 +46,16 @@ class Scheduler {
 
   /// Whole warps must make it.
   KACHEL_DEVICE explicit Scheduler(const GemmArguments& arguments)
-      : schedule_(arguments.schedule), stream_(arguments.stream) {
+      : arguments_(arguments), schedule_(arguments.schedule), stream_(arguments.stream) {
     if constexpr (kExperts) {
       wait_for_previous_kernel();
-      const int tile = tile_of(cluster()).m / C.tile.m;
-      expert_ = find_expert_rows<C.tile.m>(arguments.offsets, arguments.c.array.cols, tile);
+      found_ = find_experts(cluster());
+      if constexpr (!C.persistent) found_ = in_lane(found_, 0);
     }
   }
 
   /// The grid has blocks for the most tiles that the experts could need. All of a cluster get the same answer.
-  KACHEL_DEVICE bool idle() const { return kExperts && expert_.count == 0; }
+  KACHEL_DEVICE bool idle() const { return kExperts && first_work().rows == 0; }
 
   KACHEL_DEVICE int parts() const { return kCanSplit ? schedule_.split : 1; }
   /// Which part of K this block sums.
@@ -63,8 +68,12 @@ class Scheduler {
   }
 
   /// Not for stream-K.
-  KACHEL_DEVICE Work first_work() const { return work_of(cluster()); }
+  KACHEL_DEVICE Work first_work() const {
+    if constexpr (kExperts) return with_steps(C.persistent ? in_lane(found_, 0) : found_);
+    return work_of(cluster());
+  }
 
+  /// Whole warps call it.
   template <class Body>
   KACHEL_DEVICE void for_each_work(const Body& body) const {
     if constexpr (C.unstable.stream_k) {
@@ -72,11 +81,27 @@ class Scheduler {
       KACHEL_NO_UNROLL
       for (int i = -whole; i < pieces_of_share(); ++i)
         body(i < 0 ? work_of(cluster() + (i + whole) * clusters()) : piece(i));
+    } else if constexpr (kExperts && C.persistent) {
+      for_each_found(body);
     } else if constexpr (C.persistent) {
       KACHEL_NO_UNROLL
       for (u32 job = cluster(); job < jobs(); job += clusters()) body(work_of(job));
     } else {
-      body(work_of(cluster()));
+      body(first_work());
+    }
+  }
+
+  /// The same, but only one lane calls first() and then the body.
+  template <class First, class Body>
+  KACHEL_DEVICE void for_each_work_in_one_lane(const First& first, const Body& body) const {
+    if constexpr (kExperts && C.persistent) {
+      if (elect_lane()) first();
+      for_each_found([&](const Work& work) KACHEL_INLINE_LAMBDA {
+        if (elect_lane()) body(work);
+      });
+    } else if (elect_lane()) {
+      first();
+      for_each_work(body);
     }
   }
 
@@ -91,13 +116,15 @@ class Scheduler {
   KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_along * schedule_.jobs_across * schedule_.batches; }
 
   /// With no steps.
-  KACHEL_DEVICE Work tile_of(u32 job) const {
-    const u32 jobs_in_product = schedule_.jobs_along * schedule_.jobs_across;
+  KACHEL_DEVICE Work tile_of(u32 job) const { return tile_of(job, schedule_.jobs_along); }
+
+  KACHEL_DEVICE Work tile_of(u32 job, u32 jobs_along) const {
+    const u32 jobs_in_product = jobs_along * schedule_.jobs_across;
     const u32 batch = C.preshuffle ? 0 : job / jobs_in_product;
     job -= batch * jobs_in_product;
     const u32 jobs_in_band = schedule_.band * schedule_.jobs_across;
     const u32 first = job / jobs_in_band * schedule_.band;
-    const u32 length = lesser<u32>(schedule_.band, schedule_.jobs_along - first);
+    const u32 length = lesser<u32>(schedule_.band, jobs_along - first);
     const u32 in_band = job % jobs_in_band;
     const u32 along = first + in_band % length;
     const u32 across = in_band / length;
@@ -109,19 +136,49 @@ class Scheduler {
             .batch = static_cast<int>(batch)};
   }
 
-  KACHEL_DEVICE Work work_of(u32 job) const {
-    Work work = tile_of(job);
+  KACHEL_DEVICE Work work_of(u32 job) const { return with_steps(tile_of(job)); }
+
+  KACHEL_DEVICE Work with_steps(Work work) const {
     const int own_part = part();
     const u32 first_step = own_part * schedule_.steps_each + lesser(own_part, schedule_.longer_parts);
     work.k = static_cast<int>(first_step * C.tile.k);
     work.steps = schedule_.steps_each + (own_part < schedule_.longer_parts ? 1 : 0);
-    if constexpr (kExperts) {
-      work.m = lesser(expert_.first, expert_.end_of_all - C.tile.m);  // so that it ends where the rows in use do
-      work.batch = expert_.expert;
-      work.first_row = expert_.first;
-      work.rows = expert_.count;
-    }
     return work;
+  }
+
+  /// The tile of this job, which has no rows if the experts need fewer jobs. In a persistent kernel, each further lane
+  /// gets that of the cluster's next job.
+  KACHEL_DEVICE Work find_experts(u32 job) const {
+    const ExpertTiles<C.tile.m> tiles(arguments_.offsets, arguments_.c.array.cols);
+    if constexpr (C.persistent) job += lane_index() * clusters();
+    const bool needed = job < static_cast<u32>(tiles.count() * schedule_.jobs_across);
+    const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
+    const ExpertRows rows = tiles.find(tile.m / C.tile.m);
+    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),  // so that it ends where the rows in use do
+            .n = tile.n,
+            .batch = rows.expert,
+            .first_row = rows.first,
+            .rows = needed ? rows.count : 0};
+  }
+
+  static KACHEL_DEVICE Work in_lane(const Work& found, int lane) {
+    return {.m = from_one_lane(found.m, lane),
+            .n = from_one_lane(found.n, lane),
+            .batch = from_one_lane(found.batch, lane),
+            .first_row = from_one_lane(found.first_row, lane),
+            .rows = from_one_lane(found.rows, lane)};
+  }
+
+  template <class Body>
+  KACHEL_DEVICE void for_each_found(const Body& body) const {
+    Work found = found_;
+    KACHEL_NO_UNROLL
+    for (u32 done = 0;;) {
+      const Work tile = in_lane(found, static_cast<int>(done % kLanes));
+      if (tile.rows == 0) return;
+      body(with_steps(tile));
+      if (++done % kLanes == 0) found = find_experts(cluster() + done * clusters());
+    }
   }
 
   KACHEL_DEVICE u32 share_begin() const { return cluster() * stream_.share; }
@@ -153,9 +210,10 @@ class Scheduler {
     return work;
   }
 
+  const GemmArguments& arguments_;
   const Schedule& schedule_;
   const StreamSchedule& stream_;
-  ExpertRows expert_;
+  Work found_;  ///< by find_experts
 };
 
 /// A thread's role in its block, the same in all lanes of a warp.

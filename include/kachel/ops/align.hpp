@@ -25,7 +25,7 @@ struct AlignKernel {
     const Coord origin{block_index() / across % down * kShape.row, block_index() % across * kShape.col};
     StridedArray source = in_batch<T>(arguments.from, arguments.from_stride, batch);
     if (Gathers && arguments.offsets.cols > 0) {
-      source.rows = find_expert_rows<kShape.row>(arguments.offsets, source.rows, 0).end_of_all;
+      source.rows = ExpertTiles<kShape.row>(arguments.offsets, source.rows).end_of_rows();
     }
     const GlobalView<T> from(source);
     const GlobalView<T, Access{.vector_bytes = 4}> to(in_batch<T>(arguments.to, arguments.to_stride, batch));

@@ -1,4 +1,4 @@
-// From the sums to C. Both epilogues turn the tile in shared memory, so that the stores to global memory are wide.
+// From the sums to C, by way of the whole tile in shared memory.
 #pragma once
 
 #include "kachel/gemm/output.hpp"
@@ -121,22 +121,17 @@ class ReducingEpilogue {
 
   KACHEL_DEVICE Values finished(const OutputPart<C>& part, const Terms& terms, int line,
                                 const Window<Output, kPass>& window) const {
-    const auto linear = [&](int half) KACHEL_INLINE_LAMBDA {
-      return linear_values<C>(arguments_, total(line, half), terms.rows[half], terms.cols);
-    };
     Tile<C.c, kPass> old;
     if (!C.preshuffle && arguments_.beta != 0) load_tile(old, window);
-    Values values = linear(part.half);
-    if constexpr (!C.preshuffle) {
-      KACHEL_UNROLL
-      for (int e = 0; e < Values::kElements; ++e) values.words[e] += arguments_.beta * old.get(e);
-    }
-    activate_tile<C>(values);
-    if constexpr (kSwiglu) {
-      const Values up = linear(1);
-      KACHEL_UNROLL
-      for (int e = 0; e < Values::kElements; ++e) values.words[e] *= up.words[e];
-    }
+    Values values = activated<C>([&](int up) KACHEL_INLINE_LAMBDA {
+      const int half = part.half + up;
+      Values linear = linear_values<C>(arguments_, total(line, half), terms.rows[half], terms.cols);
+      if constexpr (!C.preshuffle) {
+        KACHEL_UNROLL
+        for (int e = 0; e < Values::kElements; ++e) linear.words[e] += arguments_.beta * old.get(e);
+      }
+      return linear;
+    });
     if constexpr (Function::kExists) Function::apply(values, window.position, part);
     return values;
   }
@@ -173,89 +168,5 @@ class ReducingEpilogue {
   const Scheduler<C>& scheduler_;
   const Role<C>& role_;
 };
-
-/// Each warpgroup hands its part of C to TMA piece by piece, and goes on to the next tile while the stores drain.
-/// It reads no matrix: beta must be 0, and Function has no further inputs.
-template <Config C, class Function>
-class TmaEpilogue {
- public:
-  KACHEL_DEVICE TmaEpilogue(const GemmArguments& arguments, const Scheduler<C>& /*scheduler*/, const Role<C>& role)
-      : arguments_(arguments), role_(role) {}
-
-  KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work) {
-    // Along M a thread's share of the terms may be too long to hold at once.
-    constexpr bool kAllCols = C.tile.m <= 192 && !C.unstable.given.bias_along_m;
-    LineTerms<C, Accumulator<C>::kDistribution, Axis::row> rows;
-    LineTerms<C, kAllCols ? Accumulator<C>::kDistribution : kPiece, Axis::col> cols;
-    rows.load(arguments_, work, work.n);
-    cols.load(arguments_, work, work.m);
-    KACHEL_UNROLL
-    for (int i = 0; i < kPieces; ++i) {
-      const Coord corner = corner_of(i);
-      auto values =
-          linear_values<C>(arguments_, piece_at(sums, corner), rows, cols, {corner.row, kAllCols ? corner.col : 0});
-      if (!kAllCols && i + 1 < kPieces) cols.load(arguments_, work, work.m + corner_of(i + 1).col);
-      activate_tile<C>(values);
-      if constexpr (Function::kExists) Function::apply(values, {}, work);
-      Tile<C.c, kPiece> piece;
-      convert_tile(piece, values);
-      send(piece, work.plane_of(arguments_.c), Coord{work.n, work.m} + corner + Coord{role_.first_row(), 0});
-    }
-  }
-
-  KACHEL_DEVICE void finish() const {
-    if constexpr (C.unstable.multicast > 1) done_with_other_blocks();
-    if (leads()) wait_async_stores<0>();
-    if constexpr (C.unstable.multicast > 1) wait_until_others_are_done();
-  }
-
- private:
-  static constexpr int kBuffers = C.unstable.store_buffers;
-  static constexpr int kGroupThreads = kThreads<C>.wave_group;
-  static constexpr int kPieceM = store_piece(C).col;
-  static constexpr int kPieceN = store_piece(C).row;
-  static constexpr int kPiecesAlongM = ceil_div(C.tile.m, kPieceM);
-  static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
-  static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
-  static constexpr Distribution kPiece = wgmma(Type::bf16, kPieceM).c();
-
-  using Buffer = SharedView<C.c, swizzled_layout(C.c, store_piece(C), c_axis(C))>;
-
-  /// Where pieces do not divide the tile, the last one repeats some of its neighbour.
-  static KACHEL_CONSTEXPR Coord corner_of(int piece) {
-    return {piece / kPiecesAlongM * kPieceN, lesser(piece % kPiecesAlongM * kPieceM, C.tile.m - kPieceM)};
-  }
-
-  static KACHEL_DEVICE auto piece_at(const typename Accumulator<C>::Sums& sums, Coord corner) {
-    Tile<Accumulator<C>::kType, kPiece> piece;
-    KACHEL_UNROLL
-    for (int e = 0; e < decltype(piece)::kElements; ++e) {
-      piece.words[e] = sums.words[index_at<Accumulator<C>::kDistribution.element>(corner + place<kPiece.element>(e))];
-    }
-    return piece;
-  }
-
-  static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
-
-  KACHEL_DEVICE void send(const Tile<C.c, kPiece>& piece, const MapPlane& to, Coord origin) {
-    constexpr Buffers kStores = kShared<C>.stores;
-    const int group = role_.wave_group();
-    const Buffer buffer(shared_memory() + kStores.at(group * kBuffers + next_));
-    next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
-    if (leads()) wait_async_stores<kBuffers - 1>();
-    sync_shared(kGroupThreads, 1 + group);
-    store_tile(make_window<kPiece>(buffer), piece);
-    publish_to_async_units();
-    sync_shared(kGroupThreads, 1 + group);
-    if (leads()) async_store_tile(to, origin, buffer);
-  }
-
-  const GemmArguments& arguments_;
-  const Role<C>& role_;
-  int next_ = 0;
-};
-
-template <Config C, class Function>
-using Epilogue = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C, Function>, TmaEpilogue<C, Function>>;
 
 }  // namespace kachel::detail

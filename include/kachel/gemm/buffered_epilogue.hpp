@@ -1,0 +1,132 @@
+// From the sums to C, through small buffers that leave the stages to the producers.
+#pragma once
+
+#include "kachel/gemm/output.hpp"
+
+namespace kachel::detail {
+
+/// What a warpgroup holds of one piece of C. Of a gate's slab, a thread has a row and the one that it goes with.
+KACHEL_CONSTEXPR Distribution piece_of_c(const Config& c) {
+  const int cols = store_piece(c).col;
+  if (!c.unstable.given.gated) return wgmma(Type::bf16, cols).c();
+  return core_matrix().repeat(Axis::col, cols / 8).spread(Axis::row, 4);
+}
+
+/// Each warpgroup sends its part of C piece by piece, and goes on to the next tile while the stores drain.
+/// It reads no matrix: beta must be 0, and Function has no further inputs.
+template <Config C, class Function>
+class BufferedEpilogue {
+  using Sums = typename Accumulator<C>::Sums;
+
+ public:
+  KACHEL_DEVICE BufferedEpilogue(const GemmArguments& arguments, const Scheduler<C>& /*scheduler*/, const Role<C>& role)
+      : arguments_(arguments), role_(role) {}
+
+  KACHEL_DEVICE void write(const Sums& sums, const Work& work) {
+    Terms terms;
+    KACHEL_UNROLL
+    for (int half = 0; half < kHalves; ++half) {
+      terms.rows[half].load(arguments_, work, half * (arguments_.n / 2) + (work.n + role_.first_row()) / kHalves);
+    }
+    terms.cols.load(arguments_, work, work.m);
+    KACHEL_UNROLL
+    for (int i = 0; i < kPieces; ++i) {
+      const Coord corner = corner_of(i);
+      Values values = finished(sums, terms, corner);
+      if (!kAllCols && i + 1 < kPieces) terms.cols.load(arguments_, work, work.m + corner_of(i + 1).col);
+      if (C.unstable.given.experts && !work.writes_any(corner.col, kPieceM)) continue;
+      if constexpr (Function::kExists) Function::apply(values, {}, work);
+      Tile<C.c, kPiece> piece;
+      convert_tile(piece, values);
+      send(piece, work, {(corner.row + role_.first_row()) / kHalves, corner.col});
+    }
+  }
+
+  KACHEL_DEVICE void finish() const {
+    if constexpr (C.unstable.multicast > 1) done_with_other_blocks();
+    if (kByTma && leads()) wait_async_stores<0>();
+    if constexpr (C.unstable.multicast > 1) wait_until_others_are_done();
+  }
+
+ private:
+  static constexpr bool kByTma = stores_by_tma(C);
+  static constexpr int kHalves = C.unstable.given.gated ? 2 : 1;
+  static constexpr int kBuffers = C.unstable.store_buffers;
+  static constexpr int kGroupThreads = kThreads<C>.wave_group;
+  static constexpr int kPieceM = store_piece(C).col;
+  static constexpr int kPieceN = store_piece(C).row;
+  static constexpr int kPiecesAlongM = ceil_div(C.tile.m, kPieceM);
+  static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
+  static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
+  static constexpr Distribution kPiece = piece_of_c(C);
+  /// Along M a thread's share of the terms may be too long to hold at once.
+  static constexpr bool kAllCols = C.tile.m <= 192 && !C.unstable.given.bias_along_m;
+
+  using Values = Tile<Type::fp32, kPiece>;
+  /// A gate's lines are too short for the swizzle, and have spare words instead.
+  using Buffer = SharedView<C.c, kHalves == 1 ? swizzled_layout(C.c, store_piece(C), c_axis(C))
+                                              : Layout::strided(kPieceN / 2, kPieceM, 1, kPieceN / 2 + 8)>;
+
+  struct Terms {
+    LineTerms<C, kPiece.repeat(Axis::row, kPiecesAlongN), Axis::row> rows[kHalves];
+    LineTerms<C, kAllCols ? Accumulator<C>::kDistribution : kPiece, Axis::col> cols;
+  };
+
+  /// In the sums. Where pieces do not divide the tile, the last one repeats some of its neighbour.
+  static KACHEL_CONSTEXPR Coord corner_of(int piece) {
+    return {piece / kPiecesAlongM * kPieceN, lesser(piece % kPiecesAlongM * kPieceM, C.tile.m - kPieceM)};
+  }
+
+  static KACHEL_DEVICE auto piece_at(const Sums& sums, Coord corner) {
+    Tile<Accumulator<C>::kType, kPiece> piece;
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(piece)::kElements; ++e) {
+      piece.words[e] = sums.words[index_at<Accumulator<C>::kDistribution.element>(corner + place<kPiece.element>(e))];
+    }
+    return piece;
+  }
+
+  KACHEL_DEVICE Values finished(const Sums& sums, const Terms& terms, Coord corner) const {
+    return activated<C>([&](int half) KACHEL_INLINE_LAMBDA {
+      return linear_values<C>(arguments_, piece_at(sums, corner + Coord{8 * half, 0}), terms.rows[half], terms.cols,
+                              {corner.row / kHalves, kAllCols ? corner.col : 0});
+    });
+  }
+
+  static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
+
+  /// `corner` is the piece's in the tile of C.
+  KACHEL_DEVICE void send(const Tile<C.c, kPiece>& piece, const Work& work, Coord corner) {
+    constexpr Buffers kStores = kShared<C>.stores;
+    const int group = role_.wave_group();
+    const Buffer buffer(shared_memory() + kStores.at(group * kBuffers + next_));
+    next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
+    if (kByTma && leads()) wait_async_stores<kBuffers - 1>();
+    // Threads have emptied one buffer when they meet to empty another.
+    if constexpr (kByTma || kBuffers == 1) sync_shared(kGroupThreads, 1 + group);
+    store_tile(make_window<kPiece>(buffer), piece);
+    if constexpr (kByTma) publish_to_async_units();
+    sync_shared(kGroupThreads, 1 + group);
+    if constexpr (kByTma) {
+      if (leads()) async_store_tile(work.plane_of(arguments_.c), Coord{work.n, work.m} + corner, buffer);
+    } else {
+      copy_out(buffer, {arguments_, work}, corner);
+    }
+  }
+
+  static KACHEL_DEVICE void copy_out(const Buffer& buffer, const OutputPart<C>& part, Coord corner) {
+    constexpr Distribution kCopy = coalesced({kPieceM, kPieceN / kHalves}, 8, kGroupThreads).transposed();
+    constexpr int kCopiers = kCopy.threads();
+    const int thread = thread_index() % kGroupThreads;
+    if (thread >= kCopiers) return;
+    const GlobalView<C.c, Access{16, Axis::row}> output(part.template of<C.c>(part.arguments.c));
+    store_tile(make_window<kCopy>(output, part.corner() + corner, thread),
+               loaded<kCopy>(make_window<kCopy>(buffer, {}, thread)));
+  }
+
+  const GemmArguments& arguments_;
+  const Role<C>& role_;
+  int next_ = 0;
+};
+
+}  // namespace kachel::detail
