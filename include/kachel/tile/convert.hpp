@@ -55,6 +55,13 @@ KACHEL_DEVICE CodePair code_pair(const SpreadFp4Tile<D>& codes, int word) {
   return pair;
 }
 
+/// As tiny_bf16_pair, of either half of a word.
+template <Type From>
+KACHEL_DEVICE u32 tiny_fp8_pair(u32 word, bool upper) {
+  constexpr int kShift = 7 - format_of(From).mantissa_bits;
+  return (arch::pick_bytes(word, 0, upper ? 0xb3a2 : 0x9180) << kShift) & ((0x8000U | 0x7fU << kShift) * 0x10001U);
+}
+
 /// The bf16 pair whose bits are the codes', each where it counts as in its own format. That makes the values too small
 /// by 2^tiny_exponent, with no rounding, as bf16 has subnormals. An integer comes without its sign: plus half its
 /// range. NaN and infinity come out as numbers.
@@ -64,8 +71,7 @@ KACHEL_DEVICE u32 tiny_bf16_pair(CodePair codes) {
   if constexpr (From == Type::int8) {
     return arch::pick_bytes(codes.word, 0, 0x4140) ^ 0x00800080U;
   } else if constexpr (is_fp8(From)) {
-    constexpr int kShift = 7 - format_of(From).mantissa_bits;
-    return (arch::pick_bytes(codes.word, 0, 0x9180) << kShift) & ((0x8000U | 0x7fU << kShift) * 0x10001U);
+    return tiny_fp8_pair<From>(codes.word, false);
   } else {
     const u32 nibbles = (codes.word >> (codes.index / 2 * 8)) & (high ? 0x00f000f0U : 0x000f000fU);
     if constexpr (From == Type::int4) return nibbles;

@@ -68,7 +68,7 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
     return add_pairs<To>(arch::pick_bytes(tile.words[first / 4], kBaseBits, first % 4 == 0 ? 0x5150 : 0x5352), kOffset);
   } else if constexpr (is_fp8(From) && To == Type::bf16 && kInPairs) {
     constexpr u32 kRebias = pair_of<To>(power_of_two(tiny_exponent(From)));
-    return multiply_pairs<To>(tiny_bf16_pair<From>({tile.template packet<2>(first).words[0]}), kRebias);
+    return multiply_pairs<To>(tiny_fp8_pair<From>(tile.words[first / 4], first % 4 != 0), kRebias);
   } else if constexpr (is_fp8(From) && kInPairs) {
     return widen_pair<To, From>({tile.template packet<2>(first).words[0]});
   } else {
