@@ -1,5 +1,6 @@
 // The cost model with any prices, for bench/fit.py to load.
 #include <cstring>
+#include <ranges>
 #include <sstream>
 
 #include "gemm/cost.hpp"
@@ -21,7 +22,8 @@ std::vector<Workload>& workloads() {
 extern "C" bool kachel_add_row(const char* kind, const char* clusters, int m, int n, int k, const char* config) try {
   Hardware card = typical_hardware(kachel::Arch::sm90);
   std::istringstream numbers(clusters);
-  for (int& sms : card.sms_for_clusters) numbers >> sms;  // these differ from one H100 to the next
+  // These differ from one H100 to the next.
+  for (int& count : card.resident_clusters | std::views::join) numbers >> count;
   const Problem problem = as_planned(Kind(kind).problem(m, n, k));
   workloads().emplace_back(plan(problem, card, Constraints(config)), problem, card);
   return true;

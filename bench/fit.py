@@ -18,7 +18,7 @@ NEAR = 0.12
 # Two estimates that differ by this share are taken in proportion e : 1.
 DOUBT = 0.01
 
-Problem = tuple[str, str, int, int, int]  # the kind, the SMs that clusters cover, M, N and K
+Problem = tuple[str, str, int, int, int]  # the kind, the clusters that run at once, M, N and K
 
 
 def read_times(files: list[Path]) -> dict[Problem, dict[str, list[float]]]:

@@ -14,6 +14,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <ranges>
 #include <set>
 #include <sstream>
 
@@ -278,8 +279,9 @@ int sweep(const Request& request) {
         const double error = layer.error(out, text);
         wrong += error < error_bound(Type::bf16, Type::bf16) ? 0 : 1;
         fmt::print("{},{},{},{},{},{:.2f},{:.2f},{:.1e},{:d},\"{}\"\n", kind.name,
-                   fmt::join(hardware.sms_for_clusters, " "), m, problem.n, problem.k, 1e6 * layer.seconds(out, text),
-                   1e6 * estimate_seconds(config, problem, hardware), error, text == planned, text);
+                   fmt::join(hardware.resident_clusters | std::views::join, " "), m, problem.n, problem.k,
+                   1e6 * layer.seconds(out, text), 1e6 * estimate_seconds(config, problem, hardware), error,
+                   text == planned, text);
         std::fflush(stdout);
       }
     }

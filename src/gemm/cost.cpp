@@ -47,7 +47,7 @@ class Estimate {
   /// How many blocks share the SM that decides the wave's time.
   double resident(const Wave& wave) const {
     const int most = c_.unstable.blocks_per_sm;
-    const double mean = wave.blocks / load_.grid.usable_sms;
+    const double mean = wave.blocks * most / load_.slots;
     const double even = std::lerp(mean, std::ceil(mean), prices_.busiest_sm);
     return most > 1 && 2 * load_.tiles > load_.slots ? std::lerp(even, most, loop_.crowding) : even;
   }

@@ -25,7 +25,7 @@ bool gains_by_pairs(const Config& config, const Problem& problem, const Grid& gr
   const int sharers = grid.schedule.jobs_along;
   return is_specialised(config) && grid.cluster == 1 && !config.unstable.stream_k && !problem.given.experts &&
          (sharers == 2 || sharers == 4) && grid.schedule.band % 2 == 0 && grid.blocks % 2 == 0 &&
-         hardware.sms_for_clusters.at(2) == hardware.sm_count;
+         hardware.slots(2, 1) == hardware.sm_count;
 }
 
 /// Where the memory limits the speed, about a microsecond of its work. More is pushed out of the L2 before its turn.
@@ -38,7 +38,7 @@ int steps_to_prefetch(const Config& config, const Problem& problem, const Grid& 
   const int bits = bits_of(type_of(config, weights));
   if (tokens * bits_of(type_of(config, token_side(config))) > std::int64_t{kMostTokens} * bits) return 0;
   const int sharers = std::max(ceil_div(static_cast<int>(tokens), rows_of(config, token_side(config))), 1);
-  const std::int64_t blocks = std::min(grid.blocks, std::int64_t{grid.usable_sms} * config.unstable.blocks_per_sm);
+  const std::int64_t blocks = std::min<std::int64_t>(grid.blocks, grid.slots);
   const double tiles = std::max(static_cast<double>(blocks) / sharers, 1.0);
   const double each_step = tiles * rows_of(config, weights) * config.tile.k * bits / (config.sparse ? 16 : 8);
   const double steps = kSeconds * hardware.bytes_per_second / each_step;
@@ -70,8 +70,8 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   Grid grid;
   const int split = config.unstable.stream_k ? 1 : config.split_k;
   grid.cluster = split * config.unstable.multicast;
-  grid.usable_sms = grid.cluster == 1 ? hardware.sm_count : hardware.sms_for_clusters.at(grid.cluster);
-  const int concurrent_jobs = std::max(grid.usable_sms / grid.cluster, 1) * config.unstable.blocks_per_sm;
+  grid.slots = hardware.slots(grid.cluster, config.unstable.blocks_per_sm);
+  const int concurrent_jobs = std::max(grid.slots / grid.cluster, 1);
   // Each expert that has rows can leave one tile unfilled.
   const int jobs_m = problem.given.experts
                          ? static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m))
@@ -89,11 +89,16 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
                    .steps_each = steps / split,
                    .longer_parts = steps % split};
   grid.schedule.band = band_for(config, grid.schedule, concurrent_jobs);
+  // Only the tiles of one expert have a weight in common.
+  const int of_one_expert = std::max(count(problem.m, problem.experts * config.tile.m), 1);
+  if (problem.given.experts) grid.schedule.band = std::min(grid.schedule.band, of_one_expert);
   // Capped, so that a problem that is far too large is refused and does not overflow.
   const std::int64_t in_product = std::min(std::int64_t{jobs_m} * jobs_n, std::int64_t{1} << 31);
   const std::int64_t jobs = std::min(in_product * problem.batches, std::int64_t{1} << 31);
   grid.tiles = jobs * grid.cluster;
-  grid.blocks = config.persistent ? std::min<std::int64_t>(jobs, concurrent_jobs) * grid.cluster : grid.tiles;
+  const std::int64_t waves =
+      problem.given.experts ? ceil_div(jobs, std::int64_t{concurrent_jobs} * kMostExpertJobs) : 1;
+  grid.blocks = config.persistent ? std::min(jobs, waves * concurrent_jobs) * grid.cluster : grid.tiles;
   if (config.unstable.stream_k) deal_out_steps(grid, config, jobs, concurrent_jobs);
   grid.paired = gains_by_pairs(config, problem, grid, hardware);
   grid.schedule.prefetched_steps = steps_to_prefetch(config, problem, grid, hardware);

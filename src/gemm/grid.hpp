@@ -13,7 +13,7 @@ struct Grid {
   StreamSchedule stream;
   int cluster = 1;
   bool paired = false;                ///< blocks that need no cluster are launched in clusters of two all the same
-  int usable_sms = 0;                 ///< that clusters of this size can cover
+  int slots = 0;                      ///< how many blocks can run at once
   std::int64_t tiles = 0;             ///< each part of K counted. Of experts, the most that they can need
   std::int64_t blocks = 0;            ///< fewer than the tiles in a persistent kernel
   std::int64_t finishing_blocks = 0;  ///< of stream-K's second launch

@@ -102,10 +102,13 @@ std::vector<Config> for_the_weight_as_second_operand() {
 
 /// An expert's rows vary, so these are for somewhat more than the usual sizes.
 std::vector<Config> further_for_experts(int bits) {
-  if (bits == 4) return {specialised({160, 192, 64}, 3, 1, 1)};
-  return {specialised({16, 64, 64}, 1, 1, 4),   specialised({32, 128, 64}, 2, 1, 2),
-          specialised({48, 128, 64}, 2, 1, 2),  specialised({96, 256, 64}, 2, 1, 1),
-          specialised({160, 192, 64}, 3, 1, 1), specialised({160, 256, 64}, 2, 1, 1)};
+  const int k = bits == 4 ? 128 : 64;
+  std::vector<Config> designs{persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1),
+                              persistent({48, 192, k}, 3, 1),     persistent({80, 192, k}, 3, 1),
+                              persistent({96, 256, k}, 2, 1),     persistent({160, 128, 64}, 2, 1),
+                              persistent({160, 192, 64}, 3, 1, 1)};
+  if (bits > 4) designs.push_back(specialised({16, 64, 64}, 1, 1, 4));
+  return designs;
 }
 
 Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {

@@ -222,7 +222,7 @@ class Planner {
       return {"the shared memory in bytes", bytes, "this GPU has less: use a smaller tile or fewer stages", true};
     }
     const Grid grid = grid_of(c, problem_, hardware_);
-    if (grid.usable_sms == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
+    if (grid.slots == 0) return {"split_k", c.split_k, "this GPU cannot run a cluster that large"};
     if (grid.tiles > std::numeric_limits<int>::max()) return {"tile.n", c.tile.n, "that makes over 2^31 tiles"};
     const bool grows_with_m = c.unstable.stream_k && !c.persistent && serves_larger_m();
     if ((grid.part_bytes > kMostScratch || grows_with_m) && open("split_k") && open("unstable.stream_k")) {

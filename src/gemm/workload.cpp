@@ -17,7 +17,7 @@ double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
   const Given& given = c.unstable.given;
   if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
-  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 22 : 19) : c.b == Type::int4 ? 10 : 18;
+  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : 18;
   if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, given.scale) ? 8 : 20);
   return !is_half(c.a) || given.zeros ? kExactWidening : early;
 }
@@ -135,7 +135,7 @@ Workload::Workload(const Config& chosen, const Problem& problem, const Hardware&
     : config(oriented(chosen)), grid(grid_of(chosen, problem, hardware)), step(step_of(config)) {
   const Problem turned = chosen.transpose_c ? problem : transposed(problem);
   tiles = std::max(expected_tiles(config, turned, grid), 1.0);
-  slots = grid.usable_sms * config.unstable.blocks_per_sm;
+  slots = grid.slots;
   empty_lines = empty_lines_of(config, turned);
   count_waves(*this);
   count_memory(*this, turned);

@@ -45,8 +45,7 @@ Hardware read_hardware(int device, Arch arch) {
           .shared_bytes_per_sm = attribute(device, DeviceAttribute::shared_bytes_per_sm),
           .l2_bytes = attribute(device, DeviceAttribute::l2_bytes),
           .bytes_per_second = kTransfersPerClock * memory_hertz * bus_bytes,
-          .clock_hertz = 1e3 * attribute(device, DeviceAttribute::clock_kilohertz),
-          .sms_for_clusters = {0, sm_count}};
+          .clock_hertz = 1e3 * attribute(device, DeviceAttribute::clock_kilohertz)};
 }
 
 /// Null if the driver cannot compile PTX, as in containers that lack that part of it.
@@ -61,12 +60,14 @@ Function load_probe(int shared_bytes) {
   return loaded ? probe : nullptr;
 }
 
-/// Each block asks for all the shared memory that it can have, so that no two share an SM.
-std::optional<int> resident_clusters(Function probe, const Hardware& hardware, unsigned size) {
+/// Each block asks for so much shared memory that no more fit on an SM.
+std::optional<int> resident_clusters(Function probe, const Hardware& hardware, unsigned size, int blocks_per_sm) {
+  const int for_the_system = hardware.shared_bytes_per_sm - hardware.shared_bytes_per_block;
+  const int shared_bytes = hardware.shared_bytes_per_sm / blocks_per_sm - for_the_system;
   LaunchAttribute cluster = {LaunchAttributeId::cluster_dimension, {size, 1, 1}};
-  const LaunchConfig config = {.grid = {size * static_cast<unsigned>(hardware.sm_count), 1, 1},
+  const LaunchConfig config = {.grid = {size * static_cast<unsigned>(hardware.sm_count * blocks_per_sm), 1, 1},
                                .block = {128, 1, 1},
-                               .shared_bytes = static_cast<unsigned>(hardware.shared_bytes_per_block),
+                               .shared_bytes = static_cast<unsigned>(shared_bytes),
                                .attributes = &cluster,
                                .attribute_count = 1};
   int count = 0;
@@ -74,13 +75,16 @@ std::optional<int> resident_clusters(Function probe, const Hardware& hardware, u
   return count;
 }
 
-void count_sms_for_clusters(Hardware& hardware) {
+void count_resident_clusters(Hardware& hardware) {
   Function probe = load_probe(hardware.shared_bytes_per_block);
   const Hardware typical = typical_hardware(hardware.arch);
-  for (int size = 2; size <= traits_of(hardware.arch).max_cluster; ++size) {
-    // The figure steers only the planner, so an estimate is better than no GPU.
-    const int estimate = typical.sms_for_clusters.at(size) * hardware.sm_count / typical.sm_count / size;
-    hardware.sms_for_clusters.at(size) = size * resident_clusters(probe, hardware, size).value_or(estimate);
+  for (int blocks = 1; blocks <= std::ssize(hardware.resident_clusters); ++blocks) {
+    for (int size = 2; size <= traits_of(hardware.arch).max_cluster; ++size) {
+      // The figure steers only the planner, so an estimate is better than no GPU.
+      const int estimate = typical.slots(size, blocks) * hardware.sm_count / typical.sm_count / size;
+      hardware.resident_clusters.at(blocks - 1).at(size - 2) =
+          resident_clusters(probe, hardware, size, blocks).value_or(estimate);
+    }
   }
 }
 
@@ -103,7 +107,7 @@ OpenDevice open_device(int index) {
   check(driver().retain_primary_context(&opened.context, device), "open the device");
   if (is_hopper) {
     const ContextScope scope(opened.context);
-    count_sms_for_clusters(opened.hardware);
+    count_resident_clusters(opened.hardware);
   }
   return opened;
 }

@@ -38,7 +38,6 @@ Hardware read_hardware(int index) {
   Hardware hardware = typical_hardware(arch_of(properties, index));
   hardware.name = properties.name[0] == '\0' ? traits_of(hardware.arch).name : text_of(properties.name);
   hardware.sm_count = properties.multiprocessors;
-  hardware.sms_for_clusters = {0, hardware.sm_count};
   return hardware;
 }
 

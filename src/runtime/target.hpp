@@ -1,6 +1,7 @@
 // A target compiles, caches and launches kernels: on a GPU, or on the simulator. It knows nothing of GEMM.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -25,9 +26,16 @@ struct Hardware {
   std::int64_t l2_bytes = 0;
   double bytes_per_second = 0;  ///< the memory's peak
   double clock_hertz = 0;       ///< the SMs' peak
-  /// At index s, how many SMs clusters of s blocks can cover at one block an SM. A cluster stays inside one GPC, so
-  /// this is often less than sm_count. 0 where there are no such clusters.
-  std::array<int, 9> sms_for_clusters = {};
+  /// How many clusters run at once: a row for each number of blocks an SM from 1, with the sizes from 2. A cluster
+  /// stays inside one GPC, and some SMs take none of over two blocks.
+  std::array<std::array<int, 7>, 4> resident_clusters = {};
+
+  /// How many blocks run at once, which is 0 where there are no such clusters.
+  int slots(int cluster, int blocks_per_sm) const {
+    if (cluster == 1) return sm_count * blocks_per_sm;
+    const int known = std::min<int>(blocks_per_sm, std::ssize(resident_clusters));
+    return resident_clusters.at(known - 1).at(cluster - 2) * blocks_per_sm / known * cluster;
+  }
 };
 
 /// An H100 SXM, an A100 SXM 80 GB, an MI300X, an MI355X or a Radeon RX 9070 XT.

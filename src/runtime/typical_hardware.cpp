@@ -13,8 +13,21 @@ Hardware amd(const char* name, Arch arch, int units, std::int64_t l2_mebibytes, 
           .shared_bytes_per_sm = traits_of(arch).shared_bytes * (arch == Arch::gfx1201 ? 2 : 1),
           .l2_bytes = l2_mebibytes << 20,
           .bytes_per_second = bytes_per_second,
-          .clock_hertz = hertz,
-          .sms_for_clusters = {0, units}};
+          .clock_hertz = hertz};
+}
+
+/// The GPCs differ from one card to the next. The other SMs take only pairs.
+auto clusters_of_an_h100() {
+  constexpr std::array kGpcs{18, 18, 16, 16, 16, 16, 16, 9};
+  decltype(Hardware::resident_clusters) counts = {};
+  for (int blocks = 1; blocks <= std::ssize(counts); ++blocks) {
+    auto& by_size = counts.at(blocks - 1);
+    by_size[0] = 132 * blocks / 2;
+    for (int size = 3; size - 2 < std::ssize(by_size); ++size) {
+      for (const int sms : kGpcs) by_size.at(size - 2) += sms * blocks / size;
+    }
+  }
+  return counts;
 }
 
 }  // namespace
@@ -33,7 +46,7 @@ Hardware typical_hardware(Arch arch) {
             .l2_bytes = std::int64_t{50} << 20,
             .bytes_per_second = 3.352e12,
             .clock_hertz = 1.98e9,
-            .sms_for_clusters = {0, 132, 132, 120, 120, 110, 102, 105, 120}};
+            .resident_clusters = clusters_of_an_h100()};
   }
   return {.name = "A100 SXM 80 GB",
           .arch = arch,
@@ -42,8 +55,7 @@ Hardware typical_hardware(Arch arch) {
           .shared_bytes_per_sm = 164 * 1024,
           .l2_bytes = std::int64_t{40} << 20,
           .bytes_per_second = 2.039e12,
-          .clock_hertz = 1.41e9,
-          .sms_for_clusters = {0, 108}};
+          .clock_hertz = 1.41e9};
 }
 
 }  // namespace kachel::detail

@@ -187,15 +187,18 @@ std::vector<Problem> layers_of_all_formats() {
                                 {Format::fp8, Type::fp8, {.sparse = true}}};
   std::vector<Problem> layers;
   for (Kind kind : kinds) {
-    LinearOptions options{.x_group_size = kind.x_group_size};
-    layers.push_back(
-        contiguous_problem(1, plan_weight(kind.format, 6144, 4096, kind.packing), kind.x, Type::bf16, options));
-    kind.packing.experts = 16;
-    kind.packing.gated = true;
-    options.activation = Activation::swiglu;
-    layers.push_back(
-        contiguous_problem(1, plan_weight(kind.format, 16 * 1536L, 2048, kind.packing), kind.x, Type::bf16, options));
-    layers.end()[-1].earliest_scaling = layers.end()[-2].earliest_scaling = kind.earliest_scaling;
+    for (const bool experts : {false, true}) {
+      for (const bool gated : {false, true}) {
+        if (experts) kind.packing.experts = 16;
+        kind.packing.gated = gated;
+        const WeightPlan weight =
+            plan_weight(kind.format, experts ? 16 * 1536 : 6144, experts ? 2048 : 4096, kind.packing);
+        const LinearOptions options{.activation = gated ? Activation::swiglu : Activation::none,
+                                    .x_group_size = kind.x_group_size};
+        layers.push_back(contiguous_problem(1, weight, kind.x, Type::bf16, options));
+        layers.back().earliest_scaling = kind.earliest_scaling;
+      }
+    }
   }
   return layers;
 }

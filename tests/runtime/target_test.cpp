@@ -159,12 +159,13 @@ TEST(Target, DescribesPossibleHardware) {
     SCOPED_TRACE(target->name());
     const Hardware& hardware = target->hardware();
     EXPECT_EQ(hardware.shared_bytes_per_sm, hardware.shared_bytes_per_block + 1024);
-    EXPECT_EQ(hardware.sms_for_clusters[1], hardware.sm_count);
-    for (int size = 2; size < std::ssize(hardware.sms_for_clusters); ++size) {
-      const int sms = hardware.sms_for_clusters.at(size);
-      EXPECT_EQ(sms > 0, hardware.arch == Arch::sm90) << size;
-      EXPECT_EQ(sms % size, 0) << size;
-      EXPECT_LE(sms, hardware.sm_count) << size;
+    for (int size = 2; size <= 8; ++size) {
+      for (int blocks = 1; blocks <= 8; ++blocks) {
+        const int slots = hardware.slots(size, blocks);
+        EXPECT_EQ(slots > 0, hardware.arch == Arch::sm90) << size << ", " << blocks;
+        EXPECT_GE(slots, blocks * hardware.slots(size, 1)) << size << ", " << blocks;
+        EXPECT_LE(slots, blocks * hardware.sm_count) << size << ", " << blocks;
+      }
     }
   }
 }

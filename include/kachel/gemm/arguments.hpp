@@ -20,6 +20,9 @@ struct Schedule {
   int prefetched_steps = 0;  ///< of a packed weight, which a block asks the L2 for before all else
 };
 
+/// Of a persistent cluster, as each lane of a warp looks up one.
+inline constexpr int kMostExpertJobs = 32;
+
 /// Stream-K lays the jobs that are left after the whole ones end to end, `pitch` steps each, and cuts that line into
 /// one share for each cluster. Cluster c's sums for the line's job j are *part* c + j.
 struct StreamSchedule {

@@ -56,6 +56,7 @@ class ExpertTiles {
   template <class Body>
   KACHEL_DEVICE int walk(int lane, int begin, const Body& body) const {
     const int each = ceil_div(offsets_.cols, kLanes);
+    KACHEL_NO_UNROLL
     for (int expert = lane * each; expert < (lane + 1) * each; ++expert) {
       const auto offset = static_cast<int>(load_element(GlobalView<Type::int32>(offsets_), {0, expert}).code(0));
       const int end = lesser(greater(offset, begin), rows_);

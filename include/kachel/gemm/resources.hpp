@@ -101,7 +101,9 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
     // A piece of C on its way out, with a scale for each of its columns.
     const int storing =
         given.a_is_packed && given.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
-    return kAddressesAndCounters + greater(greater(held + operands, storing), passing / 128 + (c.preshuffle ? 0 : 32));
+    const int later_tiles = given.experts && c.persistent ? 8 : 0;
+    return kAddressesAndCounters + later_tiles +
+           greater(greater(held + operands, storing), passing / 128 + (c.preshuffle ? 0 : 32));
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
@@ -109,8 +111,11 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
                      (has_way(c, Way::turned) ? (is_scalar(c) ? 44 : 24) : 0);
   // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
-  const int widening =
-      (c.b == Type::fp4 ? (given.experts ? 20 : 8) : 0) + (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
+  const int widening = (c.b == Type::fp4 ? (given.experts          ? 20
+                                            : c.arch == Arch::sm80 ? 8
+                                                                   : 4 * slabs)
+                                         : 0) +
+                       (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
   // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(given.scale);
   const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), given.scale_group) : 0;

@@ -46,10 +46,10 @@ class Scheduler {
 
   /// Whole warps must make it.
   KACHEL_DEVICE explicit Scheduler(const GemmArguments& arguments)
-      : arguments_(arguments), schedule_(arguments.schedule), stream_(arguments.stream) {
+      : schedule_(arguments.schedule), stream_(arguments.stream) {
     if constexpr (kExperts) {
       wait_for_previous_kernel();
-      found_ = find_experts(cluster());
+      found_ = find_experts(arguments);
       if constexpr (!C.persistent) found_ = in_lane(found_, 0);
     }
   }
@@ -82,7 +82,12 @@ class Scheduler {
       for (int i = -whole; i < pieces_of_share(); ++i)
         body(i < 0 ? work_of(cluster() + (i + whole) * clusters()) : piece(i));
     } else if constexpr (kExperts && C.persistent) {
-      for_each_found(body);
+      KACHEL_NO_UNROLL
+      for (int lane = 0; lane < kMostExpertJobs; ++lane) {
+        const Work tile = in_lane(found_, lane);
+        if (tile.rows == 0) return;
+        body(with_steps(tile));
+      }
     } else if constexpr (C.persistent) {
       KACHEL_NO_UNROLL
       for (u32 job = cluster(); job < jobs(); job += clusters()) body(work_of(job));
@@ -96,7 +101,7 @@ class Scheduler {
   KACHEL_DEVICE void for_each_work_in_one_lane(const First& first, const Body& body) const {
     if constexpr (kExperts && C.persistent) {
       if (elect_lane()) first();
-      for_each_found([&](const Work& work) KACHEL_INLINE_LAMBDA {
+      for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
         if (elect_lane()) body(work);
       });
     } else if (elect_lane()) {
@@ -146,11 +151,11 @@ class Scheduler {
     return work;
   }
 
-  /// The tile of this job, which has no rows if the experts need fewer jobs. In a persistent kernel, each further lane
-  /// gets that of the cluster's next job.
-  KACHEL_DEVICE Work find_experts(u32 job) const {
-    const ExpertTiles<C.tile.m> tiles(arguments_.offsets, arguments_.c.array.cols);
-    if constexpr (C.persistent) job += lane_index() * clusters();
+  /// The tile of this cluster's job, which has no rows if the experts need fewer jobs. In a persistent kernel, each
+  /// lane finds one of the cluster's jobs.
+  KACHEL_DEVICE Work find_experts(const GemmArguments& arguments) const {
+    const ExpertTiles<C.tile.m> tiles(arguments.offsets, arguments.c.array.cols);
+    const u32 job = cluster() + (C.persistent ? lane_index() % kMostExpertJobs * clusters() : 0);
     const bool needed = job < static_cast<u32>(tiles.count() * schedule_.jobs_across);
     const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
     const ExpertRows rows = tiles.find(tile.m / C.tile.m);
@@ -167,18 +172,6 @@ class Scheduler {
             .batch = from_one_lane(found.batch, lane),
             .first_row = from_one_lane(found.first_row, lane),
             .rows = from_one_lane(found.rows, lane)};
-  }
-
-  template <class Body>
-  KACHEL_DEVICE void for_each_found(const Body& body) const {
-    Work found = found_;
-    KACHEL_NO_UNROLL
-    for (u32 done = 0;;) {
-      const Work tile = in_lane(found, static_cast<int>(done % kLanes));
-      if (tile.rows == 0) return;
-      body(with_steps(tile));
-      if (++done % kLanes == 0) found = find_experts(cluster() + done * clusters());
-    }
   }
 
   KACHEL_DEVICE u32 share_begin() const { return cluster() * stream_.share; }
@@ -210,7 +203,6 @@ class Scheduler {
     return work;
   }
 
-  const GemmArguments& arguments_;
   const Schedule& schedule_;
   const StreamSchedule& stream_;
   Work found_;  ///< by find_experts

@@ -61,20 +61,24 @@ TEST_F(CudaTarget, ReadsTheHardware) {
   EXPECT_EQ(hardware.l2_bytes, 50 << 20);
   EXPECT_DOUBLE_EQ(hardware.bytes_per_second, 3352.32e9);
   EXPECT_DOUBLE_EQ(hardware.clock_hertz, 1.98e9);
-  EXPECT_THAT(hardware.sms_for_clusters, ElementsAre(0, 72, 72, 72, 64, 60, 72, 56, 64));
+  EXPECT_THAT(hardware.resident_clusters[0], ElementsAre(36, 24, 16, 12, 12, 8, 8));
+  EXPECT_EQ(hardware.slots(7, 1), 56);
+  EXPECT_EQ(hardware.slots(7, 4), 280);  // what one block an SM leaves of a GPC is not lost four times
 }
 
 TEST_F(CudaTarget, TellsGpusApart) {
   EXPECT_EQ(&find_target("cuda:1"), &target_for(Device::cuda(1)));
   EXPECT_EQ(find_target("cuda:1").hardware().arch, Arch::sm80);
-  EXPECT_THAT(find_target("cuda:1").hardware().sms_for_clusters, ElementsAre(0, 72, 0, 0, 0, 0, 0, 0, 0));
+  EXPECT_EQ(find_target("cuda:1").hardware().slots(1, 2), 144);
+  EXPECT_EQ(find_target("cuda:1").hardware().slots(2, 2), 0);
   EXPECT_THAT([] { find_target("cuda:2"); }, throws_with<Unavailable>("7.5", "8.0"));
   EXPECT_THAT([] { find_target("cuda:4"); }, throws_with<Unavailable>("cuda:4", "cuda:3"));
 }
 
 TEST_F(CudaTarget, EstimatesClustersIfTheDriverCannotCompilePtx) {
-  EXPECT_THAT(find_target("cuda:3").hardware().sms_for_clusters,
-              testing::AllOf(testing::Contains(72), testing::Each(testing::Le(72)), testing::Contains(0).Times(1)));
+  for (int size = 2; size <= 8; ++size) {
+    EXPECT_THAT(find_target("cuda:3").hardware().slots(size, 1), testing::AllOf(testing::Gt(48), testing::Le(72)));
+  }
 }
 
 TEST_F(CudaTarget, CountsNoDeviceAsNoGpu) {

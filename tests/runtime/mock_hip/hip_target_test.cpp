@@ -56,7 +56,8 @@ TEST_F(HipTarget, ReadsTheHardware) {
   EXPECT_EQ(target.hardware().arch, Arch::gfx942);
   EXPECT_EQ(target.hardware().sm_count, 228);
   EXPECT_EQ(target.hardware().shared_bytes_per_block, 64 * 1024);
-  EXPECT_THAT(target.hardware().sms_for_clusters, ElementsAre(0, 228, 0, 0, 0, 0, 0, 0, 0));
+  EXPECT_EQ(target.hardware().slots(1, 1), 228);
+  EXPECT_EQ(target.hardware().slots(2, 1), 0);
 }
 
 TEST_F(HipTarget, TellsGpusApart) {

@@ -143,7 +143,7 @@ CUresult cuFuncSetAttribute(CUfunction /*function*/, CUfunction_attribute attrib
 CUresult cuOccupancyMaxActiveClusters(int* count, CUfunction /*function*/, const CUlaunchConfig* config) {
   const unsigned size = config->attrs[0].value.clusterDim.x;
   if (config->gridDimX % size != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
-  const unsigned blocks_per_sm = MockDriver::kSharedBytes / std::max(config->sharedMemBytes, 8192U);
+  const unsigned blocks_per_sm = (MockDriver::kSharedBytes + 1024) / (config->sharedMemBytes + 1024);
   return give(count, MockDriver::kGpcs * (MockDriver::kSmsPerGpc * blocks_per_sm / size), in_context());
 }
 
