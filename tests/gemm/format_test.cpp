@@ -315,6 +315,38 @@ INSTANTIATE_TEST_SUITE_P(, EveryCodeTest,
                                          Format::nvfp4),
                          [](const auto& info) { return detail::name_of(info.param); });
 
+/// Row r has a single one, in a group whose scale has code r. The groups beside it have the following codes.
+void expect_every_nvfp4_scale(detail::Target& target, std::int64_t rows, const std::string& config) {
+  constexpr std::int64_t kGroups = 9;
+  constexpr std::int64_t kCols = 16 * kGroups;
+  SCOPED_TRACE(fmt::format("{}, {} codes, '{}'", target.name(), rows, config));
+  const auto scale_of = [&](std::int64_t code) { return code % 128 == 127 ? 1 : decode(kFp8, code % rows); };
+  std::vector<float> codes(rows * kCols);
+  std::vector<float> scales(rows * kGroups);
+  std::vector<float> expected(rows);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::int64_t own = row % kGroups;
+    codes[row * kCols + 16 * own + row % 16] = static_cast<float>(encode(Type::fp4, 1));
+    for (std::int64_t group = 0; group < kGroups; ++group)
+      scales[row * kGroups + group] = scale_of(rows + row + group - own);
+    expected[row] = scale_of(row);
+  }
+  const PoisonedMatrix plain(target, Type::uint8, rows, kCols, codes);
+  const PoisonedMatrix given(target, kFp8, rows, kGroups, scales);
+  const PackedWeight weight = pack(plain.view(), Format::nvfp4, {.scales = given.view(), .target = target.name()});
+  const PoisonedMatrix x(target, Type::bf16, 1, kCols, std::vector(kCols, 1.0F));
+  const PoisonedMatrix out(target, kFp32, 1, rows);
+  linear(x.view(), weight, out.view(), {.config = config});
+  EXPECT_EQ(out.values(), expected);
+}
+
+TEST(Scales, OfNvfp4MayHaveEveryFiniteCode) {
+  for (detail::Target* target : gemm_targets()) {
+    expect_every_nvfp4_scale(*target, 128, "unstable.scaling=early");
+    expect_every_nvfp4_scale(*target, 256, "");
+  }
+}
+
 TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
   constexpr std::int32_t kMost = std::numeric_limits<std::int32_t>::max();
   std::vector<std::int32_t> many(77);
@@ -400,7 +432,7 @@ TEST(Experts, HaveTheirTilesWalkedByPersistentBlocks) {
   }
 }
 
-TEST(Experts, HaveMoreTilesForABlockThanOneSearchFinds) {
+TEST(Experts, HaveMoreTilesThanOneWaveOfBlocksCanLookUp) {
   for (detail::Target* target : hopper_targets()) {
     const int rows = 8 * 34 * target->hardware().sm_count / 4;
     check(*target, {.m = rows,

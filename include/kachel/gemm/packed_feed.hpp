@@ -158,7 +158,9 @@ class PackedFeed : public Feed {
       if constexpr (C.unstable.scaling == Scaling::fine) {
         dequantize_tile_finely(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
       } else if constexpr (dequantizes(C)) {
-        dequantize_tile(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
+        auto scales = from(step.scales, slice * kSlice);
+        if constexpr (has_groups(C)) scales.never_negative = kGiven.scale == Type::fp8;  // as packing has checked
+        dequantize_tile(result, codes, scales, from(step.zeros, slice * kSlice));
       } else if constexpr (is_converted(C, Side::b)) {
         centre_tile(result, codes, from(step.zeros, slice * kSlice));
       } else {

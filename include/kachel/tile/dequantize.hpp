@@ -15,6 +15,7 @@ struct PerBlock {
 
   Tile<T, D> values;
   int first_col = 0;
+  bool never_negative = false;  ///< a promise that saves an instruction for each two scales in fp8
 
   /// Which element goes with a place that is counted from this thread's first code.
   KACHEL_DEVICE int index_for(Coord where) const {
@@ -76,6 +77,12 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
   }
 }
 
+/// Bytes `first` and `first` + 2 of a word of fp8, as bf16 without their signs.
+KACHEL_DEVICE u32 magnitudes_two_apart(u32 word, int first) {
+  constexpr u32 kRebias = pair_of<Type::bf16>(power_of_two(tiny_exponent(Type::fp8)));
+  return multiply_pairs<Type::bf16>((first == 0 ? word << 4 : word >> 4) & 0x07f007f0U, kRebias);
+}
+
 /// The value for a place, times a factor unless that is 1, in both halves of a word.
 template <Type To, u32 Factor = pair_of<To>(1), class Values>
 KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
@@ -83,11 +90,14 @@ KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
     return Factor;
   } else {
     const int element = blocks.index_for(where);
-    u32 word = word_as<To>(blocks.values, element);
+    const bool apart = To == Type::bf16 && Values::kType == Type::fp8 && blocks.never_negative;
+    const bool upper = apart ? element % 4 >= 2 : element % 2 == 1;
+    u32 word = apart ? magnitudes_two_apart(blocks.values.words[element / 4], element % 2)
+                     : word_as<To>(blocks.values, element);
     if constexpr (Factor != pair_of<To>(1)) word = multiply_pairs<To>(word, Factor);
     // For a long group one instruction is nothing, and ptxas then needs fewer registers.
-    if constexpr (Values::kCols > 32) return arch::pick_bytes(word, 0, element % 2 == 0 ? 0x1010 : 0x3232);
-    return arch::double_half(word, element % 2 == 1);
+    if constexpr (Values::kCols > 32) return arch::pick_bytes(word, 0, upper ? 0x3232 : 0x1010);
+    return arch::double_half(word, upper);
   }
 }
 
