@@ -200,13 +200,16 @@ struct Request {
   }
 };
 
-/// Each row chooses its expert at random.
+/// Each row chooses its expert at random, but for the two that are checked: the first and the last.
 void upload_offsets(Target& target, void* to, std::int64_t experts, std::int64_t mean) {
   std::mt19937 random(mean);
   std::vector<std::int32_t> ends(experts);
-  for (std::int64_t row = 0; row < experts * mean; ++row) ++ends[random() % experts];
+  if (experts == 0) return;
+  ++ends.front();
+  if (experts * mean > 1) ++ends.back();
+  for (std::int64_t row = 2; row < experts * mean; ++row) ++ends[random() % experts];
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
-  if (experts > 0) target.upload(to, ends.data(), 4 * experts, nullptr);
+  target.upload(to, ends.data(), 4 * experts, nullptr);
 }
 
 /// Leaves out what is hopeless: tiles far from M, and a split of a grid that is already large.

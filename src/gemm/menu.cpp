@@ -36,20 +36,22 @@ Config persistent(Shape tile, int wave_groups, int multicast, int store_buffers 
 
 std::vector<Config> for_four_bit_weights() {
   return {
-      warp({8, 32, 512}, 1, 4, 3, 4),        warp({8, 32, 512}, 2, 4, 3, 4),
-      warp({8, 32, 1024}, 1, 8, 3, 2),       warp({8, 64, 256}, 2, 2, 3, 4),
-      warp({16, 64, 256}, 2, 2, 3, 4),       warp({32, 64, 256}, 2, 2, 3, 2),
-      warp({64, 128, 128}, 4, 1, 3, 2),      warp({128, 128, 64}, 4, 1, 3, 2),
-      specialised({16, 64, 128}, 1, 1, 4),   specialised({16, 64, 256}, 1, 2, 2),
-      specialised({32, 64, 128}, 1, 1, 4),   specialised({32, 64, 256}, 1, 2, 2),
-      specialised({48, 64, 256}, 1, 2, 2),   specialised({48, 128, 128}, 2, 1, 2),
-      specialised({64, 64, 128}, 1, 1, 2),   specialised({64, 128, 128}, 2, 1, 2),
+      warp({8, 16, 512}, 1, 4, 4, 4),        warp({8, 32, 512}, 1, 4, 3, 4),
+      warp({8, 32, 512}, 2, 4, 3, 4),        warp({8, 32, 1024}, 1, 8, 3, 2),
+      warp({8, 64, 256}, 2, 2, 3, 4),        warp({16, 64, 256}, 2, 2, 3, 4),
+      warp({32, 64, 256}, 2, 2, 3, 2),       warp({64, 128, 128}, 4, 1, 3, 2),
+      warp({128, 128, 64}, 4, 1, 3, 2),      specialised({16, 64, 128}, 1, 1, 4),
+      specialised({16, 64, 256}, 1, 2, 2),   specialised({32, 64, 128}, 1, 1, 4),
+      specialised({32, 64, 256}, 1, 2, 2),   specialised({32, 128, 128}, 2, 1, 2),
+      specialised({48, 128, 128}, 2, 1, 2),  specialised({64, 64, 128}, 1, 1, 2),
+      specialised({64, 64, 256}, 1, 2, 1),   specialised({64, 128, 128}, 2, 1, 2),
       specialised({64, 192, 128}, 3, 1, 1),  specialised({80, 128, 128}, 2, 1, 2),
       specialised({96, 128, 128}, 2, 1, 1),  specialised({112, 128, 128}, 2, 1, 1),
       specialised({112, 192, 128}, 3, 1, 1), specialised({128, 64, 256}, 1, 2, 1),
       specialised({128, 128, 128}, 2, 1, 1), specialised({128, 192, 128}, 3, 1, 1),
+      persistent({64, 192, 128}, 3, 1),      persistent({64, 256, 128}, 2, 1),
       persistent({128, 128, 128}, 2, 1),     persistent({128, 192, 128}, 3, 1),
-      persistent({128, 256, 128}, 2, 1),     persistent({160, 128, 128}, 2, 1),
+      persistent({160, 128, 128}, 2, 1),     persistent({160, 192, 64}, 3, 1, 1),
       persistent({256, 128, 64}, 2, 1),      persistent({256, 128, 64}, 2, 2),
   };
 }
@@ -85,7 +87,7 @@ std::vector<Config> for_wider_weights() {
 /// Where the weight cannot be the second operand, only the tokens can give a tile a size that fills the SMs.
 std::vector<Config> further_for_first_operands() {
   return {specialised({96, 128, 64}, 2, 1, 1), specialised({112, 128, 64}, 2, 1, 1), persistent({128, 128, 64}, 2, 1),
-          persistent({160, 128, 64}, 2, 1), persistent({224, 128, 64}, 2, 1)};
+          persistent({160, 128, 64}, 2, 1),    persistent({160, 192, 64}, 3, 1, 1),  persistent({224, 128, 64}, 2, 1)};
 }
 
 /// For the transposed problem, so that a tile's M is the weight's rows, and its N the tokens.
