@@ -31,7 +31,7 @@ struct Prices {
   double multicast_set_up;
   double expert_search;
   double empty_line;
-  double stored_element;   ///< of a tile that leaves by TMA
+  double stored_element;   ///< of a tile that leaves through store buffers
   double reduced_element;  ///< or otherwise, for each k group
   double split;            ///< in a cluster
   double split_part;
