@@ -141,7 +141,6 @@ function(_kachel_compile_with_nvcc target gpus sources options)
   endif()
   _kachel_link_cuda_runtime(${target})
   set(flags -x cu -std=c++20 -ccbin "${CMAKE_CXX_COMPILER}" -Xcompiler=-fPIC "$<IF:$<CONFIG:Debug>,-g,-O2>" -lineinfo)
-  list(APPEND flags -diag-suppress=554) # about a conversion from ConstMatrix to itself, which a constraint rules out
   foreach(gpu IN LISTS gpus)
     string(REPLACE "sm_" "compute_" ptx ${gpu})
     list(APPEND flags -gencode=arch=${ptx},code=${gpu})

@@ -75,7 +75,8 @@ void add_sizes(CLI::App& command, ProblemOptions& problem) {
 void add_operands(CLI::App& command, ProblemOptions& problem) {
   add_choice(command, "--a", problem.a, kTypesOfA, "A's type (default: bf16)");
   add_type_of_b(command, problem);
-  add_choice(command, "--c", problem.c, kTypesOfC, "C's type (default: the wider input's; fp16 or int32 for 8 bits)");
+  add_choice(command, "--c", problem.c, kTypesOfC,
+             "C's type (default: the wider input's; for 8 bits fp16 or int32, or bf16 with --preshuffle)");
   add_choice(command, "--layout", problem.layout, kLayouts, "A, B and C as row- or column-major (default: rcr)");
   constexpr const char* kStrideHelp = "The leading dimension in elements (default: 0, which is packed)";
   add_value(command, "--stride-a", problem.stride_a, parse_stride, kStrideHelp)->type_name("SIZE");
@@ -94,7 +95,7 @@ void add_packing(CLI::App& command, ProblemOptions& problem) {
             "Values of an 8-bit A that share a scale: a multiple of 32, or -1 for a row (the default)")
       ->type_name("SIZE");
   add_choice(command, "--scale-type", problem.scale_type, kTypesOfScales,
-             "Of a packed B's scales, as a checkpoint has them (default: scales that suit any A)");
+             "Of a packed B's scales, as a checkpoint has them (default: bf16, or fp32 for whole rows)");
   command.add_flag("--late-scales", problem.late_scales, "Treat the scales of B's groups as too large or small for A");
   command.add_flag("--zeros", problem.zeros, "Give each group of an int4 B a zero point");
   command.add_flag("--sparse", problem.sparse, "Prune a packed B to 2:4, and pack it as sparse");
@@ -122,7 +123,8 @@ void add_problem(CLI::App& command, ProblemOptions& problem) {
 Type usual_result_type(const ProblemOptions& problem) {
   if (!is_narrow(problem.a)) return problem.a;
   if (is_half(problem.b)) return problem.b;
-  return problem.a == Type::int8 && !problem.preshuffle ? Type::int32 : Type::fp16;
+  if (problem.preshuffle) return Type::bf16;  // as in Python, whose calls should find what tune has stored
+  return problem.a == Type::int8 ? Type::int32 : Type::fp16;
 }
 
 void let_types_follow_a(const CLI::App& command, ProblemOptions& problem) {

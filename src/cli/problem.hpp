@@ -34,11 +34,13 @@ inline GroupOption group_of(const ProblemOptions& problem) {
   return has_scales(problem) ? problem.group.value_or(GroupOption{format_of_b(problem).group_size}) : GroupOption{};
 }
 
-/// Unless it is given, as checkpoints usually have it.
+/// Unless it is given, as pack makes it.
 inline Type scale_type_of(const ProblemOptions& problem) {
   if (problem.scale_type) return *problem.scale_type;
-  if (bits_of(problem.b) != 4) return Type::fp32;
-  return format_of_b(problem).scale.value_or(Type::bf16);
+  if (!has_scales(problem)) return Type::fp32;
+  const std::int64_t size = group_of(problem).size;
+  const bool by_rows = (size == -1 || size >= problem.k) && !problem.zeros;
+  return format_of_b(problem).scale.value_or(by_rows ? Type::fp32 : Type::bf16);
 }
 
 /// Inputs' scales suit any A. This treats them as those of a real weight that do not: when it is asked for, or when a

@@ -20,7 +20,8 @@ namespace {
 
 void check_types(const WeightPlan& weight, Type x, Type out) {
   const Type codes = weight.packing.codes;
-  check_type("x", x, {Type::bf16, Type::fp16, Type::fp8, Type::bf8, Type::int8});
+  // Only quantize makes a useful x of 8 bits, so the advice leaves those out.
+  if (!is_fp8(x) && x != Type::int8) check_type("x", x, {Type::bf16, Type::fp16});
   if (is_half(codes) && x != codes) {
     throw BadCall(
         fmt::format("x has type {0}, but the weight has format {1}. Convert x to {1}, or pack the weight as {0}",
@@ -56,12 +57,9 @@ std::int64_t checked_x_group(const WeightPlan& weight, Type x, std::int64_t size
 
 void add_x_scales(Call& call, const LinearOptions& options) {
   const Matrices& x = call.a;
-  if (is_half(x.type) == options.x_scales.has_value()) {
-    throw BadCall(fmt::format("x has type {}, {}", name_of(x.type),
-                              is_half(x.type) ? "which takes no x_scales. Leave them out"
-                                              : "so it holds codes. Give their scales too, as quantize does"));
-  }
   if (!options.x_scales) return;
+  if (is_half(x.type))
+    throw BadCall(fmt::format("x has type {}, which takes no x_scales. Leave them out", name_of(x.type)));
   ConstMatrix scales = *options.x_scales;
   call.a_group_size = checked_x_group(*call.weight, x.type, options.x_group_size);
   check_type("x_scales", scales.type, {Type::fp32});
@@ -96,6 +94,10 @@ std::int64_t out_cols(const WeightInfo& weight, Activation activation) {
 Call checked_call(const ConstMatrix& x, Weight& weight, const ConstMatrix& out, const LinearOptions& options) {
   const Device device = weight.target->device();
   const WeightInfo& info = weight.info;
+  if ((is_fp8(x.type) || x.type == Type::int8) && !options.x_scales) {
+    throw BadCall(
+        fmt::format("x has type {}, so it holds codes. Give their scales too, as quantize does", name_of(x.type)));
+  }
   check_types(weight, x.type, out.type);
   check_activation(options.activation, info.gated);
   check_array("x", x, device);

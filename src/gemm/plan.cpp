@@ -320,7 +320,8 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
     if (found.configs.empty() && !is_sized) found.configs = found_in(designs, problem, hardware, constraints).configs;
   }
   if (!found.configs.empty()) return std::move(found.configs);
-  throw BadCall(fmt::format("config fits no kernel for N={}, K={} on {}: {}", problem.n, problem.k,
+  throw BadCall(fmt::format("{} for N={}, K={} on {}: {}",
+                            constraints.empty() ? "there is no kernel" : "config fits no kernel", problem.n, problem.k,
                             traits_of(hardware.arch).name, found.refusal));
 }
 

@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include "kachel/gemm/kernel.hpp"
+#include "kachel/kachel.hpp"
 
 namespace kachel {
 
@@ -23,6 +24,12 @@ cudaError_t launch_decode(Decode::Arguments arguments) {
   void* parameters[] = {&arguments};
   return cudaLaunchKernel(decode_gemm, dim3(1), dim3(Decode::kThreads), parameters,
                           detail::shared_plan_of(kDecode).bytes);
+}
+
+void activated_linear(const Matrix& x, const PackedWeight& weight, const Matrix& out) {
+  linear(x, weight, out, {.epilogue = {KACHEL_FUNCTION([](float c) {
+                            return activate<Activation::gelu>(c) + activate<Activation::silu>(c);
+                          })}});
 }
 
 }  // namespace kachel

@@ -56,9 +56,10 @@ struct BasicMatrix {
   std::int64_t row_stride = cols;
   std::int64_t col_stride = 1;
 
-  operator BasicMatrix<const void>() const  // NOLINT(google-explicit-constructor): as from T* to const T*
-    requires(!std::is_const_v<Void>)
-  {
+  /// A template, or nvcc would warn of ConstMatrix's conversion to itself.
+  template <class To>
+    requires(std::is_same_v<To, const void> && !std::is_const_v<Void>)
+  operator BasicMatrix<To>() const {  // NOLINT(google-explicit-constructor): as from T* to const T*
     return {data, type, device, rows, cols, row_stride, col_stride};
   }
 };

@@ -41,7 +41,7 @@ struct PackOptions {
   /// For nvfp4 with scales: one fp32, or one for each expert. 1 if not given.
   std::optional<ConstVector> global_scale = {};
   /// [K] of int32: each column's group, in place of column / group_size. There are as many groups as the scales have
-  /// columns, or without scales as its highest entry calls for. Unless it rises, and only at multiples of 16, a product
+  /// columns, or without scales as its highest entry calls for. Unless it changes only at multiples of 16, a product
   /// first gathers x's columns into its workspace.
   std::optional<ConstVector> group_index = {};
   /// For grouped_linear: the weight is this many [N, K] matrices below each other, and so are its scales and zeros.

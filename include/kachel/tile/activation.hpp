@@ -23,9 +23,10 @@ KACHEL_DEVICE float erfc_of_positive(float x) {
 
 }  // namespace detail
 
-/// NaN stays NaN. For swiglu it is the gate's function.
+/// NaN stays NaN. For swiglu it is the gate's function. Only a kernel can run it, but a KACHEL_FUNCTION, which is
+/// checked as host code, may name it.
 template <Activation A>
-KACHEL_DEVICE float activate(float x) {
+KACHEL_HOST_DEVICE float activate(float x) {
   if constexpr (A == Activation::relu) {
     return x < 0 ? 0 : x;
   } else if constexpr (A == Activation::gelu) {
