@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kachel/core/spread_fp4.hpp"
+
 namespace kachel::detail {
 namespace {
 
@@ -53,11 +55,27 @@ void reorder_part(const std::vector<char>& memory, const PartOrder& from, std::v
   }
 }
 
+/// Only whole nibbles can be moved, and those of stored fp4 are not codes.
+void change_fp4_words(std::vector<char>& memory, const WeightPlan& plan, u32 (*change)(u32)) {
+  if (plan.packing.codes != Type::fp4) return;
+  const auto codes = static_cast<int>(Part::codes);
+  const PackedArray& array = plan.parts.at(codes);
+  const std::size_t bytes = std::size_t{1} * array.slabs * array.units * plan.packing.form(Part::codes).bytes();
+  for (std::size_t at = plan.offsets.parts.at(codes), end = at + bytes; at < end; at += sizeof(u32)) {
+    u32 word = 0;
+    std::memcpy(&word, &memory[at], sizeof(word));
+    word = change(word);
+    std::memcpy(&memory[at], &word, sizeof(word));
+  }
+}
+
 }  // namespace
 
-std::vector<char> reordered(const std::vector<char>& memory, const WeightPlan& from, const WeightPlan& to) {
+std::vector<char> reordered(std::vector<char> memory, const WeightPlan& from, const WeightPlan& to) {
   std::vector<char> result(to.offsets.end);
+  change_fp4_words(memory, from, gather_fp4);
   for (int part = 0; part < kPartCount; ++part) reorder_part(memory, {from, part}, result, {to, part});
+  change_fp4_words(result, to, spread_fp4);
   // The arrays behind the parts are in plain order.
   std::ranges::copy(std::span(memory).subspan(from.offsets.row_scales),
                     std::span(result).subspan(to.offsets.row_scales).begin());

@@ -8,6 +8,6 @@
 namespace kachel::detail {
 
 /// The plans differ only in their order.
-std::vector<char> reordered(const std::vector<char>& memory, const WeightPlan& from, const WeightPlan& to);
+std::vector<char> reordered(std::vector<char> memory, const WeightPlan& from, const WeightPlan& to);
 
 }  // namespace kachel::detail

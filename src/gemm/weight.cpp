@@ -133,7 +133,7 @@ PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   std::vector<char> staged(bytes());
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);
-  if (copy->packing.arch != plan.packing.arch) staged = detail::reordered(staged, plan, *copy);
+  if (copy->packing.arch != plan.packing.arch) staged = detail::reordered(std::move(staged), plan, *copy);
   copy->target->synchronize();  // a caching allocator's memory may still be in use on the stream that it came from
   copy->target->upload(copy->memory.get(), staged.data(), staged.size(), nullptr);
   return PackedWeight(copy);

@@ -111,7 +111,7 @@ TEST_F(Gemm, JsonHoldsTheProblemThePlanAndTheVerdict) {
   EXPECT_EQ(outcome.at("/problem"),
             R"({"a":"bf16","a_group_size":null,"activation":"none","alpha":1.0,"b":"int4","batch":1,"beta":0.0,)"
             R"("bias":true,"c":"bf16","fast_math":false,"group_rows":1,"group_size":-1,"k":392,"layout":"rcr","m":5,)"
-            R"("n":200,"preshuffle":true,"scale_type":"bf16","sparse":false,"stride_a":392,"stride_b":392,)"
+            R"("n":200,"preshuffle":true,"scale_type":"fp32","sparse":false,"stride_a":392,"stride_b":392,)"
             R"("stride_c":200,"zeros":false})");
   EXPECT_EQ(outcome.at("/target"), R"({"gpu":"H100 SXM","name":"sim:sm90","simulated":true})");
   for (const char* size : {"/plan/blocks", "/plan/threads", "/plan/shared_bytes"}) EXPECT_GT(outcome.number(size), 0);
@@ -221,7 +221,7 @@ TEST_P(EveryFormat, VerifiesOnTheDefaultTarget) {
 // Each case costs two compiles, so the flags are spread over the formats.
 INSTANTIATE_TEST_SUITE_P(Linear, EveryFormat,
                          testing::Values(Packed{"fp8", "--a fp8 --a-group-size 128 --group-size 32x128",
-                                                "fp8 (groups of 128) x fp8 (blocks of 32x128) -> fp16"},
+                                                "fp8 (groups of 128) x fp8 (blocks of 32x128) -> bf16"},
                                          Packed{"bf8", "--a fp16 --b bf8 --sparse --group-size 64",
                                                 "fp16 x sparse bf8 (groups of 64) -> fp16"},
                                          Packed{"int8", "--a int8 --c fp32 --group-size -1x-1",

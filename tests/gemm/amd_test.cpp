@@ -184,7 +184,10 @@ TEST(AmdMatmul, ReachesPast4GiB) {
 }
 
 TEST(AmdWeight, MovesBetweenTheVendorsOrders) {
-  const std::vector<Case> kinds{{.zeros = true}, {.format = Format::fp8, .group_size = -1, .sparse = true}};
+  std::vector<Case> kinds{{.zeros = true}, {.format = Format::fp8, .group_size = -1, .sparse = true}};
+  for (const detail::FormatTraits& format : detail::all_formats()) {
+    kinds.push_back({.format = format.format, .group_size = format.group_size});
+  }
   const auto moved_to = [](const PackedWeight& weight, const std::string& name) {
     const ScopedVariable simulated("KACHEL_TARGET", name);
     return weight.to(Device::cpu());

@@ -13,7 +13,7 @@ inline constexpr int kSlabRows = 16;
 
 /// The PackedArrays of a weight.
 enum class Part : u8 {
-  codes,
+  codes,   ///< each word of fp4 is stored as spread_fp4 gives it
   scales,  ///< of groups
   annex,   ///< the groups' zero points or, of a sparse weight, the metadata
 };

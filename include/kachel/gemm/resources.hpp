@@ -84,6 +84,13 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   return kAddressesAndCounters + temporaries + held + passing + loads * (c.unstable.buffers ? 1 : 2);
 }
 
+/// In the warp loop. Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
+KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
+  const bool experts = c.unstable.given.experts;
+  if (c.arch == Arch::sm80) return c.b == Type::fp4 ? (experts ? 32 : 20) : c.b == Type::int4 ? 12 : 0;
+  return c.b == Type::fp4 ? 4 * slabs + (experts ? 28 : 0) : 0;
+}
+
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   if (is_amd(c.arch)) return estimate_registers_on_amd(c, consumers);
   constexpr int kAddressesAndCounters = 24;
@@ -101,25 +108,19 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
     // A piece of C on its way out, with a scale for each of its columns.
     const int storing =
         given.a_is_packed && given.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
+    const int producing = c.preshuffle ? passing / 128 * 5 / 4 : passing / 128 + 32;
     const int later_tiles = given.experts && c.persistent ? 8 : 0;
-    return kAddressesAndCounters + later_tiles +
-           greater(greater(held + operands, storing), passing / 128 + (c.preshuffle ? 0 : 32));
+    return kAddressesAndCounters + later_tiles + greater(greater(held + operands, storing), producing);
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
                      (has_way(c, Way::turned) ? (is_scalar(c) ? 44 : 24) : 0);
-  // Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
-  const int widening = (c.b == Type::fp4 ? (given.experts          ? 20
-                                            : c.arch == Arch::sm80 ? 8
-                                                                   : 4 * slabs)
-                                         : 0) +
-                       (c.arch == Arch::sm80 && bits_of(c.b) == 4 ? 12 : 0);
   // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(given.scale);
   const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), given.scale_group) : 0;
-  return kAddressesAndCounters + held + operands + guards + widening + scales + passing / consumers;
+  return kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales + passing / consumers;
 }
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {

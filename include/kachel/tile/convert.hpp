@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kachel/core/array.hpp"
-#include "kachel/tile/spread_fp4.hpp"
+#include "kachel/core/spread_fp4.hpp"
+#include "kachel/tile/tile.hpp"
 
 namespace kachel {
 namespace detail {
@@ -22,6 +23,10 @@ KACHEL_DEVICE u32 add_pairs(u32 a, u32 b) {
   constexpr u32 kOne = pair_of<T>(1);
   return arch::fma_pairs<T>(a, kOne, b);
 }
+
+/// Each word is spread_fp4 of what a plain tile holds.
+template <Distribution D>
+struct SpreadFp4Tile : Tile<Type::fp4, D> {};
 
 /// Two codes that become one register of 16-bit values. 8-bit codes are the word's two low bytes. 4-bit codes are
 /// nibbles `index` and `index` + 4, so that one mask takes out both.

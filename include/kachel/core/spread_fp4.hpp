@@ -1,13 +1,9 @@
 // fp4 codes whose bits lie in their word so that few instructions move them to where bf16 has them.
 #pragma once
 
-#include "kachel/tile/tile.hpp"
+#include "kachel/core/base.hpp"
 
 namespace kachel::detail {
-
-/// Each word is spread_fp4 of what a plain tile holds.
-template <Distribution D>
-struct SpreadFp4Tile : Tile<Type::fp4, D> {};
 
 /// Where bf16 has a code's sign, and its other three bits.
 inline constexpr u32 kFp4InBf16 = 0x81c081c0U;
