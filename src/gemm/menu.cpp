@@ -74,13 +74,13 @@ std::vector<Config> for_unpacked_operands() {
 std::vector<Config> for_wider_weights() {
   return {
       warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
-      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 128}, 1, 1, 3),
-      specialised({16, 64, 128}, 1, 2, 2),  specialised({16, 64, 256}, 1, 2, 1),  specialised({32, 64, 64}, 1, 1, 3),
-      specialised({32, 64, 128}, 1, 1, 2),  specialised({48, 64, 128}, 1, 2, 1),  specialised({64, 64, 64}, 1, 1, 2),
-      specialised({64, 64, 128}, 1, 2, 1),  specialised({64, 192, 64}, 3, 1, 1),  persistent({64, 64, 64}, 1, 1),
-      specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1), specialised({256, 128, 64}, 2, 1, 1),
-      persistent({128, 64, 64}, 1, 1),      persistent({128, 192, 64}, 3, 1),     persistent({256, 128, 64}, 2, 1),
-      persistent({256, 128, 64}, 2, 2, 1),
+      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 64}, 1, 1, 4),
+      specialised({16, 64, 128}, 1, 1, 3),  specialised({16, 64, 128}, 1, 2, 2),  specialised({16, 64, 256}, 1, 2, 1),
+      specialised({32, 64, 64}, 1, 1, 3),   specialised({32, 64, 128}, 1, 1, 2),  specialised({48, 64, 128}, 1, 2, 1),
+      specialised({64, 64, 64}, 1, 1, 2),   specialised({64, 64, 128}, 1, 2, 1),  specialised({64, 192, 64}, 3, 1, 1),
+      persistent({64, 64, 64}, 1, 1),       specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1),
+      specialised({256, 128, 64}, 2, 1, 1), persistent({128, 64, 64}, 1, 1),      persistent({128, 192, 64}, 3, 1),
+      persistent({256, 128, 64}, 2, 1),     persistent({256, 128, 64}, 2, 2, 1),
   };
 }
 
@@ -105,12 +105,9 @@ std::vector<Config> for_the_weight_as_second_operand() {
 /// An expert's rows vary, so these are for somewhat more than the usual sizes.
 std::vector<Config> further_for_experts(int bits) {
   const int k = bits == 4 ? 128 : 64;
-  std::vector<Config> designs{persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1),
-                              persistent({48, 192, k}, 3, 1),     persistent({80, 192, k}, 3, 1),
-                              persistent({96, 256, k}, 2, 1),     persistent({160, 128, 64}, 2, 1),
-                              persistent({160, 192, 64}, 3, 1, 1)};
-  if (bits > 4) designs.push_back(specialised({16, 64, 64}, 1, 1, 4));
-  return designs;
+  return {persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1), persistent({48, 192, k}, 3, 1),
+          persistent({80, 192, k}, 3, 1),     persistent({96, 256, k}, 2, 1), persistent({160, 128, 64}, 2, 1),
+          persistent({160, 192, 64}, 3, 1, 1)};
 }
 
 Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {

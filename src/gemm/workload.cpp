@@ -17,7 +17,8 @@ double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
   const Given& given = c.unstable.given;
   if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
-  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : 18;
+  const double of_bytes = c.b == Type::int8 ? 16 : 20;  // with their loads, which bring only a pair each
+  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : of_bytes;
   if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, given.scale) ? 8 : 20);
   return !is_half(c.a) || given.zeros ? kExactWidening : early;
 }
