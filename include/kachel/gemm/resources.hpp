@@ -86,11 +86,11 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
 
 /// In the warp loop. Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
 KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
-  const bool experts = c.unstable.given.experts;
-  if (c.arch == Arch::sm80) return c.b == Type::fp4 ? (experts ? 32 : 20) : c.b == Type::int4 ? 12 : 0;
+  const bool on_sm80 = c.arch == Arch::sm80;
+  if (c.b != Type::fp4) return on_sm80 && c.b == Type::int4 ? 12 : 0;
   // With groups of 16, ptxas fills up to 168 registers with early work, and then spills an expert's rows.
   const int for_experts = c.unstable.given.scale_group == 16 ? 32 * slabs : 28;
-  return c.b == Type::fp4 ? 4 * slabs + (experts ? for_experts : 0) : 0;
+  return 4 * slabs + (on_sm80 ? 32 : 0) + (c.unstable.given.experts ? for_experts : 0);
 }
 
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
