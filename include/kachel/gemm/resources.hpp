@@ -87,10 +87,8 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
 /// In the warp loop. Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
 KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
   const bool on_sm80 = c.arch == Arch::sm80;
-  if (c.b != Type::fp4) return on_sm80 && c.b == Type::int4 ? 12 : 0;
-  // With groups of 16, ptxas fills up to 168 registers with early work, and then spills an expert's rows.
-  const int for_experts = c.unstable.given.scale_group == 16 ? 32 * slabs : 28;
-  return 4 * slabs + (on_sm80 ? 32 : 0) + (c.unstable.given.experts ? for_experts : 0);
+  if (c.b == Type::fp4) return 4 * slabs + (on_sm80 ? 32 : 0);
+  return on_sm80 && c.b == Type::int4 ? 12 : 0;
 }
 
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
@@ -122,7 +120,10 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(given.scale);
   const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), given.scale_group) : 0;
-  return kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales + passing / consumers;
+  // With fewer, ptxas fills them all with fp4 that it widens early, and then spills an expert's rows.
+  const int least = c.b == Type::fp4 && given.experts ? (slabs > 1 ? 176 : 104) : 0;
+  return greater(least, kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales +
+                            passing / consumers);
 }
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
