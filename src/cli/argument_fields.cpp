@@ -3,10 +3,8 @@
 #include <array>
 #include <utility>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
-
-using namespace detail;
 
 constexpr std::array<const char*, kPartCount> kPartNames = {"codes", "scales", "annex"};
 
@@ -125,4 +123,4 @@ class FieldList {
 
 std::vector<ArgumentField> fields_of(const GemmArguments& arguments) { return FieldList(arguments).take(); }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

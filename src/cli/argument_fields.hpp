@@ -8,7 +8,7 @@
 
 #include "kachel/gemm/arguments.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct ArgumentField {
   std::string name;  ///< such as "a.row_stride"
@@ -18,6 +18,6 @@ struct ArgumentField {
 };
 
 /// By rising offset, without the arrays that the problem lacks. The result points into `arguments`.
-std::vector<ArgumentField> fields_of(const detail::GemmArguments& arguments);
+std::vector<ArgumentField> fields_of(const GemmArguments& arguments);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -13,7 +13,7 @@
 #include "cli/values.hpp"
 #include "gemm/format.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr const char* kOverview = R"(Examples:
@@ -56,7 +56,7 @@ void add_size(CLI::App& command, const char* flag, std::int64_t& size, const cha
 void add_type_of_b(CLI::App& command, ProblemOptions& problem) {
   const auto read = [&problem](std::string_view flag, std::string_view text) {
     const std::string_view name = parse_choice(flag, text, kTypesOfB);
-    for (const detail::FormatTraits& format : detail::all_formats()) {
+    for (const FormatTraits& format : all_formats()) {
       if (name != format.name) continue;
       if (format.codes == Type::fp4) problem.fp4_format = format.format;
       return format.codes;
@@ -262,4 +262,4 @@ bool asks_for_json(std::span<const char* const> words) {
   return std::ranges::any_of(words, [](std::string_view word) { return word == "--json" || word == "--json=true"; });
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 
 #include "cli/report.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// The subcommand with its options. Empty after --help or --version, which it prints. Throws BadCall.
 std::function<Report()> parse_arguments(std::span<const char* const> words);
@@ -14,4 +14,4 @@ std::function<Report()> parse_arguments(std::span<const char* const> words);
 /// Works on a command line that cannot be parsed too, so that its error can be given as JSON.
 bool asks_for_json(std::span<const char* const> words);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -2,7 +2,7 @@
 
 #include "sim/simulator.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 void set_counts(Report& report, const std::string& pointer, const sim::Counts& counts) {
@@ -15,13 +15,13 @@ void set_counts(Report& report, const std::string& pointer, const sim::Counts& c
 
 }  // namespace
 
-detail::Target& target_to_check(const std::string& name) {
+Target& target_to_check(const std::string& name) {
   if (name.starts_with("cuda") || name.starts_with("hip")) {
     throw BadCall("--check needs the simulator, and --target is " + name +
                   ". Leave it out, or use one such as sim:sm90 or sim:gfx950");
   }
-  detail::set_sim_checking(true);
-  return name == "auto" ? detail::target_for(Device::cpu()) : detail::find_target(name);
+  set_sim_checking(true);
+  return name == "auto" ? target_for(Device::cpu()) : find_target(name);
 }
 
 Check run_checked(const std::function<void()>& launches) {
@@ -58,4 +58,4 @@ void report_check(Report& report, const Check& check) {
   }
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

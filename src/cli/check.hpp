@@ -10,7 +10,7 @@
 #include "sim/check/tally.hpp"
 #include "sim/finding.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct Check {
   std::optional<sim::Finding> finding;
@@ -18,10 +18,10 @@ struct Check {
 };
 
 /// The simulator that --target means, with the checker switched on. Throws BadCall for a GPU.
-detail::Target& target_to_check(const std::string& name);
+Target& target_to_check(const std::string& name);
 
 Check run_checked(const std::function<void()>& launches);
 
 void report_check(Report& report, const Check& check);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -8,7 +8,7 @@
 
 #include "cli/values.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 using Text = std::string_view;
@@ -63,7 +63,7 @@ void set_verify(GemmOptions& options, Text flag, Text text) {
 }
 
 /// Each timed replay holds an event of the driver, so their number has a limit.
-template <int detail::Replays::* Count, int Fewest>
+template <int Replays::* Count, int Fewest>
 void set_replays(GemmOptions& options, Text flag, Text text) {
   constexpr int kMost = 100'000;
   const std::string fix = fmt::format("Give a whole number from {} to {}", Fewest, kMost);
@@ -91,8 +91,8 @@ constexpr std::array kFlags{
     Flag{"-split_k", "", nullptr, set_split_k},
     Flag{"-persistent", "", nullptr, set_persistent},
     Flag{"-v", "2", "--verify", set_verify},
-    Flag{"-warmup", "50", nullptr, set_replays<&detail::Replays::warm_up, 0>},
-    Flag{"-repeat", "100", nullptr, set_replays<&detail::Replays::timed, 1>},
+    Flag{"-warmup", "50", nullptr, set_replays<&Replays::warm_up, 0>},
+    Flag{"-repeat", "100", nullptr, set_replays<&Replays::timed, 1>},
 };
 
 bool is_known(Text name) { return std::ranges::find(kFlags, name, &Flag::name) != kFlags.end(); }
@@ -153,4 +153,4 @@ void CkFlags::apply_to(GemmOptions& options, const std::function<bool(const char
   }
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

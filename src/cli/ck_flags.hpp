@@ -10,7 +10,7 @@
 
 #include "cli/options.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 class CkFlags {
  public:
@@ -34,4 +34,4 @@ class CkFlags {
   std::vector<const char*> other_words_;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -4,7 +4,7 @@
 #include "cli/options.hpp"
 #include "cli/report.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 Report run_gemm(const GemmOptions& options);
 Report run_compile(const CompileOptions& options);
@@ -12,4 +12,4 @@ Report run_tune(const TuneOptions& options);
 Report run_cache(const CacheOptions& options);
 Report run_info();
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

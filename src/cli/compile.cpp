@@ -15,7 +15,7 @@
 #include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// A plan for all of an A100's shared memory could not be launched on these.
@@ -24,13 +24,13 @@ bool has_small_shared_memory(std::string_view arch) {
   return std::ranges::any_of(kChips, [arch](const char* chip) { return arch.starts_with(chip); });
 }
 
-detail::Hardware hardware_for(const std::string& arch) {
-  if (const auto amd = detail::amd_arch_named(arch)) return detail::typical_hardware(*amd);
+Hardware hardware_for(const std::string& arch) {
+  if (const auto amd = amd_arch_named(arch)) return typical_hardware(*amd);
   if (!arch.starts_with("sm_")) {
     throw BadCall(fmt::format("--arch is '{}'. Use gfx942, gfx950, gfx1201, or one such as sm_80 or sm_90a", arch));
   }
   if (arch == "sm_90") throw BadCall("--arch is sm_90, which lacks Hopper's wgmma instructions. Use --arch sm_90a");
-  detail::Hardware hardware = detail::typical_hardware(arch == "sm_90a" ? Arch::sm90 : Arch::sm80);
+  Hardware hardware = typical_hardware(arch == "sm_90a" ? Arch::sm90 : Arch::sm80);
   if (has_small_shared_memory(arch)) {
     hardware.name += ", but with 100 KiB of shared memory an SM";
     hardware.shared_bytes_per_sm = 100 * 1024;
@@ -47,8 +47,8 @@ void write_binary(const std::string& path, const std::string& binary) {
   throw BadCall(fmt::format("-o is '{}', which cannot be written: {}. Give another file", path, std::strerror(errno)));
 }
 
-void report_kernel(Report& report, const std::string& name, const detail::CompiledKernel& kernel) {
-  const detail::KernelResources& used = kernel.resources;
+void report_kernel(Report& report, const std::string& name, const CompiledKernel& kernel) {
+  const KernelResources& used = kernel.resources;
   report.say("kernel", fmt::format("{}: {} registers, {} bytes spilled, a stack frame of {} bytes", name,
                                    used.registers, used.spill_bytes, used.stack_frame_bytes));
   if (used.notes.empty()) report.say("notes", "none");
@@ -68,11 +68,11 @@ void report_kernel(Report& report, const std::string& name, const detail::Compil
 
 Report run_compile(const CompileOptions& options) {
   check_problem(options.problem);
-  const detail::Hardware hardware = hardware_for(options.arch);
+  const Hardware hardware = hardware_for(options.arch);
   const Plan plan = plan_for(options.problem, hardware);
-  const detail::KernelSource source = detail::gemm_source(plan.config);
+  const KernelSource source = gemm_source(plan.config);
   const bool amd = is_amd(hardware.arch);
-  const auto kernel = amd ? detail::compile_hip(source, hardware.arch) : detail::compile_cuda(source, options.arch);
+  const auto kernel = amd ? compile_hip(source, hardware.arch) : compile_cuda(source, options.arch);
   if (options.output) write_binary(*options.output, kernel.binary);
 
   Report report;
@@ -89,4 +89,4 @@ Report run_compile(const CompileOptions& options) {
   return report;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -14,7 +14,7 @@
 #include "cli/storage.hpp"
 #include "cli/verify.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 double multiply_adds(std::int64_t batch, std::int64_t m, std::int64_t n, std::int64_t k) {
@@ -22,7 +22,7 @@ double multiply_adds(std::int64_t batch, std::int64_t m, std::int64_t n, std::in
 }
 
 /// Without a word, a real layer on the simulator would look like a hang. Packing costs as much as several rows do.
-void warn_if_slow(const detail::Target& target, const ProblemOptions& problem) {
+void warn_if_slow(const Target& target, const ProblemOptions& problem) {
   if (!is_simulator(target) || multiply_adds(problem.batch, problem.m + 32, problem.n, problem.k + 32) < 0x1p33) return;
   std::fputs("kachel: this problem is large for the simulator, and can take minutes or longer\n", stderr);
 }
@@ -50,7 +50,7 @@ void report_verdict(Report& report, const Verdict& verdict, const ProblemOptions
   if (!verdict.passed()) report.fail("wrong result: " + failure_text(verdict, problem));
 }
 
-void report_speed(Report& report, const Operands& operands, detail::Replays replays) {
+void report_speed(Report& report, const Operands& operands, Replays replays) {
   const ProblemOptions& problem = operands.problem();
   const Stopwatch stopwatch(operands);
   const double seconds = stopwatch.seconds(replays);
@@ -73,7 +73,7 @@ Report run_gemm(const GemmOptions& options) {
   const ProblemOptions& problem = options.problem;
   check_problem(problem);
   check_constraints(problem);
-  detail::Target& target = options.check ? target_to_check(options.target) : detail::find_target(options.target);
+  Target& target = options.check ? target_to_check(options.target) : find_target(options.target);
   check_memory(target, Operands::needed_bytes(problem));
   // Refuse a --set that fits no kernel before making the data, which is slow on the simulator.
   if (!is_empty(problem)) plan_for(problem, target.hardware());
@@ -106,4 +106,4 @@ Report run_gemm(const GemmOptions& options) {
   return report;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

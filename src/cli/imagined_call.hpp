@@ -6,7 +6,7 @@
 #include "cli/options.hpp"
 #include "gemm/call.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 enum class Array : std::uint8_t { a = 1, b, c, bias, a_scales, workspace };
 
@@ -18,10 +18,10 @@ void* imagined_address(Array array);
 
 struct ImaginedCall {
   std::unique_ptr<detail::Weight> weight;  ///< in the target's order, if B is packed
-  detail::Call call;
+  Call call;
 };
 
 /// The target must outlive the result. Throws BadCall for scales of A that do not suit the weight.
-ImaginedCall imagine_call(const ProblemOptions& problem, detail::Target& target);
+ImaginedCall imagine_call(const ProblemOptions& problem, Target& target);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -9,7 +9,7 @@
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 enum class Seed : std::uint8_t { activations = 1, weight, scales, bias, sample, old_c, a_scales, zeros, pattern };
 
@@ -125,4 +125,4 @@ class Inputs {
   Groups b_groups_;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

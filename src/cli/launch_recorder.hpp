@@ -6,26 +6,26 @@
 #include "kachel/gemm/arguments.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct RecordedLaunch {
   std::int64_t blocks = 0;
   int threads = 0;
   int cluster = 1;
   int shared_bytes = 0;
-  detail::GemmArguments arguments;
+  GemmArguments arguments;
 };
 
 struct Recording {
   std::vector<RecordedLaunch> launches;  ///< of the GEMM kernel alone
-  std::vector<detail::TensorMapSpec> tensor_maps;
+  std::vector<TensorMapSpec> tensor_maps;
 
   /// A recorder's map holds only its number, from 1.
-  const detail::TensorMapSpec& spec_of(const TensorMap& map) const { return tensor_maps.at(map.opaque[0] - 1); }
+  const TensorMapSpec& spec_of(const TensorMap& map) const { return tensor_maps.at(map.opaque[0] - 1); }
 };
 
 /// A new target that notes the launches of the kernel of this name in `recording`. Like any target it lives as long as
 /// the process, but it must not be used once `recording` is gone.
-detail::Target& launch_recorder(detail::Hardware hardware, std::string kernel_name, Recording& recording);
+Target& launch_recorder(Hardware hardware, std::string kernel_name, Recording& recording);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -13,7 +13,7 @@
 #include "gemm/format.hpp"
 #include "kachel/gemm/packing.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr int kBanks = 32;
@@ -90,9 +90,9 @@ Type type_named(const std::string& name) {
 
 Order order_of_format(const std::string& name) {
   std::string names;
-  for (const detail::FormatTraits& format : detail::all_formats()) {
+  for (const FormatTraits& format : all_formats()) {
     if (name == format.name) {
-      const detail::PackedForm codes = detail::Packing{.codes = format.codes}.form(detail::Part::codes);
+      const PackedForm codes = Packing{.codes = format.codes}.form(Part::codes);
       return order_in_unit(codes.unit, codes.type);
     }
     names.append(names.empty() ? "" : "|").append(format.name);
@@ -196,4 +196,4 @@ Report run_layout(const LayoutOptions& options) {
   return report;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 
 #include "cli/report.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct LayoutOptions {
   std::optional<std::string> expression;
@@ -27,4 +27,4 @@ inline constexpr const char* kLayoutHelp =
 
 Report run_layout(const LayoutOptions& options);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

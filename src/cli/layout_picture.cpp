@@ -6,7 +6,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 // Light enough for black text. Neighbours differ in lightness too, for readers who cannot tell the hues apart.
@@ -125,4 +125,4 @@ std::string to_svg(const Picture& picture) {
                      text_at(kMargin, kMargin + kRowHeight, as_xml_text(picture.legend)), numbers, boxes, labels);
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

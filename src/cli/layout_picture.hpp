@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 inline constexpr int kColours = 8;
 
@@ -24,4 +24,4 @@ struct Picture {
 std::string to_text(const Picture& picture);
 std::string to_svg(const Picture& picture);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <utility>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// It bounds the depth of the recursion too.
@@ -128,4 +128,4 @@ BadCall bad_expression(const Expression& expression, std::string_view fix) {
   return BadCall{fmt::format("the expression has '{}': {}", expression.text, fix)};
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

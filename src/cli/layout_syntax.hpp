@@ -7,7 +7,7 @@
 
 #include "kachel/host/types.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// The most that any number may be. No product of two, nor a sum of two such, then overflows.
 inline constexpr int kLargestInLayout = 1 << 15;
@@ -31,4 +31,4 @@ Expression parse_expression(std::string_view text);
 /// Reads as "the expression has '<its text>': <fix>".
 BadCall bad_expression(const Expression& expression, std::string_view fix);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -8,7 +8,7 @@
 
 #include "kachel/core/array.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr int kMostThreads = 1024;
@@ -301,4 +301,4 @@ std::optional<int> offset_in(const Layout& layout, Coord where) {
   return at.front();
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

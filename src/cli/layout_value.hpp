@@ -7,7 +7,7 @@
 #include "cli/layout_syntax.hpp"
 #include "kachel/core/instruction.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct TypedLayout {
   Layout layout;
@@ -20,4 +20,4 @@ std::variant<Distribution, TypedLayout> evaluate(const Expression& expression);
 /// What `lower` gives, for a layout that is not a constant. Nothing in padding.
 std::optional<int> offset_in(const Layout& layout, Coord where);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

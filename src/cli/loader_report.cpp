@@ -11,7 +11,7 @@
 #include "gemm/copies.hpp"
 #include "gemm/launch.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// Memory that the loader provides.
@@ -21,14 +21,14 @@ struct Buffer {
   std::size_t bytes;
 };
 
-Buffer buffer_of(const char* role, const detail::Matrices& matrices) {
+Buffer buffer_of(const char* role, const Matrices& matrices) {
   return {role, std::bit_cast<std::uintptr_t>(matrices.data), region_of(matrices).bytes};
 }
 
 /// Where the library would first align an input, the loader gives the aligned one in its place.
-std::vector<Buffer> buffers_of(const detail::Call& call, std::size_t workspace_bytes) {
-  const detail::InputCopies copies(call);
-  const detail::Call seen = copies.redirected(call, imagined_address(Array::workspace));
+std::vector<Buffer> buffers_of(const Call& call, std::size_t workspace_bytes) {
+  const InputCopies copies(call);
+  const Call seen = copies.redirected(call, imagined_address(Array::workspace));
   std::vector<Buffer> buffers = {buffer_of(seen.a.data == call.a.data ? "a" : "padded_a", seen.a)};
   if (call.weight != nullptr) {
     buffers.push_back({"packed_b", std::bit_cast<std::uintptr_t>(call.weight->at(0)), call.weight->offsets.end});
@@ -36,7 +36,7 @@ std::vector<Buffer> buffers_of(const detail::Call& call, std::size_t workspace_b
     buffers.push_back(buffer_of(seen.b.data == call.b.data ? "b" : "padded_b", seen.b));
   }
   buffers.push_back(buffer_of("c", call.c));
-  if (call.bias) buffers.push_back(buffer_of("bias", detail::as_row(*call.bias)));
+  if (call.bias) buffers.push_back(buffer_of("bias", as_row(*call.bias)));
   if (call.a_scales) buffers.push_back(buffer_of("a_scales", *call.a_scales));
   if (workspace_bytes > copies.bytes()) {
     const auto workspace = std::bit_cast<std::uintptr_t>(imagined_address(Array::workspace));
@@ -100,7 +100,7 @@ class LoaderReport {
   }
 
   void set_value(const std::string& at, const TensorMap* map) {
-    const detail::TensorMapSpec& spec = recording_.spec_of(*map);
+    const TensorMapSpec& spec = recording_.spec_of(*map);
     set_value(at, spec.data);
     report_.set(at + "/element_bytes", spec.element_bytes);
     set_numbers(at + "/extents", std::span(spec.extents).first(spec.rank));
@@ -121,24 +121,24 @@ class LoaderReport {
 
 }  // namespace
 
-void report_for_loader(Report& report, const ProblemOptions& problem, const detail::Hardware& hardware,
+void report_for_loader(Report& report, const ProblemOptions& problem, const Hardware& hardware,
                        const std::string& kernel_name) {
   report.set("/buffers", Report::List());
-  report.set("/arguments/bytes", std::int64_t{sizeof(detail::GemmArguments)});
-  report.set("/arguments/alignment", std::int64_t{alignof(detail::GemmArguments)});
+  report.set("/arguments/bytes", std::int64_t{sizeof(GemmArguments)});
+  report.set("/arguments/alignment", std::int64_t{alignof(GemmArguments)});
   report.set("/arguments/fields", Report::List());
   report.set("/launches", Report::List());
   if (is_empty(problem)) return;
 
   Recording recording;
-  detail::Target& recorder = launch_recorder(hardware, kernel_name, recording);
+  Target& recorder = launch_recorder(hardware, kernel_name, recording);
   const ImaginedCall imagined = imagine_call(problem, recorder);
   std::size_t workspace_bytes = 0;
-  detail::run(recorder, imagined.call, problem.constraints, [&](std::size_t bytes) {
+  run(recorder, imagined.call, problem.constraints, [&](std::size_t bytes) {
     workspace_bytes = bytes;
     return imagined_address(Array::workspace);
   });
   LoaderReport(report, recording, buffers_of(imagined.call, workspace_bytes)).write();
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -4,10 +4,10 @@
 #include "cli/options.hpp"
 #include "cli/report.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// For the JSON alone. The problem must have passed plan_for.
-void report_for_loader(Report& report, const ProblemOptions& problem, const detail::Hardware& hardware,
+void report_for_loader(Report& report, const ProblemOptions& problem, const Hardware& hardware,
                        const std::string& kernel_name);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

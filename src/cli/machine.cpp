@@ -12,7 +12,7 @@
 #include "runtime/host_compiler.hpp"
 #include "runtime/nvrtc_library.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr const char* kAmdStatus = "compiled and simulated, not yet run on AMD hardware";
@@ -30,22 +30,22 @@ void report_or_explain(Report& report, const char* label, const std::string& poi
 }
 
 std::string describe_driver(Report& report) {
-  detail::cuda::driver();
-  const int number = detail::cuda::driver_version();
+  cuda::driver();
+  const int number = cuda::driver_version();
   const std::string version = fmt::format("{}.{}", number / 1000, number % 1000 / 10);
   report.set("/driver/cuda_version", version);
   return "NVIDIA's, for CUDA " + version;
 }
 
 std::string describe_hip_runtime(Report& report) {
-  const std::string version = detail::hip::runtime_version();
+  const std::string version = hip::runtime_version();
   report.set("/hip_runtime/version", version);
   return version;
 }
 
 std::string describe_gpu(Report& report, const std::string& pointer, Device device) {
-  const detail::Target& target = detail::target_for(device);
-  const detail::Hardware& gpu = target.hardware();
+  const Target& target = target_for(device);
+  const Hardware& gpu = target.hardware();
   report.set(pointer + "/name", gpu.name);
   report.set(pointer + "/kernels", traits_of(gpu.arch).name);
   report.set(pointer + "/sm_count", gpu.sm_count);
@@ -58,11 +58,11 @@ void report_gpus(Report& report) {
   int listed = 0;
   const auto report_gpu = [&](Device device) {
     const std::string pointer = fmt::format("/gpus/{}", listed++);
-    report.set(pointer + "/target", detail::to_string(device));
+    report.set(pointer + "/target", to_string(device));
     report_or_explain(report, "GPU", pointer, [&] { return describe_gpu(report, pointer, device); });
   };
-  for (int index = 0; index < detail::cuda::device_count(); ++index) report_gpu(Device::cuda(index));
-  for (int index = 0; index < detail::hip::device_count(); ++index) report_gpu(Device::hip(index));
+  for (int index = 0; index < cuda::device_count(); ++index) report_gpu(Device::cuda(index));
+  for (int index = 0; index < hip::device_count(); ++index) report_gpu(Device::hip(index));
 }
 
 void report_targets(Report& report) {
@@ -80,16 +80,16 @@ void report_targets(Report& report) {
 }
 
 std::string describe_nvrtc(Report& report) {
-  const detail::Nvrtc& library = detail::nvrtc();
+  const Nvrtc& library = nvrtc();
   const std::string version = fmt::format("{}.{}", library.major, library.minor);
   report.set("/nvrtc/version", version);
   report.set("/nvrtc/path", library.path.string());
   return fmt::format("{} ({})", version, library.path.string());
 }
 
-void report_compiler(Report& report, const char* label, const std::string& pointer, detail::CompilerProgram (*find)()) {
+void report_compiler(Report& report, const char* label, const std::string& pointer, CompilerProgram (*find)()) {
   report_or_explain(report, label, pointer, [&] {
-    const detail::CompilerProgram compiler = find();
+    const CompilerProgram compiler = find();
     report.set(pointer + "/version", compiler.version);
     report.set(pointer + "/command", compiler.command);
     return fmt::format("{} ({})", compiler.version, fmt::join(compiler.command, " "));
@@ -97,11 +97,11 @@ void report_compiler(Report& report, const char* label, const std::string& point
 }
 
 /// As find_target("auto"), but without its note on stderr, which would repeat this report.
-const detail::Target& default_target() {
+const Target& default_target() {
   try {
-    return detail::first_gpu();
+    return first_gpu();
   } catch (const Unavailable&) {
-    return detail::target_for(Device::cpu());
+    return target_for(Device::cpu());
   }
 }
 
@@ -111,7 +111,7 @@ std::string describe_default_target(Report& report) {
   return name;
 }
 
-std::string describe_usage(Report& report, const std::string& pointer, const detail::CacheUsage& usage) {
+std::string describe_usage(Report& report, const std::string& pointer, const CacheUsage& usage) {
   report.set(pointer + "/entries", usage.entries);
   report.set(pointer + "/bytes", static_cast<std::int64_t>(usage.bytes));
   return fmt::format("{}, {}", count_text(usage.entries, "entry", "entries"),
@@ -119,23 +119,23 @@ std::string describe_usage(Report& report, const std::string& pointer, const det
 }
 
 void report_cache(Report& report, const std::string& pointer) {
-  const auto folder = detail::cache_folder();
+  const auto folder = cache_folder();
   report.say("cache", folder ? folder->string() : "none, as HOME is not set. Set KACHEL_CACHE_DIR to a folder");
   report.set(pointer + "/folder", folder ? Report::Value(folder->string()) : nullptr);
-  report.say("cached", describe_usage(report, pointer, detail::cache_usage()));
-  report.say("tuned", describe_usage(report, pointer + "/tuned", detail::cache_usage(detail::Shelf::choices)));
+  report.say("cached", describe_usage(report, pointer, cache_usage()));
+  report.say("tuned", describe_usage(report, pointer + "/tuned", cache_usage(Shelf::choices)));
 }
 
 }  // namespace
 
 Report run_cache(const CacheOptions& options) {
-  detail::CacheUsage removed;
-  const auto clear = [&removed](detail::Shelf shelf) {
-    const detail::CacheUsage gone = detail::clear_cache(shelf);
+  CacheUsage removed;
+  const auto clear = [&removed](Shelf shelf) {
+    const CacheUsage gone = clear_cache(shelf);
     removed = {removed.entries + gone.entries, removed.bytes + gone.bytes};
   };
-  if (options.clear) clear(detail::Shelf::kernels);
-  if (options.clear_tuned) clear(detail::Shelf::choices);
+  if (options.clear) clear(Shelf::kernels);
+  if (options.clear_tuned) clear(Shelf::choices);
   Report report;
   report_cache(report, "");
   if (options.clear || options.clear_tuned) report.say("removed", describe_usage(report, "/removed", removed));
@@ -150,12 +150,12 @@ Report run_info() {
   report_or_explain(report, "HIP runtime", "/hip_runtime", [&] { return describe_hip_runtime(report); });
   report_gpus(report);
   report_or_explain(report, "NVRTC", "/nvrtc", [&] { return describe_nvrtc(report); });
-  report_compiler(report, "AMD compiler", "/hip_compiler", detail::find_hip_compiler);
-  report_compiler(report, "host compiler", "/host_compiler", detail::find_host_compiler);
+  report_compiler(report, "AMD compiler", "/hip_compiler", find_hip_compiler);
+  report_compiler(report, "host compiler", "/host_compiler", find_host_compiler);
   report_targets(report);
   report_or_explain(report, "default target", "/default_target", [&] { return describe_default_target(report); });
   report_cache(report, "/cache");
   return report;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -9,7 +9,7 @@
 #include "cli/pip_nvrtc.hpp"
 #include "kachel/kachel.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr int kDone = 0;
@@ -59,6 +59,6 @@ int run(std::span<const char* const> words) {
 }
 
 }  // namespace
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli
 
-int main(int argc, char** argv) { return kachel::cli::run({argv, static_cast<std::size_t>(argc)}); }
+int main(int argc, char** argv) { return kachel::detail::cli::run({argv, static_cast<std::size_t>(argc)}); }

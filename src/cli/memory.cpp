@@ -8,7 +8,7 @@
 
 #include "cli/report.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr double kMoreThanAnyMemory = 0x1p56;
@@ -28,14 +28,14 @@ double container_limit() {
   return kMoreThanAnyMemory;
 }
 
-OutOfMemory refusal(const detail::Target& target, double bytes, const std::string& reason) {
+OutOfMemory refusal(const Target& target, double bytes, const std::string& reason) {
   return OutOfMemory(fmt::format("this problem needs {} of memory on {}, but {}. Use a smaller -m, -n or -k",
                                  size_text(bytes), target.name(), reason));
 }
 
 }  // namespace
 
-std::shared_ptr<void> allocate(detail::Target& target, std::size_t bytes) {
+std::shared_ptr<void> allocate(Target& target, std::size_t bytes) {
   try {
     return target.allocate(bytes);
   } catch (const Error& error) {
@@ -44,7 +44,7 @@ std::shared_ptr<void> allocate(detail::Target& target, std::size_t bytes) {
   }
 }
 
-void check_memory(detail::Target& target, double bytes) {
+void check_memory(Target& target, double bytes) {
   if (bytes >= kMoreThanAnyMemory) throw refusal(target, bytes, "no machine has that much");
   if (target.device() == Device::cpu()) {
     // Linux grants more than it has, and kills the process that then uses it.
@@ -54,4 +54,4 @@ void check_memory(detail::Target& target, double bytes) {
   allocate(target, static_cast<std::size_t>(bytes));
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 
 #include "runtime/target.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 class OutOfMemory : public BadCall {
  public:
@@ -14,9 +14,9 @@ class OutOfMemory : public BadCall {
 };
 
 /// Target::allocate, but it throws OutOfMemory.
-std::shared_ptr<void> allocate(detail::Target& target, std::size_t bytes);
+std::shared_ptr<void> allocate(Target& target, std::size_t bytes);
 
 /// Throws OutOfMemory unless the target has that much to spare. A double, as sums of sizes can pass 2^64.
-void check_memory(detail::Target& target, double bytes);
+void check_memory(Target& target, double bytes);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -13,7 +13,7 @@
 #include "gemm/matmul.hpp"
 #include "gemm/weight.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// The bits of the element with this row-major index.
@@ -27,11 +27,11 @@ double packed_bytes(const ProblemOptions& problem) { return static_cast<double>(
 
 /// All cores make pieces. Their copies take turns, as they share one stream anyway.
 template <class Element>
-void upload(detail::Target& target, const Storage& storage, void* data, const BitsAt& bits_at) {
+void upload(Target& target, const Storage& storage, void* data, const BitsAt& bits_at) {
   constexpr std::int64_t kPiece = 1 << 20;
   const u32 blank = blank_bits(storage.type);
   std::mutex copying;
-  detail::in_parallel(ceil_div(storage.elements(), kPiece), [&](std::size_t index) {
+  in_parallel(ceil_div(storage.elements(), kPiece), [&](std::size_t index) {
     const std::int64_t first = static_cast<std::int64_t>(index) * kPiece;
     const std::int64_t count = std::min(kPiece, storage.elements() - first);
     std::vector<Element> piece(count);
@@ -43,7 +43,7 @@ void upload(detail::Target& target, const Storage& storage, void* data, const Bi
   });
 }
 
-Memory make_array(detail::Target& target, const Storage& storage, const BitsAt& bits_at) {
+Memory make_array(Target& target, const Storage& storage, const BitsAt& bits_at) {
   Memory memory = allocate(target, static_cast<std::size_t>(storage.bytes()));
   switch (bits_of(storage.type)) {
     case 8: upload<std::uint8_t>(target, storage, memory.get(), bits_at); break;
@@ -61,7 +61,7 @@ double Operands::needed_bytes(const ProblemOptions& problem) {
          storage_of_c(problem).bytes() + (problem.preshuffle ? packed_bytes(problem) : 0);
 }
 
-Operands::Operands(detail::Target& target, const ProblemOptions& problem)
+Operands::Operands(Target& target, const ProblemOptions& problem)
     : target_(&target),
       problem_(problem),
       a_(make_array(target, storage_of_a(problem), std::bind_front(&Inputs::activation, Inputs(problem)))),
@@ -139,13 +139,13 @@ void Operands::multiply(const Weight& weight, Stream stream) const {
   matmul(a, view(storage_of_b(problem_), std::get<Memory>(weight)), c, options);
 }
 
-detail::CallPlan Operands::plan() const {
+CallPlan Operands::plan() const {
   const Matrix a = view(storage_of_a(problem_), a_);
   const Matrix c = view(storage_of_c(problem_), c_);
   if (const auto* packed = std::get_if<PackedWeight>(&weight_)) {
-    return detail::plan_linear(a, *packed, c, linear_options_);
+    return plan_linear(a, *packed, c, linear_options_);
   }
-  return detail::plan_matmul(a, view(storage_of_b(problem_), plain_b_), c, options_, target_->hardware());
+  return plan_matmul(a, view(storage_of_b(problem_), plain_b_), c, options_, target_->hardware());
 }
 
 void Operands::start_over(const std::string& constraints) {
@@ -167,4 +167,4 @@ double Operands::bytes_moved() const {
                              passes_over_c * storage_of_c(problem_).value_bytes());
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -9,7 +9,7 @@
 #include "gemm/launch.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 using Memory = std::shared_ptr<void>;
 
@@ -22,16 +22,16 @@ class Operands {
   static double needed_bytes(const ProblemOptions& problem);
 
   /// Holds the values of Inputs. Gaps are blank, and so is C unless there is a beta. Throws OutOfMemory.
-  Operands(detail::Target& target, const ProblemOptions& problem);
+  Operands(Target& target, const ProblemOptions& problem);
 
-  detail::Target& target() const { return *target_; }
+  Target& target() const { return *target_; }
   const ProblemOptions& problem() const { return problem_; }
   const Weight& weight() const { return weight_; }
   /// The same values in memory of their own.
   Weight another_weight() const;
   void multiply(const Weight& weight, Stream stream = nullptr) const;
   /// What multiply does.
-  detail::CallPlan plan() const;
+  CallPlan plan() const;
   /// Puts these constraints in place of the problem's, and C back as it was at first.
   void start_over(const std::string& constraints);
 
@@ -47,7 +47,7 @@ class Operands {
   PackedWeight pack_weight() const;
   void provide_workspace();
 
-  detail::Target* target_;
+  Target* target_;
   ProblemOptions problem_;
   Memory a_;
   Memory plain_b_;
@@ -63,4 +63,4 @@ class Operands {
   Weight weight_;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -11,7 +11,7 @@
 #include "kachel/host/weight.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// A leading dimension in elements, or 0 for a packed matrix. It has two spellings, and an error names the one typed.
 struct StrideOption {
@@ -60,7 +60,7 @@ struct GemmOptions {
   std::string target = "auto";
   bool verify = false;
   bool check = false;
-  detail::Replays replays = {};
+  Replays replays = {};
 };
 
 struct CompileOptions {
@@ -90,4 +90,4 @@ struct CacheOptions {
   bool clear_tuned = false;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

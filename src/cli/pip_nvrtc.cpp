@@ -5,7 +5,7 @@
 
 #include "runtime/nvrtc.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 void offer_pip_nvrtc() {
   namespace fs = std::filesystem;
@@ -16,10 +16,10 @@ void offer_pip_nvrtc() {
     if (!python.filename().string().starts_with("python3")) continue;
     for (const char* packages : {"site-packages", "dist-packages"}) {
       for (const fs::path& package : fs::directory_iterator(python / packages / "nvidia", ignored)) {
-        detail::add_nvrtc_folder(package / "lib");
+        add_nvrtc_folder(package / "lib");
       }
     }
   }
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

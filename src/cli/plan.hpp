@@ -5,23 +5,23 @@
 #include "cli/report.hpp"
 #include "gemm/matmul.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
-using Plan = detail::CallPlan;
+using Plan = CallPlan;
 
 /// How a packed B lies in memory.
-detail::WeightPlan weight_plan_of(const ProblemOptions& problem);
+WeightPlan weight_plan_of(const ProblemOptions& problem);
 
 /// Throws BadCall if the constraints are malformed.
 void check_constraints(const ProblemOptions& problem);
 
 /// For aligned addresses, and all the scratch that the call asks for. Throws BadCall if the constraints leave no
 /// kernel.
-Plan plan_for(const ProblemOptions& problem, const detail::Hardware& hardware);
+Plan plan_for(const ProblemOptions& problem, const Hardware& hardware);
 
-inline bool is_simulator(const detail::Target& target) { return target.device() == Device::cpu(); }
+inline bool is_simulator(const Target& target) { return target.device() == Device::cpu(); }
 
-void report_target(Report& report, const detail::Target& target);
-void report_plan(Report& report, const Plan& plan, const detail::Hardware& hardware);
+void report_target(Report& report, const Target& target);
+void report_plan(Report& report, const Plan& plan, const Hardware& hardware);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -7,7 +7,7 @@
 #include "cli/storage.hpp"
 #include "kachel/gemm/fault.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// The first flag that only matmul has, or nothing.
@@ -45,7 +45,7 @@ std::string flag_for_epilogue(const ProblemOptions& problem) {
 }
 
 void check_input_types(const ProblemOptions& problem) {
-  const auto can_multiply = problem.preshuffle ? detail::can_multiply_packed : detail::can_multiply_unpacked;
+  const auto can_multiply = problem.preshuffle ? can_multiply_packed : can_multiply_unpacked;
   if (can_multiply(problem.a, problem.b)) return;
   std::string fitting;
   for (const Type a : {Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8}) {
@@ -72,7 +72,7 @@ void check_scales(const ProblemOptions& problem) {
     throw BadCall(fmt::format("--group-size is {}, but a {} weight has no scales. Leave it out, or use --b int4",
                               problem.group->size, name_of(problem.b)));
   }
-  detail::stored_scale_group("--group-size", problem.group->size, problem.k);
+  stored_scale_group("--group-size", problem.group->size, problem.k);
 }
 
 void check_packed_call(const ProblemOptions& problem) {
@@ -229,4 +229,4 @@ void report_problem(Report& report, const ProblemOptions& problem) {
   report.set("/problem/fast_math", problem.fast_math);
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

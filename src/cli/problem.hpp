@@ -10,7 +10,7 @@
 #include "gemm/weight.hpp"
 #include "kachel/kachel.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// Throws BadCall, in terms of the flags, for what the library would refuse only after the data has been made.
 void check_problem(const ProblemOptions& problem);
@@ -25,9 +25,9 @@ inline bool is_empty(const ProblemOptions& problem) { return problem.m == 0 || p
 inline Type bias_type_of(const ProblemOptions& problem) { return is_half(problem.a) ? problem.a : Type::fp32; }
 
 /// B's type must be one that can be packed.
-inline const detail::FormatTraits& format_of_b(const ProblemOptions& problem) {
-  if (problem.b == Type::fp4) return detail::format_traits(problem.fp4_format);
-  return *std::ranges::find(detail::all_formats(), problem.b, &detail::FormatTraits::codes);
+inline const FormatTraits& format_of_b(const ProblemOptions& problem) {
+  if (problem.b == Type::fp4) return format_traits(problem.fp4_format);
+  return *std::ranges::find(all_formats(), problem.b, &FormatTraits::codes);
 }
 
 inline GroupOption group_of(const ProblemOptions& problem) {
@@ -61,4 +61,4 @@ std::string problem_text(const ProblemOptions& problem);
 
 void report_problem(Report& report, const ProblemOptions& problem);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 std::string Report::text() const {
   std::size_t width = 0;
@@ -36,4 +36,4 @@ std::string count_text(std::int64_t count, const char* one, const char* many) {
   return fmt::format("{} {}", count, count == 1 ? one : many);
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

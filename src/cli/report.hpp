@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 class Report {
  public:
@@ -44,4 +44,4 @@ std::string size_text(double bytes);
 /// Such as "1 block" or "4 blocks".
 std::string count_text(std::int64_t count, const char* one, const char* many);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

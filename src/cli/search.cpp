@@ -10,13 +10,13 @@
 #include "gemm/cost.hpp"
 #include "gemm/linear.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr int kSplitsOfAKernel = 4;
 constexpr std::size_t kFinalists = 4;
 constexpr std::size_t kTurns = 5;
-constexpr detail::Replays kReplays{.warm_up = 2, .timed = 5};
+constexpr Replays kReplays{.warm_up = 2, .timed = 5};
 /// A smaller lead over the cost model's choice may be noise.
 constexpr double kLeastLead = 1.01;
 
@@ -25,8 +25,8 @@ class Search {
   Search(Operands& operands, const SearchOptions& options)
       : operands_(operands),
         options_(options),
-        result_{.problem = detail::as_planned(operands.plan().problem)},
-        planned_(detail::plan(result_.problem, hardware(), {})),
+        result_{.problem = as_planned(operands.plan().problem)},
+        planned_(plan(result_.problem, hardware(), {})),
         // NOLINTNEXTLINE(bugprone-random-generator-seed): the order must only be unrelated to the candidates
         random_(1) {}
 
@@ -41,14 +41,14 @@ class Search {
   }
 
  private:
-  const detail::Hardware& hardware() const { return operands_.target().hardware(); }
-  bool is_planned(const Config& config) const { return detail::to_string(config) == detail::to_string(planned_); }
+  const Hardware& hardware() const { return operands_.target().hardware(); }
+  bool is_planned(const Config& config) const { return to_string(config) == to_string(planned_); }
 
   std::vector<Timed> estimates() const {
     std::vector<Timed> all;
-    const detail::Constraints constraints(operands_.problem().constraints);
-    for (const Config& config : detail::candidates(result_.problem, hardware(), constraints)) {
-      all.push_back({config, detail::estimate_seconds(config, result_.problem, hardware())});
+    const Constraints constraints(operands_.problem().constraints);
+    for (const Config& config : candidates(result_.problem, hardware(), constraints)) {
+      all.push_back({config, estimate_seconds(config, result_.problem, hardware())});
     }
     std::ranges::sort(all, {}, &Timed::seconds);
     return all;
@@ -59,7 +59,7 @@ class Search {
     std::vector<Config> configs{planned_};
     std::map<std::string, int> splits;
     for (const Timed& each : estimates()) {
-      const std::string kernel = detail::gemm_source(each.config).text;
+      const std::string kernel = gemm_source(each.config).text;
       if (!splits.contains(kernel) && std::ssize(splits) == options_.kernels) continue;
       if (++splits[kernel] <= kSplitsOfAKernel && !is_planned(each.config)) configs.push_back(each.config);
     }
@@ -68,14 +68,14 @@ class Search {
 
   void compile(const std::vector<Config>& configs) const {
     std::set<std::string> texts;
-    std::vector<detail::KernelSource> sources;
+    std::vector<KernelSource> sources;
     for (const Config& config : configs) {
-      const detail::KernelSource source = detail::gemm_source(config);
+      const KernelSource source = gemm_source(config);
       if (texts.insert(source.text).second) sources.push_back(source);
     }
     std::mutex showing;
     std::size_t done = 0;
-    detail::in_parallel(sources.size(), [&](std::size_t index) {
+    in_parallel(sources.size(), [&](std::size_t index) {
       operands_.target().kernel(sources[index]);
       const std::scoped_lock lock(showing);
       options_.show_progress("compiling", ++done, sources.size());
@@ -87,7 +87,7 @@ class Search {
     const Verifier verifier(operands_.problem());
     std::vector<Timed> right;
     for (const Config& config : configs) {
-      operands_.start_over(detail::to_string(config));
+      operands_.start_over(to_string(config));
       operands_.multiply(operands_.weight());
       const Verdict verdict = verifier.verify(operands_.target(), operands_.c());
       if (verdict.passed()) {
@@ -115,14 +115,14 @@ class Search {
     for (std::size_t turn = 1; turn <= kTurns; ++turn) {
       std::ranges::shuffle(finalists, random_);
       for (const Timed& each : finalists) {
-        const std::string text = detail::to_string(each.config);
+        const std::string text = to_string(each.config);
         operands_.start_over(text);
         times[text].push_back(options_.time(kReplays));
       }
       options_.show_progress("racing the best", turn, kTurns);
     }
     for (Timed& each : finalists) {
-      std::vector<double>& own = times[detail::to_string(each.config)];
+      std::vector<double>& own = times[to_string(each.config)];
       std::ranges::sort(own);
       each.seconds = own[kTurns / 2];
     }
@@ -148,4 +148,4 @@ class Search {
 
 SearchResult search(Operands& operands, const SearchOptions& options) { return Search(operands, options).run(); }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

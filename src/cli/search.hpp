@@ -9,12 +9,12 @@
 
 #include "cli/operands.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 struct SearchOptions {
   std::int64_t kernels = 1;  ///< the cost model's best, each of which is tried with a few splits of K
   /// The seconds of one call, with the constraints that the operands have at the time.
-  std::function<double(detail::Replays)> time;
+  std::function<double(Replays)> time;
   /// Called by one thread at a time, with such as ("compiling", 3, 24).
   std::function<void(std::string_view step, std::size_t done, std::size_t all)> show_progress;
 };
@@ -30,7 +30,7 @@ struct Wrong {
 };
 
 struct SearchResult {
-  detail::Problem problem;  ///< as_planned
+  Problem problem;  ///< as_planned
   std::size_t tried = 0;
   std::optional<Timed> planned = {};  ///< the cost model's choice, unless its result was wrong
   std::optional<Timed> winner = {};   ///< unless all were
@@ -40,4 +40,4 @@ struct SearchResult {
 /// The candidates are those under the operands' constraints, and the cost model's choice without any.
 SearchResult search(Operands& operands, const SearchOptions& options);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -5,7 +5,7 @@
 
 #include "cli/memory.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 constexpr std::size_t kFewestCopies = 8;
@@ -31,7 +31,7 @@ std::vector<Weight> copies_of_weight(const Operands& operands) {
 
 Stopwatch::Stopwatch(const Operands& operands) : operands_(&operands), copies_(copies_of_weight(operands)) {}
 
-double Stopwatch::seconds(detail::Replays replays) const {
+double Stopwatch::seconds(Replays replays) const {
   const auto enqueue = [this](Stream stream) {
     for (const Weight& copy : copies_) operands_->multiply(copy, stream);
   };
@@ -40,4 +40,4 @@ double Stopwatch::seconds(detail::Replays replays) const {
   return operands_->target().time_graph(enqueue, replays) / weight_copies();
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

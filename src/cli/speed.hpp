@@ -5,7 +5,7 @@
 
 #include "cli/operands.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// Replays a graph that walks through copies of the weight. With one copy, calls would find it in the L2 cache and
 /// seem to beat the memory's limit.
@@ -16,11 +16,11 @@ class Stopwatch {
 
   int weight_copies() const { return static_cast<int>(copies_.size()); }
   /// Of one call, with the constraints that the operands have now.
-  double seconds(detail::Replays replays) const;
+  double seconds(Replays replays) const;
 
  private:
   const Operands* operands_;
   std::vector<Weight> copies_;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

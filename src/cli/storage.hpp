@@ -7,7 +7,7 @@
 #include "cli/problem.hpp"
 #include "kachel/kachel.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// A batch of matrices, one after another. A line is a row or a column, whichever is contiguous. A stride that is
 /// longer than a line leaves a gap after each.
@@ -94,4 +94,4 @@ inline Storage storage_of_a_scales(const ProblemOptions& problem) {
   return {Type::fp32, problem.m, count_groups(problem.k, problem.a_group_size.value_or(-1)), true};
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

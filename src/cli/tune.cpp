@@ -17,7 +17,7 @@
 #include "gemm/tuned.hpp"
 #include "runtime/cache.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 using Layer = std::pair<std::int64_t, std::int64_t>;  ///< N and K
@@ -38,7 +38,7 @@ std::set<Layer> layers_of(const TuneOptions& options) {
 std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
   std::map<std::int64_t, std::int64_t> plans;
   const auto add = [&](std::int64_t m) {
-    std::int64_t& largest = plans[options.problem.preshuffle ? detail::planned_m(m) : m];
+    std::int64_t& largest = plans[options.problem.preshuffle ? planned_m(m) : m];
     largest = std::max(largest, m);
   };
   for (const auto [first, last] : options.m) {
@@ -46,7 +46,7 @@ std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
       throw BadCall(
           fmt::format("-m has {}-{}, but matmul has a plan for each M. List them, or add --preshuffle", first, last));
     }
-    for (const std::int64_t m : detail::all_planned_m()) {
+    for (const std::int64_t m : all_planned_m()) {
       if (m >= first && m <= last) add(m);
     }
     add(last);
@@ -56,21 +56,21 @@ std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
 
 void check_guard_along_m(const ProblemOptions& problem) {
   Config pinned;
-  detail::Constraints(problem.constraints).apply_to(pinned);
+  Constraints(problem.constraints).apply_to(pinned);
   if (problem.preshuffle && !pinned.pad_m) {
     throw BadCall("--set has pad_m=0, but a packed weight's choice serves a range of M. Leave it out");
   }
 }
 
-detail::Target& gpu_named(const std::string& name) {
-  detail::Target& target = name == "auto" ? detail::first_gpu() : detail::find_target(name);
+Target& gpu_named(const std::string& name) {
+  Target& target = name == "auto" ? first_gpu() : find_target(name);
   if (!is_simulator(target)) return target;
   throw BadCall(fmt::format("--target is '{}', but the simulator's speed means nothing. Use a GPU", name));
 }
 
 void check_cache() {
   try {
-    detail::check_choices_can_be_stored();
+    check_choices_can_be_stored();
   } catch (const Error& error) {
     throw BadCall(fmt::format(
         "the choices could not be stored ({}). Set KACHEL_CACHE_DIR to a folder that can be written", error.what()));
@@ -102,14 +102,14 @@ std::string outcome_text(const SearchResult& result) {
 void report_timed(Report& report, const std::string& pointer, const std::optional<Timed>& timed) {
   report.set(pointer, nullptr);
   if (!timed) return;
-  report.set(pointer + "/config", detail::to_string(timed->config));
+  report.set(pointer + "/config", to_string(timed->config));
   report.set(pointer + "/microseconds", timed->seconds * 1e6);
 }
 
 void report_wrong(Report& report, const std::string& pointer, const std::vector<Wrong>& wrong) {
   report.set(pointer, Report::List());
   for (std::size_t i = 0; i < wrong.size(); ++i) {
-    const std::string config = detail::to_string(wrong[i].config);
+    const std::string config = to_string(wrong[i].config);
     report.say("WRONG", fmt::format("{}: {}", config, wrong[i].reason));
     report.set(fmt::format("{}/{}/config", pointer, i), config);
     report.set(fmt::format("{}/{}/reason", pointer, i), wrong[i].reason);
@@ -137,11 +137,11 @@ std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options) {
 
 void keep_result(Report& report, std::size_t index, const Operands& operands, const SearchResult& result) {
   const ProblemOptions& problem = operands.problem();
-  if (result.winner) detail::store_tuned_config(result.problem, operands.target().hardware(), result.winner->config);
+  if (result.winner) store_tuned_config(result.problem, operands.target().hardware(), result.winner->config);
   const std::string pointer = fmt::format("/results/{}", index);
   report.say("problem", problem_text(problem));
   report.say("tuned", outcome_text(result));
-  if (result.winner) report.say("plan", detail::to_string(result.winner->config));
+  if (result.winner) report.say("plan", to_string(result.winner->config));
   report.set(pointer + "/m", problem.m);
   report.set(pointer + "/n", problem.n);
   report.set(pointer + "/k", problem.k);
@@ -153,7 +153,7 @@ void keep_result(Report& report, std::size_t index, const Operands& operands, co
 
 Report run_tune(const TuneOptions& options) {
   const std::vector<ProblemOptions> problems = problems_to_tune(options);
-  detail::Target& target = gpu_named(options.target);
+  Target& target = gpu_named(options.target);
   // All refusals come before the first search, which takes a while.
   for (const ProblemOptions& problem : problems) {
     check_memory(target, Operands::needed_bytes(problem));
@@ -174,4 +174,4 @@ Report run_tune(const TuneOptions& options) {
   return report;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

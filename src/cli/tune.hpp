@@ -6,7 +6,7 @@
 #include "cli/report.hpp"
 #include "cli/search.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// Each layer at each M. Of several M that share a plan, only the largest is tuned. Throws BadCall.
 std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options);
@@ -14,4 +14,4 @@ std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options);
 /// Stores the winner, and reports on the search as the one with this index.
 void keep_result(Report& report, std::size_t index, const Operands& operands, const SearchResult& result);
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <optional>
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 template <class Number>
@@ -96,4 +96,4 @@ float parse_factor(std::string_view flag, std::string_view text) {
   return *value;
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -9,9 +9,9 @@
 #include "cli/options.hpp"
 #include "gemm/check.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
-inline constexpr std::int64_t kLargestSize = detail::kLargestDimension;
+inline constexpr std::int64_t kLargestSize = kLargestDimension;
 
 BadCall bad_value(std::string_view flag, std::string_view text, std::string_view fix);
 
@@ -29,6 +29,7 @@ std::int64_t parse_a_group_size(std::string_view flag, std::string_view text);
 float parse_factor(std::string_view flag, std::string_view text);
 
 /// Lets words be choices, beside the enums.
+using detail::name_of;
 inline const char* name_of(const char* word) { return word; }
 
 /// Such as "bf16|fp16".
@@ -47,4 +48,4 @@ Choices::value_type parse_choice(std::string_view flag, std::string_view text, c
   throw bad_value(flag, text, "Use one of " + names_of(choices));
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -12,7 +12,7 @@
 #include "cli/storage.hpp"
 #include "gemm/reference.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 /// The reference's cost, in multiply-adds. A short K counts for more, which bounds the sample's memory too.
@@ -55,7 +55,7 @@ std::vector<double> sampled_product(const ProblemOptions& problem, const Sample&
   std::vector<double> sums(sample.rows.size() * sample.cols.size());
   for (std::int64_t first = 0; first < problem.k; first += kPiece) {
     const std::int64_t count = std::min(kPiece, problem.k - first);
-    const std::vector<double> part = detail::reference_linear(
+    const std::vector<double> part = reference_linear(
         gather(matrix * problem.m, sample.rows, first, count, std::bind_front(&Inputs::activation_value, &inputs)),
         gather(matrix * problem.n, sample.cols, first, count, std::bind_front(&Inputs::weight_value, &inputs)), {},
         std::ssize(sample.rows), std::ssize(sample.cols), count);
@@ -146,7 +146,7 @@ void count_faults(const Storage& c, std::int64_t first, const std::vector<Elemen
 
 /// Reads all of C, a piece at a time.
 template <class Element>
-Scan scan(detail::Target& target, const Storage& c, const void* data, const Sample& sample) {
+Scan scan(Target& target, const Storage& c, const void* data, const Sample& sample) {
   constexpr std::int64_t kPiece = 1 << 22;
   Scan found{.sampled = std::vector<double>(sample.matrices.size() * sample.rows.size() * sample.cols.size())};
   std::vector<Element> piece;
@@ -223,7 +223,7 @@ std::string failure_text(const Verdict& verdict, const ProblemOptions& problem) 
 Verifier::Verifier(const ProblemOptions& problem)
     : problem_(problem), sample_(choose_sample(problem)), expected_(expected_values(problem, sample_)) {}
 
-Verdict Verifier::verify(detail::Target& target, const void* c) const {
+Verdict Verifier::verify(Target& target, const void* c) const {
   const Storage storage = storage_of_c(problem_);
   const Scan found = is_half(problem_.c) ? scan<std::uint16_t>(target, storage, c, sample_)
                                          : scan<std::uint32_t>(target, storage, c, sample_);
@@ -236,4 +236,4 @@ Verdict Verifier::verify(detail::Target& target, const void* c) const {
           .stray_writes = found.stray_writes};
 }
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -8,7 +8,7 @@
 #include "cli/options.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 
 /// The elements of C that are compared: where these rows and columns cross, in these matrices of the batch. All three
 /// ascend, and end with the last one.
@@ -45,7 +45,7 @@ class Verifier {
   explicit Verifier(const ProblemOptions& problem);
 
   /// `c` lies as storage_of_c says, and should hold the result for the problem's Inputs.
-  Verdict verify(detail::Target& target, const void* c) const;
+  Verdict verify(Target& target, const void* c) const;
 
  private:
   ProblemOptions problem_;
@@ -53,4 +53,4 @@ class Verifier {
   std::vector<double> expected_;
 };
 
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

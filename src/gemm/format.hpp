@@ -21,7 +21,6 @@ std::span<const FormatTraits> all_formats();
 /// Throws BadCall for a value that is no Format.
 const FormatTraits& format_traits(Format format);
 
-using kachel::name_of;
 inline const char* name_of(Format format) { return format_traits(format).name; }
 
 }  // namespace kachel::detail

@@ -9,7 +9,7 @@
 
 #include "python/view.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -27,4 +27,4 @@ inline std::optional<ConstVector> optional_vector(std::string_view name, const V
 
 void bind_weight(nb::module_& module);
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

@@ -18,7 +18,7 @@
 #include "runtime/nvrtc.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 namespace {
 
 using namespace nb::literals;
@@ -56,20 +56,19 @@ void multiply_groups(const std::vector<const View*>& a, const std::vector<const 
 /// For a device on which the caller's framework has no arrays.
 nb::tuple allocate(std::size_t bytes, int device) {
   using Memory = std::shared_ptr<void>;
-  auto memory =
-      std::make_unique<Memory>(detail::target_for(device_at(device)).allocate(std::max<std::size_t>(bytes, 1)));
+  auto memory = std::make_unique<Memory>(target_for(device_at(device)).allocate(std::max<std::size_t>(bytes, 1)));
   const auto address = reinterpret_cast<std::uintptr_t>(memory->get());
   const nb::capsule owner(memory.release(), [](void* held) noexcept { delete static_cast<Memory*>(held); });
   return nb::make_tuple(owner, address);
 }
 
 void upload(const View& to, std::uintptr_t host_address, std::size_t bytes, std::uintptr_t stream) {
-  if (bytes > 0) detail::target_for(to.device()).upload(to.data(), pointer_at(host_address), bytes, stream_at(stream));
+  if (bytes > 0) target_for(to.device()).upload(to.data(), pointer_at(host_address), bytes, stream_at(stream));
 }
 
 void download(std::uintptr_t host_address, const View& source, std::size_t bytes, std::uintptr_t stream) {
   if (bytes == 0) return;
-  detail::target_for(source.device()).download(pointer_at(host_address), source.data(), bytes, stream_at(stream));
+  target_for(source.device()).download(pointer_at(host_address), source.data(), bytes, stream_at(stream));
 }
 
 /// nanobind itself turns every other kachel::Error into a RuntimeError.
@@ -125,24 +124,23 @@ void bind_runtime(nb::module_& module) {
   module.def("allocate", &allocate, "size"_a, "device"_a);
   module.def("upload", &upload, "to"_a, "host_address"_a, "size"_a, "stream"_a, WithoutGil());
   module.def("download", &download, "host_address"_a, "source"_a, "size"_a, "stream"_a, WithoutGil());
-  module.def(
-      "synchronize", [](int device) { detail::target_for(device_at(device)).synchronize(); }, "device"_a, WithoutGil());
+  module.def("synchronize", [](int device) { target_for(device_at(device)).synchronize(); }, "device"_a, WithoutGil());
   module.def("use_amd_gpus", [] { use_gpus_of(Device::Kind::hip); });
-  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { detail::add_nvrtc_folder(folder.c_str()); }, "folder"_a);
+  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); }, "folder"_a);
 }
 
 }  // namespace
-}  // namespace kachel::python
+}  // namespace kachel::detail::python
 
 NB_MODULE(_native, module) {
   // A model in a global variable rightly holds its weights until the process ends.
   nanobind::set_leak_warnings(false);
-  nanobind::register_exception_translator(kachel::python::translate_bad_call);
+  nanobind::register_exception_translator(kachel::detail::python::translate_bad_call);
   module.attr("version") = KACHEL_VERSION;
-  kachel::python::bind_enums(module);
-  kachel::python::bind_view(module);
-  kachel::python::bind_weight(module);
-  kachel::python::bind_product(module);
-  kachel::python::bind_ops(module);
-  kachel::python::bind_runtime(module);
+  kachel::detail::python::bind_enums(module);
+  kachel::detail::python::bind_view(module);
+  kachel::detail::python::bind_weight(module);
+  kachel::detail::python::bind_product(module);
+  kachel::detail::python::bind_ops(module);
+  kachel::detail::python::bind_runtime(module);
 }

@@ -2,7 +2,7 @@
 
 #include "python/view.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 namespace {
 
 Stream as_stream(std::uintptr_t address) {
@@ -106,4 +106,4 @@ void bind_ops(nb::module_& module) {
              "codes"_a, "scales"_a, "group_size"_a, "epsilon"_a, "stream"_a, without_gil);
 }
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

@@ -3,8 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
-namespace kachel::python {
+namespace kachel::detail::python {
 
 void bind_ops(nanobind::module_& module);
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

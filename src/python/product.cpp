@@ -14,7 +14,7 @@
 #include "gemm/matmul.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 namespace {
 
 constexpr std::int64_t kLargestExtent = std::numeric_limits<std::int32_t>::max();
@@ -230,7 +230,7 @@ void Product::check_every_plan(const MatmulOptions& options) const {
   for (std::int64_t call = 0; call < calls(); ++call) {
     const auto [a, b, out] = operands_of(call);
     if (!planned.insert({misalignment(a.data), misalignment(b.data), misalignment(out.data)}).second) continue;
-    detail::plan_matmul(a, b, out, options, detail::target_for(a.device).hardware());
+    plan_matmul(a, b, out, options, target_for(a.device).hardware());
   }
 }
 
@@ -247,4 +247,4 @@ void Product::run(const View* workspace) const {
   }
 }
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

@@ -8,7 +8,7 @@
 #include "kachel/kachel.hpp"
 #include "python/view.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 
 /// The shape of a @ b. Throws BadCall, in the terms of the operands' own shapes, if there is none.
 Extents product_shape(const View& a, const View& b);
@@ -49,4 +49,4 @@ class Product {
   std::vector<Axis> loops_;
 };
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

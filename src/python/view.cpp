@@ -11,7 +11,7 @@
 #include "runtime/cuda_driver.hpp"
 #include "runtime/hip_runtime.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 namespace {
 
 std::int64_t saturating_product(std::int64_t a, std::int64_t b) {
@@ -40,7 +40,7 @@ Device::Kind settle_gpu_kind(Device::Kind proposed) {
 
 Device::Kind gpu_kind() {
   if (const Device::Kind kind = settled_gpu_kind; kind != Device::Kind::cpu) return kind;
-  const bool only_amd = detail::cuda::device_count() == 0 && detail::hip::device_count() > 0;
+  const bool only_amd = cuda::device_count() == 0 && hip::device_count() > 0;
   return settle_gpu_kind(only_amd ? Device::Kind::hip : Device::Kind::cuda);
 }
 
@@ -146,4 +146,4 @@ ConstVector View::as_vector(std::string_view name) const {
   return {data_, type_, device_, shape_[0], as_rows(name).col_stride};
 }
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

@@ -12,7 +12,7 @@
 
 #include "kachel/kachel.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 
 namespace nb = nanobind;
 
@@ -69,4 +69,4 @@ class View {
 std::string to_string(const Extents& shape);
 nb::tuple to_tuple(const Extents& extents);
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

@@ -14,7 +14,7 @@
 #include "kachel/kachel.hpp"
 #include "python/bindings.hpp"
 
-namespace kachel::python {
+namespace kachel::detail::python {
 namespace {
 
 using namespace nb::literals;
@@ -217,4 +217,4 @@ void bind_weight(nb::module_& module) {
              "stream"_a, "allocate"_a);
 }
 
-}  // namespace kachel::python
+}  // namespace kachel::detail::python

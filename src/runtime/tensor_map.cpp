@@ -1,6 +1,7 @@
 // The public way to a tensor map, which serves the swizzled views of the tile layer.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <limits>
 
@@ -26,12 +27,12 @@ struct Side {
 void check_matrix(const ConstMatrix& matrix) {
   if (bits_of(matrix.type) < 8) {
     throw BadCall(fmt::format("matrix has the type {}, but a tensor map needs one of 8 bits or more. Map it as uint8",
-                              name_of(matrix.type)));
+                              detail::name_of(matrix.type)));
   }
   if (matrix.data == nullptr || std::bit_cast<std::uintptr_t>(matrix.data) % kAlignment != 0) {
     throw BadCall(fmt::format("matrix lies at {}, but a tensor map needs memory at a multiple of 16", matrix.data));
   }
-  if (lesser(matrix.rows, matrix.cols) < 1 || greater(matrix.rows, matrix.cols) > std::numeric_limits<int>::max()) {
+  if (std::min(matrix.rows, matrix.cols) < 1 || std::max(matrix.rows, matrix.cols) > std::numeric_limits<int>::max()) {
     throw BadCall(
         fmt::format("matrix is [{}, {}], but a tensor map needs sides from 1 to 2^31 - 1", matrix.rows, matrix.cols));
   }
@@ -67,7 +68,7 @@ TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguou
   check_matrix(matrix);
   check_sides(along, across, matrix.type);
   detail::Target& target = detail::target_for(matrix.device);
-  if (matrix.device.kind != Device::Kind::cpu && !traits_of(target.hardware().arch).warpgroups) {
+  if (matrix.device.kind != Device::Kind::cpu && !detail::traits_of(target.hardware().arch).warpgroups) {
     throw Unavailable(fmt::format("a tensor map needs an sm90 GPU, which {} ({}) is not. Copy by cp.async there",
                                   target.name(), target.hardware().name));
   }
@@ -79,7 +80,7 @@ TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguou
        .extents = {static_cast<std::uint64_t>(along.extent), static_cast<std::uint64_t>(across.extent)},
        .stride_bytes = {static_cast<std::uint64_t>(across.stride * bytes)},
        .box = {static_cast<std::uint32_t>(swizzle_width(matrix.type)), static_cast<std::uint32_t>(across.in_view)},
-       .swizzle_bytes = kSwizzleBytes});
+       .swizzle_bytes = detail::kSwizzleBytes});
 }
 
 }  // namespace kachel

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr u32 kHalfNan = 0x7fff;
@@ -61,4 +61,4 @@ u32 fused_multiply_add(Type type, u32 a, u32 b, u32 c) {
   return type == Type::fp16 ? multiply_add_pairs<Type::fp16>(a, b, c) : multiply_add_pairs<Type::bf16>(a, b, c);
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -5,7 +5,7 @@
 
 #include "kachel/core/number.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 inline float widen(Type type, u32 code) {
   if (type != Type::fp16) return std::bit_cast<float>(code << 16);
@@ -24,4 +24,4 @@ u32 narrow(Type type, float value);
 /// a * b + c, rounded once, in each half of the words.
 u32 fused_multiply_add(Type type, u32 a, u32 b, u32 c);
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

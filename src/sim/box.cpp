@@ -10,7 +10,7 @@
 #include "sim/fault.hpp"
 #include "sim/tensor_map.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr u32 kChunkBytes = 16;
@@ -96,4 +96,4 @@ void Box::store(const u8* tile) const {
   for_each_chunk([tile](u8* global, u32 offset, u32 bytes) { std::memcpy(global, tile + offset, bytes); });
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

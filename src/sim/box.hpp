@@ -10,7 +10,7 @@
 #include "sim/check/counter.hpp"
 #include "sim/memory.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Box {
  public:
@@ -44,8 +44,8 @@ class Box {
   template <class Copy>
   void for_each_chunk(const Copy& copy) const;
 
-  detail::TensorMapSpec spec_;
+  TensorMapSpec spec_;
   std::array<std::int64_t, 3> origin_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -7,7 +7,7 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 MemoryGeometry geometry_of(Arch arch) {
@@ -18,12 +18,11 @@ MemoryGeometry geometry_of(Arch arch) {
 
 }  // namespace
 
-Cluster::Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion,
-                 const CheckOptions& options)
+Cluster::Cluster(Entry entry, const Launch& launch, Arch arch, Completion completion, const CheckOptions& options)
     : entry_(entry),
       launch_(launch),
       arch_(arch),
-      late_(completion == detail::Completion::late),
+      late_(completion == Completion::late),
       global_(launch.regions),
       scheduler_(*this, launch.cluster, launch.threads, traits_of(arch).lanes,
                  late_ ? Scheduler::Order::descending : Scheduler::Order::ascending),
@@ -177,4 +176,4 @@ void Cluster::check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes) {
   checker_->order.meet(warp);
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -19,12 +19,11 @@
 #include "sim/simulator.hpp"
 #include "sim/tensor_core.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Cluster final : public Machine, private Program {
  public:
-  Cluster(Entry entry, const detail::Launch& launch, Arch arch, detail::Completion completion,
-          const CheckOptions& options);
+  Cluster(Entry entry, const Launch& launch, Arch arch, Completion completion, const CheckOptions& options);
 
   /// Runs the cluster that starts with this block. After a fault, the object is of no further use.
   void run(std::int64_t first_block);
@@ -223,7 +222,7 @@ class Cluster final : public Machine, private Program {
   WgmmaSlice gather_wgmma() const;
 
   Entry entry_;
-  detail::Launch launch_;
+  Launch launch_;
   Arch arch_;
   bool late_;
   GlobalMemory global_;
@@ -236,4 +235,4 @@ class Cluster final : public Machine, private Program {
   std::vector<u32> chunks_;  ///< that a wgmma reads; a member, so that it keeps its memory
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

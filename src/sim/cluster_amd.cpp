@@ -7,7 +7,7 @@
 #include "sim/fault.hpp"
 #include "sim/matrix_core.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 std::atomic<int> extra_loads_in_flight = 0;
@@ -115,4 +115,4 @@ void Cluster::wave_mma(const WaveMmaForm& form, void* c, const void* a, const vo
   if (meet_whole_warp("wave_mma", &own)) MatrixCore(arch_, form).multiply(operands_of_wave<WaveOperands>());
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -8,7 +8,7 @@
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 struct ShuffleOperands {
@@ -262,4 +262,4 @@ void Cluster::warp_sparse_mma(Type type, int selector, float* c, const u32* a, c
   if (meet_whole_warp("warp_sparse_mma", &operands)) multiply_sparse(type, selector, operands_of_lanes<MmaOperands>());
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -6,7 +6,7 @@
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 // A cluster address has the shared address in its low bits. Above them is 0 for the thread's own block, or rank + 1.
@@ -412,4 +412,4 @@ void Cluster::warpgroup_wait(int in_flight) {
   queue.finish_due(in_flight, [this](const RunningWgmma& wgmma) { finish_wgmma(wgmma); });
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

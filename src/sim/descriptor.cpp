@@ -5,7 +5,7 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr u32 kChunkBytes = 16;
@@ -87,4 +87,4 @@ void Descriptor::list_chunks(u32 first, u32 count, std::vector<u32>& addresses) 
   }
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -7,7 +7,7 @@
 #include "kachel/core/base.hpp"
 #include "sim/memory.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// A row of A or a column of B. A dense instruction goes over 32 bytes of K whatever its type, a sparse one over two
 /// such runs of B.
@@ -45,4 +45,4 @@ class Descriptor {
   bool mn_major_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

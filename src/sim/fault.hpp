@@ -7,7 +7,7 @@
 
 #include "sim/finding.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Out of a kernel's thread, the scheduler makes a Finding of it, with the block, the thread and the source line.
 class Fault : public Error {
@@ -31,4 +31,4 @@ template <class... Args>
   throw Fault(Finding::Kind::misuse, fmt::format(format, std::forward<Args>(args)...));
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

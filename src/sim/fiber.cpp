@@ -15,7 +15,7 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr std::size_t kStackBytes = std::size_t{256} << 10;
@@ -115,4 +115,4 @@ FiberLoan::~FiberLoan() {
   for (; !fibers_.empty(); fibers_.pop_back()) pool().idle.push_back(std::move(fibers_.back()));
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Where a stack that is not running will go on.
 struct Context {
@@ -60,4 +60,4 @@ class FiberLoan {
   std::vector<std::unique_ptr<Fiber>> fibers_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

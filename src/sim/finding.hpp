@@ -6,7 +6,7 @@
 
 #include "kachel/host/types.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Finding : public Error {
  public:
@@ -31,6 +31,8 @@ class Finding : public Error {
   Kind kind_;
 };
 
+using detail::name_of;
+
 constexpr const char* name_of(Finding::Kind kind) {
   switch (kind) {
     case Finding::Kind::misuse: break;
@@ -46,4 +48,4 @@ constexpr const char* name_of(Finding::Kind kind) {
   return "misuse";
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 template <class Operation>
 class GroupQueue {
@@ -42,4 +42,4 @@ class GroupQueue {
   std::int64_t committed_ = 0;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

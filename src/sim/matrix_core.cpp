@@ -7,7 +7,7 @@
 #include "sim/arithmetic.hpp"
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr int kLargestSide = 32;
@@ -107,4 +107,4 @@ void MatrixCore::multiply(std::span<WaveOperands* const> lanes) const {
   }
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

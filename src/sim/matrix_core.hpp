@@ -7,7 +7,7 @@
 #include "kachel/core/distribution.hpp"
 #include "kachel/core/hardware.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// One lane's operands.
 struct WaveOperands {
@@ -40,4 +40,4 @@ class MatrixCore {
   int lanes_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

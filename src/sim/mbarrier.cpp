@@ -2,7 +2,7 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr int kLargestCount = (1 << 20) - 1;
@@ -51,4 +51,4 @@ Warp* Mbarrier::end_phase_if_complete() {
   return woken;
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

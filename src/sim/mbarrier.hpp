@@ -7,7 +7,7 @@
 #include "sim/check/order.hpp"
 #include "sim/scheduler.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Mbarrier {
  public:
@@ -44,4 +44,4 @@ class Mbarrier {
   bool init_fenced_ = false;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -5,12 +5,12 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr std::string_view kOutside = "is outside every region of the launch";
 
-bool contains(const detail::Region& region, std::uintptr_t address, std::size_t bytes) {
+bool contains(const Region& region, std::uintptr_t address, std::size_t bytes) {
   const std::uintptr_t offset = address - std::bit_cast<std::uintptr_t>(region.begin);
   return offset <= region.bytes && bytes <= region.bytes - offset;
 }
@@ -49,7 +49,7 @@ std::string_view GlobalMemory::objection(std::uintptr_t address, std::size_t byt
   if (access.writes && access.early) return "writes before this thread's wait_for_previous_kernel()";
   if (regions_.empty()) return {};
   std::string_view reason = kOutside;
-  for (const detail::Region& region : regions_) {
+  for (const Region& region : regions_) {
     if (!contains(region, address, bytes)) continue;
     if (access.writes && !region.writable) {
       reason = "writes to a region that is not writable";
@@ -62,4 +62,4 @@ std::string_view GlobalMemory::objection(std::uintptr_t address, std::size_t byt
   return reason;
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -10,7 +10,7 @@
 #include "kachel/core/base.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Stands wherever the GPU's contents are undefined. It is NaN in fp32, fp16, bf16 and fp8.
 inline constexpr u8 kPoison = 0xff;
@@ -54,7 +54,7 @@ struct GlobalAccess {
 /// Global memory is the host's own, so there is only something to check.
 class GlobalMemory {
  public:
-  explicit GlobalMemory(std::span<const detail::Region> regions) : regions_(regions) {}
+  explicit GlobalMemory(std::span<const Region> regions) : regions_(regions) {}
 
   /// `alignment` is a power of two.
   void check(const void* address, std::size_t bytes, std::size_t alignment, const GlobalAccess& access) const;
@@ -62,7 +62,7 @@ class GlobalMemory {
  private:
   std::string_view objection(std::uintptr_t address, std::size_t bytes, const GlobalAccess& access) const;
 
-  std::span<const detail::Region> regions_;
+  std::span<const Region> regions_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

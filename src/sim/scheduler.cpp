@@ -6,7 +6,7 @@
 
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 void open_meeting_if_complete(Warp& warp) {
@@ -198,4 +198,4 @@ std::string Scheduler::name_of(const Thread& thread) const {
   return fmt::format("block {}, thread {}", block_of(*thread.warp), thread.index);
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

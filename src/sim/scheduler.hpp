@@ -15,7 +15,7 @@
 #include "kachel/core/base.hpp"
 #include "sim/fiber.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 using LaneMask = std::uint64_t;
 
@@ -136,4 +136,4 @@ class Scheduler {
   std::exception_ptr fault_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -10,13 +10,13 @@
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr std::int64_t kMostBlocks = std::numeric_limits<int>::max();
 
-void check_launch(const detail::Launch& launch, const detail::Hardware& hardware) {
+void check_launch(const Launch& launch, const Hardware& hardware) {
   const ArchTraits traits = traits_of(hardware.arch);
   const auto require = [&](std::string_view what, std::int64_t value, std::int64_t least, std::int64_t most) {
     if (value >= least && value <= most) return;
@@ -67,7 +67,7 @@ Checking checking() {
   return at_start;
 }
 
-void run_grid(Cluster& cluster, const detail::Launch& launch, Tally* tally) {
+void run_grid(Cluster& cluster, const Launch& launch, Tally* tally) {
   try {
     for (std::int64_t first_block = 0; first_block < launch.blocks; first_block += launch.cluster) {
       cluster.run(first_block);
@@ -79,7 +79,7 @@ void run_grid(Cluster& cluster, const detail::Launch& launch, Tally* tally) {
   if (tally != nullptr) cluster.add_counts_to(*tally);
 }
 
-void print_counts(const detail::Launch& launch, const LineCounts& lines) {
+void print_counts(const Launch& launch, const LineCounts& lines) {
   std::string text = fmt::format("kachel: counts of a launch of {} x {} threads\n", launch.blocks, launch.threads);
   for (const auto& [line, counts] : lines) text += fmt::format("  {}: {}\n", line.text(), to_string(counts));
   std::fputs(text.c_str(), stderr);
@@ -87,7 +87,7 @@ void print_counts(const detail::Launch& launch, const LineCounts& lines) {
 
 }  // namespace
 
-void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion,
+void run(Entry entry, const Launch& launch, const Hardware& hardware, Completion completion,
          const DebugBuild& debug_build) {
   check_launch(launch, hardware);
   const DefaultFloatEnvironment environment;
@@ -102,7 +102,7 @@ void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hard
   if (to_print) print_counts(launch, to_print->lines());
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim
 
 namespace kachel::detail {
 

@@ -6,7 +6,7 @@
 #include "sim/check/sites.hpp"
 #include "sim/finding.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Machine;
 
@@ -19,16 +19,16 @@ using Entry = void (*)(Machine*, const void*);
 /// The launch is checked if detail::set_sim_checking or KACHEL_CHECK says so, or a Tally lives on this thread. For
 /// source lines the kernel needs frame pointers and no sibling calls, and debug information in its own binary or from
 /// `debug_build`.
-void run(Entry entry, const detail::Launch& launch, const detail::Hardware& hardware, detail::Completion completion,
+void run(Entry entry, const Launch& launch, const Hardware& hardware, Completion completion,
          const DebugBuild& debug_build = {});
 
 /// Throws Error for a spec that the CUDA driver would refuse.
-TensorMap make_tensor_map(const detail::TensorMapSpec& spec);
+TensorMap make_tensor_map(const TensorMapSpec& spec);
 
 /// Makes every wait_loads of the process leave so many more loads unfinished, to show that a count has none to spare.
 void leave_more_loads_in_flight(int count);
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim
 
 namespace kachel::detail {
 

@@ -7,7 +7,7 @@
 #include "sim/descriptor.hpp"
 #include "sim/fault.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr std::size_t kRows = 16;
@@ -330,4 +330,4 @@ void multiply(const WgmmaSlice& slice, SharedMemory& shared) {
   }
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

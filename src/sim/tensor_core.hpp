@@ -9,7 +9,7 @@
 #include "kachel/core/hardware.hpp"
 #include "sim/memory.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 inline constexpr std::size_t kWarpLanes = 32;
 
@@ -61,4 +61,4 @@ void list_chunks(const WgmmaSlice& slice, std::vector<u32>& addresses);
 
 void multiply(const WgmmaSlice& slice, SharedMemory& shared);
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

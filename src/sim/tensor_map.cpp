@@ -6,10 +6,8 @@
 #include "sim/fault.hpp"
 #include "sim/simulator.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
-
-using detail::TensorMapSpec;
 
 constexpr u64 kTag = 0x4b61'6368'656c'544dULL;
 static_assert(sizeof kTag + sizeof(TensorMapSpec) <= sizeof(TensorMap));
@@ -74,4 +72,4 @@ TensorMapSpec spec_of(const TensorMap& map) {
   return spec;
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

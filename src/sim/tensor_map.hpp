@@ -3,9 +3,9 @@
 
 #include "runtime/target.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Dimensions beyond the rank have an extent and a box side of 1. Fails for a map that make_tensor_map did not make.
-detail::TensorMapSpec spec_of(const TensorMap& map);
+TensorMapSpec spec_of(const TensorMap& map);
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -5,12 +5,12 @@
 
 #include "cli/command.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using testing::HasSubstr;
 
-std::string manual() { return detail::read_file(KACHEL_SOURCE_DIR "/docs/ck-tile.md").value(); }
+std::string manual() { return read_file(KACHEL_SOURCE_DIR "/docs/ck-tile.md").value(); }
 
 /// Each text of the page that starts with `start`, up to the next backquote.
 std::vector<std::string> quoted_after(const std::string& start) {
@@ -120,4 +120,4 @@ TEST_F(CkManual, TheSparseConfigRuns) { expect_each_runs("--preshuffle --sparse 
 TEST_F(CkManual, SparsityNeedsASparseWeight) { expect_refusal("gemm -m 8 -n 8 -k 8 --set sparse=1", {"sparse is 1"}); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -14,7 +14,7 @@
 #include "runtime/environment.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 int spawn_and_wait(std::vector<std::string> command, const std::string& out, const std::string& err) {
@@ -51,7 +51,7 @@ Outcome CommandTest::run(const std::string& words, const std::vector<std::string
   std::list<ScopedVariable> variables;
   for (const auto& [name, value] : environment_) variables.emplace_back(name.c_str(), value);
   const int exit_code = spawn_and_wait(command, scratch("stdout"), scratch("stderr"));
-  return {exit_code, detail::read_file(scratch("stdout")).value(), detail::read_file(scratch("stderr")).value()};
+  return {exit_code, read_file(scratch("stdout")).value(), read_file(scratch("stderr")).value()};
 }
 
 Outcome CommandTest::succeed(const std::string& words, const std::vector<std::string>& exact_words) const {
@@ -73,8 +73,8 @@ void MockGpu::SetUp() {
     GTEST_SKIP() << "this needs the command and the CUDA toolkit";
   }
   std::filesystem::create_symlink(KACHEL_MOCK_DRIVER, scratch("libcuda.so.1"));
-  const auto others = detail::environment("LD_LIBRARY_PATH");
+  const auto others = environment("LD_LIBRARY_PATH");
   environment_["LD_LIBRARY_PATH"] = scratch("").string() + (others ? ":" + *others : "");
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

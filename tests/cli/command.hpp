@@ -11,7 +11,7 @@
 
 #include "runtime/files.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct Outcome {
   int exit_code = -1;  ///< -1 after a signal
@@ -43,7 +43,7 @@ class CommandTest : public testing::Test {
   std::map<std::string, std::string> environment_ = {{"KACHEL_TARGET", ""}};
 
  private:
-  detail::TemporaryFolder folder_;
+  TemporaryFolder folder_;
 };
 
 /// The mock driver runs no kernel, and says that each replay of a graph takes a millisecond.
@@ -52,4 +52,4 @@ class MockGpu : public CommandTest {
   void SetUp() override;
 };
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

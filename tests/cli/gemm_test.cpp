@@ -6,7 +6,7 @@
 #include "cli/command.hpp"
 #include "runtime/host_compiler.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using testing::AllOf;
@@ -46,7 +46,7 @@ TEST_F(Usage, AnErrorIsJsonTooAndKeepsTheUsersText) {
 class Gemm : public CommandTest {
  protected:
   void sabotage(const std::string& sed_expression) {
-    environment_["REAL_CXX"] = detail::find_host_compiler().command.back();
+    environment_["REAL_CXX"] = find_host_compiler().command.back();
     environment_["KACHEL_CXX"] = KACHEL_SOURCE_DIR "/tests/cli/miscompile";
     environment_["SABOTAGE"] = sed_expression;
   }
@@ -79,8 +79,9 @@ TEST_F(Gemm, ChecksOnTheSimulatorAndCountsEachLine) {
 
 TEST_F(Gemm, ExitsWith1AndStillCountsOnAFinding) {
   environment_["KACHEL_CHECK"] = "0";
-  sabotage(R"(1i #include "kachel/arch/arch.hpp"\nnamespace kachel::arch { template <int> void no_wait() {} }\n)"
-           "#define wait_copies no_wait");
+  sabotage(
+      R"(1i #include "kachel/arch/arch.hpp"\nnamespace kachel::detail::arch { template <int> void no_wait() {} }\n)"
+      "#define wait_copies no_wait");
   const Outcome outcome = run(kSmall + " --check --verify --json --target sim:sm80 --set async=1");
   EXPECT_EQ(outcome.exit_code, 1);
   EXPECT_EQ(outcome.at("/check/passed"), "false");
@@ -315,4 +316,4 @@ TEST_F(MockGpu, InfoListsEveryGpuAndWhyOneCannotBeUsed) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

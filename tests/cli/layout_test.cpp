@@ -6,7 +6,7 @@
 #include "cli/command.hpp"
 #include "kachel/gemm/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using testing::AllOf;
@@ -77,7 +77,7 @@ TEST_F(LayoutCommand, LayoutsAreTheCompilers) {
 
 TEST_F(LayoutCommand, PackedOrdersAreTheLibrarys) {
   for (const Type type : {Type::bf16, Type::fp8, Type::int4}) {
-    const Distribution unit = detail::Packing{.codes = type}.form(detail::Part::codes).unit;
+    const Distribution unit = Packing{.codes = type}.form(Part::codes).unit;
     const Digits order = storage_order(unit);
     expect_places({"--packed", name_of(type)}, unit.shape(), order.size(),
                   [&](int index) { return order.place(index); });
@@ -107,7 +107,7 @@ TEST_F(LayoutCommand, ATitleStaysText) {
   const std::string title = "</text><b a=\"{}\">&\x1b[2J\xc2\x9b\xff\xef\xbf\xbf\nß";
   succeed("layout Distribution{} --title", {title, "--svg", scratch("a.svg")});
   EXPECT_THAT(
-      detail::read_file(scratch("a.svg")).value_or(""),
+      read_file(scratch("a.svg")).value_or(""),
       AllOf(HasSubstr(">&lt;/text&gt;&lt;b a=\"{}\"&gt;&amp; [2J \xef\xbf\xbd  ß</text>"), HasSubstr(">0:0</text>")));
   EXPECT_THAT(succeed("layout Distribution{} --title", {title}).out,
               AllOf(HasSubstr("</text><b"), Not(HasSubstr("\x1b"))));
@@ -170,4 +170,4 @@ TEST_F(LayoutCommand, RandomTransformsAreRefusedOrStayInsideTheMemory) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -6,7 +6,7 @@
 #include "gemm/config_text.hpp"
 #include "gemm/matmul.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using Json = nlohmann::json;
@@ -23,10 +23,10 @@ class Loader {
 
   std::vector<float>& buffer(const std::string& role) { return buffers_.at(role); }
 
-  void run(const detail::Kernel& kernel) {
+  void run(const Kernel& kernel) {
     std::vector<TensorMap> aligned(description_.at("arguments").at("bytes").get<std::size_t>() / sizeof(TensorMap) + 1);
     char* arguments = reinterpret_cast<char*>(aligned.data());
-    std::vector<detail::Region> regions;
+    std::vector<Region> regions;
     regions.reserve(buffers_.size());
     for (auto& [role, values] : buffers_) regions.push_back({values.data(), values.size() * sizeof(float), true});
     for (const Json& field : description_.at("arguments").at("fields")) set(arguments, field);
@@ -89,7 +89,7 @@ TEST_F(Description, IsEnoughToRunBothLaunchesOfAKernel) {
     for (std::size_t i = 0; i < input->size(); ++i) (*input)[i] = static_cast<float>(i * i % 7) - 3;
   }
 
-  detail::Target& simulator = detail::find_target("sim:gfx950");
+  Target& simulator = find_target("sim:gfx950");
   std::vector<float>& scratch = loader.buffer("workspace");
   const MatmulOptions options{.config = description.at("plan").at("config"),
                               .workspace = scratch.data(),
@@ -98,9 +98,8 @@ TEST_F(Description, IsEnoughToRunBothLaunchesOfAKernel) {
     return Matrix{values.data(), Type::fp32, Device::cpu(), rows, cols};
   };
   const Config config =
-      detail::plan_matmul(matrix(a, kM, kK), matrix(b, kK, kN), matrix(c, kM, kN), options, simulator.hardware())
-          .config;
-  loader.run(simulator.kernel(detail::gemm_source(config)));
+      plan_matmul(matrix(a, kM, kK), matrix(b, kK, kN), matrix(c, kM, kN), options, simulator.hardware()).config;
+  loader.run(simulator.kernel(gemm_source(config)));
 
   std::vector<float> expected(c.size());
   for (int i = 0; i < kM * kN; ++i) {
@@ -114,7 +113,7 @@ TEST_F(Description, PlacesThePartsOfAPackedWeightAndPlansAsGemmDoes) {
   if (!has_hip_compiler()) GTEST_SKIP() << "there is no clang for AMD's GPUs";
   const std::string problem = "-m 5 -n 40 -k 256 --b int4 --preshuffle";
   const Json description = describe(problem + " --arch gfx1201 -o " + scratch("gemm.hsaco").string());
-  EXPECT_THAT(detail::read_file(scratch("gemm.hsaco")).value_or(""), HasSubstr("amdhsa--gfx1201"));
+  EXPECT_THAT(read_file(scratch("gemm.hsaco")).value_or(""), HasSubstr("amdhsa--gfx1201"));
   EXPECT_GT(description.at("kernel").at("registers"), 0);
   EXPECT_EQ(value_of(description, "codes.data").at("buffer"), "packed_b");
   EXPECT_GE(value_of(description, "scales.data").at("offset"), 40 * 256 / 2);
@@ -132,4 +131,4 @@ TEST_F(Description, GivesTensorMapsAndPaddedInputs) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

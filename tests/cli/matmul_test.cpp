@@ -3,7 +3,7 @@
 
 #include "cli/command.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using testing::HasSubstr;
@@ -106,4 +106,4 @@ TEST_F(Matmul, GapsAndTheBatchCountAgainstTheMemory) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

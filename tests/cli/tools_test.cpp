@@ -1,7 +1,7 @@
 // kachel compile, cache and info.
 #include "cli/command.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -24,7 +24,7 @@ class Compile : public CommandTest {
 TEST_F(Compile, WritesTheCubinUnderAnAwkwardName) {
   const std::string name = "a b;$(c) \"d\" <e>\n{}%s";
   const Outcome outcome = succeed(kCompile + " --json -o", {scratch(name + "\xff")});
-  const std::string cubin = detail::read_file(scratch(name + "\xff")).value_or("");
+  const std::string cubin = read_file(scratch(name + "\xff")).value_or("");
   EXPECT_THAT(cubin, AllOf(StartsWith("\177ELF"), HasSubstr(outcome.at("/kernel/name"))));
   EXPECT_EQ(outcome.at("/kernel/bytes"), std::to_string(cubin.size()));
   EXPECT_THAT(outcome.at("/output"), EndsWith(name + "\uFFFD"));
@@ -96,8 +96,8 @@ TEST_F(Cache, CountsAndClearsOnlyKernels) {
   environment_["KACHEL_CACHE_DIR"] = folder;
   EXPECT_THAT(succeed("cache").out, AllOf(HasSubstr(folder.string()), HasSubstr("0 entries, 0 bytes")));
 
-  detail::write_file(folder / (std::string(64, 'a') + ".kachel"), std::string(1536, 'x'));
-  detail::write_file(folder / "notes.txt", "mine");
+  write_file(folder / (std::string(64, 'a') + ".kachel"), std::string(1536, 'x'));
+  write_file(folder / "notes.txt", "mine");
   EXPECT_THAT(succeed("cache").out, HasSubstr("1 entry, 1.5 KiB"));
   EXPECT_THAT(succeed("cache --json").at("/folder"), EndsWith("it's a \"cache\";\uFFFD"));
   EXPECT_EQ(succeed("info --json").at("/cache/bytes"), "1536");
@@ -155,4 +155,4 @@ TEST_F(Info, SaysHowToGetWhatIsMissing) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

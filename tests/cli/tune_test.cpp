@@ -9,7 +9,7 @@
 #include "runtime/cache.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -25,11 +25,11 @@ class Search : public CommandTest {
  protected:
   /// The planner's choice takes a second, and every other candidate as long as `others` says.
   cli::SearchResult search_with(const std::function<double(const Config&)>& others) {
-    const std::string planned = detail::to_string(operands_.plan().config);
-    const auto time = [&](detail::Replays /*replays*/) {
+    const std::string planned = to_string(operands_.plan().config);
+    const auto time = [&](Replays /*replays*/) {
       const Config config = operands_.plan().config;
-      timed_.insert(detail::to_string(config));
-      return detail::to_string(config) == planned ? 1 : others(config);
+      timed_.insert(to_string(config));
+      return to_string(config) == planned ? 1 : others(config);
     };
     const auto show = [&](std::string_view step, std::size_t done, std::size_t all) {
       if (done == all) finished_steps_.emplace_back(step);
@@ -37,7 +37,7 @@ class Search : public CommandTest {
     return cli::search(operands_, {.kernels = 2, .time = time, .show_progress = show});
   }
 
-  cli::Operands operands_{detail::find_target("sim:sm90"), kOptions};
+  cli::Operands operands_{find_target("sim:sm90"), kOptions};
   std::multiset<std::string> timed_;
   std::vector<std::string> finished_steps_;
 };
@@ -45,10 +45,10 @@ class Search : public CommandTest {
 TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
   std::map<std::string, double> times;
   const cli::SearchResult result = search_with([&](const Config& config) {
-    return times.try_emplace(detail::to_string(config), times.size() == 1 ? 0.5 : 2).first->second;
+    return times.try_emplace(to_string(config), times.size() == 1 ? 0.5 : 2).first->second;
   });
   ASSERT_TRUE(result.winner && result.planned);
-  const std::string winner = detail::to_string(result.winner.value_or(cli::Timed{}).config);
+  const std::string winner = to_string(result.winner.value_or(cli::Timed{}).config);
   EXPECT_EQ(times.at(winner), 0.5);
   EXPECT_EQ(result.tried, times.size() + 1);
   EXPECT_TRUE(result.wrong.empty());
@@ -57,7 +57,7 @@ TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
   // The kernels come along, so that they need not be compiled again.
   const fs::path cache = scratch("cache");
   fs::create_directory(cache);
-  for (const fs::path& file : fs::directory_iterator(detail::cache_folder().value_or(""))) {
+  for (const fs::path& file : fs::directory_iterator(cache_folder().value_or(""))) {
     if (file.extension() == ".kachel") fs::create_symlink(fs::absolute(file), cache / file.filename());
   }
   const ScopedVariable variable("KACHEL_CACHE_DIR", cache.string());
@@ -77,7 +77,7 @@ TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
 
 TEST_F(Search, OneLuckyTimeOrALeadWithinTheNoiseDoesNotWin) {
   const cli::SearchResult result =
-      search_with([&](const Config& config) { return timed_.count(detail::to_string(config)) <= 2 ? 0.1 : 0.995; });
+      search_with([&](const Config& config) { return timed_.count(to_string(config)) <= 2 ? 0.1 : 0.995; });
   EXPECT_GT(result.tried, 2);
   EXPECT_EQ(result.winner.value_or(cli::Timed{}).seconds, 1);
 }
@@ -126,7 +126,7 @@ TEST_F(MockGpu, TuneStoresNoCandidateWhoseResultIsWrong) {
 
 TEST_F(MockGpu, TuneRefusesBeforeItSearches) {
   expect_refusal("tune" + kProblem + " --set stages=99", {"fits no kernel"});
-  detail::write_file(scratch("file"), "");
+  write_file(scratch("file"), "");
   environment_["KACHEL_CACHE_DIR"] = scratch("file/cache");
   expect_refusal("tune" + kProblem, {"could not be stored", "Set KACHEL_CACHE_DIR"});
 }
@@ -160,4 +160,4 @@ TEST_F(ScaleType, IsPlannedForAsInACheckpoint) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

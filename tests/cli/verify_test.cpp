@@ -10,11 +10,11 @@
 #include "cli/inputs.hpp"
 #include "cli/storage.hpp"
 
-namespace kachel::cli {
+namespace kachel::detail::cli {
 namespace {
 
 Verdict verdict_on(const ProblemOptions& problem, const void* c) {
-  return Verifier(problem).verify(detail::find_target("sim:sm90"), c);
+  return Verifier(problem).verify(find_target("sim:sm90"), c);
 }
 
 void expect_spread_to_both_ends(const std::vector<std::int64_t>& indices, std::int64_t extent) {
@@ -130,4 +130,4 @@ TEST(Verify, TheBoundIsThatOfTheLeastPreciseStep) {
 }
 
 }  // namespace
-}  // namespace kachel::cli
+}  // namespace kachel::detail::cli

@@ -10,7 +10,7 @@
 
 #include "kachel/core/array.hpp"
 
-namespace kachel {
+namespace kachel::detail::test {
 namespace {
 
 using Place = std::pair<int, int>;
@@ -225,4 +225,4 @@ TEST(StorageOrder, StoresOnceWhatLanesShare) {
 }
 
 }  // namespace
-}  // namespace kachel
+}  // namespace kachel::detail::test

@@ -6,7 +6,7 @@
 #include <functional>
 #include <utility>
 
-namespace kachel {
+namespace kachel::detail::test {
 namespace {
 
 int first_row(int thread) { return 16 * (thread / 32) + thread % 32 / 4; }
@@ -73,4 +73,4 @@ TEST(TiledMma, RepeatsInAWarpgroupAndPutsWarpgroupsAlongMFirst) {
 }
 
 }  // namespace
-}  // namespace kachel
+}  // namespace kachel::detail::test

@@ -12,7 +12,7 @@
 
 #include "kachel/core/instruction.hpp"
 
-namespace kachel {
+namespace kachel::detail::test {
 namespace {
 
 constexpr int kPadding = -1;
@@ -284,4 +284,4 @@ TEST(SwizzledLayout, HasNoBankConflictsForLdmatrix) {
 }
 
 }  // namespace
-}  // namespace kachel
+}  // namespace kachel::detail::test

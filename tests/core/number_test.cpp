@@ -9,7 +9,7 @@
 #include <limits>
 #include <vector>
 
-namespace kachel {
+namespace kachel::detail::test {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -249,4 +249,4 @@ TEST(Number, Fp32KeepsItsBits) {
 static_assert(encode(Type::bf16, 136) == 0x4308 && decode(Type::fp16, 0x6408) == 1032);
 
 }  // namespace
-}  // namespace kachel
+}  // namespace kachel::detail::test

@@ -14,16 +14,16 @@
 #include "sim/check/tally.hpp"
 #include "sim/simulator.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-std::vector<detail::Target*> targets_of(const std::vector<Arch>& archs) {
-  std::vector<detail::Target*> targets = amd_targets();
+std::vector<Target*> targets_of(const std::vector<Arch>& archs) {
+  std::vector<Target*> targets = amd_targets();
   std::erase_if(targets, [&](auto* target) { return std::ranges::count(archs, target->hardware().arch) == 0; });
   return targets;
 }
 
-std::vector<detail::Target*> gfx9_targets() { return targets_of({Arch::gfx942, Arch::gfx950}); }
+std::vector<Target*> gfx9_targets() { return targets_of({Arch::gfx942, Arch::gfx950}); }
 
 struct Pipeline {
   std::string name;
@@ -37,9 +37,9 @@ class AmdPipelineTest : public testing::TestWithParam<Pipeline> {};
 TEST_P(AmdPipelineTest, RunsAnyNumberOfStepsAndGuardsEachEdge) {
   const Pipeline& pipeline = GetParam();
   Config pinned;
-  detail::Constraints(pipeline.config).apply_to(pinned);
+  Constraints(pipeline.config).apply_to(pinned);
   const Shape tile = pinned.tile;
-  for (detail::Target* target : targets_of({pipeline.arch})) {
+  for (Target* target : targets_of({pipeline.arch})) {
     const auto run = [&](std::int64_t m, std::int64_t n, std::int64_t k) {
       check(*target, {.m = m,
                       .n = n,
@@ -77,7 +77,7 @@ class OneMoreLoadInFlight {
 // K is whole rounds of the unrolled loop, and the finding must be of a read there: the last wait is too weak as well.
 TEST(AmdWait, TheDerivedCountIsRightAndOneMoreIsARace) {
   const auto race_in_the_loop = throws_with<Error>("reads byte", "a load_to_shared may still be writing");
-  for (detail::Target* target : gfx9_targets()) {
+  for (Target* target : gfx9_targets()) {
     for (const int stages : test_all() ? std::vector{2, 3, 4} : std::vector{3}) {
       const std::string config = fmt::format("tile=32x64x64,async=1,stages={},split_k=1,transpose_c=1", stages);
       const Case packed{.m = 32, .n = 64, .k = 6 * 64L, .format = Format::bf16, .config = config};
@@ -92,7 +92,7 @@ TEST(AmdWait, TheDerivedCountIsRightAndOneMoreIsARace) {
 }
 
 TEST(AmdMatmul, OperandsAcrossKWithAndWithoutTransposingLoads) {
-  for (detail::Target* target : targets_of({Arch::gfx950, Arch::gfx1201})) {
+  for (Target* target : targets_of({Arch::gfx950, Arch::gfx1201})) {
     for (const Types& types : {Types{Type::fp16}, Types{Type::int8, Type::int8, Type::int32}}) {
       for (const char* config : {"unstable.transposing_loads=1", "unstable.transposing_loads=0"}) {
         check_product(*target, Product{.m = 144, .n = 80, .k = 403, .types = types, .config = config}.in_layout("crr"));
@@ -102,7 +102,7 @@ TEST(AmdMatmul, OperandsAcrossKWithAndWithoutTransposingLoads) {
 }
 
 TEST(AmdMatmul, ReadsAndWritesItsStagesWithoutBankConflicts) {
-  for (detail::Target* target : gfx9_targets()) {
+  for (Target* target : gfx9_targets()) {
     for (const int side : {16, 32}) {
       for (const Types& types : {Types{Type::fp16}, Types{Type::fp8, Type::fp8, Type::fp16}}) {
         const sim::Tally tally;
@@ -121,7 +121,7 @@ TEST(AmdMatmul, ReadsAndWritesItsStagesWithoutBankConflicts) {
 }
 
 TEST(AmdMatmul, TakesFnuzOnGfx942Alone) {
-  for (detail::Target* target : amd_targets()) {
+  for (Target* target : amd_targets()) {
     for (const Type b : {Type::fp8_fnuz, Type::bf8_fnuz}) {
       const Product product{.types = {Type::fp8_fnuz, b, Type::fp16}, .data = Data::random};
       if (target->hardware().arch == Arch::gfx942) {
@@ -135,7 +135,7 @@ TEST(AmdMatmul, TakesFnuzOnGfx942Alone) {
 
 TEST(AmdMatmul, RefusesWhatTheTargetLacks) {
   const auto refuses = [](Arch arch, const char* config, const char* reason) {
-    for (detail::Target* target : targets_of({arch})) {
+    for (Target* target : targets_of({arch})) {
       expect_error<BadCall>([&] { check(*target, {.config = config}); }, reason);
     }
   };
@@ -174,9 +174,9 @@ TEST(AmdMatmul, ReachesPast4GiB) {
     const ConstMatrix b{twos.data(), Type::fp32, Device::cpu(), 4, 1, 1, 4};
     const Matrix out{memory.floats() + (rows - 1) * stride + 8, Type::fp32, Device::cpu(), rows, 1, 1, rows};
     for (std::int64_t row = 0; row < rows; ++row) memory.floats()[row * stride + row % 4] = static_cast<float>(row);
-    for (detail::Target* target : targets_of({Arch::gfx950})) {
+    for (Target* target : targets_of({Arch::gfx950})) {
       const MatmulOptions options{.target = target->name()};
-      EXPECT_EQ(detail::plan_matmul(a, b, out, options, target->hardware()).config.unstable.buffers, rows > 40);
+      EXPECT_EQ(plan_matmul(a, b, out, options, target->hardware()).config.unstable.buffers, rows > 40);
       matmul(a, b, out, options);
       for (std::int64_t row = 0; row < rows; ++row) ASSERT_EQ(static_cast<float*>(out.data)[row], 2 * row);
     }
@@ -185,19 +185,19 @@ TEST(AmdMatmul, ReachesPast4GiB) {
 
 TEST(AmdWeight, MovesBetweenTheVendorsOrders) {
   std::vector<Case> kinds{{.zeros = true}, {.format = Format::fp8, .group_size = -1, .sparse = true}};
-  for (const detail::FormatTraits& format : detail::all_formats()) {
+  for (const FormatTraits& format : all_formats()) {
     kinds.push_back({.format = format.format, .group_size = format.group_size});
   }
   const auto moved_to = [](const PackedWeight& weight, const std::string& name) {
     const ScopedVariable simulated("KACHEL_TARGET", name);
     return weight.to(Device::cpu());
   };
-  detail::Target& hopper = detail::find_target("sim:sm90");
+  Target& hopper = find_target("sim:sm90");
   for (const Case& c : kinds) {
     std::mt19937 random(1);
     const TestWeight original = make_weight(hopper, c, random);
     PackedWeight weight = original.packed;
-    for (detail::Target* target : amd_targets()) {
+    for (Target* target : amd_targets()) {
       weight = moved_to(weight, target->name());
       EXPECT_EQ(weight.target(), target->name());
       const PoisonedMatrix values(*target, Type::fp32, c.n, c.k);
@@ -210,7 +210,7 @@ TEST(AmdWeight, MovesBetweenTheVendorsOrders) {
 TEST(CkShuffle, PutsEachElementWhereCkDoesAndBack) {
   constexpr std::int64_t kN = 48;
   constexpr std::int64_t kK = 80;
-  for (detail::Target* target : main_targets(3)) {
+  for (Target* target : main_targets(3)) {
     for (const Type type : {Type::bf16, Type::fp8}) {
       std::mt19937 random(1);
       const std::vector<float> values = make_values(kN * kK, type, Data::random, random);
@@ -244,4 +244,4 @@ TEST(CkShuffle, RefusesPartsOfBlocksAndItsOwnInput) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

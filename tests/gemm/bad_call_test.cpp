@@ -5,7 +5,7 @@
 
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr u16 kUntouched = 0x1234;
@@ -142,4 +142,4 @@ TEST_F(BadCallTest, PackRefusesGroupSizesAndScalesThatDoNotFit) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -8,15 +8,15 @@
 #include "gemm/linear.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 void check_on_main_targets(const Case& c) {
-  for (detail::Target* target : main_targets()) check(*target, c);
+  for (Target* target : main_targets()) check(*target, c);
 }
 
 TEST(Shapes, OneWeightRunsAtEveryMFrom0To300) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (int m = 0; m <= 300; ++m) check(*target, {.m = m, .n = 32, .k = 72, .bias = Type::bf16});
   }
 }
@@ -56,7 +56,7 @@ TEST(Strides, OfTheOutput) {
   for (const Placement& placement : kPlacements) {
     check_on_all_targets({.m = 5, .out = placement});
     check_on_main_targets({.m = 5, .c = Type::fp32, .out = placement});
-    for (detail::Target* target : hopper_targets()) {
+    for (Target* target : hopper_targets()) {
       check(*target, {.m = 130, .out = placement, .config = "persistent=1,unstable.loop=specialised,tile.m=128"});
     }
   }
@@ -72,7 +72,7 @@ TEST(Strides, OfTheWeightTheScalesAndTheBias) {
 TEST(Strides, RowsOf3420) { check_on_main_targets({.m = 9, .n = 3420, .k = 3420, .data = Data::random}); }
 
 TEST(Strides, ARowOfActivationsMayStandForAllRows) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     std::mt19937 random(1);
     const Case c{.m = 40};
     const TestWeight weight = make_weight(*target, c, random);
@@ -88,7 +88,7 @@ TEST(Strides, ARowOfActivationsMayStandForAllRows) {
 }
 
 TEST(Isolation, ANanRowSpoilsOnlyItsOwnOutputRow) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const int m : {5, 70}) {
       std::mt19937 random(m);
       const Case c{.m = m};
@@ -106,7 +106,7 @@ TEST(Isolation, ANanRowSpoilsOnlyItsOwnOutputRow) {
 
 TEST(Sums, StayInFp32OverALongK) {
   for (const Data data : {Data::exact, Data::random}) {
-    for (detail::Target* target : hopper_targets()) {
+    for (Target* target : hopper_targets()) {
       for (const char* config : {"split_k=1", "split_k=8"}) {
         check(*target, {.m = 4, .n = 32, .k = 29568, .a = Type::fp16, .c = Type::fp16, .data = data, .config = config});
       }
@@ -137,12 +137,12 @@ TEST(Scales, From2ToMinus100To2To100) {
 
 TEST(Scales, AreMultipliedIntoTheWeightOnlyWhereThatRoundsOnce) {
   const auto earliest = [](const Case& c) {
-    detail::Target& target = *test_targets().front();
+    Target& target = *test_targets().front();
     std::mt19937 random(1);
     const TestWeight weight = make_weight(target, c, random);
     const PoisonedMatrix x(target, c.a, c.m, c.k);
     const PoisonedMatrix out(target, c.c, c.m, c.n);
-    const detail::CallPlan plan = detail::plan_linear(x.view(), weight.packed, out.view(), {});
+    const CallPlan plan = plan_linear(x.view(), weight.packed, out.view(), {});
     EXPECT_GE(plan.config.unstable.scaling, plan.problem.earliest_scaling);
     return plan.problem.earliest_scaling;
   };
@@ -159,7 +159,7 @@ TEST(Scales, AreMultipliedIntoTheWeightOnlyWhereThatRoundsOnce) {
 }
 
 TEST(Determinism, ThreadsGetTheSameBitsFromOneWeight) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     std::mt19937 random(1);
     const Case c{.m = 7, .n = 100, .k = 2048, .data = Data::random};
     const TestWeight weight = make_weight(*target, c, random);
@@ -180,4 +180,4 @@ TEST(Determinism, ThreadsGetTheSameBitsFromOneWeight) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

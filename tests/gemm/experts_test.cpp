@@ -8,7 +8,7 @@
 
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
@@ -17,7 +17,7 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
   for (int i = 0; i < 77; ++i) many[i] = i * i / 120;
   const std::vector<std::vector<std::int32_t>> all{
       {50}, {0, 0, 50}, {50, 50, 50}, {0, 0, 0}, {1, 2, 3}, {30, 10, 45}, {-5, 20, 9000}, {-kMost - 1, kMost, 0}, many};
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (const auto& offsets : all) {
       for (const char* config : {is_amd(target->hardware().arch) ? "tile.m=16" : "tile.m=8", "tile.m=32"})
         check(*target, {.m = 50, .offsets = offsets, .bias = Type::fp32, .config = config});
@@ -26,7 +26,7 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
 }
 
 TEST(Experts, ReadNoScalePastTheLastOnes) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     check(*target, {.m = 8,
                     .n = 16,
                     .k = 64,
@@ -47,7 +47,7 @@ TEST(Experts, ReadNoRowPastTheLastOffset) {
   char* const fence = static_cast<char*>(memory.get()) + half;
   ASSERT_EQ(mprotect(fence, half, PROT_NONE), 0);
 
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     if (target->device() != Device::cpu()) continue;
     for (const Grouping grouping : {Grouping::plain, Grouping::shuffled}) {
       const Case c{.m = 50, .k = 256, .grouping = grouping, .offsets = {2, 5, 3}};
@@ -64,7 +64,7 @@ TEST(Experts, ReadNoRowPastTheLastOffset) {
 }
 
 TEST(Experts, SplitKAndShareActivations) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     check(*target, {.m = 90,
                     .n = 136,
                     .k = 1024,
@@ -76,10 +76,10 @@ TEST(Experts, SplitKAndShareActivations) {
 TEST(Experts, HaveTheirTilesWalkedByPersistentBlocks) {
   std::vector<std::int32_t> offsets(150);
   for (int i = 0; i < 150; ++i) offsets[i] = i * i / 40;
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     check(*target, {.m = 560, .n = 136, .k = 64, .offsets = offsets, .config = "persistent=1,unstable.loop=warp"});
   }
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     for (const std::string config :
          {"tile=8x64x128,unstable.store_buffers=1", "tile=48x128x64,unstable.store_buffers=2",
           "tile=32x64x128,unstable.store_buffers=2,unstable.multicast=2",
@@ -97,7 +97,7 @@ TEST(Experts, HaveTheirTilesWalkedByPersistentBlocks) {
 }
 
 TEST(Experts, HaveMoreTilesThanOneWaveOfBlocksCanLookUp) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     const int rows = 8 * 34 * target->hardware().sm_count / 4;
     check(*target, {.m = rows,
                     .n = 200,
@@ -108,7 +108,7 @@ TEST(Experts, HaveMoreTilesThanOneWaveOfBlocksCanLookUp) {
 }
 
 TEST(Swiglu, WritesHalfAsManyColumns) {
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (const Shape size : {Shape{5, 42, 136}, {70, 400, 264}}) {
       check(*target, {.m = size.m, .n = size.n, .k = size.k, .swiglu = true, .bias = Type::bf16, .data = Data::random});
     }
@@ -126,7 +126,7 @@ TEST(Swiglu, WritesHalfAsManyColumns) {
 }
 
 TEST(Swiglu, GoesThroughStoreBuffers) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     Case c{.m = 70, .n = 400, .k = 264, .swiglu = true, .bias = Type::bf16, .data = Data::random};
     for (const char* config :
          {"tile=16x64x128,unstable.store_buffers=1", "tile=64x256x128,wave_groups=2,unstable.store_buffers=2"}) {
@@ -148,10 +148,10 @@ TEST(Swiglu, GoesThroughStoreBuffers) {
 }
 
 TEST(Swiglu, LeavesAGatedWeightPlainWithoutIt) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const std::int64_t n : {2, 42, 272}) check(*target, {.n = n, .gated = true, .bias = Type::bf16});
   }
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

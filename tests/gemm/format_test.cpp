@@ -9,7 +9,7 @@
 #include "gemm/format.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 struct Kind {
@@ -71,7 +71,7 @@ std::vector<Kind> kinds() {
   };
 }
 
-bool has_scales(const Case& c) { return detail::format_traits(c.format).group_size != 0; }
+bool has_scales(const Case& c) { return format_traits(c.format).group_size != 0; }
 
 class FormatTest : public testing::TestWithParam<Kind> {
  protected:
@@ -86,7 +86,7 @@ class FormatTest : public testing::TestWithParam<Kind> {
   }
 
   /// One kernel of each loop that the target has, with every guard on, so that the tests share them.
-  static std::vector<std::string> loops(const detail::Target& target) {
+  static std::vector<std::string> loops(const Target& target) {
     if (is_amd(target.hardware().arch)) return wave_tiles(target.hardware().arch);
     std::vector<std::string> configs{"unstable.loop=warp,tile=16x32x128,wave_groups=1,stages=3"};
     if (target.hardware().arch == Arch::sm90)
@@ -113,16 +113,16 @@ class FormatTest : public testing::TestWithParam<Kind> {
   }
 
   /// On a share of the targets, that differs from test to test.
-  static std::vector<detail::Target*> some_targets(std::size_t one_in) {
+  static std::vector<Target*> some_targets(std::size_t one_in) {
     std::size_t number = number_of_this_test();
-    std::vector<detail::Target*> targets = gemm_targets(3);
-    std::erase_if(targets, [&](const detail::Target* target) { return !is_sampled(*target, number++, one_in); });
+    std::vector<Target*> targets = gemm_targets(3);
+    std::erase_if(targets, [&](const Target* target) { return !is_sampled(*target, number++, one_in); });
     return targets;
   }
 };
 
 TEST_P(FormatTest, IsExactOnSmallIntegersAndCloseOnRandomDataInBothLoops) {
-  for (detail::Target* target : main_targets(3)) {
+  for (Target* target : main_targets(3)) {
     for (const std::string& config : loops(*target)) {
       for (const std::int64_t k : {400, 640}) check(*target, sized(35, 140, k, config));
       Case c = sized(35, 140, 400, config);
@@ -136,11 +136,11 @@ TEST_P(FormatTest, IsExactOnSmallIntegersAndCloseOnRandomDataInBothLoops) {
 TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
   const Case& is = GetParam().is;
   const bool in_slabs = is.group_size == -1 || is.group_rows > 1;
-  const int bits = bits_of(detail::format_traits(is.format).codes);
+  const int bits = bits_of(format_traits(is.format).codes);
   if (bits != bits_of(is.a) || is.sparse || (bits == 8 && !in_slabs)) {
     GTEST_SKIP() << "it can only be the first";
   }
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     check(*target, sized(70, 200, 1168, "transpose_c=0,tile=64x48x256,split_k=2,persistent=0"));
     if (is.x_group_size > 0) check(*target, sized(300, 264, 400, "transpose_c=0,tile=128x256x128,persistent=1"));
     if (is.x_group_size > 0) check(*target, sized(256, 264, 400, "transpose_c=0,tile=128x80x128,persistent=1"));
@@ -149,7 +149,7 @@ TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
 }
 
 TEST_P(FormatTest, RunsWhatThePlannerChoosesAtAnySize) {
-  for (detail::Target* target : some_targets(10)) {
+  for (Target* target : some_targets(10)) {
     for (const Shape size : {Shape{1, 33, 1}, {7, 200, 133}, {3, 16, 0}, {100, 72, 7392 % 1024}, {300, 264, 512}}) {
       check(*target, sized(size.m, size.n, size.k));
     }
@@ -157,14 +157,14 @@ TEST_P(FormatTest, RunsWhatThePlannerChoosesAtAnySize) {
 }
 
 TEST_P(FormatTest, PassesThroughRegistersWithoutAsyncCopies) {
-  for (detail::Target* target : some_targets(12)) {
+  for (Target* target : some_targets(12)) {
     for (const std::string& config : loops(*target)) check(*target, sized(19, 140, 528, config + ",async=0"));
   }
 }
 
 TEST_P(FormatTest, TakesMoreGroupsThanTheGroupSizeAndRaggedLayers) {
   if (GetParam().is.fast_math) GTEST_SKIP() << "such long sums are not exact in the tensor cores' own format";
-  for (detail::Target* target : some_targets(20)) {
+  for (Target* target : some_targets(20)) {
     check(*target, sized(2, 24, 29568));
     check(*target, sized(2, 24, 7392));
     if (target->device() != Device::cpu() || test_all()) check(*target, sized(3, 2880, 2880));
@@ -173,7 +173,7 @@ TEST_P(FormatTest, TakesMoreGroupsThanTheGroupSizeAndRaggedLayers) {
 
 TEST_P(FormatTest, TakesScalesFromBothEndsOfTheirRange) {
   if (!has_scales(GetParam().is)) GTEST_SKIP() << "it has no scales";
-  for (detail::Target* target : some_targets(8)) {
+  for (Target* target : some_targets(8)) {
     for (const std::string& config : loops(*target)) {
       // 2^-76 is near 1e-23.
       for (const int exponent : {-100, -76, -12, 9, 100}) {
@@ -202,7 +202,7 @@ TEST_P(FormatTest, RoundsAWeightOnceTheFineWayAndNotAtAllTheLateWay) {
   const auto column_for = [&](std::int64_t row) { return row * 11 + row / 8; };
   std::vector<float> ones(c.m * c.k);
   for (std::int64_t row = 0; row < c.m; ++row) ones[row * c.k + column_for(row)] = 1;
-  for (detail::Target* target : some_targets(3)) {
+  for (Target* target : some_targets(3)) {
     std::mt19937 random(1);
     const TestWeight weight = make_weight(*target, c, random);
     const PoisonedMatrix x(*target, c.a, c.m, c.k, ones);
@@ -224,7 +224,7 @@ TEST_P(FormatTest, RoundsAWeightOnceTheFineWayAndNotAtAllTheLateWay) {
 }
 
 TEST_P(FormatTest, ServesExpertsAndGates) {
-  for (detail::Target* target : some_targets(8)) {
+  for (Target* target : some_targets(8)) {
     for (const std::string& config : loops(*target)) {
       Case c = sized(70, 72, 272, config);
       c.offsets = {0, 37, 37, 39, 66};
@@ -235,7 +235,7 @@ TEST_P(FormatTest, ServesExpertsAndGates) {
 }
 
 TEST_P(FormatTest, UnpacksToItsValuesAndItsParts) {
-  for (detail::Target* target : some_targets(3)) {
+  for (Target* target : some_targets(3)) {
     Case c = sized(0, 38, 333);
     c.offsets = {0, 0};
     c.gated = c.format != Format::fp8;
@@ -262,10 +262,9 @@ TEST_P(FormatTest, UnpacksToItsValuesAndItsParts) {
 INSTANTIATE_TEST_SUITE_P(, FormatTest, testing::ValuesIn(kinds()), [](const auto& info) { return info.param.name; });
 
 /// A weight whose row r has code r at column r % K, times an x of ones.
-void expect_every_code(detail::Target& target, Format format, Type x_type, bool finite_only,
-                       const std::string& config) {
+void expect_every_code(Target& target, Format format, Type x_type, bool finite_only, const std::string& config) {
   constexpr std::int64_t kCols = 144;
-  const detail::FormatTraits& traits = detail::format_traits(format);
+  const FormatTraits& traits = format_traits(format);
   SCOPED_TRACE(fmt::format("{} {} by {}, '{}'", target.name(), traits.name, name_of(x_type), config));
   const Type stored = traits.codes == Type::int8 ? Type::int8 : Type::uint8;
   const std::int64_t rows = 256;
@@ -293,9 +292,9 @@ void expect_every_code(detail::Target& target, Format format, Type x_type, bool 
 class EveryCodeTest : public testing::TestWithParam<Format> {};
 
 TEST_P(EveryCodeTest, GivesItsValue) {
-  const Type codes = detail::format_traits(GetParam()).codes;
+  const Type codes = format_traits(GetParam()).codes;
   std::size_t number = 100 * static_cast<std::size_t>(GetParam());
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (const Type x : {Type::bf16, kFp16, codes == Type::int8 ? codes : kFp8}) {
       for (const std::string loop : {"warp", "specialised"}) {
         const bool possible =
@@ -314,7 +313,7 @@ INSTANTIATE_TEST_SUITE_P(, EveryCodeTest,
                          [](const auto& info) { return detail::name_of(info.param); });
 
 /// Row r has a single one, in a group whose scale has code r. The groups beside it have the following codes.
-void expect_every_nvfp4_scale(detail::Target& target, std::int64_t rows, const std::string& config) {
+void expect_every_nvfp4_scale(Target& target, std::int64_t rows, const std::string& config) {
   constexpr std::int64_t kGroups = 9;
   constexpr std::int64_t kCols = 16 * kGroups;
   SCOPED_TRACE(fmt::format("{}, {} codes, '{}'", target.name(), rows, config));
@@ -339,11 +338,11 @@ void expect_every_nvfp4_scale(detail::Target& target, std::int64_t rows, const s
 }
 
 TEST(Scales, OfNvfp4MayHaveEveryFiniteCode) {
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     expect_every_nvfp4_scale(*target, 128, "unstable.scaling=early");
     expect_every_nvfp4_scale(*target, 256, "");
   }
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -8,13 +8,13 @@
 #include "harness.hpp"
 #include "kachel/core/instruction.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 /// Small integers, so that fp16 holds each result exactly. b is [K, N], and column-major unless `b_by_rows`.
 class Member {
  public:
-  Member(detail::Target& target, Shape size, bool b_by_rows, std::mt19937& random)
+  Member(Target& target, Shape size, bool b_by_rows, std::mt19937& random)
       : a_values_(make_values(std::int64_t{size.m} * size.k, Type::fp16, Data::exact, random)),
         b_values_(make_values(std::int64_t{size.n} * size.k, Type::fp16, Data::exact, random)),
         bias_values_(make_values(size.n, Type::fp32, Data::exact, random)),
@@ -32,9 +32,8 @@ class Member {
 
   void expect_right() const {
     const Matrix& out = out_.view();
-    const auto expected =
-        detail::reference_linear(a_values_, b_values_, bias_values_, out.rows, out.cols, a_.view().cols);
-    EXPECT_EQ(detail::relative_error(out_.values(), expected), 0) << out.rows << " x " << out.cols;
+    const auto expected = reference_linear(a_values_, b_values_, bias_values_, out.rows, out.cols, a_.view().cols);
+    EXPECT_EQ(relative_error(out_.values(), expected), 0) << out.rows << " x " << out.cols;
     EXPECT_TRUE(out_.surroundings_intact());
   }
 
@@ -48,8 +47,7 @@ class Member {
   PoisonedMatrix out_;
 };
 
-void check_groups(detail::Target& target, const std::vector<Shape>& sizes, bool mixed_layouts,
-                  const std::string& config) {
+void check_groups(Target& target, const std::vector<Shape>& sizes, bool mixed_layouts, const std::string& config) {
   SCOPED_TRACE(config);
   for_each_completion(target, [&] {
     std::mt19937 random(1);
@@ -70,15 +68,15 @@ TEST(Grouped, MoreGroupsThanOneLaunchHolds) {
   std::vector<Shape> sizes{{0, 8, 8}, {5, 0, 8}, {5, 8, 0}};
   for (int i = 0; i < 50; ++i) sizes.push_back({1 + below(150), 8 + 8 * below(20), 8 + 8 * below(30)});
   sizes.push_back({0, 16, 16});
-  for (detail::Target* target : gemm_targets()) check_groups(*target, sizes, false, "");
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : gemm_targets()) check_groups(*target, sizes, false, "");
+  for (Target* target : hopper_targets()) {
     check_groups(*target, sizes, false, "split_k=3,transpose_c=0,unstable.loop=specialised");
     check_groups(*target, sizes, false, "unstable.multicast=2,unstable.store_buffers=2,unstable.loop=specialised");
   }
 }
 
 TEST(Grouped, GroupsOfOtherLayoutsAndAlignments) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     check_groups(*target, {{9, 64, 64}, {70, 72, 40}, {3, 33, 17}, {1, 128, 8}}, true, "");
   }
 }
@@ -106,4 +104,4 @@ TEST(Grouped, OneBadGroupStopsThemAll) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

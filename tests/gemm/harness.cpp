@@ -11,7 +11,7 @@
 #include "gemm/plan.hpp"
 #include "gemm/reference.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 /// Which expert each row goes to, or -1.
@@ -55,8 +55,8 @@ std::vector<double> expected_of(const Case& c, std::span<const float> x, std::sp
   const std::vector<int> experts = experts_of_rows(c);
   for (std::int64_t row = 0; row < c.m && experts[row] >= 0; ++row) {
     const std::vector<double> sums =
-        detail::reference_linear(x.subspan(row * c.k, c.k), weight.subspan(experts[row] * c.n * c.k, c.n * c.k),
-                                 bias.empty() ? bias : bias.subspan(experts[row] * c.n, c.n), 1, c.n, c.k);
+        reference_linear(x.subspan(row * c.k, c.k), weight.subspan(experts[row] * c.n * c.k, c.n * c.k),
+                         bias.empty() ? bias : bias.subspan(experts[row] * c.n, c.n), 1, c.n, c.k);
     for (std::int64_t col = 0; col < cols; ++col) {
       expected[row * cols + col] = c.swiglu ? sums[col] / (1 + std::exp(-sums[col])) * sums[cols + col] : sums[col];
     }
@@ -70,7 +70,7 @@ void compare(const Case& c, std::span<const float> result, std::span<const doubl
   EXPECT_TRUE(std::ranges::all_of(result.subspan(used), [](float value) { return std::isnan(value); }))
       << "rows past the last offset were written";
   if (c.data == Data::random || c.swiglu) {
-    EXPECT_LT(detail::relative_error(result.first(used), expected.first(used)), detail::error_bound(c.a, c.c));
+    EXPECT_LT(relative_error(result.first(used), expected.first(used)), error_bound(c.a, c.c));
     return;
   }
   for (std::size_t i = 0; i < used; ++i) {
@@ -100,14 +100,14 @@ std::vector<float> make_scales(std::int64_t count, Data data, Type type, int exp
   return scales;
 }
 
-std::string candidate_of(const detail::Problem& problem, const detail::Target& target, std::size_t number) {
-  const std::vector<Config> configs = detail::candidates(detail::as_planned(problem), target.hardware(), {});
-  return detail::to_string(configs[number % configs.size()]);
+std::string candidate_of(const Problem& problem, const Target& target, std::size_t number) {
+  const std::vector<Config> configs = candidates(as_planned(problem), target.hardware(), {});
+  return to_string(configs[number % configs.size()]);
 }
 
-PackOptions options_for(const detail::Target& target) { return {.target = target.name()}; }
+PackOptions options_for(const Target& target) { return {.target = target.name()}; }
 
-void check(detail::Target& target, const Case& c) {
+void check(Target& target, const Case& c) {
   SCOPED_TRACE(target.name() + " " + describe(c));
   std::mt19937 random(c.m * 1000003 + c.n * 1009 + c.k);
   const TestWeight weight = make_weight(target, c, random);
@@ -130,14 +130,14 @@ void check(detail::Target& target, const Case& c) {
   for_each_completion(target, [&] {
     const PoisonedMatrix out(target, c.c, c.m, c.swiglu ? c.n / 2 : c.n, c.out);
     if (c.candidate && options.config.empty()) {
-      const auto plan = detail::plan_linear(x.view(), weight.packed, out.view(), with_endless_workspace(options));
+      const auto plan = plan_linear(x.view(), weight.packed, out.view(), with_endless_workspace(options));
       options.config = candidate_of(plan.problem, target, *c.candidate);
     }
     const std::size_t asked = c.workspace ? linear_workspace_bytes(x.view(), weight.packed, out.view(), options) : 0;
     options.workspace_bytes = std::min(asked, c.most_workspace);
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(options.workspace_bytes));
     options.workspace = scratch.view().data;
-    SCOPED_TRACE(detail::to_string(detail::plan_linear(x.view(), weight.packed, out.view(), options).config));
+    SCOPED_TRACE(to_string(plan_linear(x.view(), weight.packed, out.view(), options).config));
     if (c.offsets.empty()) {
       linear(x.view(), weight.packed, out.view(), options);
     } else {
@@ -150,7 +150,7 @@ void check(detail::Target& target, const Case& c) {
 }
 
 void check_on_all_targets(const Case& c) {
-  for (detail::Target* target : gemm_targets()) check(*target, c);
+  for (Target* target : gemm_targets()) check(*target, c);
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

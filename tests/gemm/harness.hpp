@@ -13,7 +13,7 @@
 #include "kachel/kachel.hpp"
 #include "support/matrix.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// Which group_index a weight has.
 enum class Grouping : std::uint8_t {
@@ -54,7 +54,7 @@ struct Case {
 
 /// The planner's candidates for small problems include what it would choose for large ones, and what tuning may store.
 /// Returns the one with this number, counted round and round.
-std::string candidate_of(const detail::Problem& problem, const detail::Target& target, std::size_t number);
+std::string candidate_of(const Problem& problem, const Target& target, std::size_t number);
 
 /// For planning as if there were any amount of scratch.
 template <class Options>
@@ -76,12 +76,12 @@ struct TestWeight {
   std::vector<float> zeros = {};
 };
 
-TestWeight make_weight(detail::Target& target, const Case& c, std::mt19937& random);
+TestWeight make_weight(Target& target, const Case& c, std::mt19937& random);
 std::vector<float> make_scales(std::int64_t count, Data data, Type type, int exponent, std::mt19937& random);
-PackOptions options_for(const detail::Target& target);
+PackOptions options_for(const Target& target);
 
 /// Fails the current test unless the result is right under each completion, and nothing else was written.
-void check(detail::Target& target, const Case& c);
+void check(Target& target, const Case& c);
 void check_on_all_targets(const Case& c);
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -10,7 +10,7 @@
 #include "gemm/matmul.hpp"
 #include "gemm/reference.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 double bound_for(const Types& types) {
@@ -35,7 +35,7 @@ std::vector<float> transposed(const std::vector<float>& values, std::int64_t row
 void compare(const Product& p, const std::vector<float>& result, const std::vector<double>& expected) {
   const bool smooth = p.activation != Activation::none && p.activation != Activation::relu;
   if (smooth || (p.data == Data::random && p.types.c != Type::int32)) {
-    EXPECT_LT(detail::relative_error(result, expected), bound_for(p.types));
+    EXPECT_LT(relative_error(result, expected), bound_for(p.types));
     return;
   }
   for (std::size_t i = 0; i < expected.size(); ++i) {
@@ -84,7 +84,7 @@ double activated(Activation activation, double x) {
   }
 }
 
-void check_product(detail::Target& target, const Product& p) {
+void check_product(Target& target, const Product& p) {
   SCOPED_TRACE(fmt::format("{} {}x{}x{} {} x {} -> {}, fast_math {}, a{} b{} c{}, '{}'", target.name(), p.m, p.n, p.k,
                            name_of(p.types.a), name_of(p.types.b), name_of(p.types.c), p.types.fast_math, describe(p.a),
                            describe(p.b), describe(p.c), p.config));
@@ -93,7 +93,7 @@ void check_product(detail::Target& target, const Product& p) {
   const std::vector<float> b_values = inputs(p.k * p.n, p.types.b, p.data, random);
   const std::vector<float> old = make_values(p.m * p.n, p.types.c, p.data, random);
   const std::vector<float> bias_values = make_values(p.n, p.bias.value_or(Type::fp32), p.data, random);
-  std::vector<double> expected = detail::reference_linear(a_values, transposed(b_values, p.k, p.n), {}, p.m, p.n, p.k);
+  std::vector<double> expected = reference_linear(a_values, transposed(b_values, p.k, p.n), {}, p.m, p.n, p.k);
   for (std::size_t i = 0; i < expected.size(); ++i) {
     expected[i] =
         activated(p.activation, p.alpha * expected[i] + double{p.beta} * old[i] + (p.bias ? bias_values[i % p.n] : 0));
@@ -115,15 +115,15 @@ void check_product(detail::Target& target, const Product& p) {
                                            : PoisonedMatrix(target, p.types.c, p.m, p.n, old, p.c);
     if (p.candidate && options.config.empty()) {
       const MatmulOptions endless = with_endless_workspace(options);
-      const auto plan = detail::plan_matmul(a.view(), b.view(), out.view(), endless, target.hardware());
+      const auto plan = plan_matmul(a.view(), b.view(), out.view(), endless, target.hardware());
       options.config = candidate_of(plan.problem, target, *p.candidate);
     }
     const std::size_t wanted = p.workspace ? matmul_workspace_bytes(a.view(), b.view(), out.view(), options) : 0;
     const PoisonedMatrix scratch(target, Type::uint8, 1, static_cast<std::int64_t>(wanted));
     options.workspace = p.workspace ? scratch.view().data : nullptr;
     options.workspace_bytes = wanted;
-    const detail::CallPlan plan = detail::plan_matmul(a.view(), b.view(), out.view(), options, target.hardware());
-    SCOPED_TRACE(detail::to_string(plan.config));
+    const CallPlan plan = plan_matmul(a.view(), b.view(), out.view(), options, target.hardware());
+    SCOPED_TRACE(to_string(plan.config));
     if (!p.candidate) {
       EXPECT_EQ(plan.copies > 0 || plan.config.unstable.stream_k, p.workspace);
     }
@@ -134,4 +134,4 @@ void check_product(detail::Target& target, const Product& p) {
   });
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -5,7 +5,7 @@
 
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct Types {
   Type a = Type::bf16;
@@ -39,8 +39,8 @@ struct Product {
 };
 
 /// Fails the current test unless the result is right under each completion, and nothing else was written.
-void check_product(detail::Target& target, const Product& product);
+void check_product(Target& target, const Product& product);
 
 double activated(Activation activation, double x);
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

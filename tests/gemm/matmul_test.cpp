@@ -9,13 +9,13 @@
 #include "gemm/reference.hpp"
 #include "matmul_harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 const std::vector<std::string> kLayouts{"rrr", "rrc", "rcr", "rcc", "crr", "crc", "ccr", "ccc"};
 
 void on_main_targets(const Product& product) {
-  for (detail::Target* target : main_targets()) check_product(*target, product);
+  for (Target* target : main_targets()) check_product(*target, product);
 }
 
 class LayoutTest : public testing::TestWithParam<std::string> {};
@@ -23,7 +23,7 @@ class LayoutTest : public testing::TestWithParam<std::string> {};
 TEST_P(LayoutTest, EveryTypeInBothLoops) {
   std::seed_seq seed(GetParam().begin(), GetParam().end());
   std::mt19937 random(seed);
-  for (detail::Target* target : gemm_targets(3)) {
+  for (Target* target : gemm_targets(3)) {
     const bool everything = test_all() || target->device() != Device::cpu();
     for (const Types& types : all_types()) {
       for (const std::string loop : {"warp", "specialised"}) {
@@ -41,7 +41,7 @@ TEST_P(LayoutTest, EveryTypeInBothLoops) {
 
 TEST_P(LayoutTest, TheLargestTileWithAndWithoutTransposeC) {
   const char* large = "persistent=1,unstable.multicast=2,unstable.store_buffers=2,unstable.loop=specialised";
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     for (const char* tile : {"tile=256x128x64,transpose_c=1", "tile=128x256x64,transpose_c=0"}) {
       const Product product{
           .m = 296, .n = 312, .k = 328, .bias = Type::bf16, .config = fmt::format("{},{}", large, tile)};
@@ -73,7 +73,7 @@ TEST(Matmul, ShapesThatOtherLibrariesGotWrong) {
   on_main_targets(Product{.m = 256, .n = 256, .k = 4097, .types = {Type::fp16}}.in_layout("rcr"));
   on_main_targets(Product{.m = 128, .n = 1024, .k = 3}.in_layout("rrr"));
   on_main_targets(Product{.m = 256, .n = 256, .k = 32, .types = {Type::fp8, Type::fp8, Type::fp16}}.in_layout("crr"));
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     check_product(*target, Product{.m = 1, .n = 5120, .k = 10001, .config = "split_k=4"}.in_layout("rcr"));
   }
 }
@@ -91,7 +91,7 @@ TEST(Matmul, EmptyAndSingleDimensions) {
 class TraitTest : public testing::TestWithParam<std::string> {};
 
 TEST_P(TraitTest, GivesTheRightAnswerInBothLoops) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     for (const std::string loop : {"warp", "specialised"}) {
       const std::string config = fmt::format("{},unstable.loop={}", GetParam(), loop);
       check_product(*target,
@@ -125,7 +125,7 @@ TEST(Matmul, Activations) {
 TEST(Matmul, ActivationsKeepTheirDigitsFarFromZero) {
   std::vector<float> points;
   for (int i = -256; i < 256; ++i) points.push_back(static_cast<float>(i) / 32);
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const PackedWeight weight = pack(PoisonedMatrix(*target, Type::bf16, 512, 1, points).view(), Format::int4,
                                      {.group_size = -1, .target = target->name()});
     const PoisonedMatrix values(*target, Type::fp32, 512, 1);
@@ -145,7 +145,7 @@ TEST(Matmul, ActivationsKeepTheirDigitsFarFromZero) {
 }
 
 TEST(Matmul, Fp8SumsArePromotedOverALongK) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     const Product product{.m = 16,
                           .n = 64,
                           .k = 29568,
@@ -158,7 +158,7 @@ TEST(Matmul, Fp8SumsArePromotedOverALongK) {
 
 TEST(Matmul, EveryFp8CodeKeepsItsValue) {
   for (const Type type : {Type::fp8, Type::bf8}) {
-    for (detail::Target* target : gemm_targets()) {
+    for (Target* target : gemm_targets()) {
       std::vector<std::uint8_t> codes(std::size_t{256} * 16);
       for (std::size_t code = 0; code < 256; ++code) codes[16 * code + code % 16] = static_cast<std::uint8_t>(code);
       const DeviceArray<std::uint8_t> a(*target, codes);
@@ -182,7 +182,7 @@ TEST(Matmul, LargeUnalignedInputsAreCopiedIfThereIsRoom) {
 }
 
 /// Three products whose matrices are stacked. `shared` names the input that they all use.
-void check_batch(detail::Target& target, char shared, std::int64_t m, std::int64_t k, const std::string& config) {
+void check_batch(Target& target, char shared, std::int64_t m, std::int64_t k, const std::string& config) {
   constexpr std::int64_t kCount = 3;
   constexpr std::int64_t kN = 136;
   SCOPED_TRACE(fmt::format("{} sharing {}, M={}, '{}'", target.name(), shared, m, config));
@@ -205,17 +205,17 @@ void check_batch(detail::Target& target, char shared, std::int64_t m, std::int64
   const std::vector<float> result = out.values();
   for (std::int64_t i = 0; i < kCount; ++i) {
     const auto expected =
-        detail::reference_linear(std::span(a_values).subspan(i * options.batch.a_stride, m * k),
-                                 std::span(b_values).subspan(i * options.batch.b_stride, kN * k), {}, m, kN, k);
-    EXPECT_EQ(detail::relative_error(std::span(result).subspan(i * m * kN, m * kN), expected), 0) << "product " << i;
+        reference_linear(std::span(a_values).subspan(i * options.batch.a_stride, m * k),
+                         std::span(b_values).subspan(i * options.batch.b_stride, kN * k), {}, m, kN, k);
+    EXPECT_EQ(relative_error(std::span(result).subspan(i * m * kN, m * kN), expected), 0) << "product " << i;
   }
   EXPECT_TRUE(out.surroundings_intact());
 }
 
 TEST(Matmul, BatchesWithAndWithoutASharedInput) {
   for (const char shared : {'-', 'a', 'b'}) {
-    for (detail::Target* target : gemm_targets()) check_batch(*target, shared, 37, 72, "unstable.loop=warp");
-    for (detail::Target* target : hopper_targets()) {
+    for (Target* target : gemm_targets()) check_batch(*target, shared, 37, 72, "unstable.loop=warp");
+    for (Target* target : hopper_targets()) {
       check_batch(*target, shared, 137, 72, "unstable.loop=specialised,persistent=1,tile.m=128,unstable.multicast=2");
       check_batch(*target, shared, 137, 333, "");
     }
@@ -235,7 +235,7 @@ TEST(Matmul, Int8IntoFloatsIsRightUpToTheLongestSumAndRefusedBeyond) {
 }
 
 TEST(Matmul, TilesTooTallForTmaTakeAnotherFeedOrAreRefused) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     check_product(*target, Product{.m = 16, .n = 600, .k = 128, .config = "tile=16x512x64"}.in_layout("rcr"));
     for (const char* config : {"tile=64x384x64,transpose_c=1,unstable.loop=specialised,async=1",
                                "tile=192x64x64,transpose_c=1,unstable.loop=specialised,unstable.multicast=3"}) {
@@ -279,4 +279,4 @@ TEST(Matmul, RefusesBadCallsAndLeavesTheOutputAlone) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

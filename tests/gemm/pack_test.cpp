@@ -8,19 +8,19 @@
 #include "gemm/weight.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-std::vector<float> unpacked(detail::Target& target, const PackedWeight& weight, Placement placement = {}) {
+std::vector<float> unpacked(Target& target, const PackedWeight& weight, Placement placement = {}) {
   const PoisonedMatrix out(target, Type::fp32, weight.info().n, weight.info().k, placement);
   weight.unpack(out.view());
   EXPECT_TRUE(out.surroundings_intact());
   return out.values();
 }
 
-PackedWeight packed(detail::Target& target, Type type, std::int64_t n, const std::vector<float>& values, Format format,
+PackedWeight packed(Target& target, Type type, std::int64_t n, const std::vector<float>& values, Format format,
                     std::optional<std::int64_t> group_size = {}) {
   const PoisonedMatrix plain(target, type, n, std::ssize(values) / n, values);
   PackOptions options = options_for(target);
@@ -31,7 +31,7 @@ PackedWeight packed(detail::Target& target, Type type, std::int64_t n, const std
 }
 
 TEST(Pack, UnpackGivesBackCodesTimesScales) {
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (const std::int64_t group : {16, 96, 128, -1}) {
       std::mt19937 random(1);
       const TestWeight weight =
@@ -43,7 +43,7 @@ TEST(Pack, UnpackGivesBackCodesTimesScales) {
 }
 
 TEST(Pack, SixteenBitWeightsKeepTheirBits) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const std::vector<float> values{-0.0F, 0x1p-133F, kInfinity, -3.0F, 0x1p127F, 1.0F};
     const std::vector<float> back = unpacked(*target, packed(*target, Type::bf16, 2, values, Format::bf16));
     for (std::size_t i = 0; i < values.size(); ++i) EXPECT_EQ(bit_cast<u32>(back[i]), bit_cast<u32>(values[i]));
@@ -51,7 +51,7 @@ TEST(Pack, SixteenBitWeightsKeepTheirBits) {
 }
 
 TEST(Pack, RoundsFp32ToNearestEven) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const std::vector<float> values{1 + 0x1p-11F, 1 + 0x3p-11F, 1 + 0x1.1p-11F, 65519.0F};
     const std::vector<float> nearest{1.0F, 1 + 0x1p-9F, 1 + 0x1p-10F, 65504.0F};
     EXPECT_EQ(unpacked(*target, packed(*target, Type::fp32, 1, values, Format::fp16)), nearest);
@@ -62,7 +62,7 @@ TEST(Pack, QuantisesEachValueToWithinHalfAStep) {
   constexpr int kRows = 19;
   constexpr int kCols = 200;
   constexpr int kGroup = 64;
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const Type type : {Type::fp32, Type::fp16, Type::bf16}) {
       std::mt19937 random(1);
       std::vector<float> values = make_values(std::int64_t{kRows} * kCols, type, Data::random, random);
@@ -82,7 +82,7 @@ TEST(Pack, QuantisesEachValueToWithinHalfAStep) {
 }
 
 TEST(Pack, ATinyFp16WeightStillGetsScalesThatFp16Holds) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const PackedWeight weight = packed(*target, Type::fp16, 1, {0x1.4p-21F, -0x1p-24F}, Format::int4, 64);
     EXPECT_EQ(weight.internals().for_fp16.earliest, Scaling::early);
     EXPECT_EQ(unpacked(*target, weight).front(), 0x1.4p-21F);
@@ -90,7 +90,7 @@ TEST(Pack, ATinyFp16WeightStillGetsScalesThatFp16Holds) {
 }
 
 TEST(Pack, NamesTheFirstValueThatItCannotTake) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const float bad : {kInfinity, -kInfinity, std::numeric_limits<float>::quiet_NaN(), 3e38F}) {
       std::vector<float> values(std::size_t{40} * 300, 1.0F);
       values[33 * 300 + 257] = values[39 * 300 + 1] = bad;
@@ -103,7 +103,7 @@ TEST(Pack, NamesTheFirstValueThatItCannotTake) {
 }
 
 TEST(Pack, RefusesCodesOver15AndScalesThatAreNotFinite) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const auto pack_codes = [&](float code, float scale) {
       const PoisonedMatrix codes(*target, Type::uint8, 2, 2, std::vector<float>{1, 2, code, 4});
       const PoisonedMatrix scales(*target, Type::bf16, 2, 1, std::vector<float>{1, scale});
@@ -117,7 +117,7 @@ TEST(Pack, RefusesCodesOver15AndScalesThatAreNotFinite) {
 TEST(Pack, TakesNoMoreThanTwoPercentOverCodesAndScales) {
   constexpr double kElements = 4096.0 * 4096;
   const auto bytes = [](Format format, const PackOptions& options = {}) {
-    return static_cast<double>(detail::plan_weight(format, 4096, 4096, options).offsets.end);
+    return static_cast<double>(plan_weight(format, 4096, 4096, options).offsets.end);
   };
   const ConstMatrix fp32{};
   EXPECT_LE(bytes(Format::int4), 1.02 * kElements * (0.5 + 2.0 / 128));
@@ -137,9 +137,9 @@ TEST(Pack, QuantisesEveryFormatToItsNearestCode) {
                                                           {Format::int8, {.group_rows = -1}},
                                                           {Format::mxfp4, {}},
                                                           {Format::nvfp4, {}}};
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (auto [format, options] : kinds) {
-      SCOPED_TRACE(detail::name_of(format));
+      SCOPED_TRACE(name_of(format));
       std::mt19937 random(1);
       std::vector<float> values = make_values(kRows * kCols, Type::fp32, Data::random, random);
       std::fill_n(values.begin(), kCols, 0.0F);
@@ -151,7 +151,7 @@ TEST(Pack, QuantisesEveryFormatToItsNearestCode) {
       const PoisonedMatrix global(*target, Type::fp32, 1, 1, std::vector{1.0F});
       weight.unpack_parts({.scales = scales.view(),
                            .global_scale = format == Format::nvfp4 ? std::optional(global.view()) : std::nullopt});
-      const Type codes = detail::format_traits(format).codes;
+      const Type codes = format_traits(format).codes;
       const std::vector<float> back = unpacked(*target, weight);
       const std::vector<float> found = scales.values();
       std::vector<float> reach(found.size());
@@ -171,7 +171,7 @@ TEST(Pack, QuantisesEveryFormatToItsNearestCode) {
 }
 
 TEST(Pack, TheLeastScaleOfMxfp4IsNoObstacleInAGroupOfZeros) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const float code : {8.0F, 1.0F}) {
       std::vector<float> codes(64, 0);
       codes.back() = code;
@@ -185,7 +185,7 @@ TEST(Pack, TheLeastScaleOfMxfp4IsNoObstacleInAGroupOfZeros) {
 }
 
 TEST(Pack, NamesTheFirstFourThatAreTooDense) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     std::vector<float> values(std::size_t{6} * 23, -0.0F);
     for (const int i : {4 * 23 + 20, 4 * 23 + 21, 4 * 23 + 22, 5 * 23, 5 * 23 + 1, 5 * 23 + 3, 2, 3, 4, 5})
       values[i] = 1;
@@ -201,7 +201,7 @@ TEST(Pack, NamesTheFirstFourThatAreTooDense) {
 TEST(Pack, RefusesOptionsThatDoNotGoTogether) {
   const auto refused = [](Format format, const PackOptions& options, const char* part,
                           const std::vector<int>& index = {}) {
-    expect_error<BadCall>([&] { detail::plan_weight(format, 30, 4, options, index); }, part);
+    expect_error<BadCall>([&] { plan_weight(format, 30, 4, options, index); }, part);
   };
   refused(Format::mxfp4, {.group_size = 64}, "groups of 32");
   refused(Format::fp8, {.zeros = ConstMatrix{}}, "no zero points");
@@ -214,7 +214,7 @@ TEST(Pack, RefusesOptionsThatDoNotGoTogether) {
 }
 
 TEST(Pack, UsesTheCallersAllocator) {
-  detail::Target& target = *test_targets().front();
+  Target& target = *test_targets().front();
   const PoisonedMatrix plain(target, Type::bf16, 1, 2, std::vector<float>{1, 2});
   std::weak_ptr<void> given;
   PackOptions options = options_for(target);
@@ -232,7 +232,7 @@ TEST(Pack, UsesTheCallersAllocator) {
 }
 
 TEST(Update, ReplacesTheValuesOrKeepsAllOfTheOld) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     PackedWeight weight = packed(*target, Type::fp32, 2, {7, 1, -8, 2}, Format::int4, 64);
     const std::vector<float> next{14, -2, 3.5, 0.5};
     weight.update(PoisonedMatrix(*target, Type::fp32, 2, 2, next).view());
@@ -246,12 +246,12 @@ TEST(Update, ReplacesTheValuesOrKeepsAllOfTheOld) {
 }
 
 TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const std::vector<float> old(32, 7);
     PackedWeight weight = packed(*target, Type::fp32, 1, old, Format::int4, 16);
     const PoisonedMatrix huge(*target, Type::fp32, 1, 32, std::vector<float>(32, 0x7p20F));
     const PoisonedMatrix tiny(*target, Type::fp32, 1, 32, std::vector<float>(32, 0x7p-120F));
-    detail::ScalingWays& ways = weight.internals().for_bf16;
+    ScalingWays& ways = weight.internals().for_bf16;
     ways.in_a_graph = Scaling::early;
     expect_error<BadCall>([&] { weight.update(huge.view()); }, "captured graph");
     ways.in_a_graph = Scaling::fine;
@@ -267,8 +267,8 @@ TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
 }
 
 TEST(To, KeepsTheValuesAndWhatIsKnownOfTheScales) {
-  for (detail::Target* from : gemm_targets()) {
-    for (detail::Target* other : gemm_targets()) {
+  for (Target* from : gemm_targets()) {
+    for (Target* other : gemm_targets()) {
       std::mt19937 random(1);
       const TestWeight weight = make_weight(*from, {.scale_exponent = 40}, random);
       const PackedWeight moved = weight.packed.to(other->device());
@@ -281,4 +281,4 @@ TEST(To, KeepsTheValuesAndWhatIsKnownOfTheScales) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

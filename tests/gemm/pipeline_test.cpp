@@ -5,7 +5,7 @@
 #include "gemm/config_text.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 struct Pipeline {
@@ -57,11 +57,11 @@ std::vector<Pipeline> pipelines() {
 
 class PipelineTest : public testing::TestWithParam<Pipeline> {
  protected:
-  static std::vector<detail::Target*> targets() { return GetParam().needs_hopper ? hopper_targets() : test_targets(); }
+  static std::vector<Target*> targets() { return GetParam().needs_hopper ? hopper_targets() : test_targets(); }
 
   static Config pinned() {
     Config config;
-    detail::Constraints(GetParam().config).apply_to(config);
+    Constraints(GetParam().config).apply_to(config);
     return config;
   }
 
@@ -83,7 +83,7 @@ class PipelineTest : public testing::TestWithParam<Pipeline> {
 
 TEST_P(PipelineTest, RunsFromZeroToFiveStepsAndOneMore) {
   const Shape tile = pinned().tile;
-  for (detail::Target* target : targets()) {
+  for (Target* target : targets()) {
     for (const int steps : {0, 1, 2, 3, 4, 5, 9}) check(*target, make_case(3, 20, std::int64_t{steps} * tile.k));
   }
 }
@@ -91,7 +91,7 @@ TEST_P(PipelineTest, RunsFromZeroToFiveStepsAndOneMore) {
 TEST_P(PipelineTest, SplitsFromOneToFiveSteps) {
   const Config config = pinned();
   if (config.persistent || config.unstable.store_buffers > 0) GTEST_SKIP() << "this kernel does not split K";
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     for (const int steps : {1, 2, 3, 4, 5}) {
       for (const int split : {2, 3}) check(*target, make_case(config.tile.m + 1, 20, steps * config.tile.k - 8, split));
     }
@@ -100,7 +100,7 @@ TEST_P(PipelineTest, SplitsFromOneToFiveSteps) {
 
 TEST_P(PipelineTest, GuardsEachEdgeOfItsTile) {
   const Shape tile = pinned().tile;
-  for (detail::Target* target : targets()) {
+  for (Target* target : targets()) {
     for (const int off : {-1, 0, 1}) check(*target, make_case(tile.m + off, tile.n + off, tile.k + 8 * off));
   }
 }
@@ -109,13 +109,13 @@ TEST_P(PipelineTest, KeepsToTheErrorBoundOnRandomData) {
   const Shape tile = pinned().tile;
   Case c = make_case(tile.m + 3, 2 * tile.n + 5, 3 * tile.k + 24);
   c.data = Data::random;
-  for (detail::Target* target : targets()) check(*target, c);
+  for (Target* target : targets()) check(*target, c);
 }
 
 TEST_P(PipelineTest, WalksMoreTilesThanTheGpuHoldsAtOnce) {
   const Config config = pinned();
   if (!config.persistent) GTEST_SKIP() << "this kernel has a block for each tile";
-  for (detail::Target* target : targets()) {
+  for (Target* target : targets()) {
     const std::int64_t tiles_n = target->hardware().sm_count * 2 / 3 + 1;
     check(*target, make_case(2 * config.tile.m + 1, tiles_n * config.tile.n - 3, config.tile.k + 8));
   }
@@ -125,4 +125,4 @@ INSTANTIATE_TEST_SUITE_P(, PipelineTest, testing::ValuesIn(pipelines()),
                          [](const auto& info) { return info.param.name; });
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

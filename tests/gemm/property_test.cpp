@@ -9,7 +9,7 @@
 #include "gemm/linear.hpp"
 #include "matmul_harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr int kShards = 8;
@@ -42,13 +42,13 @@ class Draw {
 
   /// Any weight and activations that go together, with any of the features.
   Case any_layer() {
-    Case c{.format = detail::all_formats()[below(static_cast<int>(detail::all_formats().size()))].format};
-    const Type codes = detail::format_traits(c.format).codes;
+    Case c{.format = all_formats()[below(static_cast<int>(all_formats().size()))].format};
+    const Type codes = format_traits(c.format).codes;
     const Type narrow = codes == Type::int8 ? codes : one_of({Type::fp8, Type::bf8});
     c.a = is_half(codes) ? codes : one_of({Type::bf16, Type::fp16, narrow, narrow});
     c.c = one_of({Type::bf16, Type::fp16, Type::fp32});
     c.sparse = (is_half(codes) || is_fp8(codes)) && below(4) == 0;
-    if (!is_half(codes) && !detail::format_traits(c.format).scale) add_groups(c);
+    if (!is_half(codes) && !format_traits(c.format).scale) add_groups(c);
     if (c.grouping != Grouping::shuffled) c.x_group_size = one_of({-1, -1, 0, 32, 64, 96, 128, 128, 256});
     c.m = 1 + below(one_of({8, 40, 300}));
     c.gated = below(4) == 0;
@@ -121,7 +121,7 @@ TEST_P(PropertyTest, AnyShapeAndStridesGiveTheRightAnswer) {
 /// Nearly every draw is a kernel of its own, so the usual run has only one for each target.
 template <class Check>
 void for_each_draw(int shard, const Check& check_one) {
-  const std::vector<detail::Target*> targets = gemm_targets(1);
+  const std::vector<Target*> targets = gemm_targets(1);
   for (std::size_t i = 0; i < targets.size(); ++i) {
     const bool is_many = test_all() || targets[i]->device() != Device::cpu();
     for (int round = is_many ? 4 : std::cmp_equal(i, shard) ? 1 : 0; round > 0; --round) check_one(*targets[i]);
@@ -130,7 +130,7 @@ void for_each_draw(int shard, const Check& check_one) {
 
 TEST_P(PropertyTest, AnyCandidateForAnyLayerGivesTheRightAnswer) {
   Draw draw(2000 + GetParam());
-  for_each_draw(GetParam(), [&](detail::Target& target) {
+  for_each_draw(GetParam(), [&](Target& target) {
     Case c = draw.any_layer();
     c.workspace = true;
     c.candidate = draw.below(1 << 20);
@@ -140,7 +140,7 @@ TEST_P(PropertyTest, AnyCandidateForAnyLayerGivesTheRightAnswer) {
 
 TEST_P(PropertyTest, AnyCandidateForAnyProductGivesTheRightAnswer) {
   Draw draw(3000 + GetParam());
-  for_each_draw(GetParam(), [&](detail::Target& target) {
+  for_each_draw(GetParam(), [&](Target& target) {
     Product p = draw.any_product();
     p.workspace = true;
     p.candidate = draw.below(1 << 20);
@@ -149,7 +149,7 @@ TEST_P(PropertyTest, AnyCandidateForAnyProductGivesTheRightAnswer) {
 }
 
 TEST(LastResort, ServesWhatNoOtherDesignFits) {
-  for (detail::Target* target : gemm_targets(3)) {
+  for (Target* target : gemm_targets(3)) {
     if (!is_amd(target->hardware().arch)) continue;  // NVIDIA's registers hold this with two stages
     Case c{.m = 9, .n = 66, .k = 1001, .a = Type::fp8, .group_size = 16, .scale = Type::fp32, .zeros = true};
     check(*target, c);
@@ -159,29 +159,25 @@ TEST(LastResort, ServesWhatNoOtherDesignFits) {
 }
 
 TEST(LastResort, ServesUnalignedProloguesOnNvidia) {
-  detail::Problem problem{.m = 33, .n = 65, .k = 101, .packed = false, .vector_bytes = 2, .inputs_fit_tma = false};
+  Problem problem{.m = 33, .n = 65, .k = 101, .packed = false, .vector_bytes = 2, .inputs_fit_tma = false};
   problem.given = {.a_k_major = false, .b_k_major = false, .a_inputs = 2, .b_inputs = 2};
-  for (detail::Target* target : test_targets()) {
+  for (Target* target : test_targets()) {
     if (is_amd(target->hardware().arch)) continue;
-    const auto plan_with = [&](const char* pins) {
-      return plan(problem, target->hardware(), detail::Constraints(pins));
-    };
+    const auto plan_with = [&](const char* pins) { return plan(problem, target->hardware(), Constraints(pins)); };
     const Config config = plan_with("unstable.loop=warp,split_k=1");
     EXPECT_EQ(config.stages, 1);
     expect_error<BadCall>([&] { plan_with("unstable.loop=warp,stages=2"); }, "fits no kernel");
-    check_product(*target,
-                  {.m = 33, .n = 65, .k = 101, .a = {.column_major = true}, .config = detail::to_string(config)});
+    check_product(*target, {.m = 33, .n = 65, .k = 101, .a = {.column_major = true}, .config = to_string(config)});
   }
 }
 
 /// Each design of the planner's with the given types, with `async` on and off.
-std::vector<Config> designs_for(const Case& c, const detail::Hardware& hardware) {
-  const detail::Problem problem =
-      detail::contiguous_problem(64, detail::plan_weight(c.format, 4096, 4096, {}), c.a, c.c);
+std::vector<Config> designs_for(const Case& c, const Hardware& hardware) {
+  const Problem problem = contiguous_problem(64, plan_weight(c.format, 4096, 4096, {}), c.a, c.c);
   std::vector<Config> configs;
   for (const char* constraints : {"split_k=1,pad_n=1,pad_k=1,async=1", "split_k=1,pad_n=1,pad_k=1,async=0"}) {
     if (hardware.arch == Arch::gfx1201 && std::string_view(constraints).ends_with("async=1")) continue;
-    const auto more = detail::candidates(problem, hardware, detail::Constraints(constraints));
+    const auto more = candidates(problem, hardware, Constraints(constraints));
     configs.insert(configs.end(), more.begin(), more.end());
   }
   return configs;
@@ -193,7 +189,7 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
                                 {.a = Type::fp16, .c = Type::fp16},
                                 {.format = Format::bf16},
                                 {.format = Format::fp16, .a = Type::fp16, .c = Type::fp16}};
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (Case c : kinds) {
       const std::vector<Config> configs = designs_for(c, target->hardware());
       for (std::size_t i = GetParam(); i < configs.size(); i += kShards) {
@@ -206,7 +202,7 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
         c.k = std::int64_t{8} * (1 + draw.below(std::min((config.stages + 2) * config.tile.k, 2500) / 8));
         c.bias = c.a;
         c.workspace = true;
-        c.config = detail::to_string(config);
+        c.config = to_string(config);
         check(*target, c);
       }
     }
@@ -216,4 +212,4 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
 INSTANTIATE_TEST_SUITE_P(Seed, PropertyTest, testing::Range(0, kShards));
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

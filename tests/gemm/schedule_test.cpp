@@ -5,11 +5,11 @@
 #include "kachel/tile/activation.hpp"
 #include "matmul_harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 TEST(StreamK, SplitsKOnEveryTargetAndBeyondACluster) {
-  for (detail::Target* target : gemm_targets()) {
+  for (Target* target : gemm_targets()) {
     for (const int split : {1, 2, 3, 13}) {
       const std::string config =
           "tile=16x32x64,wave_groups=2,unstable.stream_k=1,persistent=0,split_k=" + std::to_string(split);
@@ -33,7 +33,7 @@ TEST(StreamK, SharesOutTheLastWave) {
       {false, "unstable.loop=warp,tile=16x16x128,wave_groups=1,unstable.k_groups=2"},
       {true, "unstable.loop=specialised,tile=16x64x64,wave_groups=1,unstable.multicast=2,unstable.store_buffers=2"}};
   for (const auto& [needs_hopper, design] : designs) {
-    for (detail::Target* target : needs_hopper ? hopper_targets() : gemm_targets()) {
+    for (Target* target : needs_hopper ? hopper_targets() : gemm_targets()) {
       const std::int64_t sms = target->hardware().sm_count;
       for (const std::int64_t tiles : {std::int64_t{2}, sms - 2, sms, sms + 38}) {
         check(*target,
@@ -49,7 +49,7 @@ TEST(StreamK, SharesOutTheLastWave) {
 }
 
 TEST(StreamK, SumsInt8AsIntegers) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     check_product(*target, {.m = 9,
                             .n = 33,
                             .k = 4096,
@@ -67,7 +67,7 @@ TEST(StreamK, SaysThatItNeedsAWorkspace) {
 }
 
 TEST(Order, OfTilesLeavesNoneOutWhicheverOperandIsLarger) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     // Each has several bands, of which the last is shorter.
     for (const Shape size : {Shape{840, 820, 64}, {616, 820, 64}}) {
       check(*target, {.m = size.m,
@@ -81,7 +81,7 @@ TEST(Order, OfTilesLeavesNoneOutWhicheverOperandIsLarger) {
 }
 
 TEST(TakingTurns, GivesEachWaveGroupWholeTiles) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     const std::int64_t sms = target->hardware().sm_count;
     for (const char* more : {"wave_groups=2,stages=3", "wave_groups=3,stages=2,unstable.multicast=2"}) {
       const std::string config = std::string("tile=16x64x64,unstable.take_turns=1,persistent=1,") + more;
@@ -99,8 +99,7 @@ struct Operand {
   std::vector<float> values;
   PoisonedMatrix matrix;
 
-  Operand(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement,
-          std::mt19937& random)
+  Operand(Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement, std::mt19937& random)
       : values(make_values(rows * cols, type, Data::exact, random)),
         matrix(target, type, rows, cols, values, placement) {}
 };
@@ -109,7 +108,7 @@ constexpr std::int64_t kM = 37;
 constexpr std::int64_t kN = 72;
 constexpr std::int64_t kK = 136;
 
-void check_fused_product(detail::Target& target, const std::string& config) {
+void check_fused_product(Target& target, const std::string& config) {
   SCOPED_TRACE(target.name() + " " + config);
   std::mt19937 random(1);
   const Operand a0(target, Type::bf16, kM, kK, {}, random);
@@ -149,14 +148,14 @@ void check_fused_product(detail::Target& target, const std::string& config) {
 }
 
 TEST(Fusion, MultipliesFunctionsOfBothOperandsAndFinishesWithAnother) {
-  for (detail::Target* target : gemm_targets()) check_fused_product(*target, "unstable.loop=warp,transpose_c=1");
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : gemm_targets()) check_fused_product(*target, "unstable.loop=warp,transpose_c=1");
+  for (Target* target : hopper_targets()) {
     check_fused_product(*target, "unstable.loop=specialised,transpose_c=0,split_k=2");
   }
 }
 
 TEST(Fusion, GivesEachProductOfABatchItsOwnInputs) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const PoisonedMatrix a(*target, Type::fp32, 1, 1, std::vector{2.0F});
     const PoisonedMatrix inputs(*target, Type::fp32, 3, 1, std::vector{1.0F, 10.0F, 100.0F});
     const PoisonedMatrix out(*target, Type::fp32, 3, 1);
@@ -169,12 +168,12 @@ TEST(Fusion, GivesEachProductOfABatchItsOwnInputs) {
 }
 
 TEST(Fusion, FinishesAPackedProductInEitherEpilogue) {
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     std::mt19937 random(1);
     const TestWeight weight = make_weight(*target, {.n = kN, .k = kK}, random);
     const Operand x(*target, Type::bf16, kM, kK, {}, random);
     const Operand residual(*target, Type::bf16, kM, kN, {}, random);
-    const std::vector<double> sums = detail::reference_linear(x.values, weight.values, {}, kM, kN, kK);
+    const std::vector<double> sums = reference_linear(x.values, weight.values, {}, kM, kN, kK);
     const PoisonedMatrix added(*target, Type::fp32, kM, kN);
     const PoisonedMatrix halved(*target, Type::bf16, kM, kN);
     linear(x.matrix.view(), weight.packed, added.view(),
@@ -192,7 +191,7 @@ TEST(Fusion, FinishesAPackedProductInEitherEpilogue) {
 }
 
 TEST(Fusion, WeighsEachRowOfExpertsThatStartAnywhere) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     const Case c{.m = 64, .n = 127, .k = 64, .offsets = {3, 64}};
     std::mt19937 random(1);
     const TestWeight weight = make_weight(*target, c, random);
@@ -214,7 +213,7 @@ TEST(Fusion, WeighsEachRowOfExpertsThatStartAnywhere) {
 }
 
 TEST(Fusion, RefusesInputsThatDoNotFit) {
-  detail::Target& target = *test_targets().front();
+  Target& target = *test_targets().front();
   const PoisonedMatrix a(target, Type::fp32, 2, 2);
   const PoisonedMatrix wide(target, Type::fp32, 2, 3);
   const PoisonedMatrix out(target, Type::fp32, 2, 2);
@@ -229,4 +228,4 @@ TEST(Fusion, RefusesInputsThatDoNotFit) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

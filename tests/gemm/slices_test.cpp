@@ -8,7 +8,7 @@
 #include "gemm/reference.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 Case act_order(Type a) {
@@ -19,7 +19,7 @@ Case act_order(Type a) {
 std::size_t room_for_256_rows(const Case& c) { return 300 * (c.k + 64) * detail::bytes_of(c.a); }
 
 TEST(Slices, GiveTheRightAnswerInASmallWorkspace) {
-  for (detail::Target* target : main_targets()) {
+  for (Target* target : main_targets()) {
     for (const Type a : {Type::bf16, Type::fp8}) {
       Case c = act_order(a);
       c.most_workspace = room_for_256_rows(c);
@@ -33,7 +33,7 @@ TEST(Slices, GiveTheRightAnswerInASmallWorkspace) {
 
 TEST(Slices, TakeTheirOwnRowsOfAnEpiloguesInput) {
   const Case c = act_order(Type::bf16);
-  for (detail::Target* target : hopper_targets()) {
+  for (Target* target : hopper_targets()) {
     std::mt19937 random(1);
     const TestWeight weight = make_weight(*target, c, random);
     const std::vector<float> x_values = make_values(c.m * c.k, c.a, Data::exact, random);
@@ -46,7 +46,7 @@ TEST(Slices, TakeTheirOwnRowsOfAnEpiloguesInput) {
            {.epilogue = {KACHEL_FUNCTION([](float sum, float r) { return sum + r; }), {residual.view()}},
             .workspace = scratch.data(),
             .workspace_bytes = scratch.bytes()});
-    const std::vector<double> sums = detail::reference_linear(x_values, weight.values, {}, c.m, c.n, c.k);
+    const std::vector<double> sums = reference_linear(x_values, weight.values, {}, c.m, c.n, c.k);
     const std::vector<float> result = out.values();
     for (std::size_t i = 0; i < sums.size(); ++i) ASSERT_EQ(result[i], sums[i] + added[i]) << i;
   }
@@ -54,7 +54,7 @@ TEST(Slices, TakeTheirOwnRowsOfAnEpiloguesInput) {
 
 TEST(Slices, WriteNothingIfTheWorkspaceIsTooSmallOrOverALaterOne) {
   const Case c = act_order(Type::bf16);
-  detail::Target& target = *main_targets().front();
+  Target& target = *main_targets().front();
   std::mt19937 random(1);
   const PackedWeight weight = make_weight(target, c, random).packed;
   const std::size_t room = room_for_256_rows(c);
@@ -73,7 +73,7 @@ TEST(Slices, WriteNothingIfTheWorkspaceIsTooSmallOrOverALaterOne) {
 }
 
 TEST(Slices, KeepTheScratchUnderItsLimitAndThePlanTheSameWithJustThatMuch) {
-  detail::Target& target = *main_targets().front();
+  Target& target = *main_targets().front();
   const Case c{.n = 16, .k = 14336, .grouping = Grouping::shuffled};
   std::mt19937 random(1);
   const PackedWeight weight = make_weight(target, c, random).packed;
@@ -83,11 +83,11 @@ TEST(Slices, KeepTheScratchUnderItsLimitAndThePlanTheSameWithJustThatMuch) {
     const Matrix out{anywhere.data(), c.c, target.device(), m, c.n};
     const std::size_t bytes = linear_workspace_bytes(x, weight, out);
     EXPECT_LE(bytes, std::size_t{64} << 20) << m;
-    const auto plan = detail::plan_linear(x, weight, out, {.workspace = anywhere.data(), .workspace_bytes = bytes});
+    const auto plan = plan_linear(x, weight, out, {.workspace = anywhere.data(), .workspace_bytes = bytes});
     EXPECT_GE(plan.problem.m, std::min<std::int64_t>(m, 1024)) << m;
-    EXPECT_EQ(plan.problem, detail::plan_linear(x, weight, out, with_endless_workspace(LinearOptions{})).problem) << m;
+    EXPECT_EQ(plan.problem, plan_linear(x, weight, out, with_endless_workspace(LinearOptions{})).problem) << m;
   }
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -4,7 +4,7 @@
 #include "gemm/format.hpp"
 #include "harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 /// Zeroes two to four of each four neighbours, some as -0.
@@ -38,8 +38,8 @@ std::vector<std::int32_t> make_groups(const Case& c, std::int64_t length, std::m
 
 }  // namespace
 
-TestWeight make_weight(detail::Target& target, const Case& c, std::mt19937& random) {
-  const detail::FormatTraits& format = detail::format_traits(c.format);
+TestWeight make_weight(Target& target, const Case& c, std::mt19937& random) {
+  const FormatTraits& format = format_traits(c.format);
   const std::int64_t experts = std::max<std::int64_t>(std::ssize(c.offsets), 1);
   PackOptions options{.sparse = c.sparse, .gated = c.gated || c.swiglu, .target = target.name()};
   if (!c.offsets.empty()) options.experts = experts;
@@ -88,4 +88,4 @@ TestWeight make_weight(detail::Target& target, const Case& c, std::mt19937& rand
   return {packed(code_type, codes), values, codes, scales, zeros};
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -14,13 +14,11 @@
 #include "runtime/nvrtc.hpp"
 #include "support/matrix.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using detail::RowFit;
-
 /// The matrices of each batch lie one below the other.
-void check_transpose(detail::Target& target, Type type, int count, Coord shape, Placement from, Placement to) {
+void check_transpose(Target& target, Type type, int count, Coord shape, Placement from, Placement to) {
   SCOPED_TRACE(fmt::format("{} of {} x {} {}, from {} to {}", count, shape.row, shape.col, name_of(type),
                            describe(from), describe(to)));
   std::mt19937 random(1);
@@ -44,9 +42,9 @@ void check_transpose(detail::Target& target, Type type, int count, Coord shape, 
 
 TEST(Transpose, EachSizeOfElementInEachPlacement) {
   for (const Type type : {Type::bf16, Type::fp32, Type::int8}) {
-    std::vector<detail::Target*> targets = type == Type::bf16 || test_all() ? all_targets() : main_targets();
+    std::vector<Target*> targets = type == Type::bf16 || test_all() ? all_targets() : main_targets();
     if (type == Type::bf16 && !test_all() && !amd_targets().empty()) targets.push_back(amd_targets().front());
-    for (detail::Target* target : targets) {
+    for (Target* target : targets) {
       for_each_completion(*target, [&] {
         check_transpose(*target, type, 2, {136, 264}, {.offset = 8, .row_gap = 8}, {.backwards = true});
         check_transpose(*target, type, 1, {8, 16}, {.offset = 1}, {});
@@ -62,7 +60,7 @@ TEST(Transpose, EachSizeOfElementInEachPlacement) {
 
 TEST(Transpose, RaggedRowsOnEitherSideOrBoth) {
   for (const Type type : {Type::bf16, Type::fp32, Type::int8}) {
-    for (detail::Target* target : test_all() ? all_targets() : main_targets()) {
+    for (Target* target : test_all() ? all_targets() : main_targets()) {
       // Rows of an odd length start at each place in a sector. Squares overlap by one, and the last may be all overlap.
       for (const int length : {15, 97, 113, 227, 301}) {
         check_transpose(*target, type, 2, {40, length}, {}, {});
@@ -87,7 +85,7 @@ class BadCalls : public testing::Test {
     }
   }
 
-  detail::Target& target_ = *test_targets().back();
+  Target& target_ = *test_targets().back();
   PoisonedMatrix x_{target_, Type::bf16, 4, 64, std::vector<float>(256, 1)};
   PoisonedMatrix out_{target_, Type::bf16, 4, 64};
   PoisonedMatrix codes_{target_, Type::fp8, 4, 64};
@@ -157,9 +155,9 @@ TEST_F(BadCalls, OfTranspose) {
 }
 
 /// A call on contiguous arrays that are never touched.
-detail::RowCall call_of(RowOp op, Type type, std::int64_t rows, std::int64_t cols, std::int64_t group_size = -1) {
+RowCall call_of(RowOp op, Type type, std::int64_t rows, std::int64_t cols, std::int64_t group_size = -1) {
   const Matrix x{nullptr, type, {}, rows, cols};
-  detail::RowCall call{.op = op, .x = x, .out = x, .group_size = group_size};
+  RowCall call{.op = op, .x = x, .out = x, .group_size = group_size};
   if (op == RowOp::quantize || op == RowOp::add_norm_quantize) call.out.type = Type::fp8;
   if (op >= RowOp::layer_norm) call.weight = ConstVector{.type = type, .size = cols};
   if (op == RowOp::layer_norm) call.bias = call.weight;
@@ -167,9 +165,9 @@ detail::RowCall call_of(RowOp op, Type type, std::int64_t rows, std::int64_t col
 }
 
 TEST(Plans, UsualRowsAreReadOnceInVectorsByOneKernel) {
-  const detail::Hardware h100 = detail::typical_hardware(Arch::sm90);
+  const Hardware h100 = typical_hardware(Arch::sm90);
   for (const RowOp op : {RowOp::quantize, RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
-    const detail::RowConfig first = plan_rows(call_of(op, Type::bf16, 1, 4096), h100).config;
+    const RowConfig first = plan_rows(call_of(op, Type::bf16, 1, 4096), h100).config;
     EXPECT_TRUE(first.fit == RowFit::aligned && !first.streamed);
     for (const int cols : {2048, 5120, 14336, 32768, 128256}) {
       EXPECT_TRUE(plan_rows(call_of(op, Type::bf16, 4096, cols), h100).config == first) << cols;
@@ -177,21 +175,19 @@ TEST(Plans, UsualRowsAreReadOnceInVectorsByOneKernel) {
     EXPECT_EQ(plan_rows(call_of(op, Type::bf16, 8, 50257), h100).config.fit, RowFit::ragged);
   }
   for (const int group : {-1, 128}) {
-    const detail::RowPlan plan = plan_rows(call_of(RowOp::quantize, Type::bf16, 1, 28672, group), h100);
+    const RowPlan plan = plan_rows(call_of(RowOp::quantize, Type::bf16, 1, 28672, group), h100);
     EXPECT_GE(plan.blocks * plan.arguments.threads, 8 * traits_of(Arch::sm90).lanes) << "one long row takes many warps";
   }
   expect_error<BadCall>([&] { plan_rows(call_of(RowOp::quantize, Type::bf16, 1 << 30, 960, 96), h100); }, "Split");
 }
 
-std::vector<detail::KernelSource> planned_kernels(Arch arch) {
-  std::vector<detail::KernelSource> sources;
+std::vector<KernelSource> planned_kernels(Arch arch) {
+  std::vector<KernelSource> sources;
   std::set<std::string> known;
-  const auto add = [&](const detail::KernelSource& source) {
+  const auto add = [&](const KernelSource& source) {
     if (known.insert(source.text).second) sources.push_back(source);
   };
-  const auto add_call = [&](const detail::RowCall& call) {
-    add(source_of(plan_rows(call, detail::typical_hardware(arch)).config));
-  };
+  const auto add_call = [&](const RowCall& call) { add(source_of(plan_rows(call, typical_hardware(arch)).config)); };
   for (const Type type : test_all() ? std::vector{Type::bf16, Type::fp16, Type::fp32} : std::vector{Type::bf16}) {
     for (const int cols :
          test_all() ? std::vector{128, 521, 4096, 50257, 151936, 151937, 400000, 400001} : std::vector{4096}) {
@@ -207,10 +203,10 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
   add_call(call_of(RowOp::layer_norm, Type::bf16, 64, 50257));
   if (test_all()) add_call(call_of(RowOp::softmax, Type::fp16, 64, 151936));
   for (const int bytes : {1, 2, 4}) {
-    add(source_of(detail::transpose_tuning(bytes, true)));
-    if (test_all()) add(source_of(detail::transpose_tuning(bytes, false)));
+    add(source_of(transpose_tuning(bytes, true)));
+    if (test_all()) add(source_of(transpose_tuning(bytes, false)));
     for (int ragged = test_all() ? 1 : 3; ragged <= 3; ++ragged) {
-      detail::TransposeConfig config = detail::transpose_tuning(bytes, true);
+      TransposeConfig config = transpose_tuning(bytes, true);
       config.ragged_x = ragged % 2 == 1;
       config.ragged_out = ragged / 2 == 1;
       add(source_of(config));
@@ -221,15 +217,15 @@ std::vector<detail::KernelSource> planned_kernels(Arch arch) {
 
 TEST(Ptxas, NoKernelSpills) {
   for (const Arch arch : {Arch::sm90, Arch::sm80}) {
-    const std::vector<detail::KernelSource> sources = planned_kernels(arch);
+    const std::vector<KernelSource> sources = planned_kernels(arch);
     const char* gpu_arch = arch == Arch::sm90 ? "sm_90a" : "sm_80";
     try {
-      detail::compile_cuda(sources.front(), gpu_arch);
+      compile_cuda(sources.front(), gpu_arch);
     } catch (const Unavailable&) {
       GTEST_SKIP() << "there is no NVRTC here";
     }
-    detail::in_parallel(sources.size(), [&](std::size_t i) {
-      const detail::KernelResources used = detail::compile_cuda(sources[i], gpu_arch).resources;
+    in_parallel(sources.size(), [&](std::size_t i) {
+      const KernelResources used = compile_cuda(sources[i], gpu_arch).resources;
       EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0) << gpu_arch << ": " << sources[i].text;
     });
   }
@@ -239,15 +235,15 @@ TEST(Ptxas, NoKernelSpills) {
 TEST(Clang, NoKernelSpillsOnAmd) {
   constexpr std::array kArchs = {Arch::gfx942, Arch::gfx950, Arch::gfx1201};
   try {
-    detail::find_hip_compiler();
+    find_hip_compiler();
   } catch (const Unavailable& missing) {
     GTEST_SKIP() << missing.what();
   }
   for (std::size_t turn = 0; turn < kArchs.size(); ++turn) {
-    const std::vector<detail::KernelSource> sources = planned_kernels(kArchs[turn]);
-    detail::in_parallel(sources.size(), [&](std::size_t i) {
+    const std::vector<KernelSource> sources = planned_kernels(kArchs[turn]);
+    in_parallel(sources.size(), [&](std::size_t i) {
       if (!test_all() && i % kArchs.size() != turn) return;
-      const detail::KernelResources used = detail::compile_hip(sources[i], kArchs[turn]).resources;
+      const KernelResources used = compile_hip(sources[i], kArchs[turn]).resources;
       EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0)
           << traits_of(kArchs[turn]).name << ": " << sources[i].text;
     });
@@ -255,4 +251,4 @@ TEST(Clang, NoKernelSpillsOnAmd) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -13,9 +13,7 @@
 #include "ops/rows.hpp"
 #include "support/matrix.hpp"
 
-namespace kachel::test {
-
-using detail::RowOp;
+namespace kachel::detail::test {
 
 struct RowCase {
   RowOp op = RowOp::quantize;
@@ -177,7 +175,7 @@ inline void expect_top(const RowCase& c, Line x, Line values, Line indices) {
 /// The arrays of one call.
 class RowRun {
  public:
-  RowRun(detail::Target& target, const RowCase& c)
+  RowRun(Target& target, const RowCase& c)
       : target_(target),
         c_(c),
         rows_(c.rows.value_or(kKindsOfRow)),
@@ -265,7 +263,7 @@ class RowRun {
     fused() ? expect_quantized(c_, out, notes, normal) : expect_values(out, c_.out, normal);
   }
 
-  detail::Target& target_;
+  Target& target_;
   RowCase c_;
   std::int64_t rows_;
   std::mt19937 random_{1};
@@ -279,19 +277,19 @@ class RowRun {
 };
 
 /// test_targets(), and with KACHEL_TEST_ALL AMD's simulators too.
-inline std::vector<detail::Target*> all_targets() {
-  std::vector<detail::Target*> targets = test_targets();
+inline std::vector<Target*> all_targets() {
+  std::vector<Target*> targets = test_targets();
   if (!test_all()) return targets;
-  for (detail::Target* target : amd_targets()) {
+  for (Target* target : amd_targets()) {
     if (std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
   }
   return targets;
 }
 
-inline void check_rows(const std::vector<detail::Target*>& targets, const RowCase& c) {
+inline void check_rows(const std::vector<Target*>& targets, const RowCase& c) {
   SCOPED_TRACE(fmt::format("operator {} on rows of {}, {} to {}, groups of {}, from {} to {}", static_cast<int>(c.op),
                            c.cols, name_of(c.x), name_of(c.out), c.group_size, describe(c.from), describe(c.to)));
-  for (detail::Target* target : targets) for_each_completion(*target, [&] { RowRun(*target, c).run_and_check(); });
+  for (Target* target : targets) for_each_completion(*target, [&] { RowRun(*target, c).run_and_check(); });
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

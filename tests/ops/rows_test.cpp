@@ -1,7 +1,7 @@
 // The row-wise operators' results. Lengths are chosen so that many cases share a kernel.
 #include "row_check.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr Placement kSlice{.offset = 16, .row_gap = 16};
@@ -10,7 +10,7 @@ constexpr Placement kAwkward{.offset = 3, .row_gap = 1, .spacing = 2, .backwards
 constexpr Placement kColumnMajor{.column_major = true};
 
 /// For variants of what has run everywhere: one simulator and any GPU, unless all are asked for.
-std::vector<detail::Target*> some_targets() { return test_all() ? all_targets() : main_targets(); }
+std::vector<Target*> some_targets() { return test_all() ? all_targets() : main_targets(); }
 
 /// Each operator in its usual form.
 RowCase usual(RowOp op, std::int64_t cols, Type x = Type::bf16) {
@@ -40,8 +40,8 @@ TEST_P(EachOperator, InAWarpABlockAndACluster) {
 }
 
 /// A seeded one of AMD's simulators. With KACHEL_TEST_ALL every other test here runs on all three.
-std::vector<detail::Target*> one_amd_target(u32 seed) {
-  const std::vector<detail::Target*> all = amd_targets();
+std::vector<Target*> one_amd_target(u32 seed) {
+  const std::vector<Target*> all = amd_targets();
   if (all.empty()) return {};
   return {all[seed % all.size()]};
 }
@@ -192,7 +192,7 @@ TEST(AddRmsNormQuantize, InGroupsAndInPlace) {
 TEST(Rows, GiveTheSameBitsInAnyBatch) {
   constexpr int kCols = 5120;
   std::mt19937 random(2);
-  for (detail::Target* target : all_targets()) {
+  for (Target* target : all_targets()) {
     const int rows = target->device() == Device::cpu() ? 3 : 1000;
     const std::vector<float> values = make_values(rows * kCols, Type::bf16, Data::random, random);
     const PoisonedMatrix x(*target, Type::bf16, rows, kCols, values);
@@ -212,4 +212,4 @@ TEST(Rows, GiveTheSameBitsInAnyBatch) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -14,7 +14,7 @@
 #include "support/matrix.hpp"
 #include "support/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr Device kCpu = Device::cpu();
@@ -100,7 +100,7 @@ TEST_F(OwnKernel, ReadsEarlyOnlyWhatTheLaunchAllows) {
 }
 
 TEST(Buffer, CopiesItsFirstBytesAndNoMoreThanItHas) {
-  for (const detail::Target* target : test_targets()) {
+  for (const Target* target : test_targets()) {
     Buffer buffer(target->device(), 3 * sizeof(float));
     std::vector<float> host = {1, 2, 3, 4};
     buffer.upload(host.data(), 12);
@@ -156,7 +156,7 @@ KACHEL_DEVICE void mistake(Tile<Type::bf16, coalesced({16, 16}, 8, 32)>& tile, c
 };
 
 /// `compile` throws Error with the compiler's log.
-void expect_causes_first(const std::function<void(const detail::KernelSource&)>& compile) {
+void expect_causes_first(const std::function<void(const KernelSource&)>& compile) {
   for (const Mistake& mistake : kMistakes) {
     std::istringstream log;
     try {
@@ -173,28 +173,27 @@ void expect_causes_first(const std::function<void(const detail::KernelSource&)>&
 }
 
 TEST(FirstErrorLine, NamesTheCauseUnderGcc) {
-  const auto gcc = detail::find_program("g++");
+  const auto gcc = find_program("g++");
   if (!gcc) GTEST_SKIP() << "there is no g++";
   const ScopedVariable compiler("KACHEL_CXX", gcc);
-  expect_causes_first([](const detail::KernelSource& source) { detail::compile_for_simulator(source, Arch::sm90); });
+  expect_causes_first([](const KernelSource& source) { compile_for_simulator(source, Arch::sm90); });
 }
 
 TEST(FirstErrorLine, NamesTheCauseUnderNvrtc) {
-  expect_causes_first([](const detail::KernelSource& source) { detail::compile_cuda(source, "sm_90a"); });
+  expect_causes_first([](const KernelSource& source) { compile_cuda(source, "sm_90a"); });
 }
 
 TEST(FirstErrorLine, NamesTheCauseUnderNvcc) {
-  if (!detail::find_program(KACHEL_NVCC)) GTEST_SKIP() << "there is no nvcc";
-  expect_causes_first([](const detail::KernelSource& source) {
-    const detail::TemporaryFolder folder;
+  if (!find_program(KACHEL_NVCC)) GTEST_SKIP() << "there is no nvcc";
+  expect_causes_first([](const KernelSource& source) {
+    const TemporaryFolder folder;
     const std::string path = folder.path() / "mistake.cu";
-    detail::write_file(path, source.text);
-    const auto result =
-        detail::run_process({KACHEL_NVCC, "-std=c++20", "-arch=sm_90a", "-I",
-                             std::string(KACHEL_SOURCE_DIR) + "/include", "-cubin", path, "-o", path + "bin"});
+    write_file(path, source.text);
+    const auto result = run_process({KACHEL_NVCC, "-std=c++20", "-arch=sm_90a", "-I",
+                                     std::string(KACHEL_SOURCE_DIR) + "/include", "-cubin", path, "-o", path + "bin"});
     if (!result.succeeded) throw Error(result.output);
   });
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

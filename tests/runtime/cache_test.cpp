@@ -14,11 +14,10 @@
 #include "runtime/sha256.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace detail;
 using testing::HasSubstr;
 
 TEST(Sha256, GivesTheStandardsExamples) {
@@ -247,4 +246,4 @@ TEST_F(Cache, CountsAndClearsOnlyItsOwnFiles) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

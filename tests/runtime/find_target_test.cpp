@@ -2,10 +2,8 @@
 #include "runtime/target.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
-
-using namespace detail;
 
 TEST(FindTarget, KnowsEverySimulator) {
   for (const Arch arch : kAllArchs) {
@@ -58,4 +56,4 @@ TEST(Device, HasAName) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -6,12 +6,10 @@
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace detail;
-
 TEST(HipResources, AreReadFromTheRemarks) {
   const KernelResources resources = parse_hip_resources(R"(kernel.cpp:3:1: remark: Function Name: probe [-Rpass]
     3 | int x;  // VGPRs: 999
@@ -108,4 +106,4 @@ TEST_F(HipCompilerTest, ReportsTheLog) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

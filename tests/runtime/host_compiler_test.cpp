@@ -5,12 +5,10 @@
 #include "runtime/files.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace detail;
-
 class HostCompilerTest : public testing::Test {
  protected:
   /// A compiler that runs `script` with the real one's arguments, and then the real one.
@@ -94,4 +92,4 @@ TEST_F(HostCompilerTest, NamesAnUnusableTemporaryFolder) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -8,10 +8,8 @@
 #include <latch>
 #include <thread>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
-
-using namespace detail;
 
 class MockKernel : public Kernel {
  public:
@@ -62,4 +60,4 @@ TEST(KernelTable, TriesAgainAfterAFailure) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -7,7 +7,7 @@
 #include "runtime/nvrtc_library.hpp"
 #include "runtime/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// What every kernel below takes.
 struct Arguments {
@@ -19,9 +19,10 @@ struct Arguments {
 inline constexpr int kThreads = 128;
 
 /// `body` sees `arguments`, its `thread` and `block`, and `write(v)`, which stores v at the thread's place in `out`.
-inline detail::KernelSource kernel_with(const std::string& body) {
+inline KernelSource kernel_with(const std::string& body) {
   return {"probe", R"(#include "kachel/arch/arch.hpp"
 using namespace kachel;
+using namespace kachel::detail;
 struct Probe {
   struct Arguments { TensorMap map; int* out; int value; };
   static constexpr int kThreads = 128;
@@ -40,13 +41,11 @@ KACHEL_EXPORT_KERNEL(probe, Probe)
 }
 
 /// out[i] = i + value
-inline detail::KernelSource counting_kernel() {
-  return kernel_with("write(block * kThreads + thread + arguments.value);");
-}
+inline KernelSource counting_kernel() { return kernel_with("write(block * kThreads + thread + arguments.value);"); }
 
 inline bool has_nvrtc() {
   try {
-    return detail::nvrtc().major > 0;
+    return nvrtc().major > 0;
   } catch (const Unavailable&) {
     return false;
   }
@@ -54,10 +53,10 @@ inline bool has_nvrtc() {
 
 inline bool has_hip_compiler() {
   try {
-    return !detail::find_hip_compiler().version.empty();
+    return !find_hip_compiler().version.empty();
   } catch (const Unavailable&) {
     return false;
   }
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

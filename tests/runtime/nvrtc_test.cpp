@@ -4,10 +4,9 @@
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using namespace detail;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -101,4 +100,4 @@ TEST_F(NvrtcTest, RefusesAnUnknownArchitecture) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

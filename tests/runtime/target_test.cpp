@@ -11,10 +11,8 @@
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
-
-using namespace detail;
 
 std::vector<int> count_from(int first, std::size_t size) {
   std::vector<int> values(size);
@@ -219,4 +217,4 @@ TEST(Gpu, ReplaysTheGraphThatItTimes) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

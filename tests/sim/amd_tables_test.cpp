@@ -11,7 +11,7 @@
 
 #include "sim/matrix_core.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 using sim::MatrixCore;
@@ -128,4 +128,4 @@ TEST(AmdTables, AgreeWithTheModelOfEveryInstruction) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -8,10 +8,9 @@
 #include "sim/check/tally.hpp"
 #include "sim/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using detail::Completion;
 using Kind = sim::Finding::Kind;
 using testing::ContainsRegex;
 
@@ -338,4 +337,4 @@ TEST(AmdBanks, OnlyWideReadsOfGfx950Have64) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

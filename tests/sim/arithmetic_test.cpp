@@ -11,7 +11,7 @@
 
 #include "sim/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -172,7 +172,7 @@ void expect_near(const std::string& name, std::vector<float> values, const std::
   values.insert(values.end(), limits);
   Words triples;
   for (const float value : values) append(triples, {std::bit_cast<u32>(value), 0, 0});
-  on_targets(Arch::sm80, [&](detail::Target& target) {
+  on_targets(Arch::sm80, [&](Target& target) {
     const Words output = execute(target, kernels(), call_of(name, triples));
     for (std::size_t i = 0; i < values.size(); ++i) {
       ASSERT_FLOAT_EQ(std::bit_cast<float>(output[i]), static_cast<float>(exact(values[i]))) << "at " << values[i];
@@ -308,7 +308,7 @@ TEST(Arithmetic, WidenFp16TakesEveryCodeFromTheLowHalf) {
 
 TEST(Arithmetic, IgnoresAndKeepsTheCallersRoundingMode) {
   const Call call = call_of("rounds<Type::fp16>", {std::bit_cast<u32>(0x1.4p-24F), 0, 0});
-  on_targets(Arch::sm80, [&](detail::Target& target) {
+  on_targets(Arch::sm80, [&](Target& target) {
     std::fesetround(FE_UPWARD);
     const Words output = execute(target, kernels(), call);
     EXPECT_EQ(std::fegetround(), FE_UPWARD);
@@ -318,4 +318,4 @@ TEST(Arithmetic, IgnoresAndKeepsTheCallersRoundingMode) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

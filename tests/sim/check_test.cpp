@@ -6,10 +6,9 @@
 #include "sim/harness.hpp"
 #include "sim/own_kernel.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using detail::Completion;
 using Kind = sim::Finding::Kind;
 using testing::ContainsRegex;
 
@@ -210,8 +209,7 @@ Kernels planted_kernels() {
 }
 
 Call call_of(const std::string& name, int option) {
-  const detail::TensorMapSpec rows{
-      .element_bytes = 4, .rank = 2, .extents = {32, 8}, .stride_bytes = {128}, .box = {32, 4}};
+  const TensorMapSpec rows{.element_bytes = 4, .rank = 2, .extents = {32, 8}, .stride_bytes = {128}, .box = {32, 4}};
   return {.name = name,
           .blocks = 2,
           .threads = 128,
@@ -250,7 +248,7 @@ TEST(Checker, FindsTheAuthorsLinesInAKernelThatIsPartOfTheProgram) {
   const OwnKernel kernel = own_kernel();
   const auto launch = [&](bool with_barrier) {
     sim::run(kernel.entry, {.threads = 64, .shared_bytes = 256, .arguments = &with_barrier},
-             detail::typical_hardware(Arch::sm90), Completion::late);
+             typical_hardware(Arch::sm90), Completion::late);
   };
   launch(true);
   const auto at_line = [](int line) { return ContainsRegex(fmt::format("at [^ ]*own_kernel.cpp:{}($|\n)", line)); };
@@ -326,4 +324,4 @@ TEST(Checker, CountsBankConflictsAndSectorsForEachLine) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

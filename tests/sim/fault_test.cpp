@@ -5,11 +5,9 @@
 #include "sim/harness.hpp"
 #include "sim/simulator.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using detail::Completion;
-using detail::TensorMapSpec;
 using testing::ContainsRegex;
 using testing::ThrowsMessage;
 
@@ -227,7 +225,7 @@ Call call_of(const Fault& fault) {
   return call;
 }
 
-void expect_refusal(detail::Target& target, const Call& call, const std::string& message) {
+void expect_refusal(Target& target, const Call& call, const std::string& message) {
   EXPECT_THAT([&] { execute(target, kernels(), call); }, ThrowsMessage<Error>(ContainsRegex(message)));
 }
 
@@ -237,7 +235,7 @@ TEST_P(PlantedFault, IsReportedAndLeavesTheSimulatorSound) {
   const Fault& fault = GetParam();
   for (const Completion completion : {Completion::early, Completion::late}) {
     if (fault.only_late && completion == Completion::early) continue;
-    detail::Target& target = simulator(fault.arch, completion);
+    Target& target = simulator(fault.arch, completion);
     {
       const Checking checking(false);
       expect_refusal(target, call_of(fault), fault.message);
@@ -266,9 +264,9 @@ TEST(Fault, RowsNarrowerThanTheirSwizzleAreNotGuessedAt) {
 }
 
 TEST(Fault, LaunchesThatTheHardwareWouldRefuse) {
-  const auto expect_refused = [](Arch arch, const detail::Launch& launch, const std::string& message) {
+  const auto expect_refused = [](Arch arch, const Launch& launch, const std::string& message) {
     const sim::Entry nothing = [](sim::Machine*, const void*) {};
-    EXPECT_THAT([&] { sim::run(nothing, launch, detail::typical_hardware(arch), Completion::late); },
+    EXPECT_THAT([&] { sim::run(nothing, launch, typical_hardware(arch), Completion::late); },
                 ThrowsMessage<Error>(ContainsRegex(message)));
   };
   expect_refused(Arch::sm90, {.threads = 0}, "0 threads");
@@ -305,4 +303,4 @@ TEST(Fault, TensorMapsThatTheDriverWouldRefuse) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -9,7 +9,7 @@
 
 #include "support/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr u32 kIgnoredByTf32 = 0x1fff;
@@ -28,7 +28,8 @@ constexpr const char* kPrelude = R"(
 #include "kachel/arch/arch.hpp"
 
 using namespace kachel;
-using namespace kachel::arch;
+using namespace kachel::detail;
+using namespace kachel::detail::arch;
 
 struct Arguments {
   TensorMap input_map;
@@ -69,7 +70,7 @@ KACHEL_DEVICE void shared_to_output(const Arguments& a, int words) {
 }
 )";
 
-TensorMap map_of(detail::Target& target, std::optional<detail::TensorMapSpec> spec, const void* data) {
+TensorMap map_of(Target& target, std::optional<TensorMapSpec> spec, const void* data) {
   if (!spec) return {};
   spec->data = data;
   return target.make_tensor_map(*spec);
@@ -77,7 +78,7 @@ TensorMap map_of(detail::Target& target, std::optional<detail::TensorMapSpec> sp
 
 }  // namespace
 
-detail::KernelSource Kernels::source() const {
+KernelSource Kernels::source() const {
   std::string calls;
   for (std::size_t i = 0; i < names.size(); ++i) calls += fmt::format("    if (a.kernel == {}) {}(a);\n", i, names[i]);
   return {"test_kernels", fmt::format(R"({}{}
@@ -100,7 +101,7 @@ std::string Kernels::line_with(const std::string& part) const {
   return fmt::format("kernel.cpp:{}", 1 + std::ranges::count(std::string_view(all).substr(0, at), '\n'));
 }
 
-Words execute(detail::Target& target, const Kernels& kernels, const Call& call) {
+Words execute(Target& target, const Kernels& kernels, const Call& call) {
   const auto name = std::ranges::find(kernels.names, call.name);
   if (name == kernels.names.end()) throw std::invalid_argument("no test kernel is called " + call.name);
   const DeviceArray<u32> input(target, call.input.empty() ? Words(1) : call.input);
@@ -125,9 +126,9 @@ Words execute(detail::Target& target, const Kernels& kernels, const Call& call) 
   return output.download();
 }
 
-void on_targets(Arch arch, const std::function<void(detail::Target&)>& body) {
+void on_targets(Arch arch, const std::function<void(Target&)>& body) {
   bool ran = false;
-  for (detail::Target* target : test_targets()) {
+  for (Target* target : test_targets()) {
     if (arch == Arch::sm80 ? is_amd(target->hardware().arch) : target->hardware().arch != arch) continue;
     for_each_completion(*target, [&] { body(*target); });
     ran = true;
@@ -138,7 +139,7 @@ void on_targets(Arch arch, const std::function<void(detail::Target&)>& body) {
 void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Words& expected) {
   Call sized = call;
   sized.output_words = expected.size();
-  on_targets(arch, [&](detail::Target& target) {
+  on_targets(arch, [&](Target& target) {
     const Words output = execute(target, kernels, sized);
     const auto [got, wanted] = std::ranges::mismatch(output, expected);
     if (got == output.end()) return;
@@ -146,12 +147,12 @@ void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Wo
   });
 }
 
-detail::Target& simulator(Arch arch, detail::Completion completion) {
-  detail::set_sim_completion(completion);
-  return detail::find_target(fmt::format("sim:{}", traits_of(arch).name));
+Target& simulator(Arch arch, Completion completion) {
+  set_sim_completion(completion);
+  return find_target(fmt::format("sim:{}", traits_of(arch).name));
 }
 
-std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, detail::Completion completion) {
+std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, Completion completion) {
   const Checking checking(true);
   try {
     execute(simulator(Arch::sm90, completion), kernels, call);
@@ -264,4 +265,4 @@ std::size_t swizzled_offset(std::size_t row, std::size_t byte, std::size_t row_b
 
 void append(Words& words, const Words& more) { words.insert(words.end(), more.begin(), more.end()); }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -11,7 +11,7 @@
 #include "runtime/target.hpp"
 #include "sim/simulator.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 using Words = std::vector<u32>;
 
@@ -24,7 +24,7 @@ struct Kernels {
   std::vector<std::string> names;
   int most_threads = 256;
 
-  detail::KernelSource source() const;
+  KernelSource source() const;
   /// Such as "kernel.cpp:12", for the first line of the source that has this part.
   std::string line_with(const std::string& part) const;
 };
@@ -40,34 +40,34 @@ struct Call {
   std::array<int, 4> options = {};
   Words input = {};
   std::size_t output_words = 1;
-  std::optional<detail::TensorMapSpec> input_map = {};  ///< of the input, so `data` stays empty
-  std::optional<detail::TensorMapSpec> output_map = {};
+  std::optional<TensorMapSpec> input_map = {};  ///< of the input, so `data` stays empty
+  std::optional<TensorMapSpec> output_map = {};
 };
 
 /// Returns the output.
-Words execute(detail::Target& target, const Kernels& kernels, const Call& call);
+Words execute(Target& target, const Kernels& kernels, const Call& call);
 
 /// On each test target that has the instructions of `arch`, under each completion. Skips the test if there is none.
-void on_targets(Arch arch, const std::function<void(detail::Target&)>& body);
+void on_targets(Arch arch, const std::function<void(Target&)>& body);
 
 void expect_output(Arch arch, const Kernels& kernels, const Call& call, const Words& expected);
 
-detail::Target& simulator(Arch arch, detail::Completion completion);
+Target& simulator(Arch arch, Completion completion);
 
 /// Switches the checker, which is on in all tests, until the end of the scope.
 class Checking {
  public:
-  explicit Checking(bool on) : was_on_(detail::set_sim_checking(on)) {}
+  explicit Checking(bool on) : was_on_(set_sim_checking(on)) {}
   Checking(const Checking&) = delete;
   Checking& operator=(const Checking&) = delete;
-  ~Checking() { detail::set_sim_checking(was_on_); }
+  ~Checking() { set_sim_checking(was_on_); }
 
  private:
   bool was_on_;
 };
 
 /// What the checker finds in the call on sm90, if anything.
-std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, detail::Completion completion);
+std::optional<sim::Finding> finding_of(const Kernels& kernels, const Call& call, Completion completion);
 
 Words random_words(std::size_t count, u32 seed = 1);
 
@@ -119,4 +119,4 @@ std::size_t swizzled_offset(std::size_t row, std::size_t byte, std::size_t row_b
 
 void append(Words& words, const Words& more);
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

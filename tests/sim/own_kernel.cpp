@@ -2,7 +2,7 @@
 
 #include "kachel/tile/sync.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr int kLineOfRun = __LINE__ + 7;
@@ -27,4 +27,4 @@ KACHEL_EXPORT_KERNEL(own_transpose, Transpose)
 
 OwnKernel own_kernel() { return {own_transpose, kLineOfRun + 2, kLineOfRun + 5}; }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -3,7 +3,7 @@
 
 #include "sim/simulator.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// 64 threads store a tile of 64 floats to shared memory and load it transposed. The argument is a bool: whether a
 /// barrier lies between the two.
@@ -15,4 +15,4 @@ struct OwnKernel {
 
 OwnKernel own_kernel();
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -1,6 +1,6 @@
 #include "sim/pipeline.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 // The input is one array of 128 rows of A and then 64 of B.
@@ -71,15 +71,15 @@ Pipeline make_pipeline() {
   const Factor b = random_factor(Type::bf16, 64, kDepth, 2);
   Words input = pack_halves(a.codes);
   append(input, pack_halves(b.codes));
-  const detail::TensorMapSpec spec{.element_bytes = 2,
-                                   .rank = 2,
-                                   .extents = {kDepth, 192},
-                                   .stride_bytes = {2 * kDepth},
-                                   .box = {64, 192},
-                                   .swizzle_bytes = 128};
+  const TensorMapSpec spec{.element_bytes = 2,
+                           .rank = 2,
+                           .extents = {kDepth, 192},
+                           .stride_bytes = {2 * kDepth},
+                           .box = {64, 192},
+                           .swizzle_bytes = 128};
   return {{kText, {"pipeline"}, 384},
           {.name = "pipeline", .threads = 384, .shared_bytes = (2 * 192 * 128) + 32, .input = input, .input_map = spec},
           product_fragments(a, b)};
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

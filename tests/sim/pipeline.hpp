@@ -3,7 +3,7 @@
 
 #include "sim/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct Pipeline {
   Kernels kernels;
@@ -13,4 +13,4 @@ struct Pipeline {
 
 Pipeline make_pipeline();
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

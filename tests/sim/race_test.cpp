@@ -7,7 +7,7 @@
 #include "sim/harness.hpp"
 #include "sim/pipeline.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 // Unless said otherwise, each kernel copies 32 words from the input to the output.
@@ -131,7 +131,6 @@ KACHEL_DEVICE void never_written(const Arguments& a) {
 }
 )";
 
-using detail::Completion;
 using Kind = sim::Finding::Kind;
 
 struct Spoils {
@@ -172,8 +171,7 @@ Kernels kernels() {
 }
 
 void expect_copy_spoiled(Call call, Spoils spoils, Kind kind) {
-  const detail::TensorMapSpec row{
-      .element_bytes = 4, .rank = 2, .extents = {32, 1}, .stride_bytes = {128}, .box = {32, 1}};
+  const TensorMapSpec row{.element_bytes = 4, .rank = 2, .extents = {32, 1}, .stride_bytes = {128}, .box = {32, 1}};
   call.shared_bytes = 1040;
   call.input = random_words(32);
   call.input_map = row;
@@ -237,4 +235,4 @@ TEST(Race, SharedMemoryThatNothingWrote) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -9,7 +9,7 @@
 
 #include "sim/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -292,7 +292,7 @@ TEST(Sm80, WarpSparseMmaMultipliesTheKeptValues) {
 }
 
 TEST(Sm80, SeveralHostThreadsLaunchAtOnce) {
-  on_targets(Arch::sm80, [](detail::Target& target) {
+  on_targets(Arch::sm80, [](Target& target) {
     const auto launch_often = [&target](u32 seed) {
       const Call call = named_barriers_call(40, seed);
       for (int i = 0; i < 5; ++i) EXPECT_EQ(execute(target, kernels(), call), after_named_barriers(call.input));
@@ -305,4 +305,4 @@ TEST(Sm80, SeveralHostThreadsLaunchAtOnce) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

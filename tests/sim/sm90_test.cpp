@@ -5,7 +5,7 @@
 
 #include "sim/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -152,7 +152,6 @@ KACHEL_DEVICE void multicasts(const Arguments& a) {
 }
 )";
 
-using detail::TensorMapSpec;
 using Origin = std::array<int, 3>;
 
 void expect_sm90(Call call, const Words& expected) {
@@ -331,4 +330,4 @@ TEST(Sm90, MulticastReachesTheNamedRanksEvenBeforeTheyExpectIt) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

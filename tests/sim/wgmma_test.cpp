@@ -9,7 +9,7 @@
 #include "sim/harness.hpp"
 #include "sim/pipeline.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 // The input has an image of shared memory, of option[0] words, and then for each thread and each of four steps along
@@ -286,4 +286,4 @@ TEST(Wgmma, ReadsWhatAProducerLoadsThroughTma) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -6,12 +6,12 @@
 #include <cstring>
 #include <numeric>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr std::int64_t kMargin = 256;
 
-Matrix lay_out(const detail::Target& target, Type type, std::int64_t rows, std::int64_t cols, const Placement& p) {
+Matrix lay_out(const Target& target, Type type, std::int64_t rows, std::int64_t cols, const Placement& p) {
   Matrix view{nullptr, type, target.device(), rows, cols, cols * p.spacing + p.row_gap, p.spacing};
   if (p.column_major) {
     view.row_stride = p.spacing;
@@ -23,8 +23,7 @@ Matrix lay_out(const detail::Target& target, Type type, std::int64_t rows, std::
 
 }  // namespace
 
-PoisonedMatrix::PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols,
-                               Placement placement)
+PoisonedMatrix::PoisonedMatrix(Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement)
     : view_(lay_out(target, type, rows, cols, placement)),
       first_(kMargin + placement.offset + (placement.backwards ? rows * -view_.row_stride : 0)),
       buffer_(target, (2 * kMargin + placement.offset + rows * std::abs(view_.row_stride) + cols * view_.col_stride) *
@@ -32,7 +31,7 @@ PoisonedMatrix::PoisonedMatrix(detail::Target& target, Type type, std::int64_t r
   view_.data = buffer_.data() + first_ * bits_of(type) / 8;
 }
 
-PoisonedMatrix::PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols,
+PoisonedMatrix::PoisonedMatrix(Target& target, Type type, std::int64_t rows, std::int64_t cols,
                                const std::vector<float>& values, Placement placement)
     : PoisonedMatrix(target, type, rows, cols, placement) {
   std::vector<std::uint8_t> bytes(buffer_.size(), 0xff);
@@ -87,13 +86,13 @@ std::vector<float> make_values(std::int64_t count, Type type, Data data, std::mt
   return values;
 }
 
-bool is_sampled(const detail::Target& target, std::size_t number, std::size_t one_in) {
+bool is_sampled(const Target& target, std::size_t number, std::size_t one_in) {
   return test_all() || target.device() != Device::cpu() || std::mt19937(number)() % one_in == 0;
 }
 
-std::vector<detail::Target*> hopper_targets() {
-  std::vector<detail::Target*> targets = test_targets();
-  std::erase_if(targets, [](const detail::Target* target) { return target->hardware().arch != Arch::sm90; });
+std::vector<Target*> hopper_targets() {
+  std::vector<Target*> targets = test_targets();
+  std::erase_if(targets, [](const Target* target) { return target->hardware().arch != Arch::sm90; });
   return targets;
 }
 
@@ -103,21 +102,20 @@ std::size_t number_of_this_test() {
                          [](std::size_t sum, char c) { return 31 * sum + c; });
 }
 
-std::vector<detail::Target*> gemm_targets(std::size_t amd_in_one_of) {
-  std::vector<detail::Target*> targets = test_targets();
+std::vector<Target*> gemm_targets(std::size_t amd_in_one_of) {
+  std::vector<Target*> targets = test_targets();
   std::size_t number = number_of_this_test();
-  for (detail::Target* target : amd_targets()) {
+  for (Target* target : amd_targets()) {
     const bool wanted = number++ % amd_in_one_of == 0 || test_all();
     if (wanted && std::ranges::find(targets, target) == targets.end()) targets.push_back(target);
   }
   return targets;
 }
 
-std::vector<detail::Target*> main_targets(std::size_t amd_in_one_of) {
-  std::vector<detail::Target*> targets = gemm_targets(amd_in_one_of);
-  if (targets.size() > 1)
-    std::erase_if(targets, [](const detail::Target* target) { return target->name() == "sim:sm80"; });
+std::vector<Target*> main_targets(std::size_t amd_in_one_of) {
+  std::vector<Target*> targets = gemm_targets(amd_in_one_of);
+  if (targets.size() > 1) std::erase_if(targets, [](const Target* target) { return target->name() == "sim:sm80"; });
   return targets;
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

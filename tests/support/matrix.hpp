@@ -9,7 +9,7 @@
 #include "support/process.hpp"
 #include "support/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// Where a matrix lies in its buffer.
 struct Placement {
@@ -23,10 +23,10 @@ struct Placement {
 /// A matrix in a target's memory. All around it and in its gaps every byte is 0xff, which is NaN in each float type.
 class PoisonedMatrix {
  public:
-  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement = {});
+  PoisonedMatrix(Target& target, Type type, std::int64_t rows, std::int64_t cols, Placement placement = {});
   /// Rounds the row-major values to the type.
-  PoisonedMatrix(detail::Target& target, Type type, std::int64_t rows, std::int64_t cols,
-                 const std::vector<float>& values, Placement placement = {});
+  PoisonedMatrix(Target& target, Type type, std::int64_t rows, std::int64_t cols, const std::vector<float>& values,
+                 Placement placement = {});
 
   const Matrix& view() const { return view_; }
   ConstVector as_vector() const;
@@ -58,18 +58,18 @@ void expect_error(const Call& call, const Parts&... parts) {
 }
 
 /// Whether to run the case with this number: all with KACHEL_TEST_ALL or on a GPU, and otherwise one in `one_in`.
-bool is_sampled(const detail::Target& target, std::size_t number, std::size_t one_in);
+bool is_sampled(const Target& target, std::size_t number, std::size_t one_in);
 
 /// The targets of test_targets() that have the specialised loop and clusters.
-std::vector<detail::Target*> hopper_targets();
+std::vector<Target*> hopper_targets();
 
 /// A number that stays the same for the running test.
 std::size_t number_of_this_test();
 
 /// test_targets(), and each of amd_targets() in one test of so many. With KACHEL_TEST_ALL, in all.
-std::vector<detail::Target*> gemm_targets(std::size_t amd_in_one_of = 6);
+std::vector<Target*> gemm_targets(std::size_t amd_in_one_of = 6);
 
 /// The same without sim:sm80: for what does not depend on NVIDIA's instruction set.
-std::vector<detail::Target*> main_targets(std::size_t amd_in_one_of = 12);
+std::vector<Target*> main_targets(std::size_t amd_in_one_of = 12);
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

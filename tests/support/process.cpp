@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 /// GoogleTest prints nothing in a death test's process, but shows the parent what that wrote to stderr.
@@ -26,4 +26,4 @@ std::string stderr_of(const std::function<void()>& body) {
   return testing::internal::GetCapturedStderr();
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// Sets an environment variable, or with no value removes it, until the end of the scope.
 class ScopedVariable {
@@ -46,4 +46,4 @@ auto throws_with(const Parts&... parts) {
   return testing::ThrowsMessage<Exception>(testing::AllOf(testing::HasSubstr(parts)...));
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

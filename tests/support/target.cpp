@@ -7,19 +7,19 @@
 #include <string>
 #include <string_view>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-std::vector<detail::Target*> named_targets(const std::string& list) {
-  std::vector<detail::Target*> targets;
+std::vector<Target*> named_targets(const std::string& list) {
+  std::vector<Target*> targets;
   std::istringstream names(list);
-  for (std::string name; std::getline(names, name, ',');) targets.push_back(&detail::find_target(name));
+  for (std::string name; std::getline(names, name, ',');) targets.push_back(&find_target(name));
   return targets;
 }
 
 }  // namespace
 
-std::vector<detail::Target*> test_targets() {
+std::vector<Target*> test_targets() {
   const char* list = std::getenv("KACHEL_TEST_TARGETS");
   if (list != nullptr && *list != '\0') return named_targets(list);
   try {
@@ -29,23 +29,23 @@ std::vector<detail::Target*> test_targets() {
   }
 }
 
-std::vector<detail::Target*> amd_targets() {
+std::vector<Target*> amd_targets() {
   const char* list = std::getenv("KACHEL_TEST_TARGETS");
   auto targets = named_targets(list != nullptr && *list != '\0' ? list : "sim:gfx942,sim:gfx950,sim:gfx1201");
-  std::erase_if(targets, [](const detail::Target* target) { return !is_amd(target->hardware().arch); });
+  std::erase_if(targets, [](const Target* target) { return !is_amd(target->hardware().arch); });
   return targets;
 }
 
-void for_each_completion(detail::Target& target, const std::function<void()>& body) {
+void for_each_completion(Target& target, const std::function<void()>& body) {
   SCOPED_TRACE(target.name());
   if (target.device().kind != Device::Kind::cpu) {
     body();
     return;
   }
   // Late comes last, which leaves the process with its default.
-  for (const auto completion : {detail::Completion::early, detail::Completion::late}) {
-    SCOPED_TRACE(completion == detail::Completion::early ? "early completion" : "late completion");
-    detail::set_sim_completion(completion);
+  for (const auto completion : {Completion::early, Completion::late}) {
+    SCOPED_TRACE(completion == Completion::early ? "early completion" : "late completion");
+    set_sim_completion(completion);
     body();
   }
 }
@@ -55,4 +55,4 @@ bool test_all() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

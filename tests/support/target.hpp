@@ -9,16 +9,16 @@
 
 #include "runtime/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// Those named in KACHEL_TEST_TARGETS, a comma list. By default NVIDIA's two simulators, and cuda:0 if it exists.
-std::vector<detail::Target*> test_targets();
+std::vector<Target*> test_targets();
 
 /// AMD's among those named there. By default its three simulators.
-std::vector<detail::Target*> amd_targets();
+std::vector<Target*> amd_targets();
 
 /// Calls `body` with early and with late completion on a simulator, and once on a GPU. A failure names the run.
-void for_each_completion(detail::Target& target, const std::function<void()>& body);
+void for_each_completion(Target& target, const std::function<void()>& body);
 
 /// Whether KACHEL_TEST_ALL asks for every kernel instead of a seeded sample.
 bool test_all();
@@ -30,22 +30,19 @@ class DeviceArray {
 
  public:
   /// Filled with 0xff, a NaN in the 16- and 32-bit formats, so that an element that no kernel wrote stands out.
-  DeviceArray(detail::Target& target, std::size_t size)
-      : target_(&target), size_(size), memory_(target.allocate(bytes())) {
+  DeviceArray(Target& target, std::size_t size) : target_(&target), size_(size), memory_(target.allocate(bytes())) {
     target.fill(data(), 0xff, bytes(), nullptr);
     target.synchronize();
   }
 
-  DeviceArray(detail::Target& target, const std::vector<T>& values) : DeviceArray(target, values.size()) {
-    upload(values);
-  }
+  DeviceArray(Target& target, const std::vector<T>& values) : DeviceArray(target, values.size()) { upload(values); }
 
   T* data() const { return static_cast<T*>(memory_.get()); }
   std::size_t size() const { return size_; }
   std::size_t bytes() const { return size_ * sizeof(T); }
 
-  detail::Region input() const { return {.begin = data(), .bytes = bytes()}; }
-  detail::Region output() const { return {.begin = data(), .bytes = bytes(), .writable = true}; }
+  Region input() const { return {.begin = data(), .bytes = bytes()}; }
+  Region output() const { return {.begin = data(), .bytes = bytes(), .writable = true}; }
 
   void upload(const std::vector<T>& values) {
     if (values.size() != size_) throw BadCall("upload needs as many values as the array has elements");
@@ -61,9 +58,9 @@ class DeviceArray {
   }
 
  private:
-  detail::Target* target_;
+  Target* target_;
   std::size_t size_;
   std::shared_ptr<void> memory_;
 };
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -9,7 +9,7 @@
 #include "sim/check/tally.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr int kThreads = 256;
@@ -208,7 +208,7 @@ TEST_P(AmdMemory, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_); }
 // ---- Past 4 GiB
 
 /// Copies 16 rows from column 0 to column 64 by way of shared memory: first at `row`, and then at 16 more.
-const detail::KernelSource kFarCopy = {"far_copy", R"(
+const KernelSource kFarCopy = {"far_copy", R"(
 #include "kachel/tile/sync.hpp"
 using namespace kachel;
 
@@ -258,8 +258,8 @@ class FarRows {
       StridedArray array;
       int row;
     } arguments{{start_, kRows, 128, stride, 1}, first_row};
-    const std::array regions = {detail::Region{.begin = start_, .bytes = kBytes, .writable = true}};
-    detail::find_target(fmt::format("sim:{}", traits_of(arch).name))
+    const std::array regions = {Region{.begin = start_, .bytes = kBytes, .writable = true}};
+    find_target(fmt::format("sim:{}", traits_of(arch).name))
         .kernel(kFarCopy)
         .launch({.threads = 64, .shared_bytes = 1024, .arguments = &arguments, .regions = regions});
   }
@@ -289,4 +289,4 @@ TEST_P(AmdMemory, BuffersReachPast4GiB) {
 INSTANTIATE_TEST_SUITE_P(On, AmdMemory, kAmdArchs, name_of_arch);
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -7,7 +7,7 @@
 #include "kachel/core/instruction.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -188,4 +188,4 @@ TEST_P(AmdWave, CompilesToACodeObject) { expect_compiles_for_gpus(kernels_); }
 INSTANTIATE_TEST_SUITE_P(On, AmdWave, kAmdArchs, name_of_arch);
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

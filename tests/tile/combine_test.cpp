@@ -3,7 +3,7 @@
 
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -109,4 +109,4 @@ TEST(Lanes, AreScannedInOrderWithinEachWarp) {
 TEST(Combine, CompilesForGpus) { expect_compiles_for_gpus(kKernels.source()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

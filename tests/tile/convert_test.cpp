@@ -7,7 +7,7 @@
 #include "tile/harness.hpp"
 #include "tile/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -239,4 +239,4 @@ TEST(Dequantize, RoundsOnceForScalesOfAnotherType) {
 TEST(Convert, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -9,7 +9,7 @@
 #include "kachel/core/scaling.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -214,4 +214,4 @@ TEST(Centre, IsExactForEveryCode) {
 TEST(Dequantize, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

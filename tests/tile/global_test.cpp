@@ -2,7 +2,7 @@
 #include "tile/harness.hpp"
 #include "tile/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -189,4 +189,4 @@ TEST(PackedView, LoadsAsStoredForAnotherInstruction) {
 TEST(GlobalView, CompilesForGpus) { expect_compiles_for_gpus(kernels()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -10,7 +10,7 @@
 #include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr int kMarginBytes = 256;
@@ -39,6 +39,7 @@ constexpr const char* kPrelude = R"(
 #include "kachel/tile/sync.hpp"
 
 using namespace kachel;
+using namespace kachel::detail;
 
 struct Arguments {
   TensorMap in_map, out_map;
@@ -112,13 +113,13 @@ bool same(Type type, u32 got, u32 expected, Match match) {
   return match == Match::value && decode(type, got) == decode(type, expected);
 }
 
-TensorMap map_of(detail::Target& target, std::optional<detail::TensorMapSpec> spec, const DeviceMatrix& matrix) {
+TensorMap map_of(Target& target, std::optional<TensorMapSpec> spec, const DeviceMatrix& matrix) {
   if (!spec) return {};
   spec->data = matrix.array().data;
   return target.make_tensor_map(*spec);
 }
 
-Matrix execute(detail::Target& target, const Kernels& kernels, const Call& call, const Matrix& blank) {
+Matrix execute(Target& target, const Kernels& kernels, const Call& call, const Matrix& blank) {
   const auto function = std::ranges::find(kernels.functions, call.function);
   if (function == kernels.functions.end()) throw std::invalid_argument("no test kernel is called " + call.function);
   const DeviceMatrix in(target, call.in);
@@ -153,11 +154,11 @@ bool is_for(const Kernels& kernels, Arch arch) {
   return !is_amd(arch) || (kernels.portable && test_all());
 }
 
-std::vector<detail::Target*> targets_for(const Kernels& kernels) {
-  std::vector<detail::Target*> targets = test_targets();
-  std::erase_if(targets, [](const detail::Target* target) { return is_amd(target->hardware().arch); });
-  for (detail::Target* target : amd_targets()) targets.push_back(target);
-  std::erase_if(targets, [&](const detail::Target* target) { return !is_for(kernels, target->hardware().arch); });
+std::vector<Target*> targets_for(const Kernels& kernels) {
+  std::vector<Target*> targets = test_targets();
+  std::erase_if(targets, [](const Target* target) { return is_amd(target->hardware().arch); });
+  for (Target* target : amd_targets()) targets.push_back(target);
+  std::erase_if(targets, [&](const Target* target) { return !is_for(kernels, target->hardware().arch); });
   return targets;
 }
 
@@ -202,7 +203,7 @@ Matrix blank_like(const Matrix& matrix) {
   return blank;
 }
 
-DeviceMatrix::DeviceMatrix(detail::Target& target, const Matrix& matrix)
+DeviceMatrix::DeviceMatrix(Target& target, const Matrix& matrix)
     : matrix_(matrix), bytes_(target, memory_image(matrix)) {}
 
 StridedArray DeviceMatrix::array() const {
@@ -211,7 +212,7 @@ StridedArray DeviceMatrix::array() const {
   return array;
 }
 
-detail::Region DeviceMatrix::region(bool writable) const {
+Region DeviceMatrix::region(bool writable) const {
   const i64 end = first_bit(matrix_, matrix_.shape.row - 1, matrix_.shape.col - 1) + bits_of(matrix_.type);
   const i64 bytes = matrix_.codes.empty() ? 0 : (end + 7) / 8 - kMarginBytes;
   return {.begin = array().data, .bytes = static_cast<std::size_t>(bytes), .writable = writable};
@@ -240,7 +241,7 @@ testing::AssertionResult matches(const Matrix& got, const Matrix& expected, Matc
   return testing::AssertionSuccess();
 }
 
-detail::KernelSource Kernels::source() const {
+KernelSource Kernels::source() const {
   std::string calls;
   for (std::size_t i = 0; i < functions.size(); ++i) {
     calls += fmt::format("    if (a.function == {}) return {}(a);\n", i, functions[i]);
@@ -261,7 +262,7 @@ KACHEL_EXPORT_KERNEL(tile_kernels, TileKernels)
 void expect_output(const Kernels& kernels, const Call& call, const Matrix& expected, Match match) {
   SCOPED_TRACE(fmt::format("{} from ({}, {}) to ({}, {})", call.function, call.in_origin.row, call.in_origin.col,
                            call.out_origin.row, call.out_origin.col));
-  for (detail::Target* target : targets_for(kernels)) {
+  for (Target* target : targets_for(kernels)) {
     for_each_completion(
         *target, [&] { EXPECT_TRUE(matches(execute(*target, kernels, call, blank_like(expected)), expected, match)); });
   }
@@ -269,16 +270,15 @@ void expect_output(const Kernels& kernels, const Call& call, const Matrix& expec
     GTEST_SKIP() << "no test target has the instructions of " << traits_of(kernels.needs).name;
 }
 
-void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs) {
+void expect_compiles_for_gpus(const KernelSource& source, Arch needs) {
   std::vector<std::string> gpus = {"sm_90a"};
   if (needs == Arch::sm80) gpus.emplace_back("sm_80");
   try {
     if (is_amd(needs)) {
-      EXPECT_EQ(detail::compile_hip(source, needs).resources.stack_frame_bytes, 0) << traits_of(needs).name;
+      EXPECT_EQ(compile_hip(source, needs).resources.stack_frame_bytes, 0) << traits_of(needs).name;
       return;
     }
-    for (const std::string& gpu : gpus)
-      EXPECT_EQ(detail::compile_cuda(source, gpu).resources.stack_frame_bytes, 0) << gpu;
+    for (const std::string& gpu : gpus) EXPECT_EQ(compile_cuda(source, gpu).resources.stack_frame_bytes, 0) << gpu;
   } catch (const Unavailable& missing) {
     GTEST_SKIP() << missing.what();
   }
@@ -291,4 +291,4 @@ void expect_compiles_for_gpus(const Kernels& kernels) {
   }
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -11,7 +11,7 @@
 #include "kachel/core/array.hpp"
 #include "support/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// How a matrix lies in memory: in lines along an axis.
 struct Storage {
@@ -47,10 +47,10 @@ Matrix product(const Matrix& a, const Matrix& b, float factor = 1);
 /// A matrix in a target's memory, with 0xff bytes all around it and in its gaps.
 class DeviceMatrix {
  public:
-  DeviceMatrix(detail::Target& target, const Matrix& matrix);
+  DeviceMatrix(Target& target, const Matrix& matrix);
 
   StridedArray array() const;
-  detail::Region region(bool writable) const;
+  Region region(bool writable) const;
   /// Fails the test if anything but the elements has changed.
   Matrix download() const;
 
@@ -77,7 +77,7 @@ struct Kernels {
   Arch needs = Arch::sm80;  ///< sm80 stands for any of NVIDIA's
   bool portable = false;    ///< with KACHEL_TEST_ALL, they are for AMD's targets too
 
-  detail::KernelSource source() const;
+  KernelSource source() const;
 };
 
 /// The functions of a table of cases.
@@ -101,15 +101,15 @@ struct Call {
   Coord out_origin = {};
   Coord step = {};
   bool flag = false;
-  std::optional<detail::TensorMapSpec> in_map = {};  ///< `data` stays empty
-  std::optional<detail::TensorMapSpec> out_map = {};
+  std::optional<TensorMapSpec> in_map = {};  ///< `data` stays empty
+  std::optional<TensorMapSpec> out_map = {};
 };
 
 /// Runs the call on each test target that has the instructions, under each completion. Skips the test if there is none.
 void expect_output(const Kernels& kernels, const Call& call, const Matrix& expected, Match match = Match::bits);
 
 /// Compiles with NVRTC, or clang for AMD, and expects that no tile has left the registers. Skips the test without it.
-void expect_compiles_for_gpus(const detail::KernelSource& source, Arch needs = Arch::sm80);
+void expect_compiles_for_gpus(const KernelSource& source, Arch needs = Arch::sm80);
 
 /// For each GPU that they are for.
 void expect_compiles_for_gpus(const Kernels& kernels);
@@ -117,4 +117,4 @@ void expect_compiles_for_gpus(const Kernels& kernels);
 inline const auto kAmdArchs = testing::Values(Arch::gfx942, Arch::gfx950, Arch::gfx1201);
 inline std::string name_of_arch(const testing::TestParamInfo<Arch>& info) { return traits_of(info.param).name; }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

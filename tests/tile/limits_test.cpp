@@ -2,7 +2,7 @@
 #include "tile/misuse.hpp"
 #include "tile/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -106,4 +106,4 @@ TEST(Limits, NvrtcRefusesWhatLiesBeyond) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

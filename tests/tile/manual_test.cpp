@@ -4,17 +4,17 @@
 #include "runtime/files.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-detail::KernelSource example() {
-  const std::string manual = detail::read_file(KACHEL_SOURCE_DIR "/docs/tile-layer.md").value();
+KernelSource example() {
+  const std::string manual = read_file(KACHEL_SOURCE_DIR "/docs/tile-layer.md").value();
   const std::string fence = "```cpp\n";
   const std::size_t begin = manual.find(fence) + fence.size();
   return {"small_gemm", manual.substr(begin, manual.find("```", begin) - begin)};
 }
 
-Matrix run_example(detail::Target& target, const Matrix& a, const Matrix& b, const Matrix& blank) {
+Matrix run_example(Target& target, const Matrix& a, const Matrix& b, const Matrix& blank) {
   const DeviceMatrix left(target, a);
   const DeviceMatrix right(target, b);
   const DeviceMatrix result(target, blank);
@@ -32,7 +32,7 @@ TEST(Manual, TheExampleMultipliesRaggedMatrices) {
   const Matrix a = small_integers(Type::bf16, {70, 136}, 1);
   const Matrix b = small_integers(Type::bf16, {45, 136}, 2);
   const Matrix expected = product(a, b);
-  for (detail::Target* target : test_targets()) {
+  for (Target* target : test_targets()) {
     for_each_completion(*target, [&] {
       EXPECT_TRUE(matches(run_example(*target, a, b, blank_like(expected)), expected, Match::value));
     });
@@ -42,4 +42,4 @@ TEST(Manual, TheExampleMultipliesRaggedMatrices) {
 TEST(Manual, TheExampleCompilesForGpus) { expect_compiles_for_gpus(example()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -7,7 +7,7 @@
 #include "runtime/nvrtc.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct Misuse {
   std::string statements;
@@ -15,7 +15,7 @@ struct Misuse {
 };
 
 /// All in one source, since compilers go on after an error.
-inline detail::KernelSource source_of(const std::vector<Misuse>& misuses) {
+inline KernelSource source_of(const std::vector<Misuse>& misuses) {
   Kernels kernels{R"(
 constexpr Distribution kRuns = coalesced({16, 16}, 8, 32);
 constexpr TiledMma kWarp{mma_sync(Type::bf16)};
@@ -51,11 +51,11 @@ inline void expect_errors(const std::vector<Misuse>& misuses, const std::functio
 }
 
 inline void expect_refused_by_host_compiler(const std::vector<Misuse>& misuses) {
-  expect_errors(misuses, [&] { detail::compile_for_simulator(source_of(misuses), Arch::sm90); });
+  expect_errors(misuses, [&] { compile_for_simulator(source_of(misuses), Arch::sm90); });
 }
 
 inline void expect_refused_by_nvrtc(const std::vector<Misuse>& misuses) {
-  expect_errors(misuses, [&] { detail::compile_cuda(source_of(misuses), "sm_90a"); });
+  expect_errors(misuses, [&] { compile_cuda(source_of(misuses), "sm_90a"); });
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

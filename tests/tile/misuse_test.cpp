@@ -4,7 +4,7 @@
 
 #include "runtime/hip_compiler.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 // clang stops after 20 errors, so each list stays below that.
@@ -90,15 +90,15 @@ const std::map<Arch, std::vector<Misuse>> kWrongOnAmd = {
 
 TEST(Misuse, TheHostCompilerNamesTheCauseForAmd) {
   for (const auto& each : kWrongOnAmd) {
-    expect_errors(each.second, [&] { detail::compile_for_simulator(source_of(each.second), each.first); });
+    expect_errors(each.second, [&] { compile_for_simulator(source_of(each.second), each.first); });
   }
 }
 
 TEST(Misuse, ClangNamesTheCauseForAmd) {
   for (const auto& each : kWrongOnAmd) {
-    expect_errors(each.second, [&] { detail::compile_hip(source_of(each.second), each.first); });
+    expect_errors(each.second, [&] { compile_hip(source_of(each.second), each.first); });
   }
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

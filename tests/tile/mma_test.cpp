@@ -6,7 +6,7 @@
 #include "kachel/core/instruction.hpp"
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kCommonText = R"(
@@ -279,4 +279,4 @@ TEST(Mma, CompilesForGpus) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

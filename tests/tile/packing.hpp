@@ -3,7 +3,7 @@
 
 #include "tile/harness.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 /// Where a lane's element lies in a row of 16 x 16 A operands.
 inline Coord in_fragments(int lane, int element) {
@@ -40,4 +40,4 @@ inline Matrix pack_columns(const Matrix& scales) {
   return pack_units(scales, 1, [](int i) { return Coord{i / 2 + 8 * (i % 2), 0}; });
 }
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

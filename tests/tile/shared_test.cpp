@@ -3,7 +3,7 @@
 #include "tile/harness.hpp"
 #include "tile/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -167,4 +167,4 @@ TEST(AsyncCopy, LoadsAPackedMatrix) {
 TEST(SharedView, CompilesForGpus) { expect_compiles_for_gpus(kernels().source()); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

@@ -2,7 +2,7 @@
 #include "tile/harness.hpp"
 #include "tile/packing.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
 constexpr const char* kText = R"(
@@ -113,7 +113,7 @@ Kernels kernels() {
   return all;
 }
 
-detail::TensorMapSpec swizzled_map(const Matrix& matrix, u32 box_rows) {
+TensorMapSpec swizzled_map(const Matrix& matrix, u32 box_rows) {
   const int bytes = bits_of(matrix.type) / 8;
   return {.element_bytes = bytes,
           .rank = 2,
@@ -149,7 +149,7 @@ TEST(Tma, MulticastsToBothBlocks) {
 
 TEST(Tma, LoadsAPackedMatrix) {
   const Matrix plain = random_codes(Type::bf16, {48, 160});
-  const detail::TensorMapSpec map{
+  const TensorMapSpec map{
       .element_bytes = 4, .rank = 3, .extents = {128, 10, 3}, .stride_bytes = {512, 5120}, .box = {128, 8, 2}};
   for (const Coord origin : {Coord{16, 16}, {32, 96}}) {
     expect_output(kernels(),
@@ -190,4 +190,4 @@ TEST(Turns, GoRoundTheGroupsAndWaitForEachWarp) {
 TEST(Tma, CompilesForGpus) { expect_compiles_for_gpus(kernels().source(), Arch::sm90); }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

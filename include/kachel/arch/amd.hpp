@@ -5,8 +5,8 @@
 #include "kachel/arch/missing.hpp"
 #include "kachel/core/hardware.hpp"
 
-namespace kachel::arch {
-namespace detail {
+namespace kachel::detail::arch {
+namespace helper {
 
 template <class T, int Count>
 using Vector = T __attribute__((ext_vector_type(Count)));
@@ -70,7 +70,7 @@ KACHEL_DEVICE u32 checked_offset(BufferAddress address, bool valid) {
   return valid ? address.offset : BufferAddress::kReach;
 }
 
-}  // namespace detail
+}  // namespace helper
 
 // ---- Where this thread is
 
@@ -130,31 +130,31 @@ KACHEL_DEVICE u32 broadcast(u32 value, int source) { return __builtin_amdgcn_rea
 
 template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE Packet<Bytes> load(const char* address, bool valid) {
-  return valid ? detail::as_packet(*detail::pointer_to<detail::Unit<Bytes>>(address)) : Packet<Bytes>{};
+  return valid ? helper::as_packet(*helper::pointer_to<helper::Unit<Bytes>>(address)) : Packet<Bytes>{};
 }
 
 template <int Bytes>
 KACHEL_DEVICE void store(char* address, const Packet<Bytes>& packet, bool valid) {
-  if (valid) *detail::pointer_to<detail::Unit<Bytes>>(address) = detail::as_unit(packet);
+  if (valid) *helper::pointer_to<helper::Unit<Bytes>>(address) = helper::as_unit(packet);
 }
 
 /// One instruction whether or not any lane is valid, so that wait_loads can count it.
 template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE Packet<Bytes> load(BufferAddress address, bool valid) {
-  const auto buffer = detail::descriptor(address);
-  const u32 offset = detail::checked_offset(address, valid);
-  if constexpr (Bytes == 16) return detail::as_packet(__builtin_amdgcn_raw_buffer_load_b128(buffer, offset, 0, 0));
-  if constexpr (Bytes == 8) return detail::as_packet(__builtin_amdgcn_raw_buffer_load_b64(buffer, offset, 0, 0));
-  if constexpr (Bytes == 4) return detail::as_packet(__builtin_amdgcn_raw_buffer_load_b32(buffer, offset, 0, 0));
-  if constexpr (Bytes == 2) return detail::as_packet(__builtin_amdgcn_raw_buffer_load_b16(buffer, offset, 0, 0));
-  if constexpr (Bytes == 1) return detail::as_packet(__builtin_amdgcn_raw_buffer_load_b8(buffer, offset, 0, 0));
+  const auto buffer = helper::descriptor(address);
+  const u32 offset = helper::checked_offset(address, valid);
+  if constexpr (Bytes == 16) return helper::as_packet(__builtin_amdgcn_raw_buffer_load_b128(buffer, offset, 0, 0));
+  if constexpr (Bytes == 8) return helper::as_packet(__builtin_amdgcn_raw_buffer_load_b64(buffer, offset, 0, 0));
+  if constexpr (Bytes == 4) return helper::as_packet(__builtin_amdgcn_raw_buffer_load_b32(buffer, offset, 0, 0));
+  if constexpr (Bytes == 2) return helper::as_packet(__builtin_amdgcn_raw_buffer_load_b16(buffer, offset, 0, 0));
+  if constexpr (Bytes == 1) return helper::as_packet(__builtin_amdgcn_raw_buffer_load_b8(buffer, offset, 0, 0));
 }
 
 template <int Bytes>
 KACHEL_DEVICE void store(BufferAddress address, const Packet<Bytes>& packet, bool valid) {
-  const auto buffer = detail::descriptor(address);
-  const u32 offset = detail::checked_offset(address, valid);
-  const auto value = detail::as_unit(packet);
+  const auto buffer = helper::descriptor(address);
+  const u32 offset = helper::checked_offset(address, valid);
+  const auto value = helper::as_unit(packet);
   if constexpr (Bytes == 16) __builtin_amdgcn_raw_buffer_store_b128(value, buffer, offset, 0, 0);
   if constexpr (Bytes == 8) __builtin_amdgcn_raw_buffer_store_b64(value, buffer, offset, 0, 0);
   if constexpr (Bytes == 4) __builtin_amdgcn_raw_buffer_store_b32(value, buffer, offset, 0, 0);
@@ -170,12 +170,12 @@ KACHEL_DEVICE void atomic_min(u64* address, u64 value) {
 
 template <int Bytes>
 KACHEL_DEVICE Packet<Bytes> load(SharedAddress address) {
-  return detail::as_packet(*detail::pointer_to<detail::Unit<Bytes>>(address));
+  return helper::as_packet(*helper::pointer_to<helper::Unit<Bytes>>(address));
 }
 
 template <int Bytes>
 KACHEL_DEVICE void store(SharedAddress address, const Packet<Bytes>& packet) {
-  *detail::pointer_to<detail::Unit<Bytes>>(address) = detail::as_unit(packet);
+  *helper::pointer_to<helper::Unit<Bytes>>(address) = helper::as_unit(packet);
 }
 
 // ---- Arithmetic on pairs
@@ -196,14 +196,14 @@ KACHEL_DEVICE u32 double_half(u32 word, bool high) { return pick_bytes(word, 0, 
 template <Type T>
 KACHEL_DEVICE u32 round_to_pair(float first, float second) {
   using Half = Conditional<T == Type::fp16, _Float16, __bf16>;
-  return bit_cast<u32>(detail::Vector<Half, 2>{static_cast<Half>(first), static_cast<Half>(second)});
+  return bit_cast<u32>(helper::Vector<Half, 2>{static_cast<Half>(first), static_cast<Half>(second)});
 }
 
 /// bf16 goes through fp32, so a result of more than 24 significant bits is rounded twice.
 template <Type T>
 KACHEL_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   if constexpr (T == Type::fp16) {
-    using Pair = detail::Vector<_Float16, 2>;
+    using Pair = helper::Vector<_Float16, 2>;
     return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
   } else {
     const auto low = [](u32 pair) KACHEL_INLINE_LAMBDA { return bit_cast<float>(pair << 16); };
@@ -253,4 +253,4 @@ KACHEL_DEVICE void set_priority() {
 
 KACHEL_ONLY_NVIDIA(KACHEL_MISSING)
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -59,7 +59,7 @@
 #include "kachel/sim/amd.hpp"
 #include "kachel/sim/sm90.hpp"
 
-#define KACHEL_EXPECT(condition, otherwise) ::kachel::arch::expect(condition, otherwise)
+#define KACHEL_EXPECT(condition, otherwise) ::kachel::detail::arch::expect(condition, otherwise)
 
 #define KACHEL_SIMULATED
 
@@ -67,11 +67,11 @@
 #define KACHEL_ARCH sm90
 #endif
 
-#define KACHEL_EXPORT_KERNEL(name, Kernel)                                                     \
-  extern "C" __attribute__((visibility("default"))) void name(::kachel::sim::Machine* machine, \
-                                                              const void* arguments) {         \
-    ::kachel::sim::current_machine = machine;                                                  \
-    Kernel::run(*static_cast<const Kernel::Arguments*>(arguments));                            \
+#define KACHEL_EXPORT_KERNEL(name, Kernel)                                                             \
+  extern "C" __attribute__((visibility("default"))) void name(::kachel::detail::sim::Machine* machine, \
+                                                              const void* arguments) {                 \
+    ::kachel::detail::sim::current_machine = machine;                                                  \
+    Kernel::run(*static_cast<const Kernel::Arguments*>(arguments));                                    \
   }
 
 #endif
@@ -80,7 +80,7 @@ namespace kachel {
 
 /// The instruction set that this code is being compiled for.
 inline constexpr Arch kArch = Arch::KACHEL_ARCH;
-inline constexpr int kLanes = traits_of(kArch).lanes;
+inline constexpr int kLanes = detail::traits_of(kArch).lanes;
 
 namespace detail {
 

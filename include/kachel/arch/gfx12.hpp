@@ -3,7 +3,7 @@
 
 #include "kachel/arch/amd.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 KACHEL_MISSING(load_to_shared)
 KACHEL_MISSING(wait_loads)
@@ -13,14 +13,14 @@ KACHEL_MISSING(wait_loads)
 /// No lane may sit it out, so one that is not valid addresses zeros.
 template <int Bits>
 KACHEL_DEVICE Packet<Bits> load_transposed(const char* address, bool valid) {
-  static const __attribute__((device)) detail::Vector<u32, 4> zeros = {};
+  static const __attribute__((device)) helper::Vector<u32, 4> zeros = {};
   const void* from = valid ? static_cast<const void*>(address) : &zeros;
   if constexpr (Bits == 16) {
-    return detail::as_packet(
-        __builtin_amdgcn_global_load_tr_b128_v8i16(detail::pointer_to<detail::Vector<short, 8>>(from)));
+    return helper::as_packet(
+        __builtin_amdgcn_global_load_tr_b128_v8i16(helper::pointer_to<helper::Vector<short, 8>>(from)));
   } else {
-    return detail::as_packet(
-        __builtin_amdgcn_global_load_tr_b64_v2i32(detail::pointer_to<detail::Vector<int, 2>>(from)));
+    return helper::as_packet(
+        __builtin_amdgcn_global_load_tr_b64_v2i32(helper::pointer_to<helper::Vector<int, 2>>(from)));
   }
 }
 
@@ -38,9 +38,9 @@ KACHEL_DEVICE void wave_mma(Sum* c, const u32* a, const u32* b, [[maybe_unused]]
   static_assert(F.side == 16 && F.a != Type::fp32, "WMMA has a side of 16, and no fp32");
   using Element = Conditional<F.a == Type::fp16, _Float16, Conditional<F.a == Type::bf16, short, int>>;
   constexpr int kElements = is_half(F.a) ? 8 : 2;
-  const auto left = detail::gathered<detail::Vector<Element, kElements>>(a);
-  const auto right = detail::gathered<detail::Vector<Element, (F.sparse ? 2 : 1) * kElements>>(b);
-  auto sums = detail::gathered<detail::Vector<Conditional<F.a == Type::int8, int, float>, 8>>(c);
+  const auto left = helper::gathered<helper::Vector<Element, kElements>>(a);
+  const auto right = helper::gathered<helper::Vector<Element, (F.sparse ? 2 : 1) * kElements>>(b);
+  auto sums = helper::gathered<helper::Vector<Conditional<F.a == Type::int8, int, float>, 8>>(c);
   if constexpr (F.a == Type::int8 && F.sparse) {
     sums = __builtin_amdgcn_swmmac_i32_16x16x32_iu8_w32(true, left, true, right, sums, static_cast<int>(places), false);
   } else if constexpr (F.a == Type::int8) {
@@ -63,4 +63,4 @@ KACHEL_DEVICE void wave_mma(Sum* c, const u32* a, const u32* b, [[maybe_unused]]
 
 #undef KACHEL_WMMA
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -3,7 +3,7 @@
 
 #include "kachel/arch/amd.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 // ---- Loads that pass by the registers
 
@@ -15,11 +15,11 @@ KACHEL_DEVICE void load_to_shared(SharedAddress to, BufferAddress from, bool val
   const auto scalar = [](u64 word) KACHEL_INLINE_LAMBDA -> u32 {
     return __builtin_amdgcn_readfirstlane(static_cast<int>(word));
   };
-  const detail::Vector<u32, 4> buffer{scalar(start), scalar(start >> 32) & 0xffffU, BufferAddress::kReach,
-                                      detail::kBufferFlags};
+  const helper::Vector<u32, 4> buffer{scalar(start), scalar(start >> 32) & 0xffffU, BufferAddress::kReach,
+                                      helper::kBufferFlags};
   // A load may read a scalar register only five wait states after a vector instruction has written it.
 #define KACHEL_LOAD_TO_SHARED(width)                                                                            \
-  asm volatile("s_nop 4\nbuffer_load_" width " %0, %1, 0 offen lds" ::"v"(detail::checked_offset(from, valid)), \
+  asm volatile("s_nop 4\nbuffer_load_" width " %0, %1, 0 offen lds" ::"v"(helper::checked_offset(from, valid)), \
                "s"(buffer), "{m0}"(scalar(to.value))                                                            \
                : "memory")
   if constexpr (Bytes == 16) {
@@ -44,11 +44,11 @@ KACHEL_DEVICE void wait_loads() {
 template <int Bits>
 KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
   if constexpr (Bits == 16) {
-    return detail::as_packet(
-        __builtin_amdgcn_ds_read_tr16_b64_v4i16(detail::pointer_to<detail::Vector<short, 4>>(address)));
+    return helper::as_packet(
+        __builtin_amdgcn_ds_read_tr16_b64_v4i16(helper::pointer_to<helper::Vector<short, 4>>(address)));
   } else {
-    return detail::as_packet(
-        __builtin_amdgcn_ds_read_tr8_b64_v2i32(detail::pointer_to<detail::Vector<int, 2>>(address)));
+    return helper::as_packet(
+        __builtin_amdgcn_ds_read_tr8_b64_v2i32(helper::pointer_to<helper::Vector<int, 2>>(address)));
   }
 }
 
@@ -56,8 +56,8 @@ KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
 
 // `small` and `large` are a builtin's name up to its type, for sides of 16 and of 32.
 #define KACHEL_MFMA(small, large, type, Left, Right, ...)                                                  \
-  const auto left = detail::gathered<Left>(a);                                                             \
-  const auto right = detail::gathered<Right>(b);                                                           \
+  const auto left = helper::gathered<Left>(a);                                                             \
+  const auto right = helper::gathered<Right>(b);                                                           \
   if constexpr (F.side == 16) sums = __builtin_amdgcn_##small##type(left, right, sums, __VA_ARGS__, 0, 0); \
   if constexpr (F.side == 32) sums = __builtin_amdgcn_##large##type(left, right, sums, __VA_ARGS__, 0, 0)
 
@@ -77,14 +77,14 @@ KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
 /// The 8-bit floats are FNUZ on gfx942 and OCP on gfx950.
 template <WaveMmaForm F, class Sum, class Word>
 KACHEL_DEVICE void wave_mma(Sum* c, const Word* a, const Word* b, [[maybe_unused]] u32 places) {
-  using Halves4 = detail::Vector<Conditional<F.a == Type::fp16, _Float16, short>, 4>;
-  using Halves8 = detail::Vector<Conditional<F.a == Type::fp16, _Float16, Conditional<F.sparse, short, __bf16>>, 8>;
-  using Words2 = detail::Vector<int, 2>;
-  using Words4 = detail::Vector<int, 4>;
+  using Halves4 = helper::Vector<Conditional<F.a == Type::fp16, _Float16, short>, 4>;
+  using Halves8 = helper::Vector<Conditional<F.a == Type::fp16, _Float16, Conditional<F.sparse, short, __bf16>>, 8>;
+  using Words2 = helper::Vector<int, 2>;
+  using Words4 = helper::Vector<int, 4>;
   constexpr bool kE4m3A = format_of(F.a).exponent_bits == 4;
   constexpr bool kE4m3B = format_of(F.b).exponent_bits == 4;
   constexpr bool kWide = F.side * F.k * bits_of(F.a) / 64 == 128;  // gfx950's shapes, of 16 bytes a lane
-  auto sums = detail::gathered<detail::Vector<Conditional<F.a == Type::int8, int, float>, F.side * F.side / 64>>(c);
+  auto sums = helper::gathered<helper::Vector<Conditional<F.a == Type::int8, int, float>, F.side * F.side / 64>>(c);
   if constexpr (F.sparse && F.a == Type::fp16) {
     KACHEL_MFMA(smfmac_f32_16x16x32, smfmac_f32_32x32x16, _f16, Halves4, Halves8, places);
   } else if constexpr (F.sparse && F.a == Type::bf16) {
@@ -116,4 +116,4 @@ KACHEL_DEVICE void wave_mma(Sum* c, const Word* a, const Word* b, [[maybe_unused
 #undef KACHEL_MFMA_OF_BYTES
 #undef KACHEL_MFMA
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -3,7 +3,7 @@
 
 #include "kachel/core/base.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 struct NoResult {
   template <class T>
@@ -12,7 +12,7 @@ struct NoResult {
   }
 };
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch
 
 #if defined(__clang__)
 #define KACHEL_MISSING(name)       \

@@ -5,7 +5,7 @@
 #include "kachel/core/hardware.hpp"
 #include "kachel/core/number.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 // ---- Where this thread is. Grids and blocks have one dimension.
 
@@ -373,4 +373,4 @@ KACHEL_DEVICE void warp_sparse_mma(float* c, const u32* a, const u32* b, u32 met
 
 KACHEL_ONLY_AMD(KACHEL_MISSING)
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

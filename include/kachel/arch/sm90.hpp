@@ -3,7 +3,7 @@
 
 #include "kachel/arch/sm80.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 // ---- Overlapped (programmatic dependent) launch. Both do nothing in an ordinary launch.
 
@@ -250,4 +250,4 @@ KACHEL_DEVICE void warpgroup_wait() {
 KACHEL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 KACHEL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -88,8 +88,8 @@
   }
 // clang-format on
 
-namespace kachel::arch {
-namespace detail {
+namespace kachel::detail::arch {
+namespace helper {
 
 template <Type T>
 inline constexpr int kExponentBits = format_of(T).exponent_bits;
@@ -108,7 +108,7 @@ KACHEL_WGMMA_WIDTH(192, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105)
 KACHEL_WGMMA_WIDTH(224, 112, 113, 114, 115, 116, 117, 118, 119, 120, 121)
 KACHEL_WGMMA_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136, 137)
 
-}  // namespace detail
+}  // namespace helper
 
 /// Starts c[0 .. n / 2) = a x b + (add ? c : 0), over 32 bytes of K. `b` is a shared-memory descriptor. `a` is one too
 /// or, for fp16, bf16, fp8 and bf8, four registers. The sums are floats, or for int8 the bits of an int32.
@@ -124,7 +124,7 @@ KACHEL_DEVICE void warpgroup_mma(Sum* c, A a, u64 b, bool add, u32 metadata = 0)
                 "wgmma does not multiply these types");
   static_assert(F.selector == 0 || (F.selector == 1 && F.sparse && is_half(F.a)),
                 "the selector is 0, or for sparse fp16 and bf16 also 1");
-  detail::wgmma<F>(Constant<F.n>{}, c, a, b, add, metadata);
+  helper::wgmma<F>(Constant<F.n>{}, c, a, b, add, metadata);
 }
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -6,7 +6,7 @@
 namespace kachel {
 
 /// New ones go at the end: the values are part of the library's binary interface.
-enum class Activation : u8 {
+enum class Activation : detail::u8 {
   none,
   relu,
   gelu,
@@ -14,6 +14,8 @@ enum class Activation : u8 {
   silu,
   swiglu,  ///< silu(gate) * up, of a gated weight's two halves
 };
+
+namespace detail {
 
 inline constexpr int kActivationCount = static_cast<int>(Activation::swiglu) + 1;
 
@@ -29,4 +31,5 @@ KACHEL_CONSTEXPR const char* name_of(Activation activation) {
   return "unknown";
 }
 
+}  // namespace detail
 }  // namespace kachel

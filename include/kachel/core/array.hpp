@@ -11,17 +11,9 @@ struct StridedArray {
   void* data = nullptr;
   int rows = 0;
   int cols = 0;
-  i64 row_stride = 0;
-  i64 col_stride = 1;
+  detail::i64 row_stride = 0;
+  detail::i64 col_stride = 1;
 };
-
-/// Matrix `index` of a batch whose matrices lie `stride` elements apart.
-template <Type T>
-KACHEL_HOST_DEVICE StridedArray in_batch(StridedArray first, i64 stride, int index) {
-  constexpr int kBytes = bits_of(T) / 8;
-  first.data = static_cast<char*>(first.data) + index * stride * kBytes;
-  return first;
-}
 
 /// A matrix stored in the order of a one-warp distribution, the *unit*: lane after lane, each lane's elements as they
 /// lie in its registers. Units follow each other along a row of units, a *slab*, and slab follows slab. So a warp loads
@@ -31,6 +23,33 @@ struct PackedArray {
   int slabs = 0;
   int units = 0;  ///< in a slab
 };
+
+/// The order of 4-bit codes that widens fastest into `wide`, a distribution of 16-bit pairs. Of each eight elements the
+/// even ones come first, so that the two of a pair lie 16 bits apart and one mask takes out both.
+KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
+  if (!wide.element.splits_at(8)) detail::refuse("interleaved needs elements that come in eights");
+  Distribution result{.thread = wide.thread};
+  result.element = result.element.then(2, wide.element.place(2)).then(2, wide.element.place(4));
+  result.element = result.element.then(2, wide.element.place(1));
+  int below = 1;
+  for (int i = 0; i < wide.element.count; ++i) {
+    const int extent = wide.element.at[i].extent;
+    const int first = detail::greater(below, 8);
+    below *= extent;
+    if (below > 8) result.element = result.element.then(below / first, wide.element.place(first));
+  }
+  return result;
+}
+
+namespace detail {
+
+/// Matrix `index` of a batch whose matrices lie `stride` elements apart.
+template <Type T>
+KACHEL_HOST_DEVICE StridedArray in_batch(StridedArray first, i64 stride, int index) {
+  constexpr int kBytes = bits_of(T) / 8;
+  first.data = static_cast<char*>(first.data) + index * stride * kBytes;
+  return first;
+}
 
 /// From an element's position in a stored unit to its place. Lanes that hold the same elements share their storage.
 KACHEL_CONSTEXPR Digits storage_order(const Distribution& unit) {
@@ -62,21 +81,5 @@ KACHEL_CONSTEXPR Distribution as_stored(const Distribution& wanted, const Distri
   return result;
 }
 
-/// The order of 4-bit codes that widens fastest into `wide`, a distribution of 16-bit pairs. Of each eight elements the
-/// even ones come first, so that the two of a pair lie 16 bits apart and one mask takes out both.
-KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
-  if (!wide.element.splits_at(8)) detail::refuse("interleaved needs elements that come in eights");
-  Distribution result{.thread = wide.thread};
-  result.element = result.element.then(2, wide.element.place(2)).then(2, wide.element.place(4));
-  result.element = result.element.then(2, wide.element.place(1));
-  int below = 1;
-  for (int i = 0; i < wide.element.count; ++i) {
-    const int extent = wide.element.at[i].extent;
-    const int first = greater(below, 8);
-    below *= extent;
-    if (below > 8) result.element = result.element.then(below / first, wide.element.place(first));
-  }
-  return result;
-}
-
+}  // namespace detail
 }  // namespace kachel

@@ -26,9 +26,18 @@
 
 namespace kachel {
 
+using u32 = unsigned int;
+
+/// For a >= 0. Does not overflow, however close a is to the top of its type.
+template <class T>
+KACHEL_CONSTEXPR T ceil_div(T a, T b) {
+  return a / b + (a % b != 0 ? 1 : 0);
+}
+
+namespace detail {
+
 using u8 = unsigned char;
 using u16 = unsigned short;
-using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
@@ -45,12 +54,6 @@ KACHEL_CONSTEXPR T lesser(T a, T b) {
 template <class T>
 KACHEL_CONSTEXPR T greater(T a, T b) {
   return a < b ? b : a;
-}
-
-/// For a >= 0. Does not overflow, however close a is to the top of its type.
-template <class T>
-KACHEL_CONSTEXPR T ceil_div(T a, T b) {
-  return a / b + (a % b != 0 ? 1 : 0);
 }
 
 template <class T>
@@ -87,8 +90,6 @@ KACHEL_DEVICE void static_for(const Body& body) {
   }
 }
 
-namespace detail {
-
 /// Not constexpr, so that a constant that reaches it fails to compile, and the error shows the line with the reason.
 KACHEL_HOST_DEVICE void refuse(const char* /*reason*/) {}
 
@@ -102,9 +103,8 @@ struct Choice<false, IfTrue, IfFalse> {
   using Result = IfFalse;
 };
 
-}  // namespace detail
-
 template <bool Condition, class IfTrue, class IfFalse>
-using Conditional = typename detail::Choice<Condition, IfTrue, IfFalse>::Result;
+using Conditional = typename Choice<Condition, IfTrue, IfFalse>::Result;
 
+}  // namespace detail
 }  // namespace kachel

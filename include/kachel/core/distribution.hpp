@@ -5,7 +5,7 @@
 
 namespace kachel {
 
-enum class Axis : u8 { row, col };
+enum class Axis : detail::u8 { row, col };
 
 struct Coord {
   int row = 0;
@@ -20,6 +20,8 @@ struct Coord {
             static_cast<int>(static_cast<u32>(col) + static_cast<u32>(other.col))};
   }
 };
+
+namespace detail {
 
 KACHEL_CONSTEXPR Axis other(Axis axis) { return axis == Axis::row ? Axis::col : Axis::row; }
 
@@ -160,10 +162,12 @@ struct Owner {
   int element = 0;  ///< counted through the thread's registers, from the low end of the first
 };
 
+}  // namespace detail
+
 /// Element e of thread t lies at thread.place(t) + element.place(e). Threads beyond threads() wrap around.
 struct Distribution {
-  Digits element = {};
-  Digits thread = {};
+  detail::Digits element = {};
+  detail::Digits thread = {};
 
   KACHEL_CONSTEXPR int elements() const { return element.size(); }
   KACHEL_CONSTEXPR int threads() const { return thread.size(); }
@@ -172,28 +176,28 @@ struct Distribution {
   }
 
   /// Of an element that several threads hold, the first.
-  KACHEL_CONSTEXPR Owner owner(Coord where, int lanes) const {
+  KACHEL_CONSTEXPR detail::Owner owner(Coord where, int lanes) const {
     const int index = thread.index_at(where);
     return {index / lanes, index % lanes, element.index_at(where)};
   }
 
   /// The longest power of two such that a thread's elements come in aligned runs of that length along the axis.
   KACHEL_CONSTEXPR int run(Axis axis) const {
-    if (element.count == 0 || !(element.at[0].step == toward(axis, 1))) return 1;
+    if (element.count == 0 || !(element.at[0].step == detail::toward(axis, 1))) return 1;
     int length = element.at[0].extent & -element.at[0].extent;
-    for (int i = 1; i < element.count; ++i) length = common_divisor(length, element.at[i].step.along(axis));
-    for (int i = 0; i < thread.count; ++i) length = common_divisor(length, thread.at[i].step.along(axis));
+    for (int i = 1; i < element.count; ++i) length = detail::common_divisor(length, element.at[i].step.along(axis));
+    for (int i = 0; i < thread.count; ++i) length = detail::common_divisor(length, thread.at[i].step.along(axis));
     return length;
   }
 
   /// `count` such tiles side by side, in the same threads.
   KACHEL_CONSTEXPR Distribution repeat(Axis axis, int count) const {
-    return {element.then(count, toward(axis, shape().along(axis))), thread};
+    return {element.then(count, detail::toward(axis, shape().along(axis))), thread};
   }
 
   /// `count` such tiles side by side, each in threads of its own.
   KACHEL_CONSTEXPR Distribution spread(Axis axis, int count) const {
-    return {element, thread.then(count, toward(axis, shape().along(axis)))};
+    return {element, thread.then(count, detail::toward(axis, shape().along(axis)))};
   }
 
   /// The same tile in `count` times as many threads.
@@ -201,8 +205,8 @@ struct Distribution {
 
   KACHEL_CONSTEXPR Distribution transposed() const {
     Distribution result = *this;
-    for (Digit& digit : result.element.at) digit.step = {digit.step.col, digit.step.row};
-    for (Digit& digit : result.thread.at) digit.step = {digit.step.col, digit.step.row};
+    for (detail::Digit& digit : result.element.at) digit.step = {digit.step.col, digit.step.row};
+    for (detail::Digit& digit : result.thread.at) digit.step = {digit.step.col, digit.step.row};
     return result;
   }
 
@@ -210,7 +214,7 @@ struct Distribution {
   KACHEL_CONSTEXPR Distribution one_per_row() const {
     Distribution result;
     for (int i = 0; i < element.count; ++i) {
-      const Digit& digit = element.at[i];
+      const detail::Digit& digit = element.at[i];
       if (digit.step.row != 0) result.element = result.element.then(digit.extent, digit.step);
     }
     for (int i = 0; i < thread.count; ++i) {
@@ -240,8 +244,8 @@ KACHEL_CONSTEXPR Distribution coalesced(Coord shape, int run, int threads) {
   if (shape.col % run != 0) detail::refuse("coalesced needs a run that divides the columns");
   int usable = 1;
   while (2 * usable <= threads) usable *= 2;
-  const int across = common_divisor(shape.col / run, lesser(greater(usable / 8, 8), usable));
-  const int down = common_divisor(shape.row, usable / across);
+  const int across = detail::common_divisor(shape.col / run, detail::lesser(detail::greater(usable / 8, 8), usable));
+  const int down = detail::common_divisor(shape.row, usable / across);
   return Distribution{}
       .repeat(Axis::col, run)
       .spread(Axis::col, across)
@@ -250,12 +254,13 @@ KACHEL_CONSTEXPR Distribution coalesced(Coord shape, int run, int threads) {
       .repeat(Axis::row, shape.row / down);
 }
 
+namespace detail {
+
 /// For a tile that is read in runs of 4 along its rows' axis and written in runs of `run` along the other: each thread
 /// holds blocks of 4 x run, with `first` the faster. Eight neighbouring lanes lie on two blocks by four, which in a
 /// swizzled layout are in different banks. The shape must be a multiple of 32 x (4 * run).
 KACHEL_CONSTEXPR Distribution turning_blocks(Coord shape, int run, int threads, Axis first) {
-  if (shape.row % 32 != 0 || shape.col % (4 * run) != 0)
-    detail::refuse("turning_blocks needs whole 32 x (4 * run) pieces");
+  if (shape.row % 32 != 0 || shape.col % (4 * run) != 0) refuse("turning_blocks needs whole 32 x (4 * run) pieces");
   const Distribution block = first == Axis::row ? Distribution{}.repeat(Axis::row, 4).repeat(Axis::col, run)
                                                 : Distribution{}.repeat(Axis::col, run).repeat(Axis::row, 4);
   int warps = 1;
@@ -267,4 +272,5 @@ KACHEL_CONSTEXPR Distribution turning_blocks(Coord shape, int run, int threads, 
   return all.repeat(Axis::row, shape.row / all.shape().row).repeat(Axis::col, shape.col / all.shape().col);
 }
 
+}  // namespace detail
 }  // namespace kachel

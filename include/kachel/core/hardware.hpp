@@ -6,7 +6,20 @@
 namespace kachel {
 
 /// An instruction set. sm80 also serves every later NVIDIA GPU that is not a Hopper.
-enum class Arch : u8 { sm80, sm90, gfx942, gfx950, gfx1201 };
+enum class Arch : detail::u8 { sm80, sm90, gfx942, gfx950, gfx1201 };
+
+/// A byte in this block's shared memory.
+struct SharedAddress {
+  u32 value = 0;
+  KACHEL_CONSTEXPR SharedAddress operator+(int bytes) const { return {value + static_cast<u32>(bytes)}; }
+};
+
+/// Tells the copy engine (TMA) about an array in global memory, and the box that one copy moves. The target fills it.
+struct alignas(64) TensorMap {
+  detail::u64 opaque[16];
+};
+
+namespace detail {
 
 inline constexpr Arch kAllArchs[] = {Arch::sm90, Arch::sm80, Arch::gfx942, Arch::gfx950, Arch::gfx1201};
 
@@ -32,12 +45,6 @@ KACHEL_CONSTEXPR ArchTraits traits_of(Arch arch) {
     default: return {.name = "sm80", .lanes = 32, .shared_bytes = 163 * 1024, .async_bytes = 16};
   }
 }
-
-/// A byte in this block's shared memory.
-struct SharedAddress {
-  u32 value = 0;
-  KACHEL_CONSTEXPR SharedAddress operator+(int bytes) const { return {value + static_cast<u32>(bytes)}; }
-};
 
 /// A byte in the shared memory of any block of this cluster.
 struct ClusterAddress {
@@ -88,9 +95,5 @@ struct WaveMmaForm {
 /// Kinds of instructions, for a hint at their order.
 enum class Issue : u8 { product, shared_load, global_load };
 
-/// Tells the copy engine (TMA) about an array in global memory, and the box that one copy moves. The target fills it.
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
+}  // namespace detail
 }  // namespace kachel

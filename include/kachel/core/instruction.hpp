@@ -17,13 +17,17 @@ struct Shape {
   KACHEL_CONSTEXPR bool operator==(const Shape& other) const { return m == other.m && n == other.n && k == other.k; }
 };
 
+namespace detail {
+
 /// How NVIDIA's tensor cores hold 8 rows of 16 bytes: one register a lane, four lanes a row.
 KACHEL_CONSTEXPR Distribution core_matrix(Type type = Type::bf16) {
   return Distribution{}.repeat(Axis::col, 32 / bits_of(type)).spread(Axis::col, 4).spread(Axis::row, 8);
 }
 
+}  // namespace detail
+
 struct Instruction {
-  enum class Kind : u8 {
+  enum class Kind : detail::u8 {
     warp,       ///< mma.sync: both operands in registers
     warpgroup,  ///< wgmma: B in shared memory, A there or in registers; finishes asynchronously
     scalar,     ///< multiply-adds in true fp32, outside the tensor cores. Each lane holds all that its sums need
@@ -44,7 +48,7 @@ struct Instruction {
   KACHEL_CONSTEXPR Type sum_type() const { return type == Type::int8 ? Type::int32 : Type::fp32; }
 
   KACHEL_CONSTEXPR Distribution c() const {
-    if (!is_amd()) return sixteen_rows(core_matrix(), shape.n);
+    if (!is_amd()) return sixteen_rows(detail::core_matrix(), shape.n);
     const Distribution wave = along_rows(kind == Kind::mfma ? 4 : 8).transposed();
     return wave.repeat(Axis::row, shape.m / wave.shape().row);
   }
@@ -53,25 +57,26 @@ struct Instruction {
 
   KACHEL_CONSTEXPR Distribution a() const {
     if (is_amd()) return along_rows(128 / bits_of(type));
-    return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(core_matrix(type), a_cols());
+    return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(detail::core_matrix(type), a_cols());
   }
 
   /// Not for Kind::warpgroup.
   KACHEL_CONSTEXPR Distribution b() const {
     if (is_amd()) return along_rows((sparse ? 256 : 128) / bits_of(type));
     if (kind == Kind::scalar) return whole_k(c().transposed().one_per_row());
-    return core_matrix(type).repeat(Axis::col, sparse ? 4 : 2);
+    return detail::core_matrix(type).repeat(Axis::col, sparse ? 4 : 2);
   }
 
   /// Where a sparse A's values belong, as a matrix of bytes. A nibble is for four values along K, and holds the places
   /// of the two that are kept, the lower in its low bits.
   KACHEL_CONSTEXPR Distribution metadata() const {
     if (is_amd()) return along_rows(32 / bits_of(type));
-    if (is_half(type)) {
+    if (detail::is_half(type)) {
       const Distribution rows = Distribution{}.repeat(Axis::col, 2).spread(Axis::col, 4).spread(Axis::row, 8);
       return rows.repeat(Axis::row, 2).spread(Axis::row, warps());
     }
-    const Distribution warp{Digits{}.then(4, {0, 1}), Digits{}.then(2, {8, 0}).then(2, {0, 4}).then(8, {1, 0})};
+    const Distribution warp{detail::Digits{}.then(4, {0, 1}),
+                            detail::Digits{}.then(2, {8, 0}).then(2, {0, 4}).then(8, {1, 0})};
     return warp.spread(Axis::row, warps());
   }
 
@@ -91,7 +96,7 @@ struct Instruction {
 
   /// All of K for each of two rows, K the faster.
   KACHEL_CONSTEXPR Distribution whole_k(const Distribution& rows) const {
-    return {Digits{}.then(shape.k, {0, 1}).then(2, rows.element.place(1)), rows.thread};
+    return {detail::Digits{}.then(shape.k, {0, 1}).then(2, rows.element.place(1)), rows.thread};
   }
 };
 
@@ -118,17 +123,9 @@ KACHEL_CONSTEXPR Instruction wmma(Type a, Type b) {
 
 /// The one that a single warp of this target runs, with 16 rows of A: for a kernel that is written for all targets.
 KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type a, Type b) {
-  return is_gfx9(arch) ? mfma(a, b) : is_amd(arch) ? wmma(a, b) : mma_sync(a, b);
+  return detail::is_gfx9(arch) ? mfma(a, b) : detail::is_amd(arch) ? wmma(a, b) : mma_sync(a, b);
 }
 KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type type) { return warp_instruction(arch, type, type); }
-
-/// What AMD's hardware takes at a time of such an instruction.
-KACHEL_CONSTEXPR WaveMmaForm hardware_form(Arch arch, const Instruction& whole) {
-  const bool takes_all =
-      arch == Arch::gfx950 ? !whole.sparse && !is_fp8(whole.type) : !is_gfx9(arch) && is_half(whole.type);
-  const int parts = whole.type == Type::fp32 ? 4 : takes_all ? 1 : 2;
-  return {whole.type, whole.b_type, whole.sparse, whole.shape.m, whole.shape.k / parts};
-}
 
 /// The 2:4 form: of mma_sync for fp16 and bf16, of wgmma also for fp8 and bf8, and on AMD for all but fp32.
 KACHEL_CONSTEXPR Instruction sparse(Instruction dense) {
@@ -139,12 +136,6 @@ KACHEL_CONSTEXPR Instruction sparse(Instruction dense) {
 
 KACHEL_CONSTEXPR Instruction scalar_fma() {
   return {.kind = Instruction::Kind::scalar, .type = Type::fp32, .shape = {16, 8, 4}};
-}
-
-/// Whether the tensor cores multiply these two.
-KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
-  return (is_fp8(a) && is_fp8(b)) || (is_fnuz(a) && is_fnuz(b)) ||
-         (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
 }
 
 /// A larger product made of one instruction. Each group of threads (a warp or a warpgroup) repeats it along m, n and k,
@@ -177,6 +168,22 @@ struct TiledMma {
   }
 };
 
+namespace detail {
+
+/// What AMD's hardware takes at a time of such an instruction.
+KACHEL_CONSTEXPR WaveMmaForm hardware_form(Arch arch, const Instruction& whole) {
+  const bool takes_all =
+      arch == Arch::gfx950 ? !whole.sparse && !is_fp8(whole.type) : !is_gfx9(arch) && is_half(whole.type);
+  const int parts = whole.type == Type::fp32 ? 4 : takes_all ? 1 : 2;
+  return {whole.type, whole.b_type, whole.sparse, whole.shape.m, whole.shape.k / parts};
+}
+
+/// Whether the tensor cores multiply these two.
+KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
+  return (is_fp8(a) && is_fp8(b)) || (is_fnuz(a) && is_fnuz(b)) ||
+         (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
+}
+
 /// Some of a TiledMma's repeats.
 struct Repeats {
   Shape first = {};
@@ -195,4 +202,5 @@ KACHEL_CONSTEXPR Distribution core_matrix_unit(Type type, int cols) {
   return Distribution{}.repeat(Axis::col, width).spread(Axis::row, 8).spread(Axis::col, cols / width);
 }
 
+}  // namespace detail
 }  // namespace kachel

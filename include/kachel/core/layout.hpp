@@ -7,21 +7,16 @@
 #include "kachel/core/base.hpp"
 
 namespace kachel {
+namespace detail {
 
 inline constexpr int kMaxRank = 4;
-
-/// Coordinates on their way down through the transforms. At the end, at[0] is the offset.
-struct Index {
-  int at[kMaxRank] = {};
-  bool valid = true;  ///< false in padding
-};
 
 struct Transform {
   enum class Kind : u8 { embed, merge, swap, pad, slice, replicate, swizzle };
 
   Kind kind = Kind::embed;
   int dim = 0;
-  int first = 0;  ///< what these two mean is in detail::undo
+  int first = 0;  ///< what these two mean is in undo
   int second = 0;
 };
 
@@ -34,15 +29,17 @@ struct Dimension {
   int period = 0;
 };
 
+}  // namespace detail
+
 struct Layout {
   static constexpr int kMaxTransforms = 8;
 
   int size = 0;  ///< elements of memory
   int rank = 0;
-  Dimension dims[kMaxRank] = {};
+  detail::Dimension dims[detail::kMaxRank] = {};
   bool padded = false;
   int depth = 0;
-  Transform transforms[kMaxTransforms] = {};  ///< the one nearest to memory first
+  detail::Transform transforms[kMaxTransforms] = {};  ///< the one nearest to memory first
 
   static KACHEL_CONSTEXPR Layout linear(int size) {
     Layout line;
@@ -57,15 +54,15 @@ struct Layout {
 
   /// Puts two dimensions in place of one, whose coordinate is then outer * outer_stride + inner * inner_stride.
   KACHEL_CONSTEXPR Layout embed(int dim, int outer, int outer_stride, int inner, int inner_stride) const {
-    const Dimension old = dims[dim];
+    const detail::Dimension old = dims[dim];
     if ((outer - 1) * outer_stride + (inner - 1) * inner_stride >= old.extent) {
       detail::refuse("embed or unmerge reaches past the end of the dimension");
     }
     const auto part = [&old](int extent, int stride, int other_stride) {
-      return Dimension{extent, stride == 1 ? common_divisor(old.run, other_stride) : 1,
-                       old.period / common_divisor(old.period, stride)};
+      return detail::Dimension{extent, stride == 1 ? detail::common_divisor(old.run, other_stride) : 1,
+                               old.period / detail::common_divisor(old.period, stride)};
     };
-    Layout result = with({Transform::Kind::embed, dim, outer_stride, inner_stride});
+    Layout result = with({Kind::embed, dim, outer_stride, inner_stride});
     result.dims[dim] = part(outer, outer_stride, inner_stride);
     result.insert(dim + 1, part(inner, inner_stride, outer_stride));
     return result;
@@ -79,13 +76,13 @@ struct Layout {
 
   /// Joins dimensions dim and dim + 1, the second the faster.
   KACHEL_CONSTEXPR Layout merge(int dim) const {
-    const Dimension outer = dims[dim];
-    const Dimension inner = dims[dim + 1];
-    Layout result = with({Transform::Kind::merge, dim, inner.extent});
+    const detail::Dimension outer = dims[dim];
+    const detail::Dimension inner = dims[dim + 1];
+    Layout result = with({Kind::merge, dim, inner.extent});
     if (dim + 1 >= rank) detail::refuse("merge needs a dimension after this one");
-    result.dims[dim] = {outer.extent * inner.extent, common_divisor(inner.run, inner.extent),
+    result.dims[dim] = {outer.extent * inner.extent, detail::common_divisor(inner.run, inner.extent),
                         outer.period * inner.extent};
-    for (int i = dim + 1; i + 1 < kMaxRank; ++i) result.dims[i] = dims[i + 1];
+    for (int i = dim + 1; i + 1 < detail::kMaxRank; ++i) result.dims[i] = dims[i + 1];
     --result.rank;
     return result;
   }
@@ -93,9 +90,9 @@ struct Layout {
   /// Takes the last transform back if that is the same swap, so that a layout at its limit can still be turned.
   KACHEL_CONSTEXPR Layout swap(int dim, int other) const {
     if (other < 0 || other >= rank) detail::refuse("the layout has no such dimension");
-    const Transform last = transforms[greater(depth - 1, 0)];
-    const bool undoes = last.kind == Transform::Kind::swap && last.dim == dim && last.first == other;
-    Layout result = undoes ? *this : with({Transform::Kind::swap, dim, other});
+    const detail::Transform last = transforms[detail::greater(depth - 1, 0)];
+    const bool undoes = last.kind == Kind::swap && last.dim == dim && last.first == other;
+    Layout result = undoes ? *this : with({Kind::swap, dim, other});
     if (undoes) result.transforms[--result.depth] = {};
     result.dims[dim] = dims[other];
     result.dims[other] = dims[dim];
@@ -104,24 +101,24 @@ struct Layout {
 
   /// Adds coordinates at both ends that have no memory. They read as zero, and writes to them are dropped.
   KACHEL_CONSTEXPR Layout pad(int dim, int before, int after) const {
-    Layout result = with({Transform::Kind::pad, dim, before, dims[dim].extent});
+    Layout result = with({Kind::pad, dim, before, dims[dim].extent});
     result.dims[dim].extent += before + after;
-    result.dims[dim].run = common_divisor(dims[dim].run, common_divisor(before, dims[dim].extent));
+    result.dims[dim].run = detail::common_divisor(dims[dim].run, detail::common_divisor(before, dims[dim].extent));
     result.padded = true;
     return result;
   }
 
   KACHEL_CONSTEXPR Layout slice(int dim, int begin, int extent) const {
     if (begin < 0 || begin + extent > dims[dim].extent) detail::refuse("slice reaches outside the dimension");
-    Layout result = with({Transform::Kind::slice, dim, begin});
+    Layout result = with({Kind::slice, dim, begin});
     result.dims[dim].extent = extent;
-    result.dims[dim].run = common_divisor(dims[dim].run, begin);
+    result.dims[dim].run = detail::common_divisor(dims[dim].run, begin);
     return result;
   }
 
   /// Inserts a dimension along which every coordinate means the same element.
   KACHEL_CONSTEXPR Layout replicate(int dim, int extent) const {
-    Layout result = with({Transform::Kind::replicate, dim});
+    Layout result = with({Kind::replicate, dim});
     result.insert(dim, {extent, 1, 1});
     return result;
   }
@@ -132,9 +129,9 @@ struct Layout {
       detail::refuse("swizzle needs shift >= bits, and a dimension that is a multiple of 2^(base + bits)");
     }
     const int span = 1 << (base + bits + shift);
-    Layout result = with({Transform::Kind::swizzle, dim, shift, ((1 << bits) - 1) << base});
-    result.dims[dim].run = common_divisor(dims[dim].run, 1 << base);
-    result.dims[dim].period *= span / common_divisor(span, dims[dim].period);
+    Layout result = with({Kind::swizzle, dim, shift, ((1 << bits) - 1) << base});
+    result.dims[dim].run = detail::common_divisor(dims[dim].run, 1 << base);
+    result.dims[dim].period *= span / detail::common_divisor(span, dims[dim].period);
     return result;
   }
 
@@ -143,8 +140,8 @@ struct Layout {
     bool same = size == other.size && rank == other.rank && depth == other.depth;
     for (int i = 0; i < rank; ++i) same = same && dims[i].extent == other.dims[i].extent;
     for (int i = 0; i < depth; ++i) {
-      const Transform& mine = transforms[i];
-      const Transform& theirs = other.transforms[i];
+      const detail::Transform& mine = transforms[i];
+      const detail::Transform& theirs = other.transforms[i];
       same = same && mine.kind == theirs.kind && mine.dim == theirs.dim && mine.first == theirs.first &&
              mine.second == theirs.second;
     }
@@ -152,9 +149,11 @@ struct Layout {
   }
 
  private:
-  KACHEL_CONSTEXPR Layout with(const Transform& transform) const {
+  using Kind = detail::Transform::Kind;
+
+  KACHEL_CONSTEXPR Layout with(const detail::Transform& transform) const {
     if (depth == kMaxTransforms) detail::refuse("a layout has at most 8 transforms");
-    if (transform.dim > rank - (transform.kind == Transform::Kind::replicate ? 0 : 1)) {
+    if (transform.dim > rank - (transform.kind == Kind::replicate ? 0 : 1)) {
       detail::refuse("the layout has no such dimension");
     }
     Layout result = *this;
@@ -162,14 +161,20 @@ struct Layout {
     return result;
   }
 
-  KACHEL_CONSTEXPR void insert(int dim, const Dimension& dimension) {
-    if (rank == kMaxRank) detail::refuse("a layout has at most 4 dimensions");
+  KACHEL_CONSTEXPR void insert(int dim, const detail::Dimension& dimension) {
+    if (rank == detail::kMaxRank) detail::refuse("a layout has at most 4 dimensions");
     for (int i = rank++; i > dim; --i) dims[i] = dims[i - 1];
     dims[dim] = dimension;
   }
 };
 
 namespace detail {
+
+/// Coordinates on their way down through the transforms. At the end, at[0] is the offset.
+struct Index {
+  int at[kMaxRank] = {};
+  bool valid = true;  ///< false in padding
+};
 
 template <int Dim>
 KACHEL_CONSTEXPR void close_gap(Index& index) {
@@ -214,8 +219,6 @@ KACHEL_CONSTEXPR void undo(Index& index) {
   }
 }
 
-}  // namespace detail
-
 /// Takes coordinates down through all of a layout's transforms. Being a template, it leaves the compiler straight-line
 /// code: a loop over the transforms would cost seconds to fold, and might not fold at all.
 template <Layout L, int Depth = L.depth>
@@ -223,9 +226,10 @@ KACHEL_CONSTEXPR Index lower(Index index) {
   if constexpr (Depth == 0) {
     return index;
   } else {
-    detail::undo<L.transforms[Depth - 1]>(index);
+    undo<L.transforms[Depth - 1]>(index);
     return lower<L, Depth - 1>(index);
   }
 }
 
+}  // namespace detail
 }  // namespace kachel

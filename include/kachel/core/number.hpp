@@ -6,7 +6,7 @@
 namespace kachel {
 
 /// New types go at the end: the values are part of the library's binary interface.
-enum class Type : u8 {
+enum class Type : detail::u8 {
   fp32,
   fp16,
   bf16,
@@ -21,6 +21,8 @@ enum class Type : u8 {
   e8m0,  ///< 2^(code - 127); 0xff is NaN
   int32,
 };
+
+namespace detail {
 
 inline constexpr int kTypeCount = static_cast<int>(Type::int32) + 1;
 
@@ -60,7 +62,12 @@ KACHEL_CONSTEXPR NumberFormat format_of(Type type) {
   return {"unknown"};
 }
 
-KACHEL_CONSTEXPR int bits_of(Type type) { return format_of(type).bits; }
+}  // namespace detail
+
+KACHEL_CONSTEXPR int bits_of(Type type) { return detail::format_of(type).bits; }
+
+namespace detail {
+
 KACHEL_CONSTEXPR const char* name_of(Type type) { return format_of(type).name; }
 KACHEL_CONSTEXPR bool is_half(Type type) { return type == Type::fp16 || type == Type::bf16; }
 KACHEL_CONSTEXPR bool is_fp8(Type type) { return type == Type::fp8 || type == Type::bf8; }
@@ -69,8 +76,6 @@ KACHEL_CONSTEXPR bool is_integer(Type type) { return format_of(type).exponent_bi
 
 /// The types of quantised values, all of which fp16 and bf16 hold exactly.
 KACHEL_CONSTEXPR bool is_narrow(Type type) { return is_fp8(type) || type == Type::int8 || bits_of(type) == 4; }
-
-namespace detail {
 
 inline constexpr u32 kFloatSign = 0x80000000U;
 inline constexpr u32 kFloatInfinity = 0x7f800000U;
@@ -158,8 +163,6 @@ KACHEL_CONSTEXPR u32 encode_e8m0(float value) {
   return lesser((magnitude + (1U << 22)) >> 23, 0xfeU);
 }
 
-}  // namespace detail
-
 /// The value of a code, which must have no bits beyond the type's own. Exact, except that
 /// int32 is rounded.
 KACHEL_CONSTEXPR float decode(Type type, u32 code) {
@@ -169,9 +172,9 @@ KACHEL_CONSTEXPR float decode(Type type, u32 code) {
     case Type::int8: return static_cast<float>(static_cast<int>(code ^ 0x80U) - 128);
     case Type::uint8:
     case Type::int4: return static_cast<float>(static_cast<int>(code) - format_of(type).bias);
-    case Type::e8m0: return detail::decode_e8m0(code);
+    case Type::e8m0: return decode_e8m0(code);
     case Type::int32: return static_cast<float>(static_cast<int>(code));
-    default: return detail::decode_narrow_float(format_of(type), code);
+    default: return decode_narrow_float(format_of(type), code);
   }
 }
 
@@ -180,20 +183,19 @@ KACHEL_CONSTEXPR float decode(Type type, u32 code) {
 KACHEL_CONSTEXPR u32 encode(Type type, float value) {
   switch (type) {
     case Type::fp32: return bit_cast<u32>(value);
-    case Type::int8: return static_cast<u32>(detail::nearest_integer(value, -128, 127)) & 0xffU;
-    case Type::uint8: return static_cast<u32>(detail::nearest_integer(value, 0, 255));
-    case Type::int4: return static_cast<u32>(detail::nearest_integer(value, -8, 7) + 8);
-    case Type::e8m0: return detail::encode_e8m0(value);
-    case Type::int32: return static_cast<u32>(detail::nearest_int32(value));
-    default: return detail::encode_float(format_of(type), value);
+    case Type::int8: return static_cast<u32>(nearest_integer(value, -128, 127)) & 0xffU;
+    case Type::uint8: return static_cast<u32>(nearest_integer(value, 0, 255));
+    case Type::int4: return static_cast<u32>(nearest_integer(value, -8, 7) + 8);
+    case Type::e8m0: return encode_e8m0(value);
+    case Type::int32: return static_cast<u32>(nearest_int32(value));
+    default: return encode_float(format_of(type), value);
   }
 }
 
 /// The largest finite value of a narrow type.
 KACHEL_CONSTEXPR float largest_value(Type type) { return decode(type, encode(type, 0x1p30F)); }
 
-KACHEL_CONSTEXPR bool is_finite(float value) {
-  return (bit_cast<u32>(value) & ~detail::kFloatSign) < detail::kFloatInfinity;
-}
+KACHEL_CONSTEXPR bool is_finite(float value) { return (bit_cast<u32>(value) & ~kFloatSign) < kFloatInfinity; }
 
+}  // namespace detail
 }  // namespace kachel

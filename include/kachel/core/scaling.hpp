@@ -26,9 +26,9 @@ KACHEL_CONSTEXPR bool can_dequantize_finely_with(float scale, Type codes = Type:
 KACHEL_CONSTEXPR bool can_dequantize_with(Type wide, float scale, Type codes = Type::int4, bool zeros = false) {
   const float size = scale < 0 ? -scale : scale;
   const float least = size * detail::least_code(codes);
-  const float most = size * (zeros ? 16 : largest_value(codes) + (is_integer(codes) ? 1 : 0));
-  if (decode(wide, encode(wide, size)) != size) return false;
-  if (wide == Type::fp16) return most <= 65504.0F && decode(wide, encode(wide, least)) == least;
+  const float most = size * (zeros ? 16 : detail::largest_value(codes) + (detail::is_integer(codes) ? 1 : 0));
+  if (detail::decode(wide, detail::encode(wide, size)) != size) return false;
+  if (wide == Type::fp16) return most <= 65504.0F && detail::decode(wide, detail::encode(wide, least)) == least;
   return can_dequantize_finely_with(scale, codes) && size < 0x1p11F;
 }
 

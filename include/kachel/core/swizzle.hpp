@@ -6,11 +6,14 @@
 #include "kachel/core/layout.hpp"
 
 namespace kachel {
+namespace detail {
 
 inline constexpr int kSwizzleBytes = 128;
 
+}  // namespace detail
+
 /// Elements in one swizzled row of swizzled_layout.
-KACHEL_CONSTEXPR int swizzle_width(Type type) { return kSwizzleBytes * 8 / bits_of(type); }
+KACHEL_CONSTEXPR int swizzle_width(Type type) { return detail::kSwizzleBytes * 8 / bits_of(type); }
 
 namespace detail {
 
@@ -58,18 +61,18 @@ KACHEL_CONSTEXPR Layout operand_layout(Arch arch, Type type, Coord shape, Axis c
     return detail::in_panels(line.swizzle(0, 3, piece, 4).swizzle(0, 1, piece + 2, 3), type, shape.row);
   }
   // Half a wave's transposing load spans 8 lines by 32 bytes or 4 by 64, and of 8 bits 16 by 16 or 8 by 32.
-  line = line.swizzle(0, 1, piece + 2, 2).swizzle(0, 1, piece + 1, is_half(type) ? 5 : 4);
-  if (!is_half(type)) line = line.swizzle(0, 1, piece, 7);
+  line = line.swizzle(0, 1, piece + 2, 2).swizzle(0, 1, piece + 1, detail::is_half(type) ? 5 : 4);
+  if (!detail::is_half(type)) line = line.swizzle(0, 1, piece, 7);
   return detail::in_panels(line, type, shape.col).swap(0, 1);
 }
 
 /// A distribution for copying into such a layout, lines by their length, in which neighbouring threads fill one line
 /// of a panel and then the next. AMD's loads to shared memory need that order.
 KACHEL_CONSTEXPR Distribution line_after_line(Type type, Coord shape, int bytes, int threads) {
-  const int across = kSwizzleBytes / bytes;
+  const int across = detail::kSwizzleBytes / bytes;
   const int panels = shape.col / swizzle_width(type);
-  const int down = common_divisor(shape.row, greater(threads / across, 1));
-  const int side_by_side = common_divisor(panels, greater(threads / across / down, 1));
+  const int down = detail::common_divisor(shape.row, detail::greater(threads / across, 1));
+  const int side_by_side = detail::common_divisor(panels, detail::greater(threads / across / down, 1));
   const Distribution line = Distribution{}.repeat(Axis::col, bytes * 8 / bits_of(type)).spread(Axis::col, across);
   const Distribution all = line.spread(Axis::row, down).spread(Axis::col, side_by_side);
   return all.repeat(Axis::col, panels / side_by_side).repeat(Axis::row, shape.row / down);

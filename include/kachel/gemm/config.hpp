@@ -7,6 +7,7 @@
 #include "kachel/core/instruction.hpp"
 
 namespace kachel {
+namespace detail {
 
 enum class Loop : u8 {
   warp,         ///< every warp loads and multiplies (mma.sync, MFMA, WMMA)
@@ -26,8 +27,6 @@ enum class Hints : u8 {
   interleaved,  ///< within a wave, loads go between the products
   in_step,      ///< a block's waves load together, and then multiply together
 };
-
-namespace detail {
 
 /// What a call settles about its kernel, apart from the types. Every member is one byte.
 struct Given {
@@ -59,7 +58,7 @@ struct Given {
 struct Config {
   /// These may change or go in any release.
   struct Unstable {
-    Loop loop = Loop::warp;
+    detail::Loop loop = detail::Loop::warp;
     int k_groups = 1;             ///< copies of the wave groups, each with its own part of a stage's K
     bool take_turns = false;      ///< each wave group has whole tiles, and writes one while another multiplies
     bool shared_weights = false;  ///< a packed B goes through shared memory, not straight into registers
@@ -71,8 +70,8 @@ struct Config {
     bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands
     bool may_spill = false;         ///< the warp loop may need more registers than there are, which is slow
-    Scaling scaling = Scaling::early;
-    Hints hints = Hints::none;
+    detail::Scaling scaling = detail::Scaling::early;
+    detail::Hints hints = detail::Hints::none;
     detail::Given given = {};
     int wave_tile = 16;  ///< the side of an MFMA: 16 or 32
   };

@@ -158,9 +158,9 @@ class Scheduler {
     const u32 job = cluster() + (C.persistent ? lane_index() % kMostExpertJobs * clusters() : 0);
     const bool needed = job < static_cast<u32>(tiles.count() * schedule_.jobs_across);
     const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
-    const ExpertRows rows =
-        tiles.find(static_cast<int>(static_cast<u32>(tile.m) / C.tile.m));  // unfilled tiles can take it past 2^31
-    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),        // so that it ends where the rows in use do
+    // Without sign, as unfilled tiles can take tile.m past 2^31.
+    const ExpertRows rows = tiles.find(static_cast<int>(static_cast<u32>(tile.m) / C.tile.m));
+    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),  // so that it ends where the rows in use do
             .n = tile.n,
             .batch = rows.expert,
             .first_row = rows.first,

@@ -32,11 +32,11 @@ struct LaunchOptions {
 /// device, and holds the matrix's address without owning it.
 TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguous = Axis::col);
 
+namespace detail {
+
 namespace sim {
 class Machine;
 }
-
-namespace detail {
 
 /// A kernel that was compiled with the program. Exactly one of the functions is set.
 struct LinkedKernel {

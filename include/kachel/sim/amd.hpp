@@ -3,7 +3,7 @@
 
 #include "kachel/sim/sm80.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 template <int Bytes, bool ReadOnce = false>
 Packet<Bytes> load(BufferAddress address, bool valid) {
@@ -44,7 +44,7 @@ Packet<Bits> load_transposed(const char* address, bool valid) {
 
 template <WaveMmaForm F, class Sum, class Word>
 void wave_mma(Sum* c, const Word* a, const Word* b, u32 places) {
-  static_assert(detail::is_sum_for(F.a, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
+  static_assert(helper::is_sum_for(F.a, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
   sim::current_machine->wave_mma(F, c, a, b, places);
 }
 
@@ -56,4 +56,4 @@ void schedule_next() {}
 template <int Priority>
 void set_priority() {}
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

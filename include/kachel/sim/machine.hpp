@@ -5,7 +5,7 @@
 #include "kachel/core/hardware.hpp"
 #include "kachel/core/number.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Hopper instructions that change no value in a machine that runs one thread of one kernel at a time.
 enum class Hint : u8 { let_next_kernel_start, fence_barrier_init, fence_async_proxy, prefetch_map };
@@ -123,4 +123,4 @@ class Machine {
 // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables)
 __attribute__((visibility("hidden"))) inline thread_local Machine* current_machine = nullptr;
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -3,7 +3,7 @@
 
 #include "kachel/sim/machine.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 // ---- Where this thread is
 
@@ -127,17 +127,17 @@ inline float reciprocal_root(float value) { return sim::current_machine->recipro
 
 // ---- Tensor cores
 
-namespace detail {
+namespace helper {
 
 constexpr bool is_sum_for(Type type, const float* /*sums*/) { return type != Type::int8; }
 constexpr bool is_sum_for(Type type, const u32* /*sums*/) { return type == Type::int8; }
 
-}  // namespace detail
+}  // namespace helper
 
 template <Type T, class Sum>
 void warp_mma(Sum* c, const u32* a, const u32* b) {
   static_assert(is_half(T) || T == Type::fp32 || T == Type::int8, "arch/sm80.hpp has no mma.sync of this type");
-  static_assert(detail::is_sum_for(T, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
+  static_assert(helper::is_sum_for(T, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
   sim::current_machine->warp_mma(T, c, a, b);
 }
 
@@ -147,4 +147,4 @@ void warp_sparse_mma(float* c, const u32* a, const u32* b, u32 metadata) {
   sim::current_machine->warp_sparse_mma(T, Selector, c, a, b, metadata);
 }
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

@@ -4,7 +4,7 @@
 
 #include "kachel/sim/sm80.hpp"
 
-namespace kachel::arch {
+namespace kachel::detail::arch {
 
 // ---- Overlapped launch
 
@@ -141,7 +141,7 @@ void warpgroup_wait() {
 inline void pin(float& /*value*/) {}
 inline void pin(u32& /*value*/) {}
 
-namespace detail {
+namespace helper {
 
 constexpr bool are_wgmma_types(Type a, Type b) {
   return is_fp8(a) ? is_fp8(b) : a == b && (is_half(a) || a == Type::fp32 || a == Type::int8);
@@ -166,20 +166,20 @@ void set_a(sim::WarpgroupMma& operands, u64 descriptor) {
   operands.a = descriptor;
 }
 
-}  // namespace detail
+}  // namespace helper
 
 template <WgmmaForm F, class Sum, class A>
 void warpgroup_mma(Sum* c, A a, u64 b, bool add, u32 metadata = 0) {
   static_assert(is_wgmma_width(F.n), "arch/wgmma.hpp has no instruction of this width");
-  static_assert(detail::are_wgmma_types(F.a, F.b), "wgmma does not multiply these types");
+  static_assert(helper::are_wgmma_types(F.a, F.b), "wgmma does not multiply these types");
   static_assert((is_half(F.a) && !F.sparse) || !(F.a_mn_major || F.b_mn_major),
                 "only dense fp16 and bf16 can be MN-major");
   static_assert(F.selector == 0 || (F.selector == 1 && F.sparse && is_half(F.a)),
                 "the selector is 0, or for sparse fp16 and bf16 also 1");
-  static_assert(detail::is_sum_for(F.a, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
+  static_assert(helper::is_sum_for(F.a, static_cast<Sum*>(nullptr)), "the sums are u32 for int8, and otherwise floats");
   sim::WarpgroupMma operands{.form = F, .c = c, .b = b, .add = add, .metadata = metadata};
-  detail::set_a<F>(operands, a);
+  helper::set_a<F>(operands, a);
   sim::current_machine->warpgroup_mma(operands);
 }
 
-}  // namespace kachel::arch
+}  // namespace kachel::detail::arch

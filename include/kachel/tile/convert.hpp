@@ -171,19 +171,19 @@ KACHEL_DEVICE void convert_tile(Tile<To, D>& to, const Tile<From, Source>& from)
   static_assert(D.thread == Source.thread && D.shape() == Source.shape(),
                 "convert_tile needs two tiles of the same distribution");
   using Result = Tile<To, D>;
-  if constexpr (is_half(To) && detail::holds_pairs(From, Source, D)) {
+  if constexpr (detail::is_half(To) && detail::holds_pairs(From, Source, D)) {
     KACHEL_UNROLL
     for (int i = 0; i < Result::kWords; ++i) to.words[i] = detail::widen_pair<To, From>(detail::code_pair<D>(from, i));
   } else if constexpr (To == From) {
     to = rearranged<D>(from);
   } else if constexpr (!(D == Source)) {
     convert_tile(to, rearranged<D>(from));
-  } else if constexpr (is_half(To) && Result::kElements % 2 == 0) {
+  } else if constexpr (detail::is_half(To) && Result::kElements % 2 == 0) {
     KACHEL_UNROLL
     for (int i = 0; i < Result::kWords; ++i) {
-      to.words[i] = arch::round_to_pair<To>(from.get(2 * i), from.get(2 * i + 1));
+      to.words[i] = detail::arch::round_to_pair<To>(from.get(2 * i), from.get(2 * i + 1));
     }
-  } else if constexpr (is_fp8(To) && Result::kElements % 4 == 0 && traits_of(kArch).fp8_conversions) {
+  } else if constexpr (detail::is_fp8(To) && Result::kElements % 4 == 0 && detail::traits_of(kArch).fp8_conversions) {
     KACHEL_UNROLL
     for (int i = 0; i < Result::kWords; ++i) {
       to.words[i] = detail::narrow_pair<To>(from, 4 * i) | detail::narrow_pair<To>(from, 4 * i + 2) << 16;

@@ -5,6 +5,7 @@
 #include "kachel/tile/convert.hpp"
 
 namespace kachel {
+namespace detail {
 
 /// One value for each Block of a tile of codes. The tile's first column is column `first_col` of what `values` covers.
 template <Coord Block, Type T, Distribution D>
@@ -34,9 +35,11 @@ struct PerBlock {
   }
 };
 
+}  // namespace detail
+
 template <Coord Block, Type T, Distribution D>
 KACHEL_DEVICE auto per_block(const Tile<T, D>& values, int first_col = 0) {
-  return PerBlock<Block, T, D>{values, first_col};
+  return detail::PerBlock<Block, T, D>{values, first_col};
 }
 
 /// In place of scales or zeros that a format does not have.
@@ -200,7 +203,7 @@ KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Codes& 
 /// to = codes - zeros, exactly: for scales that are applied to the sums.
 template <Type To, Distribution D, class Codes, class Zeros>
 KACHEL_DEVICE void centre_tile(Tile<To, D>& to, const Codes& codes, const Zeros& zeros) {
-  if constexpr (is_fp8(To)) {
+  if constexpr (detail::is_fp8(To)) {
     Tile<Type::fp16, D> wide;
     centre_tile(wide, codes, zeros);
     convert_tile(to, wide);

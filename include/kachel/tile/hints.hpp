@@ -4,7 +4,7 @@
 
 #include "kachel/tile/sync.hpp"
 
-namespace kachel {
+namespace kachel::detail {
 
 /// No instruction moves across it. Else the compiler may use a load long before it has to, and wait for it there.
 KACHEL_DEVICE void keep_apart() {
@@ -42,4 +42,4 @@ KACHEL_DEVICE void multiply_in_step(const Products& products) {
   }
 }
 
-}  // namespace kachel
+}  // namespace kachel::detail

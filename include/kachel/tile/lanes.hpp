@@ -6,12 +6,7 @@
 namespace kachel {
 
 KACHEL_DEVICE int from_lane(int value, int lane) {
-  return static_cast<int>(arch::shuffle(static_cast<u32>(value), lane));
-}
-
-/// The same where all lanes name one, which lets AMD's compiler keep the result in a scalar register.
-KACHEL_DEVICE int from_one_lane(int value, int lane) {
-  return static_cast<int>(arch::broadcast(static_cast<u32>(value), lane));
+  return static_cast<int>(detail::arch::shuffle(static_cast<u32>(value), lane));
 }
 
 /// The values of lanes 0 up to this one, combined in that order.
@@ -20,10 +15,18 @@ KACHEL_DEVICE int scan_lanes(int value, const Combine& combine) {
   const int lane = lane_index();
   KACHEL_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    const int before = from_lane(value, greater(lane - distance, 0));
+    const int before = from_lane(value, detail::greater(lane - distance, 0));
     if (lane >= distance) value = combine(before, value);
   }
   return value;
 }
 
+namespace detail {
+
+/// from_lane where all lanes name one, which lets AMD's compiler keep the result in a scalar register.
+KACHEL_DEVICE int from_one_lane(int value, int lane) {
+  return static_cast<int>(arch::broadcast(static_cast<u32>(value), lane));
+}
+
+}  // namespace detail
 }  // namespace kachel

@@ -72,7 +72,7 @@ KACHEL_DEVICE void load_tile(Tile<T, D>& tile, const Window<View, Covered>& wind
   if constexpr (Matrices::possible()) {
     KACHEL_UNROLL
     for (int e = 0; e < Tile<T, D>::kElements; e += 4 * Matrices::kPerRegister) {
-      tile.set_packet(e, arch::load_matrices<Matrices::transposes()>(Matrices::line(window, e)));
+      tile.set_packet(e, detail::arch::load_matrices<Matrices::transposes()>(Matrices::line(window, e)));
     }
   } else if constexpr (!View::kInGlobalMemory && detail::TransposingLoad<View, Covered>::possible()) {
     detail::TransposingLoad<View, Covered>::load(tile, window);
@@ -91,10 +91,10 @@ KACHEL_DEVICE void store_tile(const Window<View, Covered>& window, const Tile<T,
   static_assert(T == View::kType, "store_tile needs a tile of the view's type: use convert_and_store_tile");
   static_assert(D == Covered, "store_tile needs a tile and a window of the same distribution");
   using Matrices = detail::MatrixAccess<View, Covered>;
-  if constexpr (traits_of(kArch).warpgroups && Matrices::possible()) {
+  if constexpr (detail::traits_of(kArch).warpgroups && Matrices::possible()) {
     KACHEL_UNROLL
     for (int e = 0; e < Tile<T, D>::kElements; e += 4 * Matrices::kPerRegister) {
-      arch::store_matrices<Matrices::transposes()>(Matrices::line(window, e), tile.template packet<16>(e));
+      detail::arch::store_matrices<Matrices::transposes()>(Matrices::line(window, e), tile.template packet<16>(e));
     }
   } else {
     using Each = detail::Accesses<View, Covered>;
@@ -145,6 +145,40 @@ KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
 
 }  // namespace detail
 
+/// tile = combine(each window's element, as a float), rounded to the tile's type. Where all the windows are outside
+/// their views it is zero, whatever combine makes of zeros, so that an edge adds nothing to a product.
+template <Type T, Distribution D, class Combine, class... Windows>
+KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& combine, const Windows&... windows) {
+  Tile<Type::fp32, D> values;
+  [&](const auto&... parts) KACHEL_INLINE_LAMBDA {
+    KACHEL_UNROLL
+    for (int e = 0; e < Tile<T, D>::kElements; ++e) {
+      values.words[e] = (windows.contains(e) || ...) ? combine(parts.get(e)...) : 0.0F;
+    }
+  }(detail::loaded<D>(windows)...);
+  convert_tile(tile, values);
+}
+
+/// A tile of the one element at `where`, for accesses that follow no pattern.
+template <class View>
+KACHEL_DEVICE Tile<View::kType, Distribution{}> load_element(const View& view, Coord where) {
+  return detail::loaded<Distribution{}>(make_window<Distribution{}>(view, where, 0));
+}
+
+template <class View>
+KACHEL_DEVICE void store_element(const View& view, Coord where, const Tile<View::kType, Distribution{}>& element) {
+  store_tile(make_window<Distribution{}>(view, where, 0), element);
+}
+
+template <Type T, Distribution D, class View, Distribution Covered>
+KACHEL_DEVICE void convert_and_store_tile(const Window<View, Covered>& window, const Tile<T, D>& tile) {
+  Tile<View::kType, Covered> stored;
+  convert_tile(stored, tile);
+  store_tile(window, stored);
+}
+
+namespace detail {
+
 /// A tile from global memory that is not needed for a while. AMD's compiler would join or widen loads of less than a
 /// register early, and wait for them there, so these stay as they are until tile().
 template <class View, Distribution D>
@@ -178,43 +212,12 @@ class ArrivingTile {
   }
 
  private:
-  using Each = detail::Accesses<View, D>;
+  using Each = Accesses<View, D>;
   static constexpr bool kApart = is_amd(kArch) && Each::kBytes < 4;
   static constexpr int kLoads = D.elements() / Each::kRun;
 
   Conditional<kApart, Tile<Type::int32, Distribution{}.repeat(Axis::col, kLoads)>, Tile<View::kType, D>> held_;
 };
 
-/// tile = combine(each window's element, as a float), rounded to the tile's type. Where all the windows are outside
-/// their views it is zero, whatever combine makes of zeros, so that an edge adds nothing to a product.
-template <Type T, Distribution D, class Combine, class... Windows>
-KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& combine, const Windows&... windows) {
-  Tile<Type::fp32, D> values;
-  [&](const auto&... parts) KACHEL_INLINE_LAMBDA {
-    KACHEL_UNROLL
-    for (int e = 0; e < Tile<T, D>::kElements; ++e) {
-      values.words[e] = (windows.contains(e) || ...) ? combine(parts.get(e)...) : 0.0F;
-    }
-  }(detail::loaded<D>(windows)...);
-  convert_tile(tile, values);
-}
-
-/// A tile of the one element at `where`, for accesses that follow no pattern.
-template <class View>
-KACHEL_DEVICE Tile<View::kType, Distribution{}> load_element(const View& view, Coord where) {
-  return detail::loaded<Distribution{}>(make_window<Distribution{}>(view, where, 0));
-}
-
-template <class View>
-KACHEL_DEVICE void store_element(const View& view, Coord where, const Tile<View::kType, Distribution{}>& element) {
-  store_tile(make_window<Distribution{}>(view, where, 0), element);
-}
-
-template <Type T, Distribution D, class View, Distribution Covered>
-KACHEL_DEVICE void convert_and_store_tile(const Window<View, Covered>& window, const Tile<T, D>& tile) {
-  Tile<View::kType, Covered> stored;
-  convert_tile(stored, tile);
-  store_tile(window, stored);
-}
-
+}  // namespace detail
 }  // namespace kachel

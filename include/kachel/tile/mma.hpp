@@ -15,10 +15,10 @@ class SharedOperand {
  public:
   static constexpr Type kType = T;
   static constexpr bool kMnMajor = !Panels::kAlongCols;
-  static_assert(is_half(T) || !kMnMajor, "wgmma needs K to be contiguous, except for fp16 and bf16");
+  static_assert(detail::is_half(T) || !kMnMajor, "wgmma needs K to be contiguous, except for fp16 and bf16");
 
   KACHEL_DEVICE SharedOperand(const SharedView<T, L>& view, Coord origin) {
-    KACHEL_EXPECT(view.start.value % (8 * kSwizzleBytes) == 0 && Panels::in_memory(origin).row % 8 == 0 &&
+    KACHEL_EXPECT(view.start.value % (8 * detail::kSwizzleBytes) == 0 && Panels::in_memory(origin).row % 8 == 0 &&
                       Panels::in_memory(origin).col % Panels::kWidth == 0,
                   "a wgmma operand must start at a whole swizzle pattern");
     // In a cluster, the bits above 18 name the block.
@@ -26,10 +26,10 @@ class SharedOperand {
   }
 
   /// wgmma's descriptor for the instruction at `step` from the origin. The hardware applies the swizzle itself.
-  KACHEL_DEVICE u64 descriptor(Coord step) const {
+  KACHEL_DEVICE detail::u64 descriptor(Coord step) const {
     KACHEL_EXPECT(!kMnMajor || step.row % Panels::kWidth == 0, "an MN-major wgmma must start at a whole panel");
-    constexpr u64 kSwizzle128 = 1ULL << 62;
-    constexpr u64 kToNextEightLines = (8ULL * kSwizzleBytes / 16) << 32;
+    constexpr detail::u64 kSwizzle128 = 1ULL << 62;
+    constexpr detail::u64 kToNextEightLines = (8ULL * detail::kSwizzleBytes / 16) << 32;
     constexpr u32 kToNextPanel = kMnMajor ? Panels::kPanelBytes / 16 << 16 : 0;
     return kSwizzle128 | kToNextEightLines | (first_ + (kToNextPanel + offset(step) / 16));
   }
@@ -39,30 +39,9 @@ class SharedOperand {
     const Coord lying = Panels::in_memory(where);
     const u32 panel = static_cast<u32>(lying.col) / Panels::kWidth;
     const u32 in_line = detail::bytes_for<T>(static_cast<u32>(lying.col) % Panels::kWidth);
-    return static_cast<int>(panel * Panels::kPanelBytes + lying.row * kSwizzleBytes + in_line);
+    return static_cast<int>(panel * Panels::kPanelBytes + lying.row * detail::kSwizzleBytes + in_line);
   }
 
-  u32 first_;
-};
-
-/// The same for a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
-template <Type T, Distribution Unit, Coord Extent>
-class PackedOperand {
-  using View = SharedPackedView<T, Unit, Extent>;
-
- public:
-  static constexpr Type kType = T;
-  static_assert(Unit == core_matrix_unit(T, Unit.shape().col), "wgmma reads a packed matrix only in core_matrix_unit");
-
-  KACHEL_DEVICE PackedOperand(const View& view, Coord origin) : first_((view.locate(origin).value & 0x3ffffU) / 16) {}
-
-  KACHEL_DEVICE u64 descriptor(Coord step) const {
-    constexpr u64 kToNextEightRows = u64{View::kUnits * View::kUnitBytes / 16} << 32;
-    constexpr u32 kToNextCoreMatrix = 128 / 16 << 16;
-    return kToNextEightRows | (first_ + (kToNextCoreMatrix + View(SharedAddress{}).locate(step).value / 16));
-  }
-
- private:
   u32 first_;
 };
 
@@ -250,22 +229,22 @@ KACHEL_DEVICE void issue_mma(Sums& c, const A& a, const B& b, bool add) {
 /// c = a * b^T + (add ? c : 0). With only some of the repeats, c is that of only(M, R). An operand is a tile or, for
 /// wgmma, one in shared memory. wgmma only starts here: until wait_mma or finish_mma, leave c and both operands alone.
 /// That goes for the tile that `a` is a copy of, too, as the compiler may give both the same registers.
-template <TiledMma M, Repeats R = Repeats{{}, M.repeats}, Type Sum, Distribution D, class A, class B>
+template <TiledMma M, detail::Repeats R = detail::Repeats{{}, M.repeats}, Type Sum, Distribution D, class A, class B>
 KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true) {
   constexpr bool kAsync = M.instruction.kind == Instruction::Kind::warpgroup;
-  static_assert(can_multiply(M.instruction.type, M.instruction.b_type),
+  static_assert(detail::can_multiply(M.instruction.type, M.instruction.b_type),
                 "mma needs fp16, bf16, fp32 or int8 for both operands, or fp8 or bf8 for each");
-  static_assert(!kAsync || is_wgmma_width(M.instruction.shape.n),
+  static_assert(!kAsync || detail::is_wgmma_width(M.instruction.shape.n),
                 "wgmma needs a width of 8, a multiple of 16 up to 128, or one of 32 up to 256");
-  static_assert(D == only(M, R).c(), "mma needs a C tile in the distribution TiledMma::c()");
+  static_assert(D == detail::only(M, R).c(), "mma needs a C tile in the distribution TiledMma::c()");
   static_assert(Sum == M.instruction.sum_type(), "mma needs a C tile of fp32, or of int32 for int8");
   static_assert(A::kType == M.instruction.type && B::kType == M.instruction.b_type,
                 "mma needs operands of the instruction's type");
   if constexpr (kAsync) {
     const A ready = detail::settled(a);
-    arch::warpgroup_fence();
+    detail::arch::warpgroup_fence();
     detail::issue_mma<M, R>(c, ready, b, add);
-    arch::warpgroup_commit();
+    detail::arch::warpgroup_commit();
   } else {
     if (!add) c = {};
     detail::issue_mma<M, R>(c, a, b, true);
@@ -275,7 +254,7 @@ KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true)
 /// Waits until all calls of mma but the newest InFlight have read their operands.
 template <TiledMma M, int InFlight>
 KACHEL_DEVICE void wait_mma() {
-  if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) arch::warpgroup_wait<InFlight>();
+  if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::arch::warpgroup_wait<InFlight>();
 }
 
 /// Waits for all calls of mma, after which c may be read.
@@ -285,11 +264,35 @@ KACHEL_DEVICE void finish_mma(Tile<Sum, D>& c) {
   if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::pin(c);
 }
 
+namespace detail {
+
+/// As SharedOperand, for a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
+template <Type T, Distribution Unit, Coord Extent>
+class PackedOperand {
+  using View = SharedPackedView<T, Unit, Extent>;
+
+ public:
+  static constexpr Type kType = T;
+  static_assert(Unit == core_matrix_unit(T, Unit.shape().col), "wgmma reads a packed matrix only in core_matrix_unit");
+
+  KACHEL_DEVICE PackedOperand(const View& view, Coord origin) : first_((view.locate(origin).value & 0x3ffffU) / 16) {}
+
+  KACHEL_DEVICE u64 descriptor(Coord step) const {
+    constexpr u64 kToNextEightRows = u64{View::kUnits * View::kUnitBytes / 16} << 32;
+    constexpr u32 kToNextCoreMatrix = 128 / 16 << 16;
+    return kToNextEightRows | (first_ + (kToNextCoreMatrix + View(SharedAddress{}).locate(step).value / 16));
+  }
+
+ private:
+  u32 first_;
+};
+
 /// Zeroes c ahead of the first mma.
 template <TiledMma M, Type Sum, Distribution D>
 KACHEL_DEVICE void clear_for_mma(Tile<Sum, D>& c) {
   c = {};
-  if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::pin(c);
+  if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) pin(c);
 }
 
+}  // namespace detail
 }  // namespace kachel

@@ -5,6 +5,7 @@
 #include "kachel/tile/tile.hpp"
 
 namespace kachel {
+
 /// Folds each row of `tile` into `rows`, which has the distribution one_per_row() and holds the start values. All lanes
 /// that share a row get its result. The start value is folded in once for each of them, so it must be neutral.
 template <Distribution PerRow, Distribution D, class Combine>
@@ -15,15 +16,16 @@ KACHEL_DEVICE void reduce_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::
                 "reduce_rows needs each row to lie in one warp");
   KACHEL_UNROLL
   for (int e = 0; e < Tile<Type::fp32, D>::kElements; ++e) {
-    float& row = rows.words[index_at<PerRow.element>(place<D.element>(e))];
+    float& row = rows.words[detail::index_at<PerRow.element>(detail::place<D.element>(e))];
     row = combine(row, tile.words[e]);
   }
   KACHEL_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    if (place<D.thread>(distance).col == 0) continue;
+    if (detail::place<D.thread>(distance).col == 0) continue;
     KACHEL_UNROLL
     for (float& row : rows.words) {
-      row = combine(row, bit_cast<float>(arch::shuffle(bit_cast<u32>(row), lane_index() ^ distance)));
+      row = combine(
+          row, detail::bit_cast<float>(detail::arch::shuffle(detail::bit_cast<u32>(row), lane_index() ^ distance)));
     }
   }
 }
@@ -32,21 +34,22 @@ KACHEL_DEVICE void reduce_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::
 /// `combine` must be commutative.
 template <int Lanes = kLanes, class Value, class Combine>
 KACHEL_DEVICE Value reduce_lanes(Value value, const Combine& combine) {
-  static_assert(is_power_of_two(Lanes) && Lanes <= kLanes, "reduce_lanes needs a power of two of a warp's lanes");
+  static_assert(detail::is_power_of_two(Lanes) && Lanes <= kLanes,
+                "reduce_lanes needs a power of two of a warp's lanes");
   static_assert(sizeof(Value) == 4 || sizeof(Value) == 8, "reduce_lanes needs a value of 4 or 8 bytes");
   KACHEL_UNROLL
   for (int distance = 1; distance < Lanes; distance *= 2) {
-    auto theirs = bit_cast<Packet<sizeof(Value)>>(value);
+    auto theirs = detail::bit_cast<detail::Packet<sizeof(Value)>>(value);
     KACHEL_UNROLL
-    for (u32& word : theirs.words) word = arch::shuffle_xor(word, distance);
-    value = combine(value, bit_cast<Value>(theirs));
+    for (u32& word : theirs.words) word = detail::arch::shuffle_xor(word, distance);
+    value = combine(value, detail::bit_cast<Value>(theirs));
   }
   return value;
 }
 
 /// Combines a value from each thread of a block, or of a cluster, in a fixed order. All of them get the result.
 class BlockReducer {
-  static constexpr int kMaxBlocks = traits_of(kArch).max_cluster;
+  static constexpr int kMaxBlocks = detail::traits_of(kArch).max_cluster;
   static constexpr int kValueBytes = 8;
   static constexpr int kTotalOffset = 32 * kValueBytes;  ///< the block's total lies behind its warps'
   static constexpr int kSlotBytes = kTotalOffset + kValueBytes;
@@ -74,9 +77,9 @@ class BlockReducer {
     if constexpr (kMaxBlocks > 1) {
       if (blocks_ > 1) {
         if (thread_index() == 0) write(slot + kTotalOffset, value);
-        sync_cluster();
+        detail::sync_cluster();
         const int rank = lane % kMaxBlocks;
-        value = rank < blocks_ ? read<Value>(arch::in_block(slot + kTotalOffset, rank)) : neutral;
+        value = rank < blocks_ ? read<Value>(detail::arch::in_block(slot + kTotalOffset, rank)) : neutral;
         value = reduce_lanes<kMaxBlocks>(value, combine);
       }
     }
@@ -86,7 +89,7 @@ class BlockReducer {
   /// A barrier for the threads that reduce together.
   KACHEL_DEVICE void sync() const {
     if constexpr (kMaxBlocks > 1) {
-      if (blocks_ > 1) return sync_cluster();
+      if (blocks_ > 1) return detail::sync_cluster();
     }
     warps_ > 1 ? sync_shared(warps_ * kLanes) : sync_warp();
   }
@@ -95,20 +98,20 @@ class BlockReducer {
   KACHEL_DEVICE void finish() const {
     if constexpr (kMaxBlocks > 1) {
       if (blocks_ == 1) return;
-      done_with_other_blocks();
-      wait_until_others_are_done();
+      detail::done_with_other_blocks();
+      detail::wait_until_others_are_done();
     }
   }
 
  private:
   template <class Value>
   static KACHEL_DEVICE void write(SharedAddress address, Value value) {
-    arch::store<sizeof(Value)>(address, bit_cast<Packet<sizeof(Value)>>(value));
+    detail::arch::store<sizeof(Value)>(address, detail::bit_cast<detail::Packet<sizeof(Value)>>(value));
   }
 
   template <class Value, class Address>
   static KACHEL_DEVICE Value read(Address address) {
-    return bit_cast<Value>(arch::load<sizeof(Value)>(address));
+    return detail::bit_cast<Value>(detail::arch::load<sizeof(Value)>(address));
   }
 
   SharedAddress scratch_;

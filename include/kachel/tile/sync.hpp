@@ -6,12 +6,14 @@
 namespace kachel {
 
 /// A barrier for `threads` threads, in whole warps. Groups that wait at the same time need different ids, from 0 to 15.
-KACHEL_DEVICE void sync_threads(int threads, int id = 0) { arch::sync_threads(id, threads); }
+KACHEL_DEVICE void sync_threads(int threads, int id = 0) { detail::arch::sync_threads(id, threads); }
 
 /// The same barrier, but it orders accesses to shared memory only. On AMD, loads and stores stay in flight across it.
-KACHEL_DEVICE void sync_shared(int threads, int id = 0) { arch::sync_shared(id, threads); }
+KACHEL_DEVICE void sync_shared(int threads, int id = 0) { detail::arch::sync_shared(id, threads); }
 
-KACHEL_DEVICE void sync_warp() { arch::sync_warp(); }
+KACHEL_DEVICE void sync_warp() { detail::arch::sync_warp(); }
+
+namespace detail {
 
 /// A barrier over the cluster's threads that have not ended. It orders accesses to shared memory, not to global.
 KACHEL_DEVICE void sync_cluster() {
@@ -24,29 +26,20 @@ KACHEL_DEVICE void sync_cluster() {
 KACHEL_DEVICE void done_with_other_blocks() { arch::cluster_arrive_relaxed(); }
 KACHEL_DEVICE void wait_until_others_are_done() { arch::cluster_wait(); }
 
+}  // namespace detail
+
 /// In an overlapped launch, a thread calls wait_for_previous_kernel before it writes global memory, or reads what an
 /// earlier kernel may be writing. On targets without such launches both functions are empty.
 KACHEL_DEVICE void let_next_kernel_start() {
-  if constexpr (kArch == Arch::sm90) arch::let_next_kernel_start();
+  if constexpr (kArch == Arch::sm90) detail::arch::let_next_kernel_start();
 }
 
 KACHEL_DEVICE void wait_for_previous_kernel() {
-  if constexpr (kArch == Arch::sm90) arch::wait_for_previous_kernel();
+  if constexpr (kArch == Arch::sm90) detail::arch::wait_for_previous_kernel();
 }
 
 /// True in one lane of the warp, all of which must call it.
-KACHEL_DEVICE bool elect_lane() { return arch::elect_lane(); }
-
-/// A warpgroup gives up all but so many registers a thread, so that others of its block can claim more.
-template <int Registers>
-KACHEL_DEVICE void keep_registers() {
-  arch::shrink_registers<Registers>();
-}
-
-template <int Registers>
-KACHEL_DEVICE void claim_registers() {
-  arch::grow_registers<Registers>();
-}
+KACHEL_DEVICE bool elect_lane() { return detail::arch::elect_lane(); }
 
 /// One thread's place in a ring of shared-memory stages that producers fill and consumer warps drain. Each stage has a
 /// `full` and an `empty` mbarrier. With a multicast, a stage is empty once all the blocks that share it have drained
@@ -56,19 +49,19 @@ class StageRing {
  public:
   static constexpr int kBytes = 2 * Stages * 8;
 
-  KACHEL_DEVICE explicit StageRing(SharedAddress barriers, Multicast<Blocks> sharers = {})
+  KACHEL_DEVICE explicit StageRing(SharedAddress barriers, detail::Multicast<Blocks> sharers = {})
       : barriers_(barriers), first_rank_(sharers.first_rank) {}
 
   /// All `threads` threads of the block call this once. `arrivals` calls of expect() or filled() make a stage full.
   KACHEL_DEVICE void initialise(int threads, int arrivals, int consumer_warps) const {
-    const int thread = arch::thread_index();
+    const int thread = detail::arch::thread_index();
     if (thread < Stages) {
-      arch::barrier_init(full(thread), arrivals);
-      arch::barrier_init(empty(thread), consumer_warps * Blocks);
-      arch::fence_barrier_init();
+      detail::arch::barrier_init(full(thread), arrivals);
+      detail::arch::barrier_init(empty(thread), consumer_warps * Blocks);
+      detail::arch::fence_barrier_init();
     }
     if constexpr (Blocks > 1) {
-      sync_cluster();
+      detail::sync_cluster();
     } else {
       sync_threads(threads);
     }
@@ -90,24 +83,24 @@ class StageRing {
     lap_ ^= static_cast<int>(ahead / Stages % 2);
   }
 
-  KACHEL_DEVICE void wait_until_empty() const { arch::barrier_wait(empty(slot_), lap_ ^ 1); }
+  KACHEL_DEVICE void wait_until_empty() const { detail::arch::barrier_wait(empty(slot_), lap_ ^ 1); }
 
   /// Arrives, and announces asynchronous loads of this many bytes. Returns the barrier to give them.
   KACHEL_DEVICE SharedAddress expect(int bytes) const {
-    arch::barrier_arrive_and_expect(full(slot_), bytes);
+    detail::arch::barrier_arrive_and_expect(full(slot_), bytes);
     return full(slot_);
   }
 
   /// Arrives after this thread's ordinary stores to the stage.
   KACHEL_DEVICE void filled() const {
     publish_to_async_units();
-    arch::barrier_arrive(full(slot_));
+    detail::arch::barrier_arrive(full(slot_));
   }
 
   /// The same for stores that neither TMA nor wgmma will read.
-  KACHEL_DEVICE void filled_for_threads() const { arch::barrier_arrive(full(slot_)); }
+  KACHEL_DEVICE void filled_for_threads() const { detail::arch::barrier_arrive(full(slot_)); }
 
-  KACHEL_DEVICE void wait_until_full() const { arch::barrier_wait(full(slot_), lap_); }
+  KACHEL_DEVICE void wait_until_full() const { detail::arch::barrier_wait(full(slot_), lap_); }
 
   /// Hands back the stage before the current one. The whole warp calls it, when all its lanes have read that stage.
   KACHEL_DEVICE void release_previous() const {
@@ -115,9 +108,9 @@ class StageRing {
     const int lane = lane_index();
     if (lane >= Blocks) return;
     if constexpr (Blocks > 1) {
-      arch::barrier_arrive(arch::in_block(barrier, first_rank_ + lane));
+      detail::arch::barrier_arrive(detail::arch::in_block(barrier, first_rank_ + lane));
     } else {
-      arch::barrier_arrive(barrier);
+      detail::arch::barrier_arrive(barrier);
     }
   }
 
@@ -130,6 +123,19 @@ class StageRing {
   int slot_ = 0;
   int lap_ = 0;
 };
+
+namespace detail {
+
+/// A warpgroup gives up all but so many registers a thread, so that others of its block can claim more.
+template <int Registers>
+KACHEL_DEVICE void keep_registers() {
+  arch::shrink_registers<Registers>();
+}
+
+template <int Registers>
+KACHEL_DEVICE void claim_registers() {
+  arch::grow_registers<Registers>();
+}
 
 /// Groups of so many threads that do something one after the other, round and round. It uses the barriers from id 8 on.
 template <int Groups, int Threads>
@@ -157,4 +163,5 @@ class Turns {
   int group_;
 };
 
+}  // namespace detail
 }  // namespace kachel

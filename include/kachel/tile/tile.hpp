@@ -15,25 +15,26 @@ struct Tile {
   static constexpr int kBits = bits_of(T);
   static constexpr int kElements = D.elements();
   static constexpr int kWords = ceil_div(kElements * kBits, 32);
-  using Word = Conditional<T == Type::fp32, float, u32>;
+  using Word = detail::Conditional<T == Type::fp32, float, u32>;
 
   Word words[kWords] = {};
 
   KACHEL_DEVICE u32 code(int element) const {
-    return (bit_cast<u32>(words[element * kBits / 32]) >> (element * kBits % 32)) & kMask;
+    return (detail::bit_cast<u32>(words[element * kBits / 32]) >> (element * kBits % 32)) & kMask;
   }
 
   KACHEL_DEVICE float get(int element) const {
     if constexpr (T == Type::fp32) {
       return words[element];
     } else if constexpr (T == Type::fp16) {
-      return arch::widen_fp16(code(element));
+      return detail::arch::widen_fp16(code(element));
     } else if constexpr (T == Type::bf16) {
-      return bit_cast<float>(code(element) << 16);  // decode() would leave the compiler all other formats to prune
+      return detail::bit_cast<float>(code(element)
+                                     << 16);  // decode() would leave the compiler all other formats to prune
     } else if constexpr (T == Type::int32) {
       return static_cast<float>(static_cast<int>(words[element]));
     } else {
-      return decode(T, code(element));
+      return detail::decode(T, code(element));
     }
   }
 
@@ -41,16 +42,16 @@ struct Tile {
   KACHEL_DEVICE void set(int element, float value) {
     if constexpr (T == Type::fp32) {
       words[element] = value;
-    } else if constexpr (is_half(T)) {
-      set_bits<kBits>(element, arch::round_to_pair<T>(value, 0));
+    } else if constexpr (detail::is_half(T)) {
+      set_bits<kBits>(element, detail::arch::round_to_pair<T>(value, 0));
     } else {
-      set_code(element, encode(T, value));
+      set_code(element, detail::encode(T, value));
     }
   }
 
   KACHEL_DEVICE void set_code(int element, u32 bits) {
     if constexpr (kBits == 32) {
-      words[element] = bit_cast<Word>(bits);
+      words[element] = detail::bit_cast<Word>(bits);
     } else {
       set_bits<kBits>(element, bits);
     }
@@ -58,24 +59,24 @@ struct Tile {
 
   /// The elements from `first` on, as one access moves them.
   template <int Bytes>
-  KACHEL_DEVICE Packet<Bytes> packet(int first) const {
-    Packet<Bytes> result{};
+  KACHEL_DEVICE detail::Packet<Bytes> packet(int first) const {
+    detail::Packet<Bytes> result{};
     if constexpr (Bytes < 4) {
       result.words[0] = (words[first * kBits / 32] >> (first * kBits % 32)) & ((1U << (8 * Bytes)) - 1);
     } else {
       KACHEL_UNROLL
-      for (int i = 0; i < Bytes / 4; ++i) result.words[i] = bit_cast<u32>(words[first * kBits / 32 + i]);
+      for (int i = 0; i < Bytes / 4; ++i) result.words[i] = detail::bit_cast<u32>(words[first * kBits / 32 + i]);
     }
     return result;
   }
 
   template <int Bytes>
-  KACHEL_DEVICE void set_packet(int first, const Packet<Bytes>& packet) {
+  KACHEL_DEVICE void set_packet(int first, const detail::Packet<Bytes>& packet) {
     if constexpr (Bytes < 4) {
       set_bits<8 * Bytes>(first, packet.words[0]);
     } else {
       KACHEL_UNROLL
-      for (int i = 0; i < Bytes / 4; ++i) words[first * kBits / 32 + i] = bit_cast<Word>(packet.words[i]);
+      for (int i = 0; i < Bytes / 4; ++i) words[first * kBits / 32 + i] = detail::bit_cast<Word>(packet.words[i]);
     }
   }
 
@@ -109,7 +110,7 @@ KACHEL_DEVICE auto rearranged(const Tile<T, D>& tile) {
     Tile<T, To> result;
     KACHEL_UNROLL
     for (int e = 0; e < Tile<T, To>::kElements; ++e)
-      result.set_code(e, tile.code(index_at<D.element>(place<To.element>(e))));
+      result.set_code(e, tile.code(detail::index_at<D.element>(detail::place<To.element>(e))));
     return result;
   }
 }
@@ -119,7 +120,7 @@ template <Distribution Part, Type T, Distribution D>
 KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
   static_assert(D.element.starts_with(Part.element), "part_of needs a part that the tile repeats");
   static_assert(D.thread.starts_with(Part.thread), "part_of needs a part that lies in the same threads");
-  const int first = index_at<D.element>(origin);
+  const int first = detail::index_at<D.element>(origin);
   Tile<T, Part> part;
   if constexpr (Tile<T, Part>::kElements * bits_of(T) % 32 == 0) {
     KACHEL_UNROLL
@@ -131,24 +132,27 @@ KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
   return part;
 }
 
+KACHEL_DEVICE int thread_index() { return detail::arch::thread_index(); }
+KACHEL_DEVICE int block_index() { return detail::arch::block_index(); }
+KACHEL_DEVICE int block_count() { return detail::arch::block_count(); }
+
+/// The start of the block's shared memory, which is aligned to 1024 bytes.
+KACHEL_DEVICE SharedAddress shared_memory() { return detail::arch::shared_memory(); }
+
+/// This thread's warp in the block, in a form that the compiler knows to be the same in all lanes.
+KACHEL_DEVICE int warp_index() {
+  return static_cast<int>(detail::arch::broadcast(static_cast<u32>(detail::arch::thread_index()) / kLanes, 0));
+}
+
+KACHEL_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(detail::arch::thread_index()) % kLanes); }
+
+namespace detail {
+
 /// The value at `where`, counted from this thread's first element.
 template <Type T, Distribution D>
 KACHEL_DEVICE float value_at(const Tile<T, D>& tile, Coord where) {
   return tile.get(index_at<D.element>(where));
 }
 
-KACHEL_DEVICE int thread_index() { return arch::thread_index(); }
-KACHEL_DEVICE int block_index() { return arch::block_index(); }
-KACHEL_DEVICE int block_count() { return arch::block_count(); }
-
-/// The start of the block's shared memory, which is aligned to 1024 bytes.
-KACHEL_DEVICE SharedAddress shared_memory() { return arch::shared_memory(); }
-
-/// This thread's warp in the block, in a form that the compiler knows to be the same in all lanes.
-KACHEL_DEVICE int warp_index() {
-  return static_cast<int>(arch::broadcast(static_cast<u32>(arch::thread_index()) / kLanes, 0));
-}
-
-KACHEL_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(arch::thread_index()) % kLanes); }
-
+}  // namespace detail
 }  // namespace kachel

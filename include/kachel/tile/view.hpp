@@ -17,7 +17,7 @@ namespace kachel {
 struct Access {
   /// If more than one element: the array is contiguous along `vector_axis`, and its address, its other stride, its
   /// length along that axis and every window's origin are multiples of this. Otherwise any strides will do.
-  u8 vector_bytes = 0;
+  detail::u8 vector_bytes = 0;
   Axis vector_axis = Axis::col;
   bool guard_rows = true;
   bool guard_cols = true;
@@ -121,14 +121,14 @@ template <Type T, Access A = Access{}>
 struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
   static constexpr Type kType = T;
   static constexpr Axis kVectorAxis = A.vector_axis;
-  static constexpr int kVector = greater(A.vector_bytes * 8 / bits_of(T), 1);
+  static constexpr int kVector = detail::greater(A.vector_bytes * 8 / bits_of(T), 1);
 
   StridedArray array;
 
   KACHEL_DEVICE explicit GlobalView(const StridedArray& source) : array(source) {
     if constexpr (kVector > 1) {
       constexpr bool kAlongCols = A.vector_axis == Axis::col;
-      i64& unit_stride = kAlongCols ? array.col_stride : array.row_stride;
+      detail::i64& unit_stride = kAlongCols ? array.col_stride : array.row_stride;
       KACHEL_EXPECT(unit_stride == 1 && (kAlongCols ? array.cols : array.rows) % kVector == 0,
                     "a view with vector_bytes needs a contiguous axis whose length is a multiple of the vector");
       unit_stride = 1;  // now the compiler knows it
@@ -137,7 +137,7 @@ struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
 
   template <Distribution D>
   static KACHEL_CONSTEXPR int run() {
-    constexpr int kRun = lesser(D.run(A.vector_axis), int{kVector});
+    constexpr int kRun = detail::lesser(D.run(A.vector_axis), int{kVector});
     return kRun;
   }
 
@@ -163,7 +163,7 @@ struct SharedView : detail::InSharedMemory<Where> {
   static constexpr int kBytes = detail::bytes_for<T>(L.size);
   /// The axis along which 16-byte accesses may be possible.
   static constexpr Axis kVectorAxis = L.dims[0].run > L.dims[1].run ? Axis::row : Axis::col;
-  static constexpr int kVector = lesser(greater(L.dims[0].run, L.dims[1].run), 128 / bits_of(T));
+  static constexpr int kVector = detail::lesser(detail::greater(L.dims[0].run, L.dims[1].run), 128 / bits_of(T));
   static constexpr bool kHasMatrixAccess =
       detail::kIsLocal<Where> && bits_of(T) >= 8 && kVector * bits_of(T) == 128 && !L.padded;
 
@@ -173,7 +173,7 @@ struct SharedView : detail::InSharedMemory<Where> {
 
   template <Distribution D>
   static KACHEL_CONSTEXPR int run() {
-    constexpr int kRun = lesser(D.run(kVectorAxis), int{kVector});
+    constexpr int kRun = detail::lesser(D.run(kVectorAxis), int{kVector});
     return kRun;
   }
 
@@ -190,13 +190,13 @@ struct SharedView : detail::InSharedMemory<Where> {
       return start + offset(position.row + step.row, position.col + step.col);
     } else {
       const int rest = offset(position.row + step.row % kRowPeriod, position.col + step.col % kColPeriod);
-      return start + arch::opaque(rest) + whole_periods(step);
+      return start + detail::arch::opaque(rest) + whole_periods(step);
     }
   }
 
   KACHEL_DEVICE bool contains(Coord position) const {
     if constexpr (L.padded) {
-      return lower<L>({{position.row, position.col}}).valid;
+      return detail::lower<L>({{position.row, position.col}}).valid;
     } else {
       return true;
     }
@@ -212,13 +212,17 @@ struct SharedView : detail::InSharedMemory<Where> {
   }
 
   /// The same matrix in the block of the cluster that has this rank.
-  KACHEL_DEVICE auto in_block(int rank) const { return SharedView<T, L, ClusterAddress>(arch::in_block(start, rank)); }
+  KACHEL_DEVICE auto in_block(int rank) const {
+    return SharedView<T, L, detail::ClusterAddress>(detail::arch::in_block(start, rank));
+  }
 
  private:
   static constexpr int kRowPeriod = L.dims[0].period;
   static constexpr int kColPeriod = L.dims[1].period;
 
-  static KACHEL_CONSTEXPR int offset(int row, int col) { return detail::bytes_for<T>(lower<L>({{row, col}}).at[0]); }
+  static KACHEL_CONSTEXPR int offset(int row, int col) {
+    return detail::bytes_for<T>(detail::lower<L>({{row, col}}).at[0]);
+  }
 
   static KACHEL_DEVICE int whole_periods(Coord step) {
     constexpr int kDown = offset(kRowPeriod, 0) - offset(0, 0);
@@ -239,7 +243,7 @@ struct PackedView : detail::InGlobalMemory<A.read_once, A.buffered>, detail::Pac
   KACHEL_DEVICE char* locate(Coord position) const { return reach(static_cast<char*>(array.data), {}, position); }
 
   KACHEL_DEVICE char* reach(char* base, Coord /*position*/, Coord step) const {
-    const i64 unit = static_cast<i64>(Order::slab_of(step)) * array.units + Order::unit_of(step);
+    const detail::i64 unit = static_cast<detail::i64>(Order::slab_of(step)) * array.units + Order::unit_of(step);
     return base + unit * Order::kUnitBytes + Order::byte_in_unit(step);
   }
 

@@ -36,14 +36,14 @@ struct Window {
   Address base;
 
   /// Where this thread's element lies in the view.
-  KACHEL_DEVICE Coord position_of(int element) const { return position + place<D.element>(element); }
+  KACHEL_DEVICE Coord position_of(int element) const { return position + detail::place<D.element>(element); }
   KACHEL_DEVICE bool contains(int element) const { return view.contains(position_of(element)); }
 
   KACHEL_DEVICE Address address_of(int element) const {
     if constexpr (View::kBuffered) {
-      return {base.start, base.offset + detail::buffer_offset(view, place<D.element>(element))};
+      return {base.start, base.offset + detail::buffer_offset(view, detail::place<D.element>(element))};
     } else {
-      return view.reach(base, position, place<D.element>(element));
+      return view.reach(base, position, detail::place<D.element>(element));
     }
   }
 
@@ -52,7 +52,7 @@ struct Window {
     if constexpr (View::kBuffered) {
       base.start = view.reach(base.start, position, step);
     } else if constexpr (View::kInGlobalMemory) {
-      base = arch::opaque(view.reach(base, position, step));
+      base = detail::arch::opaque(view.reach(base, position, step));
     }
     position = position + step;
     if constexpr (!View::kInGlobalMemory) base = view.locate(position);
@@ -68,13 +68,14 @@ struct Window {
 /// `thread` is this thread's index in the distribution.
 template <Distribution D, class View>
 KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
-  const Coord position = origin + place<D.thread>(thread);
+  const Coord position = origin + detail::place<D.thread>(thread);
   detail::check_step<View>(origin);
   if constexpr (View::kBuffered) {
-    return Window<View, D>{view, position, {view.locate(origin), detail::buffer_offset(view, place<D.thread>(thread))}};
+    return Window<View, D>{
+        view, position, {view.locate(origin), detail::buffer_offset(view, detail::place<D.thread>(thread))}};
   } else {
     auto base = view.locate(position);
-    if constexpr (View::kInGlobalMemory) base = arch::opaque(base);
+    if constexpr (View::kInGlobalMemory) base = detail::arch::opaque(base);
     return Window<View, D>{view, position, base};
   }
 }

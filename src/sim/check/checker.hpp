@@ -10,7 +10,7 @@
 #include "sim/check/registers.hpp"
 #include "sim/check/sites.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 struct CheckOptions {
   bool checks = false;
@@ -59,4 +59,4 @@ struct Checker {
   std::optional<Counter> counter;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

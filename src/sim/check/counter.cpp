@@ -7,7 +7,7 @@
 #include <bit>
 #include <utility>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 thread_local Tally* newest_tally = nullptr;
@@ -143,4 +143,4 @@ void Counter::add_to(Tally& tally, Sites& sites) {
   }
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

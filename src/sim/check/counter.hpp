@@ -8,7 +8,7 @@
 
 #include "sim/check/tally.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 struct MemoryGeometry {
   u32 read_banks = 32;  ///< for reads of 8 bytes or more
@@ -70,4 +70,4 @@ class Counter {
   std::vector<std::int64_t> per_bank_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

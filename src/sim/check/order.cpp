@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 void Clock::raise(const Stamp& stamp, Reach up_to) {
   const std::size_t first = kReaches * stamp.slot;
@@ -167,4 +167,4 @@ void Order::finish(Ticket ticket, Signal& signal) {
   signal.gathered_.raise(stamp(ticket), Reach::fenced);
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

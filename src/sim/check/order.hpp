@@ -14,7 +14,7 @@
 
 #include "sim/scheduler.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 using Time = std::int32_t;
 
@@ -150,4 +150,4 @@ class Order {
   Join last_join_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

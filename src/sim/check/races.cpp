@@ -5,7 +5,7 @@
 #include <bit>
 #include <utility>
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 /// A cell's reads are searched beyond the newest warp's only once they are this many.
@@ -308,4 +308,4 @@ void Races::report(const Current& current, const Record& earlier, Reach reach, u
                                                  byte, other, earlier.writes ? "writes" : "reads"));
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

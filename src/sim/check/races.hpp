@@ -12,7 +12,7 @@
 #include "sim/check/sites.hpp"
 #include "sim/finding.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// Bytes in the shared memory of the cluster's block with this rank.
 struct SharedBytes {
@@ -128,4 +128,4 @@ class Races {
   u32 first_unwritten_ = 0;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -8,7 +8,7 @@
 
 #include "sim/finding.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 // A quiet NaN, whose upper half is NaN in fp16 and bf16 too. No conversion makes it.
@@ -102,4 +102,4 @@ void Registers::report(const Thread& thread, Site operation, const std::string& 
                             sites_->instruction(operation), sites_->describe(operation)));
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -8,7 +8,7 @@
 
 #include "sim/check/sites.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 class Registers {
  public:
@@ -56,4 +56,4 @@ class Registers {
   std::vector<Lane> lanes_;
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

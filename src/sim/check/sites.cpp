@@ -14,7 +14,7 @@
 #include "runtime/files.hpp"
 #include "runtime/process.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 namespace {
 
 constexpr std::size_t kMostCallers = 3;
@@ -69,12 +69,12 @@ SourceLine parse_line(std::string_view text) {
 /// The lines of each offset, the innermost first. There are none without the tool or the debug information.
 Lines run_addr2line(const std::string& path, const std::vector<std::uintptr_t>& offsets) {
   Lines lines;
-  auto tool = detail::find_program("addr2line");
-  if (!tool) tool = detail::find_program("llvm-addr2line");
+  auto tool = find_program("addr2line");
+  if (!tool) tool = find_program("llvm-addr2line");
   if (tool) {
     std::vector<std::string> command = {*tool, "--addresses", "--inlines", "--exe=" + path};
     for (const std::uintptr_t offset : offsets) command.push_back(fmt::format("{:#x}", offset));
-    std::istringstream output(detail::run_process(std::move(command)).output);
+    std::istringstream output(run_process(std::move(command)).output);
     for (std::string text; std::getline(output, text);) {
       if (text.starts_with("0x")) {
         lines.emplace_back();
@@ -90,9 +90,9 @@ Lines run_addr2line(const std::string& path, const std::vector<std::uintptr_t>& 
 Lines look_up(const Binary& binary, const DebugBuild& debug_build, const std::vector<std::uintptr_t>& offsets) {
   if (!debug_build) return run_addr2line(binary.path, offsets);
   try {
-    const detail::TemporaryFolder folder;
+    const TemporaryFolder folder;
     const std::filesystem::path path = folder.path() / "kernel.so";
-    detail::write_file(path, debug_build());
+    write_file(path, debug_build());
     return run_addr2line(path, offsets);
   } catch (const Error&) {
     return Lines(offsets.size());  // a finding without its lines is worth more than the reason why it has none
@@ -169,4 +169,4 @@ std::string Sites::describe(Site site) {
   return text;
 }
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -12,7 +12,7 @@
 
 #include "sim/scheduler.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// For a kernel that was loaded without debug information: the bytes of a library that has it, and the same code.
 using DebugBuild = std::function<std::string()>;
@@ -59,4 +59,4 @@ class Sites {
   std::unordered_map<std::uintptr_t, std::vector<SourceLine>> lines_;  ///< several where calls were inlined
 };
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

@@ -7,7 +7,7 @@
 
 #include "sim/check/sites.hpp"
 
-namespace kachel::sim {
+namespace kachel::detail::sim {
 
 /// A request is one instruction of one warp, or one box of a copy engine.
 struct Counts {
@@ -46,4 +46,4 @@ class Tally {
 /// Such as "64 shared requests, 0 bank conflicts; 32 global requests, 256 sectors (128 at best)".
 std::string to_string(const Counts& counts);
 
-}  // namespace kachel::sim
+}  // namespace kachel::detail::sim

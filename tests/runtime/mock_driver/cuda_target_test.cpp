@@ -11,10 +11,9 @@
 #include "support/process.hpp"
 #include "support/target.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using namespace detail;
 using testing::ElementsAre;
 
 /// Once a library that calls itself libcuda.so.1 is loaded, the loader gives that to whoever asks for the name.
@@ -242,4 +241,4 @@ TEST_F(CudaKernel, ExplainsFailures) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

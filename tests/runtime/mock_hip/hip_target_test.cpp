@@ -6,10 +6,9 @@
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 
-namespace kachel::test {
+namespace kachel::detail::test {
 namespace {
 
-using namespace detail;
 using testing::ElementsAre;
 
 /// It calls itself libamdhip64.so.6, and the target takes a copy that is loaded before any that is installed.
@@ -158,4 +157,4 @@ TEST(MissingHip, SaysThatThereIsNoDeviceEvenIfTheLibraryIsOld) {
 }
 
 }  // namespace
-}  // namespace kachel::test
+}  // namespace kachel::detail::test

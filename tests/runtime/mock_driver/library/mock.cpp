@@ -10,7 +10,7 @@
 #include <string_view>
 #include <utility>
 
-using kachel::test::MockDriver;
+using kachel::detail::test::MockDriver;
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name): NVIDIA's names
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct MockGpu {
   int major = 0;
@@ -42,6 +42,6 @@ struct MockDriver {
   std::vector<float> replay_milliseconds = {1};  ///< how long each replay of a graph takes; the last repeats
 };
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test
 
-extern "C" kachel::test::MockDriver* kachel_mock_driver();
+extern "C" kachel::detail::test::MockDriver* kachel_mock_driver();

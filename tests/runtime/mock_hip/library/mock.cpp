@@ -8,7 +8,7 @@
 
 namespace {
 
-using kachel::test::MockHip;
+using kachel::detail::test::MockHip;
 
 enum Status : int {
   success = 0,
@@ -77,7 +77,7 @@ int hipGetDeviceCount(int* count) {
 
 #if !defined(KACHEL_MOCK_ROCM_5)
 int hipGetDevicePropertiesR0600(char* properties, int device) {
-  const kachel::test::MockAmdGpu& gpu = mock.gpus.at(device);
+  const kachel::detail::test::MockAmdGpu& gpu = mock.gpus.at(device);
   std::memset(properties, 0x55, 1472);
   std::memcpy(properties, gpu.name.c_str(), gpu.name.size() + 1);
   std::memcpy(properties + 388, &gpu.multiprocessors, sizeof(int));

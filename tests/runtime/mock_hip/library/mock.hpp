@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace kachel::test {
+namespace kachel::detail::test {
 
 struct MockAmdGpu {
   std::string name;
@@ -39,6 +39,6 @@ struct MockHip {
   std::vector<float> replay_milliseconds = {1};  ///< how long each replay of a graph takes; the last repeats
 };
 
-}  // namespace kachel::test
+}  // namespace kachel::detail::test
 
-extern "C" kachel::test::MockHip* kachel_mock_hip();
+extern "C" kachel::detail::test::MockHip* kachel_mock_hip();
