@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "harness.hpp"
+#include "kachel/gemm/arguments.hpp"
 
 namespace kachel::detail::test {
 namespace {
@@ -22,6 +24,40 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
       for (const char* config : {is_amd(target->hardware().arch) ? "tile.m=16" : "tile.m=8", "tile.m=32"})
         check(*target, {.m = 50, .offsets = offsets, .bias = Type::fp32, .config = config});
     }
+  }
+}
+
+/// The scheduler alone, which writes its work into C. Being `grouped` lets one block stand for any of a launch.
+constexpr const char* kFindWork = R"(
+#include "kachel/gemm/scheduler.hpp"
+using namespace kachel;
+constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.given = {.experts = true, .grouped = true}}};
+struct FindWork {
+  using Arguments = detail::GemmArguments;
+  static constexpr int kThreads = kLanes;
+  static constexpr int kBlocksPerSm = 1;
+  static KACHEL_DEVICE void run(const Arguments& arguments) {
+    const detail::Work work = detail::Scheduler<kConfig>(arguments).first_work();
+    const int found[] = {work.batch, work.m, work.first_row, work.rows};
+    for (int i = 0; i < 4 && thread_index() == 0; ++i) static_cast<int*>(arguments.c.array.data)[i] = found[i];
+  }
+};
+KACHEL_EXPORT_KERNEL(find_work, FindWork)
+)";
+
+// Three experts of one row have a tile each, so the tiles hold more than 2^31 rows.
+TEST(Experts, FindTheirLastTileNearTheLargestM) {
+  constexpr int kRows = std::numeric_limits<int>::max();
+  constexpr int kTiles = 3 + (1 << 24);
+  for (Target* target : test_targets()) {
+    const DeviceArray<int> offsets(*target, {1, 2, 3, kRows});
+    const DeviceArray<int> found(*target, 4);
+    GemmArguments arguments{.offsets = {offsets.data(), 1, 4},
+                            .schedule = {.jobs_along = kTiles, .jobs_across = 1, .first_block = 1 - kTiles}};
+    arguments.c.array = {found.data(), 64, kRows};
+    const std::array regions{offsets.input(), found.output()};
+    target->kernel({"find_work", kFindWork}).launch({.threads = 32, .arguments = &arguments, .regions = regions});
+    EXPECT_EQ(found.download(), (std::vector{3, kRows - 128, kRows - 124, 124})) << target->name();
   }
 }
 
