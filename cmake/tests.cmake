@@ -17,6 +17,15 @@ target_compile_definitions(kachel_test_support PUBLIC KACHEL_SOURCE_DIR="${PROJE
                                                       KACHEL_BINARY_DIR="${PROJECT_BINARY_DIR}"
                                                PRIVATE KACHEL_TEST_CACHE_DIR="${kachel_test_cache}")
 
+# The time of a test goes into the library and its kernels, so optimising the test itself only slows the build. Half of
+# the rest is GoogleTest's headers. Sharing them precompiled takes the same flags, and so -fPIC in the programs too.
+set(kachel_test_options -Og -fPIC)
+file(CONFIGURE OUTPUT generated/empty.cpp CONTENT "")
+add_library(kachel_test_headers OBJECT "${PROJECT_BINARY_DIR}/generated/empty.cpp")
+target_link_libraries(kachel_test_headers PRIVATE kachel_test_support)
+target_compile_options(kachel_test_headers PRIVATE ${kachel_test_options})
+target_precompile_headers(kachel_test_headers PRIVATE <fmt/format.h> <gmock/gmock.h> <algorithm> <filesystem> <random>)
+
 # For a check that this machine cannot make, so that it shows in ctest's summary.
 function(kachel_add_skipped_test name reason)
   add_test(NAME ${name} COMMAND "${CMAKE_COMMAND}" -E echo "Skipped: ${reason}")
@@ -31,8 +40,8 @@ function(kachel_add_test_program folder)
   endif()
   add_executable(test_${name} ${sources})
   target_link_libraries(test_${name} PRIVATE kachel_test_support)
-  # The time of a test goes into the library and its kernels, so optimising the test itself only slows the build.
-  target_compile_options(test_${name} PRIVATE -Og)
+  target_compile_options(test_${name} PRIVATE ${kachel_test_options})
+  target_precompile_headers(test_${name} REUSE_FROM kachel_test_headers)
   # Each case is a test of its own, so that ctest spreads them over the cores and reports each skip.
   gtest_discover_tests(test_${name} TEST_PREFIX "${name}." NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
                        DISCOVERY_TIMEOUT 120 PROPERTIES LABELS ${name})

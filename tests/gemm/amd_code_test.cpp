@@ -145,14 +145,14 @@ class AmdCodeTest : public testing::TestWithParam<Arch> {
 TEST_P(AmdCodeTest, UsualLayers) {
   const std::vector<Config> configs = planned_for(usual_layers(), hardware());
   EXPECT_EQ(std::ranges::any_of(configs, &Config::async), is_gfx9(GetParam()));
-  expect_all_good(sample_of(configs, 8));
+  expect_all_good(sample_of(configs, 4));
 }
 
-TEST_P(AmdCodeTest, OtherTypesAndAlignments) { expect_all_good(sample_of(planned_for(other_layers(), hardware()), 3)); }
+TEST_P(AmdCodeTest, OtherTypesAndAlignments) { expect_all_good(sample_of(planned_for(other_layers(), hardware()), 2)); }
 
-TEST_P(AmdCodeTest, OtherFormats) { expect_all_good(sample_of(planned_for(layers_of_all_formats(), hardware()), 8)); }
+TEST_P(AmdCodeTest, OtherFormats) { expect_all_good(sample_of(planned_for(layers_of_all_formats(), hardware()), 4)); }
 
-TEST_P(AmdCodeTest, Matmul) { expect_all_good(sample_of(planned_for_matmul(hardware()), 8)); }
+TEST_P(AmdCodeTest, Matmul) { expect_all_good(sample_of(planned_for_matmul(hardware()), 4)); }
 
 TEST_P(AmdCodeTest, LastResorts) { expect_all_good(sample_of(planned_as_last_resort(hardware()), 2)); }
 

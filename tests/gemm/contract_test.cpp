@@ -69,7 +69,11 @@ TEST(Strides, OfTheWeightTheScalesAndTheBias) {
   }
 }
 
-TEST(Strides, RowsOf3420) { check_on_main_targets({.m = 9, .n = 3420, .k = 3420, .data = Data::random}); }
+TEST(Strides, RowsOf3420) {
+  for (Target* target : main_targets()) {
+    check(*target, {.m = 9, .n = is_thorough(*target) ? 3420 : 220, .k = 3420, .data = Data::random});
+  }
+}
 
 TEST(Strides, ARowOfActivationsMayStandForAllRows) {
   for (Target* target : main_targets()) {

@@ -149,7 +149,7 @@ TEST_P(FormatTest, RunsWithTheWeightAsTheSecondOperand) {
 }
 
 TEST_P(FormatTest, RunsWhatThePlannerChoosesAtAnySize) {
-  for (Target* target : some_targets(10)) {
+  for (Target* target : some_targets(16)) {
     for (const Shape size : {Shape{1, 33, 1}, {7, 200, 133}, {3, 16, 0}, {100, 72, 7392 % 1024}, {300, 264, 512}}) {
       check(*target, sized(size.m, size.n, size.k));
     }
@@ -167,7 +167,7 @@ TEST_P(FormatTest, TakesMoreGroupsThanTheGroupSizeAndRaggedLayers) {
   for (Target* target : some_targets(20)) {
     check(*target, sized(2, 24, 29568));
     check(*target, sized(2, 24, 7392));
-    if (target->device() != Device::cpu() || test_all()) check(*target, sized(3, 2880, 2880));
+    if (is_thorough(*target)) check(*target, sized(3, 2880, 2880));
   }
 }
 

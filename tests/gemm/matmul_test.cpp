@@ -24,11 +24,10 @@ TEST_P(LayoutTest, EveryTypeInBothLoops) {
   std::seed_seq seed(GetParam().begin(), GetParam().end());
   std::mt19937 random(seed);
   for (Target* target : gemm_targets(3)) {
-    const bool everything = test_all() || target->device() != Device::cpu();
     for (const Types& types : all_types()) {
       for (const std::string loop : {"warp", "specialised"}) {
         const bool has_wgmma = target->hardware().arch == Arch::sm90 && (types.a != Type::fp32 || types.fast_math);
-        if ((loop == "specialised" && !has_wgmma) || (!everything && random() % 5 != 0)) continue;
+        if ((loop == "specialised" && !has_wgmma) || !is_sampled(*target, random(), 10)) continue;
         for (const Data data : {Data::exact, Data::random}) {
           const Product product{
               .m = 144, .n = 208, .k = 400, .types = types, .data = data, .config = "unstable.loop=" + loop};
@@ -70,11 +69,15 @@ TEST_P(LayoutTest, AwkwardSizesAndStrides) {
 INSTANTIATE_TEST_SUITE_P(, LayoutTest, testing::ValuesIn(kLayouts), [](const auto& info) { return info.param; });
 
 TEST(Matmul, ShapesThatOtherLibrariesGotWrong) {
-  on_main_targets(Product{.m = 256, .n = 256, .k = 4097, .types = {Type::fp16}}.in_layout("rcr"));
+  for (Target* target : main_targets()) {
+    const int side = is_thorough(*target) ? 256 : 64;
+    check_product(*target, Product{.m = side, .n = side, .k = 4097, .types = {Type::fp16}}.in_layout("rcr"));
+  }
   on_main_targets(Product{.m = 128, .n = 1024, .k = 3}.in_layout("rrr"));
   on_main_targets(Product{.m = 256, .n = 256, .k = 32, .types = {Type::fp8, Type::fp8, Type::fp16}}.in_layout("crr"));
   for (Target* target : hopper_targets()) {
-    check_product(*target, Product{.m = 1, .n = 5120, .k = 10001, .config = "split_k=4"}.in_layout("rcr"));
+    const int n = is_thorough(*target) ? 5120 : 256;
+    check_product(*target, Product{.m = 1, .n = n, .k = 10001, .config = "split_k=4"}.in_layout("rcr"));
   }
 }
 

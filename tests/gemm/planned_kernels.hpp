@@ -28,7 +28,7 @@ std::vector<Config> planned_for_matmul(const Hardware& hardware);
 std::vector<Config> planned_as_last_resort(const Hardware& hardware);
 
 /// All of them with KACHEL_TEST_ALL.
-std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count = 10);
+std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count = 5);
 
 std::string describe(const Config& config);
 

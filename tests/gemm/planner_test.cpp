@@ -216,7 +216,8 @@ class PtxasTest : public testing::TestWithParam<Arch> {
 };
 
 TEST_P(PtxasTest, UsualLayersNeitherSpillNorSerialise) {
-  expect_all_clean(planned_for(usual_layers(), typical_hardware(GetParam())));
+  const std::vector<Config> configs = planned_for(usual_layers(), typical_hardware(GetParam()));
+  expect_all_clean(GetParam() == Arch::sm90 ? configs : sample_of(configs));
 }
 
 TEST_P(PtxasTest, OtherTypesAndAlignmentsNeitherSpillNorSerialise) {

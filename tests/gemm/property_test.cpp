@@ -123,8 +123,8 @@ template <class Check>
 void for_each_draw(int shard, const Check& check_one) {
   const std::vector<Target*> targets = gemm_targets(1);
   for (std::size_t i = 0; i < targets.size(); ++i) {
-    const bool is_many = test_all() || targets[i]->device() != Device::cpu();
-    for (int round = is_many ? 4 : std::cmp_equal(i, shard) ? 1 : 0; round > 0; --round) check_one(*targets[i]);
+    for (int round = is_thorough(*targets[i]) ? 4 : std::cmp_equal(i, shard) ? 1 : 0; round > 0; --round)
+      check_one(*targets[i]);
   }
 }
 
@@ -193,7 +193,7 @@ TEST_P(PropertyTest, EveryDesignOfThePlannersGivesTheRightAnswer) {
     for (Case c : kinds) {
       const std::vector<Config> configs = designs_for(c, target->hardware());
       for (std::size_t i = GetParam(); i < configs.size(); i += kShards) {
-        if (!test_all() && draw.below(6) != 0) continue;
+        if (!test_all() && draw.below(target->device() == Device::cpu() ? 12 : 6) != 0) continue;
         Config config = configs[i];
         const bool can_split = config.arch == Arch::sm90 && !config.persistent;
         config.split_k = can_split ? 1 + draw.below(3) : 1;

@@ -86,8 +86,10 @@ std::vector<float> make_values(std::int64_t count, Type type, Data data, std::mt
   return values;
 }
 
+bool is_thorough(const Target& target) { return test_all() || target.device() != Device::cpu(); }
+
 bool is_sampled(const Target& target, std::size_t number, std::size_t one_in) {
-  return test_all() || target.device() != Device::cpu() || std::mt19937(number)() % one_in == 0;
+  return is_thorough(target) || std::mt19937(number)() % one_in == 0;
 }
 
 std::vector<Target*> hopper_targets() {

@@ -57,7 +57,10 @@ void expect_error(const Call& call, const Parts&... parts) {
   EXPECT_THAT(call, throws_with<Exception>(parts...));
 }
 
-/// Whether to run the case with this number: all with KACHEL_TEST_ALL or on a GPU, and otherwise one in `one_in`.
+/// Whether there is time for every case at its full size: with KACHEL_TEST_ALL, or on a GPU.
+bool is_thorough(const Target& target);
+
+/// Whether to run the case with this number: all if is_thorough, and otherwise one in `one_in`.
 bool is_sampled(const Target& target, std::size_t number, std::size_t one_in);
 
 /// The targets of test_targets() that have the specialised loop and clusters.
