@@ -31,7 +31,8 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
 constexpr const char* kFindWork = R"(
 #include "kachel/gemm/scheduler.hpp"
 using namespace kachel;
-constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.given = {.experts = true, .grouped = true}}};
+constexpr detail::Given kGiven{.experts = true, .grouped = true};
+constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.given = kGiven}};
 struct FindWork {
   using Arguments = detail::GemmArguments;
   static constexpr int kThreads = kLanes;
