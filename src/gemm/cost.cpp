@@ -40,8 +40,17 @@ class Estimate {
   double wave(const Wave& wave) const {
     if (wave.blocks == 0) return 0;
     const double blocks = resident(wave);
-    return soft_max(prices_.sharpness_against_memory,
-                    {wave.steps * step(blocks) + starting() + writing(), memory(wave, blocks)});
+    const double working = wave.steps * step(blocks) + starting() + writing();
+    return std::max(soft_max(prices_.sharpness_against_memory, {working, memory(wave, blocks)}), split_loads(wave));
+  }
+
+  /// SMs load faster when their neighbours want the same bytes. The blocks of a cluster that splits K never do, and
+  /// other clusters only where an operand has few tiles.
+  double split_loads(const Wave& wave) const {
+    constexpr int kFewTiles = 3;
+    const Schedule& schedule = load_.grid.schedule;
+    if (schedule.split == 1 || std::min(schedule.jobs_along, schedule.jobs_across) <= kFewTiles) return 0;
+    return wave.blocks * wave.steps * load_.step.loaded_bytes / (hardware_.sm_count * prices_.split_bytes_per_cycle);
   }
 
   /// How many blocks share the SM that decides the wave's time.

@@ -27,6 +27,7 @@ struct Prices {
   double wait_for_deferred_sum;
   double shared_bytes_per_cycle;
   double narrow_bytes_per_cycle;  ///< of an SM's loads
+  double split_bytes_per_cycle;   ///< of an SM's loads, where K is split and neighbours share few of them
   double launch;
   double multicast_set_up;
   double expert_search;
@@ -79,6 +80,7 @@ inline constexpr Prices kPrices{
     .wait_for_deferred_sum = 0.158,
     .shared_bytes_per_cycle = 368,
     .narrow_bytes_per_cycle = 110,
+    .split_bytes_per_cycle = 35,
     .launch = 2040,
     .multicast_set_up = 5520,
     .expert_search = 3840,

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "gemm/cost.hpp"
 #include "gemm/grid.hpp"
 #include "gemm/linear.hpp"
 #include "kachel/gemm/fault.hpp"
@@ -52,6 +53,16 @@ TEST(Planner, TakesSmallTilesForOneTokenAndWgmmaForMany) {
 TEST(Planner, SplitsKWhereTilesAreFew) {
   EXPECT_GT(plan(layer(16, 256, 32768), kHopper, {}).split_k, 1);
   EXPECT_GT(plan(layer(16, 256, 32768), typical_hardware(Arch::sm80), {}).split_k, 1);
+}
+
+TEST(Planner, DoesNotSplitKAmongManySmallTiles) {
+  const Problem problem = layer(640, 1280, 8192, Type::bf16);
+  const auto estimate = [&](const char* pins) {
+    return estimate_seconds(plan(problem, kHopper, Constraints(pins)), problem, kHopper);
+  };
+  // On an H200 the ratio is 1.6, because the L2 cannot feed the first.
+  EXPECT_GT(estimate("tile=64x112x64,transpose_c=0,split_k=2,unstable.stream_k=0"),
+            1.3 * estimate("tile=128x64x64,split_k=1"));
 }
 
 TEST(Planner, AboutADozenKernelsServeAWeightAtEveryM) {
