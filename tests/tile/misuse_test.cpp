@@ -20,6 +20,8 @@ const std::vector<Misuse> kWrongTiles = {
      "convert_tile needs two tiles of the same distribution"},
     {"Tile<Type::bf16, kFragment> t; dequantize_tile(t, Tile<Type::int4, kFragment>{});", "interleaved 4-bit codes"},
     {"part_of<kRuns>(Tile<Type::bf16, kFragment>{}, {});", "part_of needs a part that the tile repeats"},
+    {"PackedView<Type::bf16, kFragment>::run<Distribution{}.repeat(Axis::col, 3).spread(Axis::col, 4)>();",
+     "threads and elements must come in powers of two"},
     {"Tile<Type::fp32, kRuns> t; reduce_rows(t, t, [](float x, float) { return x; });",
      "reduce_rows needs a result in the distribution one_per_row()"},
 };

@@ -108,6 +108,16 @@ struct Digits {
     return block == 1;
   }
 
+  /// The bits that some digit sets in a place.
+  KACHEL_CONSTEXPR Coord bits() const {
+    Coord all;
+    for (int i = 0; i < count; ++i) {
+      for (int value = 1; value < at[i].extent; ++value)
+        all = {all.row | value * at[i].step.row, all.col | value * at[i].step.col};
+    }
+    return all;
+  }
+
   /// The map to the blocks in which the places lie. A block's sides must be powers of two. The digits that stay inside
   /// one make copies, or with `keep_size` off are left out.
   KACHEL_CONSTEXPR Digits coarsened(Coord block, bool keep_size) const {

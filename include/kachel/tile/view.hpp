@@ -99,6 +99,11 @@ struct PackedOrder {
 
   template <Distribution D>
   static KACHEL_CONSTEXPR int run() {
+    constexpr Coord kOfThreads = D.thread.bits();
+    constexpr Coord kOfElements = D.element.bits();
+    static_assert(
+        (kOfThreads.row & kOfElements.row) % kUnitRows == 0 && (kOfThreads.col & kOfElements.col) % kUnitCols == 0,
+        "inside a packed unit, threads and elements must come in powers of two");
     constexpr int kRun = common_run(D.element, storage_order(Unit), 128 / bits_of(T));
     return kRun;
   }
