@@ -162,6 +162,12 @@ TEST_P(FormatTest, PassesThroughRegistersWithoutAsyncCopies) {
   }
 }
 
+TEST_P(FormatTest, TakesStepsThatAreNoPowerOfTwo) {
+  for (Target* target : some_targets(20)) {
+    check(*target, sized(5, 70, 1168, "tile=16x32x384,unstable.k_groups=1,unstable.may_spill=1"));
+  }
+}
+
 TEST_P(FormatTest, TakesMoreGroupsThanTheGroupSizeAndRaggedLayers) {
   if (GetParam().is.fast_math) GTEST_SKIP() << "such long sums are not exact in the tensor cores' own format";
   for (Target* target : some_targets(20)) {
@@ -313,34 +319,45 @@ INSTANTIATE_TEST_SUITE_P(, EveryCodeTest,
                          [](const auto& info) { return detail::name_of(info.param); });
 
 /// Row r has a single one, in a group whose scale has code r. The groups beside it have the following codes.
-void expect_every_nvfp4_scale(Target& target, std::int64_t rows, const std::string& config) {
+void expect_every_nvfp4_scale(Target& target, const std::string& config) {
+  constexpr std::int64_t kRows = 256;
   constexpr std::int64_t kGroups = 9;
   constexpr std::int64_t kCols = 16 * kGroups;
-  SCOPED_TRACE(fmt::format("{}, {} codes, '{}'", target.name(), rows, config));
-  const auto scale_of = [&](std::int64_t code) { return code % 128 == 127 ? 1 : decode(kFp8, code % rows); };
-  std::vector<float> codes(rows * kCols);
-  std::vector<float> scales(rows * kGroups);
-  std::vector<float> expected(rows);
-  for (std::int64_t row = 0; row < rows; ++row) {
+  SCOPED_TRACE(fmt::format("{}, '{}'", target.name(), config));
+  const auto scale_of = [](std::int64_t code) { return code % 128 == 127 ? 1 : decode(kFp8, code % kRows); };
+  std::vector<float> codes(kRows * kCols);
+  std::vector<float> scales(kRows * kGroups);
+  std::vector<float> expected(kRows);
+  for (std::int64_t row = 0; row < kRows; ++row) {
     const std::int64_t own = row % kGroups;
     codes[row * kCols + 16 * own + row % 16] = static_cast<float>(encode(Type::fp4, 1));
     for (std::int64_t group = 0; group < kGroups; ++group)
-      scales[row * kGroups + group] = scale_of(rows + row + group - own);
+      scales[row * kGroups + group] = scale_of(kRows + row + group - own);
     expected[row] = scale_of(row);
   }
-  const PoisonedMatrix plain(target, Type::uint8, rows, kCols, codes);
-  const PoisonedMatrix given(target, kFp8, rows, kGroups, scales);
+  const PoisonedMatrix plain(target, Type::uint8, kRows, kCols, codes);
+  const PoisonedMatrix given(target, kFp8, kRows, kGroups, scales);
   const PackedWeight weight = pack(plain.view(), Format::nvfp4, {.scales = given.view(), .target = target.name()});
   const PoisonedMatrix x(target, Type::bf16, 1, kCols, std::vector(kCols, 1.0F));
-  const PoisonedMatrix out(target, kFp32, 1, rows);
+  const PoisonedMatrix out(target, kFp32, 1, kRows);
   linear(x.view(), weight, out.view(), {.config = config});
   EXPECT_EQ(out.values(), expected);
 }
 
+TEST(Scales, OfNvfp4ReachEveryLaneInStepsOfAnyLength) {
+  for (Target* target : hopper_targets()) {
+    for (const char* pins :
+         {"tile=8x16x64", "tile=8x32x256", "tile=8x16x384", "tile=8x16x512,unstable.shared_weights=1"}) {
+      const std::string config = fmt::format("{},unstable.k_groups=1,wave_groups=1,unstable.may_spill=1", pins);
+      check(*target, {.m = 5, .n = 70, .k = 1168, .format = Format::nvfp4, .config = config});
+    }
+  }
+}
+
 TEST(Scales, OfNvfp4MayHaveEveryFiniteCode) {
   for (Target* target : gemm_targets()) {
-    expect_every_nvfp4_scale(*target, 128, "unstable.scaling=early");
-    expect_every_nvfp4_scale(*target, 256, "");
+    expect_every_nvfp4_scale(*target, "unstable.scaling=early");
+    expect_every_nvfp4_scale(*target, "unstable.scaling=late");
   }
 }
 

@@ -123,6 +123,8 @@ KACHEL_DEVICE u32 shuffle(u32 value, int source) { return __builtin_amdgcn_ds_bp
 
 KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) { return shuffle(value, thread_index() ^ distance); }
 
+KACHEL_DEVICE u32 shuffle_in_quad(u32 value, int source) { return shuffle(value, (thread_index() & ~3) + source); }
+
 /// Like shuffle, for a source that is the same in all lanes. The result is in a scalar register.
 KACHEL_DEVICE u32 broadcast(u32 value, int source) { return __builtin_amdgcn_readlane(value, source); }
 

@@ -75,6 +75,13 @@ KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) {
   return result;
 }
 
+/// As shuffle, with `source` counted from the first of this lane's four. A constant one takes no register.
+KACHEL_DEVICE u32 shuffle_in_quad(u32 value, int source) {
+  u32 result = 0;
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x1c1f, 0xffffffff;" : "=r"(result) : "r"(value), "r"(source));
+  return result;
+}
+
 /// Bit l is what lane l passes, or 0 if it has ended.
 KACHEL_DEVICE u32 ballot(bool vote) {
   u32 result = 0;

@@ -79,6 +79,15 @@ KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !de
 /// The part of a stage's K that one k group multiplies.
 KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
 
+/// Whether the four lanes that hold a row each load and widen a quarter of a step's scales, and pass them on. nvfp4 has
+/// so many that they would otherwise take the registers of a step in flight. Only a quarter that is a power of two lies
+/// alike in its units for every lane.
+KACHEL_CONSTEXPR bool shares_scales(const Config& c) {
+  const bool is_nvfp4 = c.b == Type::fp4 && has_groups(c) && c.unstable.given.scale == Type::fp8;
+  return is_nvfp4 && !is_amd(c.arch) && c.a == Type::bf16 && c.unstable.scaling == Scaling::early &&
+         is_power_of_two(group_k(c));
+}
+
 /// The K of one call of mma. Outside the tensor cores each lane holds whole rows, so that it must be short.
 KACHEL_CONSTEXPR int slice_k(const Config& c) { return is_scalar(c) ? 4 : swizzle_width(multiplied_type(c, Side::a)); }
 

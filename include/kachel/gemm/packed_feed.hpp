@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/gemm/packed_part.hpp"
+#include "kachel/tile/lanes.hpp"
 
 namespace kachel::detail {
 
@@ -139,6 +140,18 @@ class PackedFeed : public Feed {
     }
   }
 
+  /// For dequantize_tile, of the slice from `k` on.
+  static KACHEL_DEVICE auto early_scales(const Scales& step, int k) {
+    if constexpr (shares_scales(C)) {
+      constexpr Distribution kOfSlice = groups_in(C, Part::scales, slice_k(C));
+      auto scales = from(gathered_in_quads<kOfSlice>(fp4_multipliers(step.scales), k / kBlock.col), 0);
+      scales.are_multipliers = true;
+      return scales;
+    } else {
+      return from(step.scales, k);
+    }
+  }
+
   template <Type T, Distribution D>
   static KACHEL_DEVICE auto as_packed(const Tile<T, D>& codes) {
     if constexpr (T == Type::fp4) {
@@ -158,9 +171,7 @@ class PackedFeed : public Feed {
       if constexpr (C.unstable.scaling == Scaling::fine) {
         dequantize_tile_finely(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
       } else if constexpr (dequantizes(C)) {
-        auto scales = from(step.scales, slice * kSlice);
-        if constexpr (has_groups(C)) scales.never_negative = kGiven.scale == Type::fp8;  // as packing has checked
-        dequantize_tile(result, codes, scales, from(step.zeros, slice * kSlice));
+        dequantize_tile(result, codes, early_scales(step, slice * kSlice), from(step.zeros, slice * kSlice));
       } else if constexpr (is_converted(C, Side::b)) {
         centre_tile(result, codes, from(step.zeros, slice * kSlice));
       } else {

@@ -7,16 +7,26 @@
 
 namespace kachel::detail {
 
+/// The scales or zeros that a thread needs for so much of K.
+KACHEL_CONSTEXPR Distribution groups_in(const Config& c, Part part, int k) {
+  const PackedForm form = packing_of(c).form(part);
+  const TiledMma whole = mma_of(c);
+  const bool for_sums = part == Part::scales && scales_late(c);
+  const Distribution scaled = is_packed(c, Side::a) ? whole.c().transposed() : for_sums ? whole.c() : whole.a();
+  const Distribution rows = scaled.one_per_row().one_per(form.block);
+  return as_stored(rows.repeat(Axis::col, ceil_div(k, form.block.col)), form.unit);
+}
+
 /// What a thread takes of a part at a time: a slice of codes or metadata, or the scales or zeros of a whole step.
 KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
   const PackedForm form = packing_of(c).form(part);
   const TiledMma whole = mma_of(c);
   if (part == Part::codes) return bits_of(c.b) == 4 ? as_stored(whole.a(), form.unit) : whole.a();
   if (part == Part::annex && c.sparse) return whole.metadata();
-  const bool for_sums = part == Part::scales && scales_late(c);
-  const Distribution scaled = is_packed(c, Side::a) ? whole.c().transposed() : for_sums ? whole.c() : whole.a();
-  const Distribution rows = scaled.one_per_row().one_per(form.block);
-  return as_stored(rows.repeat(Axis::col, ceil_div(group_k(c), form.block.col)), form.unit);
+  if (!shares_scales(c)) return groups_in(c, part, group_k(c));
+  Distribution quarter = groups_in(c, part, group_k(c) / 4);
+  quarter.thread.at[0].step = {0, quarter.shape().col};  // the lanes that would hold copies
+  return quarter;
 }
 
 template <Config C, Part P>

@@ -37,8 +37,9 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
   if (!c.preshuffle) return 0;
   const Packing packing = packing_of(c);
   const int groups = has_groups(c) ? ceil_div(group_k(c), packing.scale_group) : 0;
+  const int own_groups = shares_scales(c) ? groups / 4 : groups;
   const int scales =
-      ceil_div(groups * (bits_of(packing.scale) + (packing.zeros ? 8 : 0)), packing.scale_rows > 1 ? 32 : 16);
+      ceil_div(own_groups * (bits_of(packing.scale) + (packing.zeros ? 8 : 0)), packing.scale_rows > 1 ? 32 : 16);
   if (is_packed(c, Side::a)) return groups * c.tile.m / rows_with_one_scale(c);
   if (c.unstable.shared_weights) return slabs * ((is_converted(c, Side::b) ? 4 : 0) + scales);
   const int codes = c.sparse ? group_k(c) * (bits_of(c.b) + 2) / 128 : group_k(c) * bits_of(c.b) / 64;

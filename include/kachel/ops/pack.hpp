@@ -192,8 +192,7 @@ struct PackKernel : WeightOrder<P> {
       note(found.bad_zero, zero_at(arguments, where) > 16, where, shape.scale_cols);
       if constexpr (P.has_groups()) {
         if (P.scale == Type::e8m0 && scale < 0x1p-14F && holds_only_zeros(arguments, where)) return;
-        const bool for_bf16 =
-            can_dequantize_with(Type::bf16, scale, P.codes, P.zeros) && (P.scale != Type::fp8 || scale >= 0);
+        const bool for_bf16 = can_dequantize_with(Type::bf16, scale, P.codes, P.zeros);
         const bool for_fp16 = can_dequantize_with(Type::fp16, scale, P.codes, P.zeros);
         note(found.scale_unfit_for_bf16, !for_bf16, where, shape.scale_cols);
         note(found.scale_unfit_for_fp16, !for_fp16, where, shape.scale_cols);

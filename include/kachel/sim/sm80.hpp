@@ -28,6 +28,7 @@ inline void sync_warp() { sim::current_machine->sync_warp(); }
 inline u32 shuffle(u32 value, int source) { return sim::current_machine->shuffle(value, source); }
 inline u32 broadcast(u32 value, int source) { return shuffle(value, source); }
 inline u32 shuffle_xor(u32 value, int distance) { return shuffle(value, thread_index() ^ distance); }
+inline u32 shuffle_in_quad(u32 value, int source) { return shuffle(value, (thread_index() & ~3) + source); }
 inline u32 ballot(bool vote) { return sim::current_machine->ballot(vote); }
 
 // ---- Global memory

@@ -16,7 +16,7 @@ struct PerBlock {
 
   Tile<T, D> values;
   int first_col = 0;
-  bool never_negative = false;  ///< a promise that saves an instruction for each two scales in fp8
+  bool are_multipliers = false;  ///< they come from fp4_multipliers
 
   /// Which element goes with a place that is counted from this thread's first code.
   KACHEL_DEVICE int index_for(Coord where) const {
@@ -80,12 +80,6 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
   }
 }
 
-/// Bytes `first` and `first` + 2 of a word of fp8, as bf16 without their signs.
-KACHEL_DEVICE u32 magnitudes_two_apart(u32 word, int first) {
-  constexpr u32 kRebias = pair_of<Type::bf16>(power_of_two(tiny_exponent(Type::fp8)));
-  return multiply_pairs<Type::bf16>((first == 0 ? word << 4 : word >> 4) & 0x07f007f0U, kRebias);
-}
-
 /// The value for a place, times a factor unless that is 1, in both halves of a word.
 template <Type To, u32 Factor = pair_of<To>(1), class Values>
 KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
@@ -93,11 +87,9 @@ KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
     return Factor;
   } else {
     const int element = blocks.index_for(where);
-    const bool apart = To == Type::bf16 && Values::kType == Type::fp8 && blocks.never_negative;
-    const bool upper = apart ? element % 4 >= 2 : element % 2 == 1;
-    u32 word = apart ? magnitudes_two_apart(blocks.values.words[element / 4], element % 2)
-                     : word_as<To>(blocks.values, element);
-    if constexpr (Factor != pair_of<To>(1)) word = multiply_pairs<To>(word, Factor);
+    const bool upper = element % 2 == 1;
+    u32 word = word_as<To>(blocks.values, element);
+    if (Factor != pair_of<To>(1) && !blocks.are_multipliers) word = multiply_pairs<To>(word, Factor);
     // For a long group one instruction is nothing, and ptxas then needs fewer registers.
     if constexpr (Values::kCols > 32) return arch::pick_bytes(word, 0, upper ? 0x3232 : 0x1010);
     return arch::double_half(word, upper);
@@ -116,6 +108,22 @@ KACHEL_DEVICE u32 centred_pair(CodePair codes, const Zeros& zeros, Coord where) 
   }
 }
 
+/// What takes a tiny pair to its size, but for the shortfall.
+KACHEL_CONSTEXPR u32 gain_for(int exponent) {
+  return pair_of<Type::bf16>(power_of_two(exponent - 64) / dequantize_shortfall(Type::bf16) * 0x1p64F);
+}
+
+/// Scales as scale_tiny_pair multiplies fp4 by them, for a lane that prepares them for others.
+template <Type T, Distribution D>
+KACHEL_DEVICE auto fp4_multipliers(const Tile<T, D>& scales) {
+  constexpr u32 kGain = gain_for(tiny_exponent(Type::fp4));
+  Tile<Type::bf16, D> multipliers;
+  KACHEL_UNROLL
+  for (int i = 0; i < Tile<Type::bf16, D>::kWords; ++i)
+    multipliers.words[i] = multiply_pairs<Type::bf16>(word_as<Type::bf16>(scales, 2 * i), kGain);
+  return multipliers;
+}
+
 /// One multiply-add takes a tiny pair to its size, applies the scale and cancels an integer's offset, whose product
 /// with the scale is exact. That of a zero point is not, so it takes a second instruction. A scale of 1 would need a
 /// multiplier of up to 2^133, hence dequantize_shortfall.
@@ -123,7 +131,7 @@ template <Type From, int Exponent, class Scales, class Zeros>
 KACHEL_DEVICE u32 scale_tiny_pair(u32 tiny, const Scales& scales, const Zeros& zeros, Coord where) {
   constexpr Type kTo = Type::bf16;
   constexpr float kShortfall = dequantize_shortfall(kTo);
-  constexpr u32 kGain = pair_of<kTo>(power_of_two(Exponent - 64) / kShortfall * 0x1p64F);
+  constexpr u32 kGain = gain_for(Exponent);
   if constexpr (!kIsAbsent<Zeros>) {
     const u32 centred = arch::fma_pairs<kTo>(tiny, kGain, doubled<kTo, pair_of<kTo>(-1 / kShortfall)>(zeros, where));
     return kIsAbsent<Scales> ? centred : multiply_pairs<kTo>(centred, doubled<kTo>(scales, where));

@@ -28,5 +28,19 @@ KACHEL_DEVICE int from_one_lane(int value, int lane) {
   return static_cast<int>(arch::broadcast(static_cast<u32>(value), lane));
 }
 
+/// The part of a tile from a constant column on, in each of the four lanes over which the tile's columns are spread.
+template <Distribution Part, Type T, Distribution D>
+KACHEL_DEVICE auto gathered_in_quads(const Tile<T, D>& tile, int first_col) {
+  static_assert(is_half(T) && Part.element.place(1) == D.element.place(1), "a register must hold the same pair");
+  Tile<T, Part> part;
+  KACHEL_UNROLL
+  for (int i = 0; i < Tile<T, Part>::kWords; ++i) {
+    const Coord where = place<Part.element>(2 * i) + Coord{0, first_col};
+    const int lane = index_at<D.thread>({0, where.col});
+    part.words[i] = arch::shuffle_in_quad(tile.words[index_at<D.element>(where) / 2], lane);
+  }
+  return part;
+}
+
 }  // namespace detail
 }  // namespace kachel
