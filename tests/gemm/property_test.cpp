@@ -114,6 +114,8 @@ TEST_P(PropertyTest, AnyShapeAndStridesGiveTheRightAnswer) {
     c.out = draw.placement();
     c.others = draw.placement();
     c.config = draw.one_of<const char*>({"", "", "async=0", "stages=2", "persistent=1", "vector_bytes=2"});
+    // On gfx9, two stages of such short groups can take more registers than there are, which the planner refuses.
+    if (c.config == "stages=2" && c.group_size == 16) c.config += ",unstable.may_spill=1";
     check_on_all_targets(c);
   }
 }
