@@ -164,7 +164,7 @@ TEST_P(FormatTest, PassesThroughRegistersWithoutAsyncCopies) {
 
 TEST_P(FormatTest, TakesStepsThatAreNoPowerOfTwo) {
   for (Target* target : some_targets(20)) {
-    check(*target, sized(5, 70, 1168, "tile=16x32x384,unstable.k_groups=1,unstable.may_spill=1"));
+    check(*target, sized(5, 70, 1168, "tile=32x32x384,unstable.k_groups=1,unstable.may_spill=1"));
   }
 }
 
