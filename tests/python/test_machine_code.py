@@ -1,5 +1,4 @@
-"""ptxas does not stop an instruction from overwriting a register that an unfinished wgmma has yet to read, and the
-simulator cannot see registers. So this reads the machine code."""
+"""Faults that ptxas lets through or makes, and that the simulator cannot see. So this reads the machine code."""
 
 import re
 import shutil
@@ -76,7 +75,18 @@ def test_the_reader_finds_a_planted_fault(in_flight, expected):
     assert clobbers(listing) == expected
 
 
-@pytest.mark.skipif(not (KACHEL and NVDISASM), reason="needs the kachel command and nvdisasm")
+def listing_of(tmp_path, problem):
+    if not (KACHEL and NVDISASM):
+        pytest.skip("needs the kachel command and nvdisasm")
+    cubin = tmp_path / "kernel.cubin"
+    made = subprocess.run(
+        [KACHEL, "compile", *problem, "--arch", "sm_90a", "-o", cubin], capture_output=True, text=True, check=False
+    )
+    if "NVRTC" in made.stderr or "number of registers" in made.stderr:
+        pytest.skip(made.stderr)
+    return subprocess.run([NVDISASM, "-c", cubin], capture_output=True, text=True, check=True).stdout
+
+
 @pytest.mark.parametrize(
     ("weights", "scale_type"), [("bf16", None), ("int4", None), ("int4", "fp16"), ("int4", "fp32")]
 )
@@ -88,13 +98,16 @@ def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, sca
     if scale_type:
         problem += ["--scale-type", scale_type]
         config += ",unstable.scaling=fine"
-    problem += ["--set", config]
-    cubin = tmp_path / "kernel.cubin"
-    made = subprocess.run(
-        [KACHEL, "compile", *problem, "--arch", "sm_90a", "-o", cubin], capture_output=True, text=True, check=False
-    )
-    if "NVRTC" in made.stderr or "number of registers" in made.stderr:
-        pytest.skip(made.stderr)
-    listing = subprocess.run([NVDISASM, "-c", cubin], capture_output=True, text=True, check=True).stdout
+    listing = listing_of(tmp_path, [*problem, "--set", config])
     assert "HGMMA" in listing
     assert clobbers(listing) == set()
+
+
+@pytest.mark.parametrize(("weights", "shared_weights"), [("nvfp4", 0), ("nvfp4", 1), ("int4", 1), ("fp8", 1)])
+def test_every_descriptor_is_an_aligned_pair_of_registers(tmp_path, weights, shared_weights):
+    """ptxas can give a cp.async with a hint for the L2 an odd one, which the GPU takes for an illegal instruction."""
+    config = f"tile=8x16x512,wave_groups=1,unstable.k_groups=1,unstable.shared_weights={shared_weights}"
+    problem = ["-m", "5", "-n", "70", "-k", "1168", "--b", weights, "--preshuffle"]
+    listing = listing_of(tmp_path, [*problem, "--set", f"{config},unstable.may_spill=1"])
+    assert "LDGSTS" in listing
+    assert {int(first) % 2 for first in re.findall(r"\bdesc\[UR(\d+)\]", listing)} == {0}

@@ -200,14 +200,12 @@ KACHEL_DEVICE Packet<16> load_matrices(SharedAddress row) {
 
 // ---- Copies from global to shared memory that pass by the registers (cp.async)
 
-/// Writes zeros, and reads nothing, unless `valid`.
-template <int Bytes, bool ReadOnce = false>
+/// Writes zeros, and reads nothing, unless `valid`. It takes no hint for the L2: where a part of `to` is the same in
+/// all lanes, ptxas 13.0 makes an illegal instruction of that for sm_90.
+template <int Bytes>
 KACHEL_DEVICE void copy_async(SharedAddress to, const char* from, bool valid) {
   const int read = valid ? Bytes : 0;
-  if constexpr (Bytes == 16 && ReadOnce) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to.value), "l"(from),
-                 "r"(read), "l"(evict_first()));
-  } else if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to.value), "l"(from), "r"(read));
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to.value), "l"(from), "r"(read), "n"(Bytes));

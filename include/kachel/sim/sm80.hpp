@@ -70,7 +70,7 @@ Packet<16> load_matrices(SharedAddress row) {
 
 // ---- cp.async
 
-template <int Bytes, bool ReadOnce = false>
+template <int Bytes>
 void copy_async(SharedAddress to, const char* from, bool valid) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "cp.async moves 4, 8 or 16 bytes");
   sim::current_machine->copy_async(to, from, Bytes, valid);

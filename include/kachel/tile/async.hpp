@@ -22,8 +22,7 @@ KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, C
   if constexpr (!detail::is_amd(kArch)) {
     KACHEL_UNROLL
     for (int e = 0; e < kElements; e += kRun) {
-      if (to.contains(e))
-        detail::arch::copy_async<kBytes, From::kReadOnce>(to.address_of(e), from.address_of(e), from.contains(e));
+      if (to.contains(e)) detail::arch::copy_async<kBytes>(to.address_of(e), from.address_of(e), from.contains(e));
     }
   } else if constexpr (detail::is_gfx9(kArch) && From::kBuffered) {
     static_assert(kBytes == 4 || kBytes == detail::traits_of(kArch).async_bytes,

@@ -46,7 +46,6 @@ struct InGlobalMemory {
   static constexpr bool kBuffered = Buffered && is_amd(kArch);
   using Address = Conditional<kBuffered, BufferAddress, char*>;
   static constexpr bool kInGlobalMemory = true;
-  static constexpr bool kReadOnce = ReadOnce;
   static constexpr bool kHasMatrixAccess = false;
 
   template <int Bytes>
