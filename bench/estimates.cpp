@@ -3,9 +3,9 @@
 #include <ranges>
 #include <sstream>
 
-#include "gemm/cost.hpp"
-#include "gemm/plan.hpp"
 #include "kind.hpp"
+#include "ops/gemm/cost.hpp"
+#include "ops/gemm/plan.hpp"
 
 namespace {
 

@@ -1,4 +1,4 @@
-"""Fits the planner's prices (src/gemm/prices.hpp) to kachel_sweep's times on an H100."""
+"""Fits the planner's prices (src/ops/gemm/prices.hpp) to kachel_sweep's times on an H100."""
 
 import argparse
 import csv
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-PRICES = Path(__file__).resolve().parents[1] / "src/gemm/prices.hpp"
+PRICES = Path(__file__).resolve().parents[1] / "src/ops/gemm/prices.hpp"
 VALUE = re.compile(r"(\.\w+ = )([0-9.e+-]+)")
 # A candidate counts half if it is so much slower than the best.
 NEAR = 0.12

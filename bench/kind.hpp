@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "gemm/linear.hpp"
+#include "ops/gemm/linear.hpp"
 
 namespace kachel::detail {
 

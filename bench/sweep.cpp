@@ -18,10 +18,10 @@
 #include <set>
 #include <sstream>
 
-#include "gemm/cost.hpp"
-#include "gemm/linear.hpp"
-#include "gemm/reference.hpp"
 #include "kind.hpp"
+#include "ops/gemm/cost.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail {
 namespace {

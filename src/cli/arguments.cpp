@@ -11,7 +11,7 @@
 #include "cli/commands.hpp"
 #include "cli/layout.hpp"
 #include "cli/values.hpp"
-#include "gemm/format.hpp"
+#include "ops/weight/format.hpp"
 
 namespace kachel::detail::cli {
 namespace {

@@ -11,7 +11,7 @@
 #include "cli/loader_report.hpp"
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
-#include "gemm/config_text.hpp"
+#include "ops/gemm/config_text.hpp"
 #include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
 

@@ -5,7 +5,7 @@
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
-#include "gemm/linear.hpp"
+#include "ops/gemm/linear.hpp"
 
 namespace kachel::detail::cli {
 namespace {

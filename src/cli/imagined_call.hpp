@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "cli/options.hpp"
-#include "gemm/call.hpp"
+#include "ops/gemm/call.hpp"
 
 namespace kachel::detail::cli {
 

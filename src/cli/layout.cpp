@@ -10,8 +10,8 @@
 #include "cli/layout_picture.hpp"
 #include "cli/layout_value.hpp"
 #include "cli/values.hpp"
-#include "gemm/format.hpp"
 #include "kachel/gemm/packing.hpp"
+#include "ops/weight/format.hpp"
 
 namespace kachel::detail::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include "cli/imagined_call.hpp"
 #include "cli/launch_recorder.hpp"
 #include "cli/problem.hpp"
-#include "gemm/copies.hpp"
-#include "gemm/launch.hpp"
+#include "ops/gemm/copies.hpp"
+#include "ops/gemm/launch.hpp"
 
 namespace kachel::detail::cli {
 namespace {

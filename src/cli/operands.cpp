@@ -9,9 +9,9 @@
 #include "cli/memory.hpp"
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
-#include "gemm/linear.hpp"
-#include "gemm/matmul.hpp"
-#include "gemm/weight.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/gemm/matmul.hpp"
+#include "ops/weight/weight.hpp"
 
 namespace kachel::detail::cli {
 namespace {

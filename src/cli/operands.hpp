@@ -6,7 +6,7 @@
 
 #include "cli/options.hpp"
 #include "cli/storage.hpp"
-#include "gemm/launch.hpp"
+#include "ops/gemm/launch.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::detail::cli {

@@ -5,8 +5,8 @@
 #include "cli/imagined_call.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
-#include "gemm/grid.hpp"
 #include "kachel/gemm/resources.hpp"
+#include "ops/gemm/grid.hpp"
 #include "runtime/sim_target.hpp"
 
 namespace kachel::detail::cli {

@@ -3,7 +3,7 @@
 
 #include "cli/options.hpp"
 #include "cli/report.hpp"
-#include "gemm/matmul.hpp"
+#include "ops/gemm/matmul.hpp"
 
 namespace kachel::detail::cli {
 

@@ -6,9 +6,9 @@
 
 #include "cli/options.hpp"
 #include "cli/report.hpp"
-#include "gemm/format.hpp"
-#include "gemm/weight.hpp"
 #include "kachel/kachel.hpp"
+#include "ops/weight/format.hpp"
+#include "ops/weight/weight.hpp"
 
 namespace kachel::detail::cli {
 

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "cli/verify.hpp"
-#include "gemm/cost.hpp"
-#include "gemm/linear.hpp"
+#include "ops/gemm/cost.hpp"
+#include "ops/gemm/linear.hpp"
 
 namespace kachel::detail::cli {
 namespace {

@@ -14,7 +14,7 @@
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
 #include "cli/speed.hpp"
-#include "gemm/tuned.hpp"
+#include "ops/gemm/tuned.hpp"
 #include "runtime/cache.hpp"
 
 namespace kachel::detail::cli {

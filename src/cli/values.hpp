@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/options.hpp"
-#include "gemm/check.hpp"
+#include "ops/gemm/check.hpp"
 
 namespace kachel::detail::cli {
 

@@ -10,7 +10,7 @@
 
 #include "cli/inputs.hpp"
 #include "cli/storage.hpp"
-#include "gemm/reference.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::cli {
 namespace {

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "gemm/matmul.hpp"
+#include "ops/gemm/matmul.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::detail::python {

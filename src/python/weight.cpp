@@ -1,5 +1,5 @@
 // Packed weights, and the products with them.
-#include "gemm/weight.hpp"
+#include "ops/weight/weight.hpp"
 
 #include <fmt/format.h>
 #include <nanobind/stl/optional.h>
@@ -10,8 +10,8 @@
 #include <memory>
 #include <utility>
 
-#include "gemm/linear.hpp"
 #include "kachel/kachel.hpp"
+#include "ops/gemm/linear.hpp"
 #include "python/bindings.hpp"
 
 namespace kachel::detail::python {

@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/environment.hpp"
+#include "base/files.hpp"
+#include "base/sha256.hpp"
 #include "runtime/embedded_headers.hpp"
-#include "runtime/environment.hpp"
-#include "runtime/files.hpp"
-#include "runtime/sha256.hpp"
 
 namespace kachel::detail {
 namespace {

@@ -8,9 +8,9 @@
 #include <sstream>
 #include <utility>
 
+#include "base/environment.hpp"
+#include "base/files.hpp"
 #include "runtime/embedded_headers.hpp"
-#include "runtime/environment.hpp"
-#include "runtime/files.hpp"
 #include "sim/check/sites.hpp"
 
 namespace kachel::detail {

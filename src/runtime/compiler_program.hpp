@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/process.hpp"
 #include "runtime/cache.hpp"
-#include "runtime/process.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::detail {

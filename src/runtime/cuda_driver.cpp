@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "base/dynamic_library.hpp"
 #include "kachel/kachel.hpp"
-#include "runtime/dynamic_library.hpp"
 
 namespace kachel::detail::cuda {
 namespace {

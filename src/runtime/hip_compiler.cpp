@@ -6,8 +6,8 @@
 #include <charconv>
 #include <utility>
 
+#include "base/environment.hpp"
 #include "runtime/cache.hpp"
-#include "runtime/environment.hpp"
 
 namespace kachel::detail {
 namespace {

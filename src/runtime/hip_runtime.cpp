@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/dynamic_library.hpp"
+#include "base/environment.hpp"
 #include "kachel/kachel.hpp"
-#include "runtime/dynamic_library.hpp"
-#include "runtime/environment.hpp"
 
 namespace kachel::detail::hip {
 namespace {

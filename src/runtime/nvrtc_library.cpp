@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/dynamic_library.hpp"
+#include "base/environment.hpp"
 #include "kachel/kachel.hpp"
 #include "runtime/cuda_driver.hpp"
-#include "runtime/dynamic_library.hpp"
-#include "runtime/environment.hpp"
 #include "runtime/nvrtc.hpp"
 
 namespace kachel::detail {

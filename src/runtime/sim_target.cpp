@@ -8,12 +8,12 @@
 #include <cstring>
 #include <optional>
 
-#include "runtime/dynamic_library.hpp"
-#include "runtime/environment.hpp"
-#include "runtime/files.hpp"
+#include "base/dynamic_library.hpp"
+#include "base/environment.hpp"
+#include "base/files.hpp"
+#include "base/sha256.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/kernel_table.hpp"
-#include "runtime/sha256.hpp"
 #include "sim/simulator.hpp"
 
 namespace kachel::detail {

@@ -8,8 +8,8 @@
 #include <cstdio>
 #include <optional>
 
+#include "base/environment.hpp"
 #include "runtime/cuda_target.hpp"
-#include "runtime/environment.hpp"
 #include "runtime/hip_runtime.hpp"
 #include "runtime/hip_target.hpp"
 #include "runtime/sim_target.hpp"

@@ -6,7 +6,7 @@
 #include <limits>
 #include <optional>
 
-#include "runtime/environment.hpp"
+#include "base/environment.hpp"
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 

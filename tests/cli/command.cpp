@@ -11,7 +11,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "runtime/environment.hpp"
+#include "base/environment.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail::test {

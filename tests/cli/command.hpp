@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/files.hpp"
+#include "base/files.hpp"
 
 namespace kachel::detail::test {
 

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
-#include "gemm/config_text.hpp"
-#include "gemm/matmul.hpp"
+#include "ops/gemm/config_text.hpp"
+#include "ops/gemm/matmul.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "cli/command.hpp"
-#include "gemm/plan.hpp"
+#include "ops/gemm/plan.hpp"
 #include "runtime/cache.hpp"
 #include "support/process.hpp"
 

@@ -8,11 +8,11 @@
 #include <deque>
 #include <sstream>
 
+#include "base/files.hpp"
+#include "base/process.hpp"
 #include "kachel/gemm/operand.hpp"
 #include "planned_kernels.hpp"
-#include "runtime/files.hpp"
 #include "runtime/hip_compiler.hpp"
-#include "runtime/process.hpp"
 
 namespace kachel::detail {
 namespace {

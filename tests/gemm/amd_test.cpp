@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "gemm/config_text.hpp"
-#include "gemm/linear.hpp"
-#include "gemm/matmul.hpp"
 #include "harness.hpp"
 #include "matmul_harness.hpp"
+#include "ops/gemm/config_text.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/gemm/matmul.hpp"
 #include "sim/check/tally.hpp"
 #include "sim/simulator.hpp"
 

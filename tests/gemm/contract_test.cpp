@@ -5,8 +5,8 @@
 #include <limits>
 #include <thread>
 
-#include "gemm/linear.hpp"
 #include "harness.hpp"
+#include "ops/gemm/linear.hpp"
 
 namespace kachel::detail::test {
 namespace {

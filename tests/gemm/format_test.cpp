@@ -6,8 +6,8 @@
 #include <limits>
 #include <numeric>
 
-#include "gemm/format.hpp"
 #include "harness.hpp"
+#include "ops/weight/format.hpp"
 
 namespace kachel::detail::test {
 namespace {

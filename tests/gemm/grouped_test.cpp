@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "gemm/reference.hpp"
 #include "harness.hpp"
 #include "kachel/core/instruction.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/linear.hpp"
-#include "gemm/plan.hpp"
-#include "gemm/reference.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/gemm/plan.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "gemm/problem.hpp"
 #include "kachel/core/instruction.hpp"
 #include "kachel/kachel.hpp"
+#include "ops/gemm/problem.hpp"
 #include "support/matrix.hpp"
 
 namespace kachel::detail::test {

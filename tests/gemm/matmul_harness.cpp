@@ -7,8 +7,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "gemm/matmul.hpp"
-#include "gemm/reference.hpp"
+#include "ops/gemm/matmul.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

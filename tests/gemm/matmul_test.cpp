@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/matmul.hpp"
-#include "gemm/reference.hpp"
 #include "matmul_harness.hpp"
+#include "ops/gemm/matmul.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <limits>
 
-#include "gemm/weight.hpp"
 #include "harness.hpp"
+#include "ops/weight/weight.hpp"
 
 namespace kachel::detail::test {
 namespace {

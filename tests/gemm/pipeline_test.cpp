@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include "gemm/config_text.hpp"
 #include "harness.hpp"
+#include "ops/gemm/config_text.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "gemm/linear.hpp"
+#include "ops/gemm/linear.hpp"
 
 namespace kachel::detail {
 

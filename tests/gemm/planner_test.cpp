@@ -4,10 +4,10 @@
 
 #include <random>
 
-#include "gemm/cost.hpp"
-#include "gemm/grid.hpp"
-#include "gemm/linear.hpp"
 #include "kachel/gemm/fault.hpp"
+#include "ops/gemm/cost.hpp"
+#include "ops/gemm/grid.hpp"
+#include "ops/gemm/linear.hpp"
 #include "planned_kernels.hpp"
 #include "runtime/nvrtc.hpp"
 #include "support/matrix.hpp"

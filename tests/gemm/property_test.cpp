@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "gemm/format.hpp"
-#include "gemm/linear.hpp"
 #include "matmul_harness.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/weight/format.hpp"
 
 namespace kachel::detail::test {
 namespace {

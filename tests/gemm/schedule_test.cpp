@@ -1,9 +1,9 @@
 // Stream-K, wave groups that take turns, and callers' own functions in a GEMM.
 #include <gtest/gtest.h>
 
-#include "gemm/reference.hpp"
 #include "kachel/tile/activation.hpp"
 #include "matmul_harness.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/linear.hpp"
-#include "gemm/reference.hpp"
 #include "harness.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::test {
 namespace {

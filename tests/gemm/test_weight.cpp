@@ -1,8 +1,8 @@
 // Makes a weight of any format from random codes and scales.
 #include <algorithm>
 
-#include "gemm/format.hpp"
 #include "harness.hpp"
+#include "ops/weight/format.hpp"
 
 namespace kachel::detail::test {
 namespace {

@@ -1,14 +1,14 @@
 // Stored choices: which calls take them, and what happens to one that cannot be trusted.
-#include "gemm/tuned.hpp"
+#include "ops/gemm/tuned.hpp"
 
 #include <algorithm>
 #include <filesystem>
 #include <functional>
 
-#include "gemm/linear.hpp"
+#include "base/files.hpp"
+#include "ops/gemm/linear.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/embedded_headers.hpp"
-#include "runtime/files.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <set>
 
-#include "gemm/linear.hpp"
-#include "ops/rows.hpp"
+#include "ops/gemm/linear.hpp"
+#include "ops/row/rows.hpp"
 #include "ops/tuning.hpp"
 #include "row_check.hpp"
 #include "runtime/hip_compiler.hpp"

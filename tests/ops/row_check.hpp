@@ -10,7 +10,7 @@
 #include <span>
 #include <tuple>
 
-#include "ops/rows.hpp"
+#include "ops/row/rows.hpp"
 #include "support/matrix.hpp"
 
 namespace kachel::detail::test {

@@ -5,12 +5,12 @@
 #include <numeric>
 #include <sstream>
 
+#include "base/files.hpp"
+#include "base/process.hpp"
 #include "kachel/host/launch.hpp"
 #include "kachel/tile/sync.hpp"
-#include "runtime/files.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/nvrtc.hpp"
-#include "runtime/process.hpp"
 #include "support/matrix.hpp"
 #include "support/target.hpp"
 

@@ -10,8 +10,8 @@
 #include <set>
 #include <vector>
 
-#include "runtime/files.hpp"
-#include "runtime/sha256.hpp"
+#include "base/files.hpp"
+#include "base/sha256.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail::test {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "runtime/files.hpp"
+#include "base/files.hpp"
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "runtime/files.hpp"
+#include "base/files.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail::test {

@@ -1,6 +1,6 @@
 #include "runtime/nvrtc.hpp"
 
-#include "runtime/files.hpp"
+#include "base/files.hpp"
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 

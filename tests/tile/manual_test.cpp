@@ -1,7 +1,7 @@
 // Runs the example of docs/tile-layer.md as it stands there.
 #include <array>
 
-#include "runtime/files.hpp"
+#include "base/files.hpp"
 #include "tile/harness.hpp"
 
 namespace kachel::detail::test {

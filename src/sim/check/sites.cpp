@@ -10,9 +10,9 @@
 #include <map>
 #include <sstream>
 
+#include "base/files.hpp"
+#include "base/process.hpp"
 #include "kachel/host/types.hpp"
-#include "runtime/files.hpp"
-#include "runtime/process.hpp"
 
 namespace kachel::detail::sim {
 namespace {

@@ -2,10 +2,10 @@
 #include <array>
 #include <filesystem>
 
+#include "base/dynamic_library.hpp"
+#include "base/files.hpp"
 #include "kachel/host/launch.hpp"
 #include "library/mock.hpp"
-#include "runtime/dynamic_library.hpp"
-#include "runtime/files.hpp"
 #include "runtime/kernels.hpp"
 #include "runtime/nvrtc.hpp"
 #include "support/process.hpp"

@@ -1,8 +1,8 @@
 // The hip target against a mock of HIP's runtime: what it asks for, and the rules that it keeps.
 #include <array>
 
+#include "base/dynamic_library.hpp"
 #include "library/mock.hpp"
-#include "runtime/dynamic_library.hpp"
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
 

@@ -1,0 +1,117 @@
+#include "ops/gemm/call.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+namespace kachel::detail {
+namespace {
+
+/// Whether TMA could take these lines: it wants them in order, apart, and within the reach of its coordinates.
+bool suits_tma(const Matrices& lines) {
+  constexpr int kLongestSide = 1 << 30;  // a box may hang over the end, and its coordinates have 31 bits
+  constexpr std::int64_t kLongestStride = std::int64_t{1} << 37;
+  const StridedArray array = strided(lines);
+  return array.row_stride >= array.cols && lines.stride >= 0 &&
+         std::max<i64>(array.row_stride, lines.stride) < kLongestStride &&
+         std::max(array.rows, array.cols) <= kLongestSide;
+}
+
+bool fits_buffers(const Matrices& matrices) {
+  const StridedArray array = strided(matrices);
+  const auto [least, most] = std::minmax(array.row_stride, array.col_stride);
+  return least >= 0 && most <= kLongestBufferStride / bytes_of(matrices.type);
+}
+
+/// `lines` has the lines as its rows.
+Lie lie_along(const Matrices& lines, bool along_rows) {
+  if (lines.rows == 0 || lines.cols == 0) return {along_rows, 16, true};
+  const StridedArray array = strided(lines);
+  const int size = bytes_of(lines.type);
+  if (array.col_stride != 1) return {along_rows, size, false};
+  const std::uint64_t all = reinterpret_cast<std::uintptr_t>(array.data) | std::abs(array.row_stride) * size |
+                            std::abs(lines.stride) * size | std::int64_t{array.cols} * size | 16;
+  const auto vector_bytes = static_cast<int>(all & -all);
+  return {along_rows, vector_bytes, vector_bytes == 16 && suits_tma(lines)};
+}
+
+}  // namespace
+
+Matrices transposed(Matrices matrices) {
+  std::swap(matrices.rows, matrices.cols);
+  std::swap(matrices.row_stride, matrices.col_stride);
+  return matrices;
+}
+
+Lie lie_of(const Matrices& matrices) {
+  const bool along_columns = matrices.rows > 1 && matrices.cols > 0 && matrices.row_stride == 1 &&
+                             (matrices.cols == 1 || matrices.col_stride != 1);
+  const Matrices lines = along_columns ? transposed(matrices) : matrices;
+  return lie_along(lines, !along_columns);
+}
+
+Lie lie_in(const Call& call, const Matrices& matrices) {
+  return call.weight != nullptr ? lie_along(matrices, true) : lie_of(matrices);
+}
+
+void describe_a_scales(Given& given, std::int64_t group_size) {
+  constexpr std::int64_t kLongestStoredGroup = 128;
+  given.a_row_scales = group_size == -1;
+  given.a_scale_group = group_size == -1 ? 0 : std::gcd(group_size, kLongestStoredGroup);
+}
+
+Problem problem_of(const Call& call) {
+  const Lie a = lie_in(call, call.a);
+  const Lie b = lie_of(call.b);
+  const Lie c = lie_in(call, call.c);
+  const bool halves_in_fours = call.weight == nullptr || !call.weight->info.gated || call.weight->info.n % 8 == 0;
+  Problem problem{.m = call.c.rows,
+                  .n = call.c.cols,
+                  .k = call.k,
+                  .a = call.a.type,
+                  .b = call.b.type,
+                  .c = call.c.type,
+                  .given = {.a_k_major = a.along_rows,
+                            .b_k_major = b.along_rows,
+                            .c_row_major = c.along_rows,
+                            .c_in_fours = c.vector_bytes >= 4 * bytes_of(call.c.type) && halves_in_fours,
+                            .fast_math = call.fast_math && (call.a.type == Type::fp32 || is_fp8(call.a.type)),
+                            .activation = call.activation,
+                            .a_inputs = static_cast<u8>(call.of_a.arguments()),
+                            .b_inputs = static_cast<u8>(call.of_b.arguments()),
+                            .c_inputs = static_cast<u8>(call.of_c.arguments())},
+                  .packed = call.weight != nullptr,
+                  .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
+                  .inputs_fit_tma = a.fits_tma && b.fits_tma,
+                  .c_fits_tma = c.fits_tma && is_half(call.c.type) && call.beta == 0,
+                  .fits_buffers = fits_buffers(call.a) && fits_buffers(call.b) && fits_buffers(call.c),
+                  .batches = call.batches};
+  if (call.a_scales) describe_a_scales(problem.given, call.a_group_size);
+  if (call.weight != nullptr) call.weight->describe_in(problem);
+  return problem;
+}
+
+void for_each_input(const Call& call, const std::function<void(std::string_view, const Matrices&)>& visit) {
+  visit(call.weight != nullptr ? "x" : "a", call.a);
+  visit("b", call.b);
+  if (call.bias) visit("bias", as_row(*call.bias));
+  if (call.a_scales) visit("x_scales", *call.a_scales);
+  if (call.offsets) visit("offsets", as_row(*call.offsets));
+  for (const Matrices& input : call.of_a.inputs) visit("an input of prologue_a", input);
+  for (const Matrices& input : call.of_b.inputs) visit("an input of prologue_b", input);
+  for (const Matrices& input : call.of_c.inputs) visit("an input of epilogue", input);
+}
+
+void check_output(const Call& call) {
+  check_writable("out", call.c);
+  for_each_input(call, [&](std::string_view name, const Matrices& input) { check_apart("out", call.c, name, input); });
+}
+
+void check_workspace(const Call& call, const void* workspace, std::size_t bytes) {
+  const ConstMatrix used{workspace, Type::uint8, call.a.device, 1, static_cast<std::int64_t>(bytes)};
+  for_each_input(call,
+                 [&](std::string_view name, const Matrices& input) { check_apart("workspace", used, name, input); });
+  check_apart("workspace", used, "out", call.c);
+}
+
+}  // namespace kachel::detail

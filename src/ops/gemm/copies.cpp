@@ -1,0 +1,96 @@
+#include "ops/gemm/copies.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+
+#include "kachel/ops/align_arguments.hpp"
+#include "ops/gemm/plan.hpp"
+
+namespace kachel::detail {
+namespace {
+
+bool gathers(const Call& call) { return call.weight != nullptr && call.weight->is_permuted(); }
+
+bool copy_pays(const Call& call, const Matrices& input, std::int64_t across) {
+  // The rows past the experts' last must not be read, and a prologue would make something of the padding.
+  if (call.offsets || !call.of_a.source.empty() || !call.of_b.source.empty()) return false;
+  // A packed weight's plans, which warm_up foresees, are for a few sizes of M.
+  const std::int64_t rows = call.weight != nullptr ? planned_m(input.rows) : input.rows;
+  const auto elements = static_cast<double>(input.rows * input.cols) * static_cast<double>(input.count);
+  return aligning_pays(static_cast<double>(rows * input.cols) * static_cast<double>(call.batches), across) &&
+         !lie_in(call, input).fits_tma && elements < 0x1p36 &&
+         std::max(input.rows, input.cols) < kLargestDimension - 16;
+}
+
+Matrices destination(const Call& call, const InputCopy& copy, void* workspace) {
+  const Matrices& from = copy.from;
+  const std::int64_t length =
+      gathers(call) ? call.weight->shape.packed_k : round_up<std::int64_t>(from.cols, 16 / bytes_of(from.type));
+  // Lines that start at a whole line of the L2 are quicker to fetch.
+  const std::int64_t pitch = round_up<std::int64_t>(length, length < 512 ? 1 : 128 / bytes_of(from.type));
+  const ConstMatrix first{
+      static_cast<char*>(workspace) + copy.offset, from.type, from.device, from.rows, length, pitch};
+  return {first, from.count, from.rows * pitch};
+}
+
+KernelSource align_source(int element_bytes, bool gather) {
+  const Type type = element_bytes == 1 ? Type::uint8 : element_bytes == 2 ? Type::bf16 : Type::fp32;
+  return {"kachel_align", fmt::format("#include \"kachel/ops/align.hpp\"\n"
+                                      "using Kernel = kachel::detail::AlignKernel<kachel::Type::{}, {}>;\n"
+                                      "KACHEL_EXPORT_KERNEL(kachel_align, Kernel)\n",
+                                      name_of(type), gather)};
+}
+
+}  // namespace
+
+bool aligning_pays(double elements, std::int64_t across) {
+  constexpr std::int64_t kFewestAcross = 128;
+  constexpr double kFewestProducts = 0x1p24;  // below this, a second launch costs more than it saves
+  return across >= kFewestAcross && elements * static_cast<double>(across) >= kFewestProducts;
+}
+
+InputCopies::InputCopies(const Call& call) {
+  const auto add = [&](Side side, const Matrices& input) {
+    copies_.push_back({side, lie_in(call, input).along_rows ? input : transposed(input), 0});
+    const std::size_t bytes = region_of(destination(call, copies_.back(), this)).bytes;
+    copies_.back().offset = std::exchange(bytes_, bytes_ + round_up<std::size_t>(bytes, 256));
+  };
+  if (gathers(call) || copy_pays(call, call.a, call.c.cols)) add(Side::a, call.a);
+  if (call.weight == nullptr && copy_pays(call, call.b, call.c.rows)) add(Side::b, call.b);
+}
+
+Call InputCopies::redirected(Call call, void* workspace) const {
+  for (const InputCopy& copy : copies_) {
+    Matrices& input = copy.side == Side::a ? call.a : call.b;
+    const Matrices to = destination(call, copy, workspace);
+    input = lie_in(call, input).along_rows ? to : transposed(to);
+  }
+  return call;
+}
+
+void InputCopies::launch(Target& target, const Call& call, void* workspace) const {
+  for (const InputCopy& copy : copies_) {
+    const Matrices to = destination(call, copy, workspace);
+    AlignArguments arguments{strided(copy.from), strided(to), {}, {}, copy.from.stride, to.stride};
+    std::array regions{region_of(copy.from), region_of(to, true), Region{}, Region{}};
+    if (gathers(call)) {
+      arguments.columns = call.weight->table(call.weight->tables.column_of, call.weight->offsets.column_of);
+      regions[2] = call.weight->region(false);
+    }
+    if (call.offsets) {
+      arguments.offsets = strided(as_row(*call.offsets));
+      regions[3] = region_of(as_row(*call.offsets));
+    }
+    const std::int64_t blocks = ceil_div(arguments.to.rows, AlignArguments::kTile.row) * to.count *
+                                ceil_div(arguments.to.cols, AlignArguments::kTile.col);
+    target.kernel(align_source(bytes_of(to.type), gathers(call)))
+        .launch({.blocks = blocks,
+                 .threads = AlignArguments::kThreads,
+                 .stream = call.stream,
+                 .arguments = &arguments,
+                 .regions = regions});
+  }
+}
+
+}  // namespace kachel::detail

@@ -1,0 +1,37 @@
+// Copies of a call's inputs into its workspace: to align them, or to gather x's columns for a permuted weight.
+#pragma once
+
+#include "kachel/gemm/geometry.hpp"
+#include "ops/gemm/call.hpp"
+
+namespace kachel::detail {
+
+struct InputCopy {
+  Side side;
+  Matrices from;  ///< has the input's lines as its rows
+  std::size_t offset;
+};
+
+/// Whether to copy an unaligned input whose elements, a whole batch's, each meet `across` of the other input. The copy
+/// reads and writes it once, and the product then reads it once for each tile across.
+bool aligning_pays(double elements, std::int64_t across);
+
+/// The copies that pay, or that the call cannot do without.
+class InputCopies {
+ public:
+  InputCopies() = default;
+  explicit InputCopies(const Call& call);
+
+  std::size_t count() const { return copies_.size(); }
+  std::size_t bytes() const { return bytes_; }
+
+  /// The same call on the copies. To plan it, any aligned address will do.
+  Call redirected(Call call, void* workspace) const;
+  void launch(Target& target, const Call& call, void* workspace) const;
+
+ private:
+  std::vector<InputCopy> copies_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace kachel::detail

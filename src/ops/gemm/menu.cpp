@@ -1,0 +1,182 @@
+#include "ops/gemm/menu.hpp"
+
+#include <algorithm>
+
+#include "kachel/gemm/fault.hpp"
+
+namespace kachel::detail {
+namespace {
+
+Config warp(Shape tile, int wave_groups, int k_groups, int stages, int blocks_per_sm) {
+  return {.tile = tile,
+          .stages = stages,
+          .wave_groups = wave_groups,
+          .unstable = {.loop = Loop::warp, .k_groups = k_groups, .blocks_per_sm = blocks_per_sm}};
+}
+
+Config specialised(Shape tile, int wave_groups, int k_groups, int blocks_per_sm) {
+  constexpr int kMostStages = 12;
+  Config config = warp(tile, wave_groups, k_groups, kMostStages, blocks_per_sm);
+  config.unstable.loop = Loop::specialised;
+  config.unstable.shared_weights = true;
+  return config;
+}
+
+/// With one store buffer, the largest tiles have room for another stage.
+Config persistent(Shape tile, int wave_groups, int multicast, int store_buffers = 2) {
+  Config config = specialised(tile, wave_groups, 1, 1);
+  config.persistent = true;
+  config.unstable.multicast = multicast;
+  config.unstable.store_buffers = store_buffers;
+  return config;
+}
+
+// Each design is here because it is the fastest for some layers and M, except for the warp loop's from 32 tokens up:
+// those serve sm80, and activations that TMA cannot read.
+
+std::vector<Config> for_four_bit_weights() {
+  return {
+      warp({8, 16, 512}, 1, 4, 4, 4),        warp({8, 32, 512}, 1, 4, 3, 4),
+      warp({8, 32, 512}, 2, 4, 3, 4),        warp({8, 32, 1024}, 1, 8, 3, 2),
+      warp({8, 64, 256}, 2, 2, 3, 4),        warp({16, 64, 256}, 2, 2, 3, 4),
+      warp({32, 64, 256}, 2, 2, 3, 2),       warp({64, 128, 128}, 4, 1, 3, 2),
+      warp({128, 128, 64}, 4, 1, 3, 2),      specialised({16, 64, 128}, 1, 1, 4),
+      specialised({16, 64, 256}, 1, 2, 2),   specialised({32, 64, 128}, 1, 1, 4),
+      specialised({32, 64, 256}, 1, 2, 2),   specialised({32, 128, 128}, 2, 1, 2),
+      specialised({48, 128, 128}, 2, 1, 2),  specialised({64, 64, 128}, 1, 1, 2),
+      specialised({64, 64, 256}, 1, 2, 1),   specialised({64, 128, 128}, 2, 1, 2),
+      specialised({64, 192, 128}, 3, 1, 1),  specialised({80, 128, 128}, 2, 1, 2),
+      specialised({96, 128, 128}, 2, 1, 1),  specialised({112, 128, 128}, 2, 1, 1),
+      specialised({112, 192, 128}, 3, 1, 1), specialised({128, 64, 256}, 1, 2, 1),
+      specialised({128, 128, 128}, 2, 1, 1), specialised({128, 192, 128}, 3, 1, 1),
+      persistent({64, 192, 128}, 3, 1),      persistent({64, 256, 128}, 2, 1),
+      persistent({128, 128, 128}, 2, 1),     persistent({128, 192, 128}, 3, 1),
+      persistent({160, 128, 128}, 2, 1),     persistent({160, 192, 64}, 3, 1, 1),
+      persistent({256, 128, 64}, 2, 1),      persistent({256, 128, 64}, 2, 2),
+  };
+}
+
+// From here on, designs have K as for 16 bits.
+
+std::vector<Config> for_unpacked_operands() {
+  return {
+      warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
+      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 128}, 1, 1, 2),
+      specialised({16, 64, 64}, 1, 1, 4),   specialised({32, 64, 128}, 1, 1, 2),  specialised({32, 64, 64}, 1, 1, 3),
+      specialised({64, 64, 64}, 1, 1, 2),   specialised({64, 128, 64}, 2, 1, 1),  specialised({96, 128, 64}, 2, 1, 1),
+      specialised({128, 64, 128}, 1, 2, 1), specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1),
+      specialised({256, 128, 64}, 2, 1, 1), persistent({64, 128, 64}, 2, 1),      persistent({128, 128, 64}, 2, 1),
+      persistent({128, 128, 64}, 2, 2),     persistent({128, 192, 64}, 3, 1),     persistent({256, 128, 64}, 2, 1),
+      persistent({256, 128, 64}, 2, 2),
+  };
+}
+
+std::vector<Config> for_wider_weights() {
+  return {
+      warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
+      warp({64, 128, 64}, 4, 1, 3, 2),      warp({128, 128, 64}, 8, 1, 3, 1),     specialised({16, 64, 64}, 1, 1, 4),
+      specialised({16, 64, 128}, 1, 1, 3),  specialised({16, 64, 128}, 1, 2, 2),  specialised({16, 64, 256}, 1, 2, 1),
+      specialised({32, 64, 64}, 1, 1, 3),   specialised({32, 64, 128}, 1, 1, 2),  specialised({48, 64, 128}, 1, 2, 1),
+      specialised({64, 64, 64}, 1, 1, 2),   specialised({64, 64, 128}, 1, 2, 1),  specialised({64, 192, 64}, 3, 1, 1),
+      persistent({64, 64, 64}, 1, 1),       specialised({128, 128, 64}, 2, 1, 1), specialised({128, 192, 64}, 3, 1, 1),
+      specialised({256, 128, 64}, 2, 1, 1), persistent({128, 64, 64}, 1, 1),      persistent({128, 192, 64}, 3, 1),
+      persistent({256, 128, 64}, 2, 1),     persistent({256, 128, 64}, 2, 2, 1),
+  };
+}
+
+/// Where the weight cannot be the second operand, only the tokens can give a tile a size that fills the SMs.
+std::vector<Config> further_for_first_operands() {
+  return {specialised({96, 128, 64}, 2, 1, 1), specialised({112, 128, 64}, 2, 1, 1), persistent({128, 128, 64}, 2, 1),
+          persistent({160, 128, 64}, 2, 1),    persistent({160, 192, 64}, 3, 1, 1),  persistent({224, 128, 64}, 2, 1)};
+}
+
+/// For the transposed problem, so that a tile's M is the weight's rows, and its N the tokens.
+std::vector<Config> for_the_weight_as_second_operand() {
+  return {
+      specialised({48, 64, 128}, 1, 2, 1),  specialised({64, 64, 128}, 1, 2, 1), specialised({80, 64, 64}, 1, 1, 2),
+      specialised({112, 64, 64}, 1, 1, 2),  specialised({64, 128, 64}, 2, 1, 1), specialised({80, 128, 64}, 2, 1, 1),
+      specialised({128, 128, 64}, 2, 1, 1), specialised({64, 256, 64}, 2, 1, 1), specialised({128, 256, 64}, 2, 1, 1),
+      persistent({64, 128, 64}, 2, 1),      persistent({80, 128, 64}, 2, 1),     persistent({96, 128, 64}, 2, 1),
+      persistent({128, 128, 64}, 2, 1),     persistent({160, 128, 64}, 2, 1),    persistent({192, 128, 64}, 2, 1),
+      persistent({224, 128, 64}, 2, 1, 1),  persistent({256, 128, 64}, 2, 1, 1), persistent({112, 256, 64}, 2, 1, 1),
+  };
+}
+
+/// An expert's rows vary, so these are for somewhat more than the usual sizes.
+std::vector<Config> further_for_experts(int bits) {
+  const int k = bits == 4 ? 128 : 64;
+  return {persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1), persistent({48, 192, k}, 3, 1),
+          persistent({80, 192, k}, 3, 1),     persistent({96, 256, k}, 2, 1), persistent({160, 128, 64}, 2, 1),
+          persistent({160, 192, 64}, 3, 1, 1)};
+}
+
+Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
+  Config config = warp(tile, wave_groups, k_groups, 3, 2);
+  config.unstable.wave_tile = wave_tile;
+  config.unstable.hints = tile.m >= 64 ? Hints::interleaved : Hints::none;
+  return config;
+}
+
+/// None of these has been timed. The wave tile of 32 takes half as much of K, which the shortest groups of scales need.
+std::vector<Config> for_amd(Arch arch) {
+  if (!is_gfx9(arch)) {
+    return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1), on_amd({16, 64, 64}, 16, 4, 1),
+            on_amd({32, 64, 64}, 16, 4, 1),  on_amd({32, 128, 64}, 16, 8, 1), on_amd({64, 64, 64}, 16, 4, 1),
+            on_amd({64, 128, 64}, 16, 4, 1), on_amd({64, 128, 64}, 16, 8, 1)};
+  }
+  return {on_amd({16, 32, 256}, 16, 2, 2), on_amd({16, 64, 128}, 16, 4, 1),  on_amd({32, 64, 64}, 16, 4, 1),
+          on_amd({32, 64, 128}, 32, 2, 2), on_amd({32, 128, 64}, 32, 4, 1),  on_amd({64, 64, 64}, 16, 4, 1),
+          on_amd({64, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 16, 8, 1)};
+}
+
+std::vector<Config> for_nvidia(const Problem& problem, int bits) {
+  if (problem.given.a_is_packed && problem.packed) return for_the_weight_as_second_operand();
+  std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
+                                : bits == 4     ? for_four_bit_weights()
+                                                : for_wider_weights();
+  // Nothing else has the registers to transpose unaligned operands of two widths.
+  if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
+  const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
+  if (problem.packed && bits > 4 && !can_be_second(problem.a, problem.b, problem.sparse, problem.given)) {
+    add(further_for_first_operands());
+  }
+  if (problem.given.experts) add(further_for_experts(bits));
+  return designs;
+}
+
+}  // namespace
+
+std::vector<Config> menu(const Problem& problem, Arch arch) {
+  const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
+  std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits);
+  for (Config& design : designs) {
+    // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.
+    const bool mostly_activations = problem.packed && is_half(problem.a) && (design.tile.m > 128 || is_amd(arch));
+    if (bits > 4 && !mostly_activations) design.tile.k = design.tile.k * 16 / (problem.sparse ? 8 : bits);
+    design.tile.k = std::max(design.tile.k, swizzle_width(problem.a) * design.unstable.k_groups);
+  }
+  return designs;
+}
+
+std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch) {
+  const int k = std::max({swizzle_width(problem.a), problem.packed ? 0 : swizzle_width(problem.b), kSliceK});
+  std::vector<Config> designs;
+  for (const int side : is_gfx9(arch) ? std::vector{16, 32} : std::vector{16}) {
+    // On gfx9 more warps would halve the registers of each.
+    for (const int warps : is_gfx9(arch) ? std::vector{4} : std::vector{4, 8}) {
+      // An operand that turns in registers needs 32 rows.
+      Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * warps, k}, warps, 1, 1, 1));
+      design.unstable.wave_tile = side;
+      design.unstable.transposing_loads = false;
+    }
+  }
+  return designs;
+}
+
+std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch) {
+  std::vector<Config> designs = menu_of_last_resort(problem, arch);
+  for (Config& design : designs) design.unstable.may_spill = true;
+  return designs;
+}
+
+}  // namespace kachel::detail

@@ -1,0 +1,33 @@
+// Chooses the Config for a problem.
+#pragma once
+
+#include <vector>
+
+#include "kachel/gemm/arguments.hpp"
+#include "ops/gemm/config_text.hpp"
+#include "ops/gemm/problem.hpp"
+
+namespace kachel::detail {
+
+/// What a call on aligned inputs may ask of its workspace, where there is a choice.
+inline constexpr std::size_t kMostScratch = std::size_t{64} << 20;
+
+/// Every valid Config that the planner weighs. Throws BadCall, with the reason, if the constraints leave none.
+std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+
+/// The candidate that the cost model expects to be fastest.
+Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+
+/// The Config that a call runs, for a packed weight at the M that plans are made for: the tuned one, if there is one
+/// and nothing is pinned, or else plan().
+Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+
+/// For a packed weight, plans are made for a few dozen sizes of M, and any other M takes the plan of the next one. That
+/// bounds the memory for plans, and lets warm_up know every kernel.
+std::int64_t planned_m(std::int64_t m);
+std::vector<std::int64_t> all_planned_m();
+
+/// The problem with that M. With experts, it is their mean M that is rounded.
+Problem as_planned(Problem problem);
+
+}  // namespace kachel::detail

@@ -1,0 +1,50 @@
+#include "ops/gemm/slices.hpp"
+
+#include <algorithm>
+
+#include "ops/gemm/launch.hpp"
+
+namespace kachel::detail {
+namespace {
+
+/// Slices that are a multiple of this keep the arrays' alignment, and have rows enough to pay for reading the weight.
+constexpr std::int64_t kFewestRows = 256;
+
+void keep_rows(ConstMatrix& matrix, std::int64_t first, std::int64_t rows) {
+  matrix.data = static_cast<const char*>(matrix.data) + first * matrix.row_stride * bytes_of(matrix.type);
+  matrix.rows = std::min(rows, matrix.rows - first);
+}
+
+}  // namespace
+
+bool can_slice(const Call& call, const std::string& constraints) {
+  return call.weight->is_permuted() && !is_empty(call) && !call.offsets &&
+         constraints.find("pad_m") == std::string::npos;
+}
+
+Call slice_of(Call call, std::int64_t first, std::int64_t rows) {
+  keep_rows(call.a, first, rows);
+  keep_rows(call.c, first, rows);
+  if (call.a_scales) keep_rows(*call.a_scales, first, rows);
+  for (Matrices& input : call.of_c.inputs) keep_rows(input, first, rows);
+  return call;
+}
+
+Slicing slicing_for(Target& target, const Call& call, const std::string& constraints, std::size_t limit) {
+  const std::int64_t m = call.c.rows;
+  const std::int64_t row_bytes = std::int64_t{call.weight->shape.packed_k} * bytes_of(call.a.type);
+  std::int64_t most_rows = static_cast<std::int64_t>(limit) / std::max<std::int64_t>(row_bytes, 1);
+  while (true) {
+    const std::int64_t count = ceil_div(m, std::max(most_rows, kFewestRows));
+    const std::int64_t rows = round_up(ceil_div(m, count), kFewestRows);
+    // The last slice has a plan of its own, which may split K where the others do not.
+    const auto bytes_from = [&](std::int64_t first) {
+      return workspace_bytes(target, slice_of(call, first, rows), constraints);
+    };
+    const std::size_t bytes = std::max(bytes_from(0), bytes_from((m - 1) / rows * rows));
+    if (bytes <= limit || rows == kFewestRows) return {rows, bytes};
+    most_rows = rows - kFewestRows;
+  }
+}
+
+}  // namespace kachel::detail

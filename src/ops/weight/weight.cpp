@@ -1,0 +1,142 @@
+// Weight, and the members of PackedWeight that only read it.
+#include "ops/weight/weight.hpp"
+
+#include <fmt/format.h>
+
+#include "ops/gemm/check.hpp"
+#include "ops/weight/reorder.hpp"
+
+namespace kachel {
+namespace detail {
+namespace {
+
+KernelSource packing_source(const std::string& name, std::string_view kernel, const Packing& packing,
+                            const std::string& more) {
+  return {"kachel_" + name,
+          fmt::format(
+              "#include \"kachel/ops/{0}.hpp\"\nusing namespace kachel;\n"
+              "using Kernel = detail::{1}<detail::Packing{{Type::{2}, Type::{3}, {6}, {7}, Arch::{9}, {4}, {5}}}{8}>;\n"
+              "KACHEL_EXPORT_KERNEL(kachel_{0}, Kernel)\n",
+              name, kernel, name_of(packing.codes), name_of(packing.scale), packing.scale_group, packing.scale_rows,
+              packing.zeros, packing.sparse, more, traits_of(packing.arch).name)};
+}
+
+/// Collects the arrays that one launch of the unpack kernel writes.
+class Reader {
+ public:
+  explicit Reader(const Weight& weight) : weight_(weight), regions_{weight.region(false)} {}
+
+  /// `rows` is for one expert. 8-bit types may come as uint8.
+  StridedArray take(std::string_view name, const std::optional<Matrix>& out, bool exists, Type type, std::int64_t rows,
+                    std::int64_t cols) {
+    if (!out) return {};
+    if (!exists) throw BadCall(fmt::format("{} is asked for, but this weight has none. Leave it out", name));
+    if (bits_of(type) > 8 || out->type != Type::uint8)
+      check_type(name, out->type, {bits_of(type) < 8 ? Type::uint8 : type});
+    check_array(name, *out, weight_.target->device());
+    check_shape(name, *out, weight_.shape.experts * rows, cols, "like the weight's");
+    check_writable(name, ConstMatrix(*out));
+    for (const auto& [other_name, other] : taken_) check_apart(name, ConstMatrix(*out), other_name, other);
+    taken_.emplace_back(name, *out);
+    regions_.push_back(region_of(*out, true));
+    return strided(*out);
+  }
+
+  void run(const PackArguments& arguments, Stream stream) const {
+    weight_.launch(unpack_source(weight_.packing), arguments, regions_, stream);
+  }
+
+ private:
+  const Weight& weight_;
+  std::vector<Region> regions_;
+  std::vector<std::pair<std::string_view, ConstMatrix>> taken_;
+};
+
+}  // namespace
+
+std::shared_ptr<void> allocate(Target& target, const Allocator& allocator, std::size_t bytes) {
+  std::shared_ptr<void> memory = allocator ? allocator(bytes) : target.allocate(bytes);
+  if (!memory || reinterpret_cast<std::uintptr_t>(memory.get()) % 16 != 0) {
+    throw BadCall(fmt::format("allocator returned {} for {} bytes. It must return memory that is aligned to 16 bytes",
+                              memory.get(), bytes));
+  }
+  return memory;
+}
+
+Weight::Weight(WeightPlan plan, Target& where, const Allocator& allocator)
+    : WeightPlan(laid_out_for(where.hardware().arch, std::move(plan))),
+      target(&where),
+      memory(allocate(where, allocator, offsets.end)) {}
+
+PackArguments Weight::pack_arguments() const {
+  PackArguments arguments{.phase = PackArguments::Phase::write,
+                          .shape = shape,
+                          .packed = {part(0), part(1), part(2)},
+                          .row_scales = row_scales(),
+                          .findings = static_cast<PackFindings*>(at(0))};
+  arguments.shape.column_of = table(tables.column_of, offsets.column_of);
+  arguments.shape.group_of = table(tables.group_of, offsets.group_of);
+  arguments.shape.first_chunk = table(tables.first_chunk, offsets.first_chunk);
+  return arguments;
+}
+
+void Weight::launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
+                    Stream stream) const {
+  // Enough blocks to fill the GPU. Their threads loop over the rest.
+  const bool one_block = arguments.phase == PackArguments::Phase::nothing || target->device() == Device::cpu();
+  const auto wanted = static_cast<std::int64_t>(offsets.end / 4 / kPackThreads);
+  const std::int64_t blocks =
+      one_block ? 1 : std::clamp<std::int64_t>(wanted, 1, std::int64_t{target->hardware().sm_count} * 16);
+  target->kernel(source).launch(
+      {.blocks = blocks, .threads = kPackThreads, .stream = stream, .arguments = &arguments, .regions = regions});
+}
+
+KernelSource pack_source(const Packing& packing, Type source) {
+  return packing_source("pack", "PackKernel", packing, fmt::format(", Type::{}", name_of(source)));
+}
+
+KernelSource unpack_source(const Packing& packing) { return packing_source("unpack", "UnpackKernel", packing, ""); }
+
+}  // namespace detail
+
+PackedWeight::PackedWeight(std::shared_ptr<detail::Weight> weight) : weight_(std::move(weight)) {}
+
+const WeightInfo& PackedWeight::info() const { return weight_->info; }
+std::span<const std::int32_t> PackedWeight::group_index() const { return weight_->group_index; }
+Device PackedWeight::device() const { return weight_->target->device(); }
+std::string PackedWeight::target() const { return weight_->target->name(); }
+std::size_t PackedWeight::bytes() const { return weight_->offsets.end; }
+
+void PackedWeight::unpack(const Matrix& out, Stream stream) const {
+  detail::Reader reader(*weight_);
+  detail::PackArguments arguments = weight_->pack_arguments();
+  arguments.values = reader.take("out", out, true, Type::fp32, info().n, info().k);
+  reader.run(arguments, stream);
+}
+
+void PackedWeight::unpack_parts(const PlainParts& out, Stream stream) const {
+  const WeightInfo& is = info();
+  detail::Reader reader(*weight_);
+  detail::PackArguments arguments = weight_->pack_arguments();
+  arguments.codes = reader.take("codes", out.codes, true, weight_->packing.codes, is.n, is.k);
+  arguments.scales = reader.take("scales", out.scales, is.group_size != 0, is.scale_type, is.scale_rows, is.scale_cols);
+  arguments.zeros = reader.take("zeros", out.zeros, is.has_zeros, Type::uint8, is.scale_rows, is.scale_cols);
+  arguments.global_scales = reader.take("global_scale", out.global_scale, is.format == Format::nvfp4, Type::fp32, 1, 1);
+  reader.run(arguments, stream);
+}
+
+PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
+  const detail::WeightPlan& plan = *weight_;
+  auto copy = std::make_shared<detail::Weight>(plan, detail::target_for(device), allocator);
+  copy->for_bf16.earliest = weight_->for_bf16.earliest;
+  copy->for_fp16.earliest = weight_->for_fp16.earliest;
+  std::vector<char> staged(bytes());
+  weight_->target->synchronize();
+  weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);
+  if (copy->packing.arch != plan.packing.arch) staged = detail::reordered(std::move(staged), plan, *copy);
+  copy->target->synchronize();  // a caching allocator's memory may still be in use on the stream that it came from
+  copy->target->upload(copy->memory.get(), staged.data(), staged.size(), nullptr);
+  return PackedWeight(copy);
+}
+
+}  // namespace kachel

@@ -1,0 +1,62 @@
+// What stands behind a PackedWeight.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "ops/gemm/weight_plan.hpp"
+#include "runtime/target.hpp"
+
+namespace kachel::detail {
+
+/// The ways that a weight's scales can take, and must go on taking, with one type of activations.
+struct ScalingWays {
+  Scaling earliest = Scaling::early;
+  /// The earliest that a captured launch takes, as it will with whatever update() brings.
+  std::atomic<Scaling> in_a_graph = Scaling::late;
+};
+
+struct Weight : WeightPlan {
+  /// Allocates the memory, and leaves it as it comes.
+  Weight(WeightPlan plan, Target& where, const Allocator& allocator);
+
+  Target* target;
+  std::shared_ptr<void> memory;
+  ScalingWays for_bf16;
+  ScalingWays for_fp16;
+
+  ScalingWays& ways_for(Type activations) { return activations == Type::fp16 ? for_fp16 : for_bf16; }
+
+  /// The type of the problem's activations must be set.
+  void describe_in(Problem& problem) {
+    WeightPlan::describe_in(problem);
+    if (is_half(problem.a)) problem.earliest_scaling = ways_for(problem.a).earliest;
+  }
+
+  void* at(std::size_t offset) const { return static_cast<char*>(memory.get()) + offset; }
+  PackedArray part(int index) const {
+    return {at(offsets.parts.at(index)), parts.at(index).slabs, parts.at(index).units};
+  }
+  StridedArray row_scales() const {
+    return {at(offsets.row_scales), has_row_scales ? shape.experts * shape.n : 0, 1, 1, 0};
+  }
+  StridedArray table(const std::vector<std::int32_t>& entries, std::size_t offset) const {
+    return {entries.empty() ? nullptr : at(offset), 1, static_cast<int>(entries.size())};
+  }
+  Region region(bool writable) const { return {memory.get(), offsets.end, writable, true}; }
+
+  /// All of them but the phase and the plain arrays.
+  PackArguments pack_arguments() const;
+  /// Of a pack or unpack kernel.
+  void launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
+              Stream stream) const;
+};
+
+/// From the caller's allocator, if there is one.
+std::shared_ptr<void> allocate(Target& target, const Allocator& allocator, std::size_t bytes);
+
+/// `source` is the plain weight's type: uint8 where codes are given.
+KernelSource pack_source(const Packing& packing, Type source);
+KernelSource unpack_source(const Packing& packing);
+
+}  // namespace kachel::detail
