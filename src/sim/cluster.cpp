@@ -40,6 +40,7 @@ void Cluster::run(std::int64_t first_block) {
     block.live_threads = launch_.threads;
     block.barriers = {};
     block.mbarriers.clear();
+    block.copy_arrivals.clear();
   }
   for (auto& queue : wgmmas_) queue.clear();
   cluster_barrier_.live_threads = scheduler_.thread_count();
@@ -57,6 +58,7 @@ void Cluster::add_counts_to(Tally& tally) {
 void Cluster::run_thread() {
   ThreadState& state = own_state();
   state.copies.clear();
+  state.landed_copies = 0;
   state.cluster_arrival.reset();
   state.early = launch_.overlap && arch_ == Arch::sm90;
   state.top_frame = __builtin_frame_address(0);
@@ -89,6 +91,7 @@ void Cluster::end_thread() {
 
 bool Cluster::finish_awaited_operation() {
   for (Block& block : blocks_) {
+    if (make_awaited_arrivals(block)) return true;
     const auto load =
         std::ranges::find_if(block.box_loads, [](const BoxCopy& copy) { return copy.barrier->is_awaited(); });
     if (load == block.box_loads.end()) continue;

@@ -73,6 +73,7 @@ class Cluster final : public Machine, private Program {
   void barrier_init(SharedAddress barrier, int arrivals) override;
   void barrier_arrive(ClusterAddress barrier) override;
   void barrier_arrive_and_expect(SharedAddress barrier, int bytes) override;
+  void arrive_after_async_loads(SharedAddress barrier) override;
   void barrier_wait(SharedAddress barrier, int parity) override;
   void load_box(SharedAddress to, const TensorMap& map, BoxOrigin origin, SharedAddress barrier) override;
   void multicast_box(SharedAddress to, const TensorMap& map, BoxOrigin origin, SharedAddress barrier,
@@ -110,6 +111,14 @@ class Cluster final : public Machine, private Program {
     Site site = 0;
   };
 
+  /// An arrival that is made once the thread's first `copies` cp.async have landed.
+  struct CopyArrival {
+    const Thread* thread = nullptr;
+    std::size_t copies = 0;
+    Mbarrier* barrier = nullptr;
+    Stamp stamp;
+  };
+
   struct RunningWgmma {
     WgmmaSlice slice;
     Ticket ticket = kNoTicket;
@@ -117,6 +126,7 @@ class Cluster final : public Machine, private Program {
 
   struct ThreadState {
     GroupQueue<AsyncCopy> copies;
+    std::size_t landed_copies = 0;
     GroupQueue<BoxCopy> box_stores;
     std::optional<std::int64_t> cluster_arrival;  ///< the phase in which it arrived, until it has waited
     bool early = false;                           ///< the previous kernel may still be running
@@ -138,7 +148,8 @@ class Cluster final : public Machine, private Program {
     int live_threads = 0;
     std::array<BlockBarrier, 16> barriers;
     std::map<u32, Mbarrier> mbarriers;
-    std::vector<BoxCopy> box_loads;  ///< into this block, oldest first
+    std::vector<BoxCopy> box_loads;          ///< into this block, oldest first
+    std::vector<CopyArrival> copy_arrivals;  ///< oldest first
   };
 
   struct ClusterBarrier {
@@ -216,6 +227,8 @@ class Cluster final : public Machine, private Program {
   void start_box_load(Block& block, const Box& box, SharedAddress to, SharedAddress barrier,
                       std::string_view instruction);
   static void land(const AsyncCopy& copy);
+  void make_arrival(const CopyArrival& arrival);
+  bool make_awaited_arrivals(Block& block);
   void finish_box_load(const BoxCopy& load);
   void check_wgmma(RunningWgmma& wgmma);
   void finish_wgmma(const RunningWgmma& wgmma);

@@ -191,7 +191,7 @@ void Cluster::copy_async(SharedAddress to, const char* from, int bytes, bool val
 void Cluster::start_copy(SharedAddress to, const char* from, int bytes, bool valid, std::string_view instruction) {
   const auto size = static_cast<u32>(bytes);
   const AsyncCopy copy{own_block().shared.at(to.value, size, size, instruction), valid ? from : nullptr, size,
-                       start_operation()};
+                       checker_ ? checker_->order.start_copy(own_thread()) : kNoTicket};
   if (valid) global_.check(from, size, size, reading(instruction));
   count(Space::global, std::bit_cast<std::uintptr_t>(from), valid ? size : 0);
   check_shared({own_warp().rank, to.value, size}, {.writes = true, .ticket = copy.ticket});
@@ -222,8 +222,13 @@ void Cluster::wait_copies(int in_flight) {
 }
 
 void Cluster::finish_copies(int in_flight) {
-  own_state().copies.finish_due(in_flight, [this](const AsyncCopy& copy) {
-    if (late_) land(copy);
+  ThreadState& state = own_state();
+  std::size_t number = state.copies.finished();
+  state.copies.finish_due(in_flight, [&](const AsyncCopy& copy) {
+    if (late_ && number++ == state.landed_copies) {
+      land(copy);
+      ++state.landed_copies;
+    }
     if (checker_) checker_->order.finish(copy.ticket, own_thread());
   });
 }

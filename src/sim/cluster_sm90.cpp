@@ -244,6 +244,41 @@ void Cluster::barrier_arrive_and_expect(SharedAddress barrier, int bytes) {
   mbarrier.arrive();
 }
 
+void Cluster::arrive_after_async_loads(SharedAddress barrier) {
+  enter("arrive_after_async_loads");
+  require_sm90("arrive_after_async_loads");
+  const CopyArrival arrival{&own_thread(), own_state().copies.added(),
+                            &mbarrier_at(own_block(), barrier.value, "arrive_after_async_loads"),
+                            checker_ ? checker_->order.close_copies(own_thread()) : Stamp{}};
+  if (late_) {
+    own_block().copy_arrivals.push_back(arrival);
+  } else {
+    make_arrival(arrival);
+  }
+}
+
+void Cluster::make_arrival(const CopyArrival& arrival) {
+  ThreadState& state = thread_states_[arrival.thread->id];
+  while (late_ && state.landed_copies < arrival.copies) land(state.copies[state.landed_copies++]);
+  if (checker_) Order::publish(arrival.stamp, arrival.barrier->signal());
+  arrival.barrier->arrive();
+}
+
+/// Makes the arrivals at one mbarrier at which a thread waits, until its phase ends. Returns false if there are none.
+bool Cluster::make_awaited_arrivals(Block& block) {
+  std::vector<CopyArrival>& arrivals = block.copy_arrivals;
+  const auto first = std::ranges::find_if(arrivals, &Mbarrier::is_awaited, &CopyArrival::barrier);
+  if (first == arrivals.end()) return false;
+  const Mbarrier* barrier = first->barrier;
+  for (CopyArrival& arrival : arrivals) {
+    if (arrival.barrier != barrier || !barrier->is_awaited()) continue;
+    make_arrival(arrival);
+    arrival.barrier = nullptr;
+  }
+  std::erase_if(arrivals, [](const CopyArrival& arrival) { return arrival.barrier == nullptr; });
+  return true;
+}
+
 void Cluster::barrier_wait(SharedAddress barrier, int parity) {
   enter("barrier_wait");
   require_sm90("barrier_wait");

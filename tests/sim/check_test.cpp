@@ -91,6 +91,14 @@ std::vector<Planted> copies() {
        "THREAD(3) { copy_async<16>(SHARED, a.in, true); @ commit_copies(); if (MENDED) wait_copies<0>(); share(2, 0); "
        "@ }",
        "^block 0, thread 3: store .* writes byte 0x408"},
+      {"CopyAfterItsArrival", Kind::unfinished,
+       "INIT(1) THREAD(3) { if (!MENDED) arrive_after_async_loads(BARRIER); copy_async<4>(SHARED, a.in, true); @"
+       "if (MENDED) arrive_after_async_loads(BARRIER); } THREAD(64) { barrier_wait(BARRIER, 0); shared(0); @ }",
+       "copy_async"},
+      {"StoreBeforeTheArrivalOfCopies", Kind::race,
+       "INIT(1) THREAD(3) { MENDED ? copy_async<4>(SHARED, a.in, true) : share(0, 1); @ commit_copies();"
+       "wait_copies<0>(); arrive_after_async_loads(BARRIER); } THREAD(64) { barrier_wait(BARRIER, 0); shared(0); @ }",
+       "thread 64: load .* with a store"},
       {"BoxThatAnotherThreadWaitedFor", Kind::unfinished,
        "INIT(1) THREAD(0) { LOAD_BOX @ } sync_block(a); THREAD(64) barrier_wait(BARRIER, 0);"
        "if (MENDED) sync_block(a); THREAD(65) shared(9); @",
@@ -130,6 +138,11 @@ std::vector<Planted> fences() {
       {"FenceBeforeTheCopyHasLanded", Kind::missing_fence,
        "copy_async<4>(SHARED + 4 * thread_index(), a.in, true); @ commit_copies(); fence_async_proxy();"
        "wait_copies<0>(); if (MENDED) fence_async_proxy(); sync_block(a);" +
+           operands + "MMA @ warpgroup_wait<0>();",
+       "since a copy_async wrote it"},
+      {"NoFenceAfterTheArrivalOfCopies", Kind::missing_fence,
+       "INIT(128) copy_async<4>(SHARED + 4 * thread_index(), a.in, true); @ fence_async_proxy();"
+       "arrive_after_async_loads(BARRIER); barrier_wait(BARRIER, 0); if (MENDED) fence_async_proxy();" +
            operands + "MMA @ warpgroup_wait<0>();",
        "since a copy_async wrote it"},
       {"BoxOverStores", Kind::missing_fence,

@@ -44,6 +44,26 @@ KACHEL_DEVICE void elects(const Arguments& a) {
   output(a, warp(), count);
 }
 
+// Warp 0 copies through a ring of two stages, and never waits for a copy. Warp 1 reads other lanes' words.
+KACHEL_DEVICE void copies_arrive(const Arguments& a) {
+  const SharedAddress full = shared_memory() + 1024;
+  const SharedAddress empty = full + 16;
+  if (thread_index() < 4) barrier_init(full + 8 * thread_index(), 32);
+  sync_block(a);
+  for (int round = 0; round < 5; ++round) {
+    const int stage = round % 2;
+    if (warp() == 0) {
+      barrier_wait(empty + 8 * stage, (round / 2 + 1) % 2);
+      copy_async<4>(shared_memory() + 4 * (32 * stage + lane()), a.in + 4 * (32 * round + lane()), true);
+      arrive_after_async_loads(full + 8 * stage);
+    } else {
+      barrier_wait(full + 8 * stage, round / 2 % 2);
+      output(a, 32 * round + 31 - lane(), shared(32 * stage + 31 - lane()));
+      barrier_arrive(empty + 8 * stage);
+    }
+  }
+}
+
 template <bool Transpose>
 KACHEL_DEVICE void matrices(const Arguments& a) {
   store_matrices<Transpose>(shared_memory() + 16 * (7 * lane() % 32), load<16>(a.in + 16 * lane(), true));
@@ -158,7 +178,7 @@ void expect_sm90(Call call, const Words& expected) {
   const Kernels kernels{kText,
                         {"overlapped", "elects", "matrices<false>", "matrices<true>", "neighbours<2>", "neighbours<4>",
                          "neighbours<8>", "neighbours<16>", "split_phases", "phases", "loads_box<2>", "loads_box<3>",
-                         "stores_box<2>", "stores_box<3>", "multicasts<2>", "multicasts<3>"}};
+                         "stores_box<2>", "stores_box<3>", "multicasts<2>", "multicasts<3>", "copies_arrive"}};
   call.shared_bytes = 8192 + 16;
   expect_output(Arch::sm90, kernels, call, expected);
 }
@@ -236,6 +256,11 @@ TEST(Sm90, AnOverlappedKernelReadsEarlyAndWritesAfterItsWait) {
 }
 
 TEST(Sm90, OneLaneIsElectedAndGoesOnAlone) { expect_sm90({.name = "elects", .threads = 64}, {1, 1}); }
+
+TEST(Sm90, CopiesArriveAtAnMbarrierWhenTheyHaveLanded) {
+  const Words words = random_words(160);
+  expect_sm90({.name = "copies_arrive", .threads = 64, .input = words}, words);
+}
 
 TEST(Sm90, StoreMatricesTakesTwoElementsOfEachMatrixFromEachLane) {
   std::vector<u32> registers(256);

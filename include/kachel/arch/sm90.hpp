@@ -140,6 +140,13 @@ KACHEL_DEVICE void barrier_arrive_and_expect(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.value), "r"(bytes) : "memory");
 }
 
+/// Makes one of the barrier's expected arrivals once all of this thread's earlier copy_async have landed, committed or
+/// not. It publishes those copies and no ordinary store. A thread that has waited for the phase may load them at once,
+/// and needs fence_async_proxy before wgmma or TMA reads them.
+KACHEL_DEVICE void arrive_after_async_loads(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.value) : "memory");
+}
+
 /// Returns once the barrier's current phase has the other parity. So on a new barrier, parity 1 returns at once.
 KACHEL_DEVICE void barrier_wait(SharedAddress barrier, int parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(

@@ -94,6 +94,7 @@ class Machine {
   virtual void barrier_init(SharedAddress barrier, int arrivals) = 0;
   virtual void barrier_arrive(ClusterAddress barrier) = 0;
   virtual void barrier_arrive_and_expect(SharedAddress barrier, int bytes) = 0;
+  virtual void arrive_after_async_loads(SharedAddress barrier) = 0;
   virtual void barrier_wait(SharedAddress barrier, int parity) = 0;
 
   virtual void load_box(SharedAddress to, const TensorMap& map, BoxOrigin origin, SharedAddress barrier) = 0;

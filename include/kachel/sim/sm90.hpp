@@ -76,6 +76,8 @@ inline void barrier_arrive_and_expect(SharedAddress barrier, int bytes) {
   sim::current_machine->barrier_arrive_and_expect(barrier, bytes);
 }
 
+inline void arrive_after_async_loads(SharedAddress barrier) { sim::current_machine->arrive_after_async_loads(barrier); }
+
 inline void barrier_wait(SharedAddress barrier, int parity) { sim::current_machine->barrier_wait(barrier, parity); }
 
 // ---- Prefetches

@@ -64,6 +64,13 @@ bool Order::knows(const Thread& thread, const Stamp& stamp, Reach reach) const {
                          covers(*fence.known, stamp, Reach::visible));
 }
 
+bool Order::knows(const Thread& thread, Ticket ticket, Reach reach) const {
+  const Operation& operation = tickets_[static_cast<std::size_t>(ticket)];
+  if (knows(thread, operation.finish, reach)) return true;
+  const std::size_t slot = threads_[operation.copier].copies.slot;
+  return operation.batch != 0 && slot != 0 && knows(thread, {slot, operation.batch}, reach);
+}
+
 bool Order::knows_warp(const Thread& thread, std::size_t warp, Time time, Reach reach) const {
   if (warp == thread.warp->id && reach != Reach::fenced) return time <= met(*thread.warp);
   return threads_[thread.id].known->at(slot_of_warp(warp), reach) >= time;
@@ -157,8 +164,22 @@ void Order::fence_proxy(const Thread& thread) {
 
 Ticket Order::start() {
   // No thread has this slot, and no clock reaches the time.
-  tickets_.push_back({.slot = slot_of_warp(0)});
+  tickets_.push_back({.finish = {.slot = slot_of_warp(0)}});
   return static_cast<Ticket>(tickets_.size() - 1);
+}
+
+Ticket Order::start_copy(const Thread& thread) {
+  const Ticket ticket = start();
+  tickets_.back().copier = static_cast<u32>(thread.id);
+  tickets_.back().batch = threads_[thread.id].copies.time + 1;
+  return ticket;
+}
+
+Stamp Order::close_copies(const Thread& thread) {
+  Stamp& copies = threads_[thread.id].copies;
+  if (copies.slot == 0) copies.slot = slots_++;
+  ++copies.time;
+  return copies;
 }
 
 void Order::finish(Ticket ticket, Signal& signal) {

@@ -1,8 +1,8 @@
 // Which accesses happen before which, by the barriers and waits alone, and not by the order in which threads ran.
 //
-// These are vector clocks. A slot is a thread, a warp, or a barrier at which asynchronous copies report. What a thread
-// knows is a snapshot that it shares with others, and besides that its own past and its warp's up to their last
-// meeting. So the most frequent event, a meeting, costs next to nothing.
+// These are vector clocks. A slot is a thread, a warp, a thread's copies, or a barrier at which a copy engine reports.
+// What a thread knows is a snapshot that it shares with others, and besides that its own past and its warp's up to
+// their last meeting. So the most frequent event, a meeting, costs next to nothing.
 #pragma once
 
 #include <array>
@@ -87,6 +87,7 @@ class Order {
   Time met(const Warp& warp) const { return warps_[warp.id].met; }
 
   bool knows(const Thread& thread, const Stamp& stamp, Reach reach) const;
+  bool knows(const Thread& thread, Ticket ticket, Reach reach) const;
   /// Whether the thread knows what all lanes of a warp did at that time. If not, it may still know it of some.
   bool knows_warp(const Thread& thread, std::size_t warp, Time time, Reach reach) const;
   /// Whether any arrival at the signal knew of it.
@@ -103,13 +104,24 @@ class Order {
   void fence_proxy(const Thread& thread);
 
   Ticket start();
+  /// A copy of the thread's own, of which others can also learn through close_copies.
+  Ticket start_copy(const Thread& thread);
+  /// The stamp stands for all the copies that the thread has started, and for nothing else that it did.
+  Stamp close_copies(const Thread& thread);
+  static void publish(const Stamp& copies, Signal& signal) { signal.gathered_.raise(copies, Reach::visible); }
   /// The thread has waited for the operation.
   void finish(Ticket ticket, const Thread& thread) { stamp(ticket) = {thread.id, time_of(thread)}; }
   /// The operation counts towards the signal's current phase.
   void finish(Ticket ticket, Signal& signal);
-  const Stamp& stamp_of(Ticket ticket) const { return tickets_[static_cast<std::size_t>(ticket)]; }
+  const Stamp& stamp_of(Ticket ticket) const { return tickets_[static_cast<std::size_t>(ticket)].finish; }
 
  private:
+  struct Operation {
+    Stamp finish;
+    u32 copier = 0;
+    Time batch = 0;  ///< which of the copier's calls of close_copies is the first to cover it; 0 if none can
+  };
+
   /// What a thread knew at its last proxy fence, until its warp's next meeting makes that part of the snapshot.
   struct Fence {
     Snapshot known;
@@ -121,6 +133,7 @@ class Order {
     Snapshot known;
     Time time = 0;
     Fence fence;
+    Stamp copies = {0, 0};  ///< that close_copies last returned
   };
 
   struct WarpView {
@@ -136,7 +149,7 @@ class Order {
   };
 
   std::size_t slot_of_warp(std::size_t warp) const { return threads_.size() + warp; }
-  Stamp& stamp(Ticket ticket) { return tickets_[static_cast<std::size_t>(ticket)]; }
+  Stamp& stamp(Ticket ticket) { return tickets_[static_cast<std::size_t>(ticket)].finish; }
   bool covers(const Clock& clock, const Stamp& stamp, Reach reach) const;
   void tick(const Thread& thread);
   void add_view(const Thread& thread, Signal& signal, Reach up_to) const;
@@ -145,7 +158,7 @@ class Order {
   std::vector<ThreadView> threads_;
   std::vector<WarpView> warps_;
   std::vector<u16> warp_of_;  ///< each thread
-  std::vector<Stamp> tickets_;
+  std::vector<Operation> tickets_;
   std::size_t slots_ = 0;
   Join last_join_;
 };

@@ -93,8 +93,7 @@ inline Reach Races::needed(const Record& earlier, const Record& later) {
 }
 
 inline LaneMask Races::unknown_lanes(const Thread& thread, const Record& record, Reach reach) const {
-  if (record.ticket != kNoTicket)
-    return order_->knows(thread, order_->stamp_of(record.ticket), reach) ? 0 : record.lanes;
+  if (record.ticket != kNoTicket) return order_->knows(thread, record.ticket, reach) ? 0 : record.lanes;
   if (order_->knows_warp(thread, record.warp, record.time, reach)) return 0;
   LaneMask unknown = 0;
   for (LaneMask rest = record.lanes; rest != 0; rest &= rest - 1) {
