@@ -86,6 +86,12 @@ class Weight:
     def info(self) -> WeightInfo: ...
     @property
     def device(self) -> int: ...
+    @property
+    def captured(self) -> bool:
+        """Whether a graph has ever captured a product with it."""
+    @property
+    def allocation(self) -> View:
+        """What `allocate` returned for its memory."""
     def group_index(self) -> bytes:
         """K values of int32, or none."""
     def memory_as_tensor(self) -> Any:

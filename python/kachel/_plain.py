@@ -34,11 +34,13 @@ class Plain:
     gated: bool = False
 
     def source(self, place: Place) -> Source:
+        """It leaves nothing out that `update` would keep from the old values."""
+        lacks_global_scale = self.format == "nvfp4" and self.global_scale is None
         return Source(
             place.upload("weight", self.codes),
             _upload(place, "scales", self.scales),
             _upload(place, "zeros", self.zeros),
-            _upload(place, "global_scale", self.global_scale),
+            _upload(place, "global_scale", np.ones(1, np.float32) if lacks_global_scale else self.global_scale),
         )
 
     def pack(self, place: Place) -> _native.Weight:

@@ -4,10 +4,18 @@ from typing import Any, NoReturn
 
 from . import _native
 from ._arguments import view_of_indices
-from ._devices import device_name, parse_device
+from ._devices import CPU, device_name, parse_device
 from ._frameworks import Framework, framework_of
 from ._native import Type
-from ._pack_arguments import GroupSize, groups_of_scales, parse_flag, parse_format, parse_group_size, read_source
+from ._pack_arguments import (
+    GroupSize,
+    Source,
+    groups_of_scales,
+    parse_flag,
+    parse_format,
+    parse_group_size,
+    read_source,
+)
 from ._place import Place
 from ._plain import Plain, unpack_plain
 from ._shard import check_shard, shard
@@ -17,12 +25,13 @@ class PackedWeight:
     """An [N, K] or [E, N, K] weight in the order that its device's tensor cores read. `pack` makes one."""
 
     __module__ = "kachel"
-    __slots__ = ("__weakref__", "_origin", "_packed", "_shape")
+    __slots__ = ("__weakref__", "_origin", "_packed", "_shape", "_tensor")
 
     def __init__(self, packed: _native.Weight, origin: Framework) -> None:
         self._packed = packed
         self._origin = origin
         self._shape = packed.info.shape
+        self._tensor: Any = None  # what stands for the weight in PyTorch's operators, once one has needed it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,6 +74,8 @@ class PackedWeight:
     def update(self, weight: Any, scales: Any = None, *, zeros: Any = None, global_scale: Any = None) -> None:
         """Replaces the values in place, so that a captured graph sees the new ones. The arguments are as in `pack`.
 
+        With `scales`, the zeros and the global scale that are left out stay as they are. Floats are quantised afresh.
+
         It runs in the current stream's order. No other stream or thread may use the weight meanwhile.
         """
         framework = _framework_of_weight(weight)
@@ -72,8 +83,20 @@ class PackedWeight:
         if source.weight.shape != self._shape:
             raise ValueError(f"weight has shape {source.weight.shape}: it must keep the shape {self._shape}")
         place = Place(framework, source.weight.device)
-        self._packed.update(*source, place.stream, place.allocate)
-        place.finish()
+        self._write(source, place)
+
+    def record_stream(self, stream: Any) -> None:
+        """As a tensor's: once the weight is freed, its memory is not reused until that stream's work has finished."""
+        framework = Place(self._origin, self._packed.device).framework
+        if framework is None or self._packed.device == CPU:
+            return  # the driver waits for all streams before it frees memory, and the simulator has none
+        array = self._packed.allocation.array
+        if not hasattr(array, "record_stream"):
+            raise TypeError(
+                f"this weight's memory is {framework.name}'s, which records no streams: keep the weight alive until "
+                "the stream has finished"
+            )
+        array.record_stream(stream)
 
     def to(self, device: object) -> "PackedWeight":
         """A copy on "cpu", "cuda", "cuda:N" or a framework's device. Waits for the work on both devices."""
@@ -90,6 +113,12 @@ class PackedWeight:
 
     def _plain(self) -> Plain:
         return unpack_plain(self._packed, self._origin)
+
+    def _write(self, source: Source, place: Place) -> None:
+        self._packed.update(*source, place.stream, place.allocate)
+        place.finish()
+        if self._tensor is not None:
+            framework_of("w", self._tensor).mark_written(self._tensor)
 
     def _unpack_for(self, framework: Framework) -> Any:
         place = Place(framework, self._packed.device)
@@ -108,15 +137,21 @@ class PackedWeight:
     def __deepcopy__(self, memo: object) -> "PackedWeight":
         return self.to(self.device)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a packed weight cannot be pickled: use kachel.save, or save the model's state_dict()")
+    def __getstate__(self) -> dict[str, Any]:
+        from . import _pickled  # it needs this module
+
+        return _pickled.state_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from . import _pickled
+
+        PackedWeight.__init__(self, *_pickled.restore(state))
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
-        """With this, PyTorch's own modules also leave their fused paths, which would bypass a converted layer."""
         raise TypeError(
             f"{getattr(function, '__name__', function)} was given a packed weight, which is not a tensor: "
-            "use kachel.linear or w.unpack(), or name this layer in the skip of kachel.nn.convert"
+            "use kachel.linear or w.unpack()"
         )
 
     def __repr__(self) -> str:

@@ -19,13 +19,21 @@ namespace {
 
 using namespace nb::literals;
 
+/// A deleter that names its object, so that a weight's memory leads back to the array that holds it.
+struct Release {
+  PyObject* object;
+
+  void operator()(PyObject* /*object*/) const {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire gil;
+    if (gil.is_valid()) Py_DECREF(object);
+  }
+};
+
 /// A reference that the library may copy and drop on any thread, with or without the GIL.
 std::shared_ptr<PyObject> share(nb::object object) {
-  return {object.release().ptr(), [](PyObject* released) {
-            if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire gil;
-            if (gil.is_valid()) Py_DECREF(released);
-          }};
+  PyObject* const released = object.release().ptr();
+  return {released, Release{released}};
 }
 
 /// `allocate` takes a number of bytes and returns the View of a new array.
@@ -95,6 +103,11 @@ void unpack_parts(const PackedWeight& weight, const View* codes, const View* sca
 
 nb::bytes group_index_bytes(const PackedWeight& weight) {
   return nb::bytes(weight.group_index().data(), weight.group_index().size_bytes());
+}
+
+/// What `allocate` returned for the weight's memory.
+nb::object allocation_of(const PackedWeight& weight) {
+  return nb::borrow(std::get_deleter<Release>(weight.internals().memory)->object);
 }
 
 /// The returned tensor keeps the weight alive.
@@ -199,6 +212,8 @@ void bind_weight(nb::module_& module) {
   nb::class_<PackedWeight>(module, "Weight")
       .def_prop_ro("info", &PackedWeight::info)
       .def_prop_ro("device", [](const PackedWeight& weight) { return index_of(weight.device()); })
+      .def_prop_ro("captured", [](const PackedWeight& weight) { return weight.internals().captured.load(); })
+      .def_prop_ro("allocation", &allocation_of)
       .def("group_index", &group_index_bytes)
       .def("memory_as_tensor", &memory_as_tensor)
       .def("result_shape", &result_shape, "x"_a, "activation"_a)

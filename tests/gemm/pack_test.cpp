@@ -245,6 +245,24 @@ TEST(Update, ReplacesTheValuesOrKeepsAllOfTheOld) {
   }
 }
 
+TEST(Update, KeepsTheZerosThatCodesComeWithout) {
+  for (Target* target : main_targets()) {
+    const auto row = [&](Type type, const std::vector<float>& values) {
+      return PoisonedMatrix(*target, type, 1, std::ssize(values), values);
+    };
+    const PoisonedMatrix scale = row(Type::bf16, {2});
+    const PoisonedMatrix zero = row(Type::uint8, {3});
+    PackOptions options = options_for(*target);
+    options.scales = scale.view();
+    options.zeros = zero.view();
+    PackedWeight weight = pack(row(Type::uint8, {0, 1}).view(), Format::int4, options);
+    weight.update(row(Type::uint8, {4, 9}).view(), {.scales = scale.view()});
+    EXPECT_EQ(unpacked(*target, weight), (std::vector<float>{2, 12}));
+    weight.update(row(Type::fp32, {7, -8}).view());
+    EXPECT_EQ(unpacked(*target, weight), (std::vector<float>{7, -8}));
+  }
+}
+
 TEST(Update, RefusesScalesThatACapturedGraphCouldNotApply) {
   for (Target* target : main_targets()) {
     const std::vector<float> old(32, 7);

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import pickle
 from pathlib import Path
 
 import numpy as np
@@ -180,11 +179,9 @@ def test_save_refuses(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_weight_is_copied_but_not_pickled():
+def test_a_copy_of_a_weight_is_independent():
     old, new = formats.make("int4"), formats.make("int4", seed=1)
     w = old.pack()
     duplicate = copy.deepcopy(w)
     w.update(**new.arrays)
     assert_rounded(duplicate.unpack(), old.values, FP32)
-    with pytest.raises(TypeError, match=r"use kachel\.save"):
-        pickle.dumps(w)

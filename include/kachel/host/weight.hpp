@@ -58,7 +58,8 @@ struct PackOptions {
   std::string target = {};
 };
 
-/// Each is as in PackOptions.
+/// Each is as in PackOptions, except that with scales the weight keeps the zeros and the global scale that are left
+/// out. Without scales the values are quantised afresh, and the old zeros and global scale play no part.
 struct UpdateOptions {
   std::optional<ConstMatrix> scales = {};
   std::optional<ConstMatrix> zeros = {};

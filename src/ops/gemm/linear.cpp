@@ -123,12 +123,13 @@ Call checked_call(const ConstMatrix& x, Weight& weight, const ConstMatrix& out, 
   return call;
 }
 
-void remember_scaling_in_graph(const Config& config, Weight& weight, Stream stream) {
+void remember_capture(const Config& config, Weight& weight, Stream stream) {
+  if (!weight.target->is_capturing(stream)) return;
+  weight.captured = true;
   if (!dequantizes(config)) return;
   std::atomic<Scaling>& in_a_graph = weight.ways_for(config.a).in_a_graph;
   const Scaling way = config.unstable.scaling;
   Scaling known = in_a_graph;
-  if (way >= known || !weight.target->is_capturing(stream)) return;
   while (way < known) {
     if (in_a_graph.compare_exchange_weak(known, way)) break;
   }
@@ -139,7 +140,7 @@ std::size_t scratch_limit(const LinearOptions& options) {
 }
 
 void run_whole(const Call& call, const std::string& config, const Workspace& workspace) {
-  remember_scaling_in_graph(run(*call.weight->target, call, config, workspace), *call.weight, call.stream);
+  remember_capture(run(*call.weight->target, call, config, workspace), *call.weight, call.stream);
 }
 
 void run_in_slices(const Call& call, const LinearOptions& options, const Workspace& workspace) {

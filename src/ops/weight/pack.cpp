@@ -93,6 +93,15 @@ void check_source(const WeightPlan& plan, const ConstMatrix& plain, const Update
   check_shape("weight", plain, plan.shape.experts * plan.info.n, plan.info.k, "like the weight that it replaces");
 }
 
+void upload_tables(const Weight& weight, Stream stream) {
+  const auto upload = [&](const std::vector<std::int32_t>& table, std::size_t offset) {
+    if (!table.empty()) weight.target->upload(weight.at(offset), table.data(), std::span(table).size_bytes(), stream);
+  };
+  upload(weight.tables.column_of, weight.offsets.column_of);
+  upload(weight.tables.group_of, weight.offsets.group_of);
+  upload(weight.tables.first_chunk, weight.offsets.first_chunk);
+}
+
 /// Takes one plain weight into a packed one. Nothing is written until all values are known to be good.
 class Writer {
  public:
@@ -110,6 +119,13 @@ class Writer {
       arguments_.global_scales = input({global->data, global->type, global->device, weight.shape.experts, 1,
                                         global->size == 1 ? 0 : global->stride});
     }
+  }
+
+  /// The kernel writes nothing into an empty array, so the zeros and the global scale that codes come without stay.
+  void keep_what_is_left_out() {
+    if (!options_.scales) return;
+    if (weight_.info.has_zeros && !options_.zeros) arguments_.packed[static_cast<int>(Part::annex)] = {};
+    if (weight_.info.format == Format::nvfp4 && !options_.global_scale) arguments_.row_scales = {};
   }
 
   void write() {
@@ -148,6 +164,8 @@ class Writer {
     Target& target = *weight_.target;
     const bool narrow = is_narrow(weight_.packing.codes);
     check_not_capturing(target, options_.stream);
+    // Every weight with tables is surveyed. An update uploads them too, since the caller may have wiped the memory.
+    upload_tables(weight_, options_.stream);
     if (narrow && !options_.scales) make_reaches();
     target.fill(arguments_.findings, 0xff, sizeof(PackFindings), options_.stream);
     run(Phase::survey_values);
@@ -229,15 +247,6 @@ class Writer {
   std::shared_ptr<void> reaches_;
 };
 
-void upload_tables(const Weight& weight, Stream stream) {
-  const auto upload = [&](const std::vector<std::int32_t>& table, std::size_t offset) {
-    if (!table.empty()) weight.target->upload(weight.at(offset), table.data(), std::span(table).size_bytes(), stream);
-  };
-  upload(weight.tables.column_of, weight.offsets.column_of);
-  upload(weight.tables.group_of, weight.offsets.group_of);
-  upload(weight.tables.first_chunk, weight.offsets.first_chunk);
-}
-
 }  // namespace
 }  // namespace detail
 
@@ -250,14 +259,15 @@ PackedWeight pack(const ConstMatrix& weight, Format format, const PackOptions& o
   const UpdateOptions values{options.scales, options.zeros, options.global_scale, options.stream, options.allocator};
   detail::check_source(plan, weight, values, weight.device);
   const auto packed = std::make_shared<detail::Weight>(std::move(plan), target, options.allocator);
-  detail::upload_tables(*packed, options.stream);
   detail::Writer(*packed, weight, values).write();
   return PackedWeight(packed);
 }
 
 void PackedWeight::update(const ConstMatrix& weight, const UpdateOptions& options) {
   detail::check_source(*weight_, weight, options, device());
-  detail::Writer(*weight_, weight, options).write();
+  detail::Writer writer(*weight_, weight, options);
+  writer.keep_what_is_left_out();
+  writer.write();
 }
 
 }  // namespace kachel
