@@ -260,7 +260,7 @@ def test_the_progress_bar(capsys):
 
 def test_convert_refuses_before_it_changes_anything():
     model, hooked = Model(), Model()
-    hooked.layers[0].back.register_forward_hook(lambda *_: None)
+    hooked.layers[0].back.register_state_dict_post_hook(lambda *_: None)
     for arguments, error, message in [
         ({"skip": ["pro"]}, ValueError, "skip has 'pro', which matches no module"),
         ({"skip": [model.head]}, TypeError, "skip is"),
@@ -268,7 +268,7 @@ def test_convert_refuses_before_it_changes_anything():
         ({"group_size": 17}, ValueError, r"layers\.0\.proj cannot be packed: group_size"),
         ({"device": "gpu"}, ValueError, "device is 'gpu'"),
         ({"model": model.state_dict()}, TypeError, "model is of type OrderedDict"),
-        ({"model": hooked}, ValueError, r"layers\.0\.back has a forward hook"),
+        ({"model": hooked}, ValueError, r"layers\.0\.back cannot be packed.*hook on its state_dict"),
         ({"model": Model().to("meta")}, ValueError, "meta device"),
     ]:
         with pytest.raises(error, match=message):
@@ -284,8 +284,6 @@ def test_pytorchs_own_transformer_layer():
     assert packed_names(converted) == ["linear1", "linear2"]
     with torch.no_grad():
         assert reference.relative_error(values(converted(x)), values(layer(x))) < 1e-2
-    with pytest.raises(TypeError, match=r"linear was given a packed weight.*skip"):
-        torch.nn.functional.linear(x, converted.linear1.weight)
 
 
 def test_conv1d():

@@ -1,15 +1,21 @@
 """Quantises the linear layers of a model."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
 
 from .._devices import device_name, parse_device
 from .._frameworks._torch import FRAMEWORK as TORCH
 from .._pack_arguments import GroupSize, parse_format
-from .._weight import pack
+from .._weight import PackedWeight, pack
 from . import _model
 from ._linear import Linear
+from ._report import report_unpacked
+from ._tensors import aligned
+
+Packer = Callable[[Any], PackedWeight]
 
 
 def convert(
@@ -24,7 +30,8 @@ def convert(
     """Replaces each torch.nn.Linear and each Conv1D of transformers by a `Linear`, in place, and returns the model.
 
     Layers that share a weight share the packed one. A layer whose weight is also used by something that is not
-    converted, such as a language head that is tied to the embedding, stays as it is.
+    converted, such as a language head that is tied to the embedding, stays as it is. A warning says what stays and why,
+    if that is much of the model. A refusal changes nothing.
 
     Args:
         model: a torch.nn.Module. If it is itself such a layer, its replacement is returned.
@@ -37,14 +44,23 @@ def convert(
     _model.check_model(model)
     parse_format(format)
     home = None if device is None else device_name(parse_device(device, TORCH.current_gpu))
-    ties = _names_by_weight(model, _model.parse_patterns("skip", skip))
+    skipped = _model.parse_patterns("skip", skip)
+
+    def packer(values: Any) -> PackedWeight:
+        return pack(aligned(values.to(home)), format, group_size=group_size)
+
+    ties = _names_by_weight(model, skipped)
+    _check(model, ties, packer, moves=home is not None)
     # Only names are held, so that each float weight is freed as soon as its layer has been replaced.
     for names in _model.with_progress(ties, "Packing", progress):
-        for name, layer in _convert_tied(model, names, format, group_size, home).items():
-            if not name:
-                return layer.to(home)
-            _model.replace(model, name, layer)
-    return model if home is None else model.to(home)
+        layers = _convert_tied(model, names, packer)
+        if "" in layers:
+            return layers[""].to(home)
+        _model.replace(model, layers)
+    if home is not None:
+        model.to(home)
+    report_unpacked(model, lambda name: _why_left(model, name), skipped)
+    return model
 
 
 def _names_by_weight(model: Any, skip: list[str]) -> list[list[str]]:
@@ -56,45 +72,66 @@ def _names_by_weight(model: Any, skip: list[str]) -> list[list[str]]:
     chosen = {
         name
         for name, module in modules.items()
-        if _model.is_dense(module) and not any(_model.matches(name, pattern) for pattern in skip)
+        if not (_model.why_not_replaceable(module) or _model.matches_any(name, skip) or _needs_float32(model, module))
     }
     users: defaultdict[object, list[tuple[str, str]]] = defaultdict(list)
     for key, parameter in model.named_parameters(remove_duplicate=False):
         module, _, attribute = key.rpartition(".")
-        users[_identity(parameter)].append((module, attribute))
-    ties = [
+        users[_model.identity(parameter)].append((module, attribute))
+    return [
         [module for module, _ in uses]
         for uses in users.values()
         if all(module in chosen and attribute == "weight" for module, attribute in uses)
     ]
-    for name in (name for names in ties for name in names):
-        _model.refuse_hooks(name, modules[name])
-        if modules[name].weight.is_meta:
-            raise ValueError(f"{name} is on the meta device, so it has no values: load them, or use kachel.nn.load")
-    return ties
 
 
-def _identity(parameter: Any) -> object:
-    """Two parameters may be tied through their memory alone."""
-    return (parameter.device, parameter.data_ptr() or id(parameter))
+def _needs_float32(model: Any, layer: Any) -> bool:
+    """transformers keeps a layer of a 16-bit model in float32 where its results need that, as T5's overflow float16."""
+    return layer.weight.dtype is torch.float32 and getattr(model, "dtype", None) in (torch.float16, torch.bfloat16)
 
 
-def _convert_tied(
-    model: Any, names: list[str], format: str, group_size: GroupSize | None, device: str | None
-) -> dict[str, Linear]:
-    first_by_view: dict[object, Linear] = {}
-    by_module: dict[Any, Linear] = {}
-    for name in names:
-        dense = model.get_submodule(name)
-        if dense in by_module:
-            continue
-        values = _model.dense_weight(dense)
-        if first := first_by_view.get(view := (values.shape, values.stride(), values.dtype)):
-            by_module[dense] = _model.packed_like(dense, first.weight, first._store)
-            continue
+def _why_left(model: Any, name: str) -> str:
+    if _needs_float32(model, model.get_submodule(name)):
+        return "the model keeps the layer in float32"
+    return "something that is not converted shares the weight"
+
+
+def _check(model: Any, ties: list[list[str]], packer: Packer, moves: bool) -> None:
+    """Raises whatever converting would, before anything has changed."""
+    layers = {name: model.get_submodule(name) for names in ties for name in names}
+    needed = {**dict(model.named_parameters()), **dict(model.named_buffers())} if moves else {}
+    for name, tensor in ({name: layer.weight for name, layer in layers.items()} | needed).items():
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            state = "on the meta device" if tensor.is_meta else "lazy"
+            raise ValueError(f"{name or 'model'} is {state}, so it has no values: load them, or use kachel.nn.load")
+    for name, layer in layers.items():
+        _model.check_replaceable(name, layer, "change that after converting, or list the layer in skip")
+    for name, layer in layers.items():
         try:
-            weight = pack(values.to(device), format, group_size=group_size)
+            _check_values(_model.dense_weight(layer), packer)
         except ValueError as error:
             raise ValueError(f"{name or 'model'} cannot be packed: {error}") from error
-        by_module[dense] = first_by_view[view] = _model.packed_like(dense, weight)
+
+
+def _check_values(values: Any, packer: Packer) -> None:
+    """Whether a weight can be packed depends on its type, its K and its extremes, so two rows stand in for it."""
+    if values.ndim == 2 and values.numel() and values.dtype in (torch.float32, torch.float16, torch.bfloat16):
+        extremes = torch.stack([values.amin(), values.amax()])  # NaN if any value is
+        try:
+            packer(extremes[:, None].expand(2, values.shape[1]))
+            return
+        except ValueError:
+            pass  # the whole weight gives the message with the right element
+    packer(values)
+
+
+def _convert_tied(model: Any, names: list[str], packer: Packer) -> dict[str, Linear]:
+    first_by_view: dict[object, Linear] = {}
+    by_module: dict[Any, Linear] = {}
+    for dense in dict.fromkeys(map(model.get_submodule, names)):
+        values = _model.dense_weight(dense)
+        if first := first_by_view.get(view := (values.shape, values.stride(), values.dtype, _model.is_conv1d(dense))):
+            by_module[dense] = _model.packed_like(dense, first.weight, first._store)
+        else:
+            by_module[dense] = first_by_view[view] = _model.packed_like(dense, packer(values))
     return {name: by_module[model.get_submodule(name)] for name in names}

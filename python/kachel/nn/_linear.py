@@ -1,37 +1,21 @@
 """The linear layer as a module."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import functional
 
-from .. import _linear
 from .._arguments import parse_activation
 from .._checkpoints import _stored
 from .._checkpoints._layer import Layer
 from .._frameworks._torch import FRAMEWORK as TORCH
 from .._plain import unpack_plain
 from .._weight import PackedWeight, not_packed
-from . import _operators
+from ._layer_weight import LayerWeight
+from ._operators import multiply, narrowed, x_dtype_for
 from ._store import Store
-from ._tensors import as_stored, from_array
+from ._tensors import aligned, as_stored, from_array
 
-
-def _swiglu(sums: Any) -> Any:
-    gate, up = sums.tensor_split(2, dim=-1)
-    return functional.silu(gate) * up
-
-
-# For where the activation cannot be fused.
-ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
-    None: lambda sums: sums,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
-    "silu": functional.silu,
-    "swiglu": _swiglu,
-}
+_STORED_PARTS = (_stored.DESCRIPTION, *_stored.PARTS)
 
 
 class Linear(torch.nn.Module):
@@ -51,42 +35,30 @@ class Linear(torch.nn.Module):
         check_layer(weight, bias, activation)
         self.out_features, self.in_features = weight.shape
         self.activation = activation
-        self._store = Store(weight)
-        self._loads_transposed = False  # whether a float weight in a state_dict is [K, N]
-        is_plain_tensor = bias is not None and not isinstance(bias, torch.nn.Parameter)
-        self.register_parameter("bias", torch.nn.Parameter(bias.detach(), False) if is_plain_tensor else bias)
+        self._store = Store(weight, x_dtype_for(weight) if bias is None else bias.dtype)
+        if bias is not None and not isinstance(bias, torch.nn.Parameter):
+            bias = torch.nn.Parameter(bias.detach(), False)
+        if bias is not None and (values := aligned(bias)) is not bias:
+            bias.data = values
+        self.register_parameter("bias", bias)
 
     @property
-    def weight(self) -> PackedWeight:
+    def weight(self) -> LayerWeight:
         return self._store.weight
 
     def forward(self, x: Any) -> Any:
-        x, out_dtype = self._narrowed(x)
-        return self._multiply(x, self.bias, self.activation, out_dtype)
-
-    def _narrowed(self, x: Any) -> tuple[Any, Any]:
-        """An x that the kernels take, and the result's dtype."""
-        if x.dtype is not torch.float32:
-            return x, x.dtype
-        if torch.is_autocast_enabled(x.device.type):
-            dtype = torch.get_autocast_dtype(x.device.type)
-            return x.to(dtype), dtype
-        return x.to(self._store.x_dtype), torch.float32
-
-    def _multiply(self, x: Any, bias: Any, activation: str | None, out_dtype: Any) -> Any:
         store = self._store
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            TORCH.refuse_tangent("x", x)
-            if bias is not None:
-                TORCH.refuse_tangent("bias", bias)
-            if activation is not None:
-                sums = _operators.linear(x, store.memory, bias, None, self.out_features, torch.float32)
-                return ACTIVATIONS[activation](sums).to(out_dtype)
-        elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            # PyTorch's dispatch of an operator takes longer than all the rest.
-            return _linear.linear(x, store.weight, bias, activation=activation, out_dtype=out_dtype)
-        columns = self.out_features // 2 if activation == "swiglu" else self.out_features
-        return _operators.linear(x, store.memory, bias, activation, columns, out_dtype)
+        x, out_dtype = narrowed(x, store.x_dtype)
+        return multiply(x, store.memory, self.out_features, self.bias, self.activation, out_dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """torch.func.functional_call sets the names of a state_dict as attributes, where they would have no effect."""
+        if name == "weight" or name in _STORED_PARTS:
+            raise RuntimeError(
+                f"{name} of a kachel.nn.Linear is packed, and cannot be assigned: use load_state_dict(), or give "
+                "torch.func.functional_call another converted model's named_buffers()"
+            )
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -111,7 +83,7 @@ class Linear(torch.nn.Module):
                 self._store.load(layer)
                 taken = [prefix + name.rpartition(".")[2] for name in layer.tensors]
             elif (values := state_dict.get(f"{prefix}weight")) is not None:
-                values = values.t() if self._loads_transposed else values
+                values = values.t() if self._store.transposed else values
                 self._check_shape(tuple(values.shape))
                 self._store.quantise(values)
                 taken = [f"{prefix}weight"]
@@ -120,6 +92,8 @@ class Linear(torch.nn.Module):
         except ValueError as error:
             error_msgs.append(f"{prefix}weight was not loaded: {error}")
             return
+        if self._store.is_captured:  # then the graph also holds the bias's address
+            local_metadata = {**local_metadata, "assign_to_params_buffers": False}
         rest = {key: tensor for key, tensor in state_dict.items() if key not in taken}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
@@ -148,6 +122,6 @@ def check_layer(weight: PackedWeight, bias: Any, activation: str | None) -> None
 
 def _stored_layer(state_dict: dict[str, Any], prefix: str) -> Layer:
     name = prefix.removesuffix(".")
-    parts = [part for part in (_stored.DESCRIPTION, *_stored.PARTS) if prefix + part in state_dict]
+    parts = [part for part in _STORED_PARTS if prefix + part in state_dict]
     tensors = [as_stored(f"{name}.{part}", "state_dict", state_dict[prefix + part]) for part in parts]
     return _stored.Stored().layers({tensor.name: tensor for tensor in tensors})[name]

@@ -16,6 +16,7 @@ from .._devices import CPU, device_name, parse_device
 from .._frameworks._torch import FRAMEWORK as TORCH
 from . import _model
 from ._linear import Linear
+from ._report import report_unpacked
 from ._tensors import from_array
 
 # Scales for activations and caches that stay unquantised here, and constants that models now compute.
@@ -62,6 +63,7 @@ def load(
         module.bias = torch.nn.Parameter(bias.to(module.weight.device), requires_grad=False)
     for tensor, names in copies:
         _copy(model, tensor, names, CPU if home is None else home)
+    report_unpacked(model, lambda _: "the checkpoint holds the layer unquantised", [])
     return model if home is None else model.to(device_name(home))
 
 
@@ -78,9 +80,9 @@ def _check_layers(model: Any, layers: Mapping[str, Layer], origin: str) -> None:
         if module is None:
             raise ValueError(f"{where} is not in the model: {_OTHER_MODEL}, or list the layer in ignore")
         if not isinstance(module, Linear):
-            if not _model.is_dense(module):
+            if not (isinstance(module, torch.nn.Linear) or _model.is_conv1d(module)):
                 raise ValueError(f"{where} is a {type(module).__name__} in the model, and must be a torch.nn.Linear")
-            _model.refuse_hooks(name, module)
+            _model.check_replaceable(where, module, "load into a model whose layer is a plain torch.nn.Linear")
         shape = tuple(module.weight.shape if isinstance(module, Linear) else _model.dense_weight(module).shape)
         if shape != layer.shape:
             raise ValueError(f"{where} has the shape {layer.shape}, and in the model {shape}: {_OTHER_MODEL}")
@@ -146,7 +148,7 @@ def _load_layer(model: Any, layer: Layer, device: int | None) -> None:
         return
     if device is None:
         device = CPU if module.weight.is_meta else parse_device(module.weight.device, TORCH.current_gpu)
-    _model.replace(model, layer.name, _model.packed_like(module, layer.pack(TORCH, device)))
+    _model.replace(model, {layer.name: _model.packed_like(module, layer.pack(TORCH, device))})
 
 
 def _copy(model: Any, tensor: Tensor, names: list[str], device_after_meta: int) -> None:

@@ -1,6 +1,6 @@
 """Finds and replaces the linear layers of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -9,9 +9,16 @@ from tqdm.auto import tqdm
 
 from .._weight import PackedWeight
 from ._linear import Linear
+from ._same_forward import computes_as_linear
 from ._store import Store
 
 Item = TypeVar("Item")
+
+# What a subclass may define and still be replaced. Python itself adds names that begin with two underscores.
+_DISPENSABLE_MEMBERS = ("forward", "reset_parameters", "extra_repr", "_abc_impl")
+_INTERCEPTING_MEMBERS = ("__call__", "__getattr__", "__getattribute__", "__setattr__")
+# Where accelerate, which is behind device_map, keeps the hook that it has wrapped a module's forward in.
+_ACCELERATE_HOOK, _ACCELERATE_FORWARD = "_hf_hook", "_old_forward"
 
 
 def is_conv1d(module: Any) -> bool:
@@ -19,9 +26,34 @@ def is_conv1d(module: Any) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-def is_dense(module: Any) -> bool:
-    """Not a subclass, which may compute something else, or have its weight read by its parent."""
-    return type(module) is torch.nn.Linear or is_conv1d(module)
+def why_not_replaceable(module: Any) -> str | None:
+    """None for a float layer whose class computes what a `Linear` does."""
+    kind = type(module).__name__
+    if not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
+        return f"{kind} is not a linear layer"
+    if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "MultiheadAttention never calls its out_proj"
+    if {*module._parameters, *module._buffers, *module._modules} - {"bias"} != {"weight"}:
+        return f"this {kind} holds more than a weight and a bias"
+    if type(module.weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"the weight is a {type(module.weight).__name__}"
+    if type(module) is torch.nn.Linear or is_conv1d(module):
+        return None
+    if added := _added_members(type(module)):
+        return f"{kind} adds {some(added)} to torch.nn.Linear"
+    if not computes_as_linear(type(module), module.bias is not None):
+        return f"the forward of {kind} may compute something else than that of torch.nn.Linear"
+    return None
+
+
+def _added_members(subclass: type) -> list[str]:
+    return [
+        name
+        for base in subclass.__mro__
+        if base not in torch.nn.Linear.__mro__
+        for name in vars(base)
+        if name in _INTERCEPTING_MEMBERS or not (name.startswith("__") or name in _DISPENSABLE_MEMBERS)
+    ]
 
 
 def dense_weight(module: Any) -> Any:
@@ -34,23 +66,57 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is of type {type(model).__name__}: pass a torch.nn.Module")
 
 
-def refuse_hooks(name: str, module: Any) -> None:
-    if module._forward_hooks or module._forward_pre_hooks:
-        raise ValueError(f"{name} has a forward hook, which replacing it would lose: register that afterwards")
+def check_replaceable(name: str, module: Any, advice: str) -> None:
+    """Raises ValueError unless `packed_like` keeps all that the module does. The advice ends the message."""
+    if reason := why_not_replaceable(module) or _what_would_be_lost(module):
+        raise ValueError(f"{name or 'model'} cannot be packed, since {reason}: {advice}")
+
+
+def _what_would_be_lost(module: Any) -> str | None:
+    forward = module.forward
+    if getattr(getattr(forward, "func", None), "__module__", None) == "accelerate.hooks":
+        forward = getattr(module, _ACCELERATE_FORWARD)
+    if forward != type(module).forward.__get__(module):
+        return "a forward of its own has been set on it"
+    if any(hooks for name, hooks in vars(module).items() if "state_dict" in name and name.endswith("_hooks")):
+        return "it has a hook on its state_dict, which will hold other tensors"
+    if module._backward_hooks and not module._is_full_backward_hook:
+        return "it has a hook from register_backward_hook, which would see other gradients"
+    return None
 
 
 def packed_like(dense: Any, weight: PackedWeight, store: Store | None = None) -> Linear:
+    """A layer with the dense one's bias, mode, hooks and attributes. Tied layers pass the first one's store."""
     layer = Linear(weight, dense.bias)
-    layer._loads_transposed = is_conv1d(dense)
-    if store is not None:
-        layer._store = store
+    layer._store = Store(weight, dense.weight.dtype, is_conv1d(dense)) if store is None else store
     layer.train(dense.training)
+    for name, value in vars(dense).items():
+        # The tables of hooks themselves go over, so that a hook's handle can still remove it.
+        holds_hooks = "_hook" in name and ("forward" in name or "backward" in name)
+        if holds_hooks or not (hasattr(layer, name) or name in (_ACCELERATE_HOOK, _ACCELERATE_FORWARD)):
+            vars(layer)[name] = value
+    if hook := getattr(dense, _ACCELERATE_HOOK, None):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, hook)
     return layer
 
 
-def replace(model: Any, name: str, layer: Linear) -> None:
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, layer)
+def replace(model: Any, layers: Mapping[str, Linear]) -> None:
+    """This cannot fail, so a caller that makes and checks all else first changes all or nothing."""
+    for name, layer in layers.items():
+        parent, _, child = name.rpartition(".")
+        model.get_submodule(parent)._modules[child] = layer
+
+
+def identity(parameter: Any) -> object:
+    """Equal for tied parameters, which may be tied through their memory alone."""
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+    return (parameter.device, (is_plain and parameter.data_ptr()) or id(parameter))
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def parse_patterns(argument: str, patterns: Iterable[str]) -> list[str]:
@@ -63,6 +129,10 @@ def parse_patterns(argument: str, patterns: Iterable[str]) -> list[str]:
 def matches(name: str, pattern: str) -> bool:
     """Whether the pattern is any run of whole parts of the dotted name. It may hold wildcards, as in a shell."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def matches_any(name: str, patterns: list[str]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
 
 
 def with_progress(items: list[Item], verb: str, progress: bool | None) -> Iterable[Item]:

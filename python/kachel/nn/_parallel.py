@@ -8,7 +8,8 @@ from torch import distributed
 
 from .._shard import row_shares, share_of
 from .._weight import PackedWeight
-from ._linear import ACTIVATIONS, Linear, check_layer
+from ._linear import Linear, check_layer
+from ._operators import ACTIVATIONS, multiply, narrowed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +147,7 @@ class RowParallelLinear(Linear):
         self._ranks = ranks
 
     def forward(self, x: Any) -> Any:
-        x, out_dtype = self._narrowed(x)
-        part = self._multiply(x, None, None, torch.float32)
+        x, out_dtype = narrowed(x, self._store.x_dtype)
+        part = multiply(x, self._store.memory, self.out_features, None, None, torch.float32)
         sums = _Sum.apply(part, self._ranks) if part.requires_grad else self._ranks.sum_in_place(part)
         return ACTIVATIONS[self.activation](sums if self.bias is None else sums + self.bias).to(out_dtype)

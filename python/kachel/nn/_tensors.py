@@ -25,3 +25,8 @@ def as_stored(name: str, origin: str, tensor: Any) -> Tensor:
         return np.array(elements.view(torch.uint8)[start : start + count].cpu().numpy() if count else [], np.uint8)
 
     return Tensor(name, origin, dtype_spelling(tensor.dtype), tuple(tensor.shape), read_bytes)
+
+
+def aligned(tensor: Any) -> Any:
+    """The tensor, or a copy if it starts in the middle of an element, as one that is mapped from a file can."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
