@@ -46,10 +46,10 @@ def named(name, separator=".", **tensors):
     return {f"{name}{separator}{part}": array for part, array in tensors.items()}
 
 
-def _int4(shape, group_size, lowest_zero, act_order=False, seed=0):
+def _int4(shape, group_size, act_order=False, seed=0):
     """The codes, the zeros, the scales and each column's group, and the values."""
     arrays = formats.make("int4", shape, group_size=group_size, zeros=True, act_order=act_order, seed=seed).arrays
-    codes, zeros, scales = arrays["weight"], arrays["zeros"] % 16 + lowest_zero, arrays["scales"].astype(FP16)
+    codes, zeros, scales = arrays["weight"], arrays["zeros"] % 16, arrays["scales"].astype(FP16)
     groups = arrays.get(
         "group_index", np.arange(shape[1], dtype=np.int32) // (shape[1] if group_size == -1 else group_size)
     )
@@ -57,22 +57,23 @@ def _int4(shape, group_size, lowest_zero, act_order=False, seed=0):
 
 
 def gptq(name=NAME, shape=(N, K), *, version="gptq", group_size=128, act_order=False, seed=0):
-    offset = 1 if version == "gptq" else 0
-    codes, zeros, scales, groups, values = _int4(shape, group_size, offset, act_order, seed)
+    codes, zeros, scales, groups, values = _int4(shape, group_size, act_order, seed)
+    qzeros = words(zeros.T) - np.int32(0x11111111 if version == "gptq" else 0)
     config = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "desc_act": act_order}
-    tensors = named(name, qweight=words(codes).T, qzeros=words(zeros.T - offset), scales=scales.T, g_idx=groups)
+    tensors = named(name, qweight=words(codes).T, qzeros=qzeros, scales=scales.T, g_idx=groups)
     return Checkpoint(config | {"checkpoint_format": version}, tensors, values)
 
 
-def gptq_int8():
-    weight = formats.make("int8", group_size=128)
-    codes, scales = weight.arrays["weight"].astype(int) + 128, weight.arrays["scales"].T
-    tensors = named(NAME, qweight=words(codes, 8).T, qzeros=words(np.full(scales.shape, 127), 8), scales=scales)
-    return Checkpoint({"quant_method": "gptq", "bits": 8, "group_size": 128}, tensors, weight.values)
+def gptq_symmetric(bits, stored_zero, **settings):
+    weight = formats.make(f"int{bits}", group_size=128)
+    codes, scales = weight.arrays["weight"].astype(int) + (128 if bits == 8 else 0), weight.arrays["scales"].T
+    qzeros = words(np.broadcast_to(stored_zero, scales.shape), bits)
+    tensors = named(NAME, qweight=words(codes, bits).T, qzeros=qzeros, scales=scales)
+    return Checkpoint({"quant_method": "gptq", "bits": bits, "group_size": 128} | settings, tensors, weight.values)
 
 
 def awq(name=NAME, shape=(N, K), seed=0):
-    codes, zeros, scales, _, values = _int4(shape, 128, 0, seed=seed)
+    codes, zeros, scales, _, values = _int4(shape, 128, seed=seed)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
     config = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
     tensors = named(name, qweight=words(codes.T, order=order), qzeros=words(zeros.T, order=order), scales=scales.T)
@@ -112,7 +113,7 @@ def modelopt_nvfp4():
 
 def compressed_act_order():
     """Recent releases of compressed-tensors no longer write this, but such checkpoints are about."""
-    codes, zeros, scales, groups, values = _int4((N, K), 128, 0, act_order=True)
+    codes, zeros, scales, groups, values = _int4((N, K), 128, act_order=True)
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128, "symmetric": False}
     group = {"targets": ["Linear"], "weights": weights | {"actorder": "group"}}
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": group}}

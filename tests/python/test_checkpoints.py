@@ -20,7 +20,7 @@ SCHEMES = {
     "GPTQ in act-order": (lambda: checkpoints.gptq(act_order=True), "int4"),
     "GPTQ by rows": (lambda: checkpoints.gptq(group_size=-1), "int4"),
     "GPTQ with a short group": (lambda: checkpoints.gptq(shape=(N, 200)), "int4"),
-    "GPTQ of 8 bits": (checkpoints.gptq_int8, "int8"),
+    "GPTQ of 8 bits": (lambda: checkpoints.gptq_symmetric(8, 127), "int8"),
     "AWQ": (checkpoints.awq, "int4"),
     "block fp8": (checkpoints.block_fp8, "fp8"),
     "tensor fp8": (lambda: checkpoints.tensor_fp8({"quant_method": "fp8"}), "fp8"),
@@ -57,6 +57,47 @@ def test_act_order_multiplies_rightly(tmp_path, place):
     checkpoint, x = checkpoints.gptq(act_order=True), integers((6, K), FP16)
     y = kachel.linear(place.make(x), kachel.load(checkpoint.write(tmp_path), place.device)[NAME])
     assert_rounded(place.read(y), reference.linear(x, checkpoint.values), FP16)
+
+
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize(("bits", "stored"), [(4, 7), (4, 8), (4, 0), (8, 127), (8, 128)])
+def test_a_symmetric_gptq_layer_has_its_zero_in_the_middle(tmp_path, version, bits, stored):
+    checkpoint = checkpoints.gptq_symmetric(bits, stored, sym=True, checkpoint_format=version)
+    assert_loads(checkpoint.write(tmp_path), checkpoint)
+
+
+def test_gptq_zeros_borrow_within_a_word_and_not_beyond(tmp_path):
+    checkpoint = checkpoints.gptq_symmetric(4, 7, sym=False)
+    # The zero points are 0, 0, 0, 15, 8, 8, 8, 0, and the last one's borrow is lost.
+    checkpoint.tensors[f"{NAME}.qzeros"][:, 0] = np.uint32(0xF777DEEF).view(np.int32)
+    scales = np.repeat(checkpoint.tensors[f"{NAME}.scales"].T.astype(float), 128, axis=1)
+    checkpoint.values[:8] += np.array([8, 8, 8, -7, 0, 0, 0, 8])[:, None] * scales[:8]
+    assert_loads(checkpoint.write(tmp_path), checkpoint)
+
+
+def test_sym_never_overrides_zero_points_that_differ(tmp_path):
+    checkpoint = checkpoints.gptq()
+    checkpoint.config["sym"] = True
+    with pytest.raises(ValueError, match="qzeros has zero points that differ, but its config says sym"):
+        kachel.load(checkpoint.write(tmp_path))
+    checkpoint.config["dynamic"] = {"+:.*proj": {"sym": False}}
+    assert_loads(checkpoint.write(tmp_path), checkpoint)
+
+
+@pytest.mark.parametrize(("main", "own"), [({"sym": False}, {"sym": True}), ({}, {"format": "gptq_v2"})])
+def test_two_configs_may_not_differ_on_the_zero_points(tmp_path, main, own):
+    checkpoint = checkpoints.gptq()
+    checkpoint.config |= main
+    (tmp_path / "quantize_config.json").write_text(json.dumps(own))
+    with pytest.raises(ValueError, match="the tensors do not show which is right"):
+        kachel.load(checkpoint.write(tmp_path))
+
+
+def test_a_refusal_never_suggests_other_values(tmp_path):
+    """With groups of 32, which pack would suggest, these tensors would still fit, and be another weight."""
+    checkpoint = checkpoints.gptq(shape=(N, 48), group_size=24)
+    with pytest.raises(ValueError, match=r"cannot be packed as it is stored: group_size is 24$"):
+        kachel.load(checkpoint.write(tmp_path))
 
 
 def test_a_file_or_an_index_may_be_named(tmp_path):
@@ -109,6 +150,8 @@ UNSUPPORTED = {
     "3 bits": ("GPTQ", {"bits": 3}, "bits is 3"),
     "Marlin": ("GPTQ", {"checkpoint_format": "marlin"}, 'checkpoint_format is "marlin"'),
     "a quoted number": ("GPTQ", {"group_size": "128"}, 'group_size is "128"'),
+    "a huge group": ("GPTQ", {"group_size": 2**70}, "group_size is 1180591620717411303424"),
+    "a huge block": ("block fp8", {"weight_block_size": [2**70, 128]}, "weight_block_size is"),
     "AWQ's GEMV": ("AWQ", {"version": "GEMV"}, 'version is "GEMV"'),
     "a flat block": ("block fp8", {"weight_block_size": 128}, "weight_block_size is 128"),
     "smoothing": ("ModelOpt NVFP4", {"quant_algo": "NVFP4_AWQ"}, 'quant_algo is "NVFP4_AWQ"'),

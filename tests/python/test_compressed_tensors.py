@@ -83,8 +83,18 @@ def test_each_scheme(tmp_path, name):
         assert_same_values(w, expected[layer])
 
 
-def test_each_layer_finds_its_own_group(tmp_path):
-    groups = {"narrow": scheme_for("W4A16", ["Linear"]), "wide": scheme_for("FP8_DYNAMIC", ["re:.*own$"])}
+@pytest.mark.parametrize(
+    ("narrow", "wide"),
+    [
+        (["Linear"], ["re:.*own$"]),
+        (["re:.*"], ["down"]),
+        (["re:[du]"], ["re:(?!up)"]),
+        (["up", "down"], ["down"]),
+    ],
+    ids=["a pattern before a class", "a name before a pattern", "patterns in sorted order", "the last group"],
+)
+def test_each_layer_finds_its_own_group(tmp_path, narrow, wide):
+    groups = {"narrow": scheme_for("W4A16", narrow), "wide": scheme_for("FP8_DYNAMIC", wide)}
     expected, loaded = write(tmp_path, groups), kachel.load(tmp_path)
     assert {name: w.format for name, w in loaded.items()} == {"up": "int4", "down": "fp8"}
     for layer, w in loaded.items():

@@ -39,7 +39,7 @@ def test_type_information_is_shipped():
 def test_import_loads_no_framework():
     modules = run_python("import sys, kachel; print(*sys.modules)").stdout.split()
     assert "kachel" in modules
-    assert not {"torch", "cupy", "jax", "ml_dtypes", "safetensors", "tqdm"} & set(modules)
+    assert not {"torch", "cupy", "jax", "ml_dtypes", "regex", "safetensors", "tqdm"} & set(modules)
 
 
 def test_numpy_alone_is_enough():

@@ -53,6 +53,15 @@ def test_what_pack_quantised_comes_back(tmp_path, format):
     assert_rounded(kachel.load(tmp_path / "w")["w"].unpack(), w.unpack(), FP32)
 
 
+@pytest.mark.parametrize("name", ["w.bin", "w.PT", "w.pkl", "w.json", "model.safetensors.index.json", "w"])
+def test_the_ending_does_not_matter(tmp_path, name):
+    weight = formats.make("int4")
+    kachel.save(tmp_path / name, {"w": weight.pack()})
+    (tmp_path / "notes.txt").write_text("This is no checkpoint.")
+    for path in (tmp_path / name, tmp_path):
+        assert_rounded(kachel.load(path)["w"].unpack(), weight.values, FP32)
+
+
 def test_odd_names_and_empty_things(tmp_path):
     names = ["a", "a.codes", "a.kachel", '"; <b>\n', "größe/../x", "__metadata__"]
     weights = {
@@ -117,9 +126,11 @@ DAMAGE = {
     "lost zeros": ({"zeros": None}, "lacks the tensor layer.zeros"),
     "a lost description": ({"kachel": None}, "layer.codes holds codes"),
     "a broken description": ({"kachel": np.frombuffer(b"{", np.uint8)}, "layer.kachel is not valid JSON"),
+    "no description": ({"kachel": np.zeros(0, np.uint8)}, "layer.kachel is not a JSON object"),
+    "a long description": ({"kachel": np.full(2**16 + 1, 32, np.uint8)}, "has 65537 bytes, and the limit is 65536"),
     "a scale of NaN": (
         {"scales": np.full((N, 2), np.nan, reference.BF16)},
-        r"layer layer cannot be packed: scales\[0, 0\]",
+        r"layer layer cannot be packed as it is stored: scales\[0, 0\] is NaN or infinite$",
     ),
 }
 

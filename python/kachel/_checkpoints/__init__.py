@@ -9,7 +9,7 @@ from pathlib import Path
 from .._devices import parse_device
 from .._frameworks import NUMPY
 from .._weight import PackedWeight, not_packed
-from . import _stored
+from . import _limits, _stored
 from ._checkpoint import Checkpoint
 
 
@@ -51,6 +51,7 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeight]) -> N
     tensors = {
         f"{name}.{part}": array for name, w in weights.items() for part, array in _stored.encode(w._plain()).items()
     }
+    _limits.check_shapes(str(path), {name: array.shape for name, array in tensors.items()})
     with tempfile.TemporaryDirectory(prefix=".kachel-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()

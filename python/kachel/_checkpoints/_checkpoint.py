@@ -34,21 +34,23 @@ class Checkpoint:
         for file, version in versions.items():
             _stored.check_version(str(file), version)
         # Kachel's own layers describe themselves, whatever a config beside them says.
-        is_own = versions or any(name.endswith(_stored.Stored.marks) for name in tensors)
-        self.layers = (_stored.Stored() if is_own else self._scheme()).layers(tensors)
+        self.is_own = bool(versions) or any(name.endswith(_stored.Stored.marks) for name in tensors)
+        self.layers = (_stored.Stored() if self.is_own else self._scheme()).layers(tensors)
         taken = {name for layer in self.layers.values() for name in layer.tensors}
-        self.other_tensors = {name: tensor for name, tensor in tensors.items() if name not in taken}
+        self.other_tensors = {
+            name: tensor for name, tensor in tensors.items() if name not in taken and not _stored.is_placeholder(tensor)
+        }
         for tensor in filter(_holds_codes, self.other_tensors.values()):
             raise tensor.error(f"holds codes of {tensor.dtype}, but their scales or description are missing or unknown")
-        if not self.layers and not is_own:
-            raise ValueError(f"{self.file} has no quantised layer: use kachel.pack or kachel.nn.convert on its weights")
+        if not self.layers and not self.is_own:
+            raise ValueError(f"{self.file} has no quantised layer of the scheme that the config beside it names")
 
     def _scheme(self) -> Scheme:
         settings = find_settings(self.file.parent)
         if settings is None:
             raise ValueError(
                 f"{self.file} is not from kachel.save, and its folder has no config.json with a quantization_config: "
-                "put the model's config there, or if it is not quantised, use kachel.pack or kachel.nn.convert"
+                "put the config that came with it there. If it is not quantised, use kachel.pack or kachel.nn.convert"
             )
         default = "modelopt" if "quant_algo" in settings.values else None
         return _SCHEMES[settings.choice("quant_method", _SCHEMES, default)](settings)

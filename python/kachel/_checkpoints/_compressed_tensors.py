@@ -1,6 +1,5 @@
 """Checkpoints that the compressed-tensors library writes, as for llm-compressor and vLLM."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from ._layer import (
     read_group_index,
     unless_usual,
 )
+from ._patterns import Patterns
 from ._scheme import Scheme
 from ._settings import Settings
 from ._tensor import Tensor
@@ -36,6 +36,7 @@ _FORMATS = (
 )
 _INDICES = ("int32", "int64")
 _SIGN_BIT = 0x80
+_PATTERN = "re:"
 
 
 class _Weights(NamedTuple):
@@ -55,13 +56,19 @@ class CompressedTensors(Scheme):
         settings.choice("format", _FORMATS)
         settings.section("sparsity_config").choice("format", ["dense"], "dense")
         settings.refuse("transform_config", "transforms of the activations")
-        self._targets: list[tuple[str, _Weights]] = []
+        # As in the library, a target that several groups list belongs to the last.
+        self._targets: dict[str, _Weights] = {}
         groups = settings.section("config_groups")
         for group in map(groups.section, groups.values):
             if "weights" in group.values:
                 group.choice("format", _FORMATS, "mixed-precision")
                 weights = _read_weights(group.section("weights"))
-                self._targets += [(target, weights) for target in _read_targets(group)]
+                self._targets |= dict.fromkeys(_read_targets(group), weights)
+        self._kinds = set(self._targets.values())
+        self._patterns = Patterns(settings.origin)
+        for target in sorted(self._targets):
+            if target.startswith(_PATTERN):
+                self._patterns.add(target.removeprefix(_PATTERN))
 
     def layer(self, tensors: LayerTensors) -> Layer:
         weights = self._weights_of(tensors)
@@ -75,31 +82,22 @@ class CompressedTensors(Scheme):
         return float4_layer(tensors, ".weight_packed", lambda: _read_reciprocal(divisor))
 
     def _weights_of(self, tensors: LayerTensors) -> _Weights:
-        """A target is a layer's name, a pattern of names or a class, and the first of these kinds that fits counts."""
-        kinds: list[Callable[[str], object]] = [
-            lambda target: target == tensors.name,
-            lambda target: target.startswith("re:") and re.match(target.removeprefix("re:"), tensors.name),
-            lambda target: target == "Linear",
-        ]
-        candidates = {weights for _, weights in self._targets}
-        for fits in kinds:
-            if fitting := {weights for target, weights in self._targets if fits(target)}:
-                candidates = fitting
-                break
-        if len(candidates) != 1:
-            raise tensors.error(f"may belong to {len(candidates)} config_groups: name it in the targets of one")
-        return candidates.pop()
+        """The library's order: the layer's name, then the first pattern in sorted order, and then its class."""
+        if len(self._kinds) == 1:
+            return next(iter(self._kinds))
+        if tensors.name in self._targets:
+            return self._targets[tensors.name]
+        pattern = self._patterns.first_match(tensors.name)
+        target = "Linear" if pattern is None else _PATTERN + pattern
+        if target not in self._targets:
+            raise tensors.error("fits the targets of none of the config_groups, so its scheme is unknown")
+        return self._targets[target]
 
 
 def _read_targets(group: Settings) -> list[str]:
     targets = group.values.get("targets")
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise group.error("targets", "It must be a list of names")
-    try:
-        for target in targets:
-            re.compile(target.removeprefix("re:") if target.startswith("re:") else "")
-    except re.error as error:
-        raise group.error("targets", f"It has a pattern that is not valid: {error}") from error
     return targets
 
 
@@ -156,7 +154,9 @@ def _take_integer_codes(tensors: LayerTensors, bits: int) -> tuple[tuple[int, ..
     if tensors.has(".weight") and not tensors.has(".weight_packed"):
         signed = tensors.take(".weight", ["int8"], (ANY, ANY))
         return signed.shape, signed.read if bits == 8 else lambda: _read_with_offset(signed)
-    n, k = map(int, tensors.take(".weight_shape", _INDICES, (2,)).read())
+    n, k = map(int, (shape := tensors.take(".weight_shape", _INDICES, (2,))).read())
+    if min(n, k) < 0:
+        raise shape.error(f"is {[n, k]}, which is no shape")
     words = tensors.take(".weight_packed", ["int32"], (n, ceil_div(k * bits, 32)))
 
     def read_bytes() -> Array:

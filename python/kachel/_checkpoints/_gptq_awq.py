@@ -11,6 +11,7 @@ from ._tensor import Tensor
 
 _MARKS = (".qweight", ".qzeros", ".g_idx")
 _SIGN_BIT = 0x80
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 # Which of a word's nibbles holds each of its eight columns.
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 
@@ -22,10 +23,12 @@ class Gptq(Scheme):
         settings.refuse("is_marlin_format", "Marlin's order: use the GPTQ checkpoint that it was made from")
         settings.refuse("rotation", "rotated activations")
         version = settings.choice(settings.first_of("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-        self._zero_offset = 1 if version == "gptq" else 0
+        self._has_offset = version == "gptq"
         self._bits = settings.choice("bits", (4, 8))
         self._group_size = settings.group_size("group_size")
         self._act_order = settings.flag("desc_act")
+        self._symmetric = settings.flag("sym")
+        self._varies_by_layer = bool(settings.values.get("dynamic"))
 
     def layer(self, tensors: LayerTensors) -> Layer:
         per_word = 32 // self._bits
@@ -45,13 +48,34 @@ class Gptq(Scheme):
         return tensors.layer((n, k), read)
 
     def _read_codes(self, words: Tensor, zeros: Tensor, n: int) -> tuple[str, Array, Array | None]:
-        codes = _nibbles.read_columns(words, self._bits).T
+        codes, zero_points = _nibbles.read_columns(words, self._bits).T, self._read_zero_points(zeros, n)
         if self._bits == 4:
-            return "int4", codes, unless_usual(_nibbles.read_rows(zeros, (zeros.shape[0], n)).T + self._zero_offset)
-        if (zeros.read_bits()[:, :n] != _SIGN_BIT - self._zero_offset).any():
+            return "int4", codes, unless_usual(zero_points.T)
+        if (zero_points != _SIGN_BIT).any():
             raise zeros.error("has zero points other than 128, and Kachel supports 8 bits only where symmetric")
         codes ^= _SIGN_BIT
         return "int8", codes.view(np.int8), None
+
+    def _read_zero_points(self, zeros: Tensor, n: int) -> Array:
+        """[groups, N]."""
+        words, middle = zeros.read().view(np.uint32), 2 ** (self._bits - 1)
+        if self._symmetric:
+            # Kernels for symmetric layers never read this tensor, so its writers do not agree on what it holds.
+            stored = self._fields(words, n)
+            if len(values := np.unique(stored)) <= 1 or set(values) == {middle - 1, middle}:
+                return np.full_like(stored, middle)
+            if not self._varies_by_layer:
+                raise zeros.error(
+                    "has zero points that differ, but its config says sym: the two do not belong together"
+                )
+        if self._has_offset:
+            # One was subtracted from all fields at once, so a zero point of 0 has borrowed from the next.
+            words += _ONE_IN_EACH_FIELD[self._bits]
+        return self._fields(words, n)
+
+    def _fields(self, words: Array, n: int) -> Array:
+        octets = words.view(np.uint8)
+        return (_nibbles.split(octets) if self._bits == 4 else octets)[:, :n]
 
 
 class Awq(Scheme):

@@ -30,7 +30,9 @@ class Layer:
         try:
             return from_plain(plain, framework, device)
         except ValueError as error:
-            raise ValueError(f"{self.origin}: layer {self.name} cannot be packed: {error}") from error
+            # The advice after the cause is for callers of pack. Here, other values would be another model.
+            cause = str(error).partition(". ")[0]
+            raise ValueError(f"{self.origin}: layer {self.name} cannot be packed as it is stored: {cause}") from None
 
 
 class LayerTensors:

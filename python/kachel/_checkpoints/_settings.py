@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._pack_arguments import ALL
+from . import _limits
 from ._files import read_json
 
 # Files beside config.json, and the method that each implies if it names none.
@@ -40,14 +41,14 @@ class Settings:
 
     def group_size(self, key: str) -> int:
         size = self.values.get(key)
-        if type(size) is not int or (size < 1 and size != ALL):
-            raise self.error(key, "It must be a positive integer, or -1 for whole rows")
+        if type(size) is not int or not (_is_side(size) or size == ALL):
+            raise self.error(key, "It must be a positive integer below 2^31, or -1 for whole rows")
         return size
 
     def block(self, key: str) -> tuple[int, int]:
         sides = self.values.get(key)
-        if not isinstance(sides, list) or len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
-            raise self.error(key, "It must be two positive integers, such as [128, 128]")
+        if not isinstance(sides, list) or len(sides) != 2 or not all(map(_is_side, sides)):
+            raise self.error(key, "It must be a list of two positive integers below 2^31")
         return sides[0], sides[1]
 
     def section(self, key: str) -> "Settings":
@@ -59,6 +60,10 @@ class Settings:
     def refuse(self, key: str, what: str) -> None:
         if self.values.get(key):
             raise self.error(key, f"Kachel does not support {what}")
+
+
+def _is_side(value: object) -> bool:
+    return type(value) is int and 0 < value <= _limits.SIDE
 
 
 def find_settings(folder: Path) -> Settings | None:
@@ -94,7 +99,13 @@ def _word(value: object) -> str:
 
 
 def _refuse_contradiction(main: Settings, own: Settings) -> None:
-    """Only of the one setting that the tensors' shapes cannot confirm."""
-    key = "checkpoint_format"
-    if key in main.values and key in own.values and _word(main.values[key]) != _word(own.values[key]):
-        raise main.error(key, f"{own.origin} says {json.dumps(own.values[key])}: correct the one that is wrong")
+    """Only of the settings that the tensors' shapes cannot confirm, which are those of GPTQ's zero points."""
+    for spellings in (("checkpoint_format", "format"), ("sym",)):
+        key = main.first_of(*spellings)
+        first, second = main.values.get(key), own.values.get(own.first_of(*spellings))
+        if first is not None and second is not None and _word(first) != _word(second):
+            raise main.error(
+                key,
+                f"{own.origin} says {json.dumps(second)[:200]}, and the tensors do not show which is right: "
+                "get both files anew from the checkpoint's source",
+            )

@@ -12,7 +12,7 @@ from .._dtypes import DTYPE_NAMES
 from .._native import Format
 from .._pack_arguments import ALL
 from .._plain import Array, Plain, code_type
-from . import _nibbles
+from . import _limits, _nibbles
 from ._layer import ANY, FLOATS, Layer, LayerTensors, ceil_div, group_count
 from ._scheme import Scheme
 from ._settings import Settings
@@ -22,6 +22,9 @@ VERSION = 1
 VERSION_KEY = "kachel_version"
 DESCRIPTION = "kachel"
 PARTS = ("codes", "scales", "zeros", "global_scale", "group_index")
+# A state_dict has this in the place of a packed layer's float weight. It is no part of the layer. Loaders that know
+# nothing of Kachel only warn of a missing weight, and leave it random, but they refuse one of the wrong shape.
+PLACEHOLDER = np.empty((0, 0), np.bool_)
 
 _FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
 _FOUR_BIT_FORMATS = ("int4", "mxfp4", "nvfp4")
@@ -44,6 +47,11 @@ def encode(plain: Plain) -> dict[str, Array]:
     }
     arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """Told by its form, since transformers may have saved it under another name."""
+    return (tensor.dtype, tensor.shape) == (PLACEHOLDER.dtype.name, PLACEHOLDER.shape)
 
 
 def check_version(origin: str, version: object) -> None:
@@ -87,10 +95,17 @@ class Stored(Scheme):
 
 
 def _read_description(tensor: Tensor) -> Settings:
+    if tensor.shape[0] > _limits.DESCRIPTION_BYTES:
+        raise tensor.error(f"has {tensor.shape[0]} bytes, and the limit is {_limits.DESCRIPTION_BYTES}")
     try:
-        values = json.loads(tensor.read().tobytes())
+        listed = json.loads(b"[%s]" % tensor.read().tobytes().replace(b"}{", b"},{"))
     except (ValueError, RecursionError) as error:
         raise tensor.error(f"is not valid JSON: {error}") from error
+    first, *others = [_check_description(tensor, values) for values in listed or [None]]
+    return _joined(first, others) if others else first
+
+
+def _check_description(tensor: Tensor, values: object) -> Settings:
     if not isinstance(values, dict) or "version" not in values:
         raise tensor.error("is not a JSON object with a version")
     origin = f"{tensor.origin}: {tensor.name}"
@@ -98,6 +113,17 @@ def _read_description(tensor: Tensor) -> Settings:
     if values.keys() != _FIELDS:
         raise tensor.error(f"has the fields {sorted(values)}, and version {VERSION} has {sorted(_FIELDS)}")
     return Settings(origin, values)
+
+
+def _joined(first: Settings, others: list[Settings]) -> Settings:
+    """transformers saves some models' q, k and v as one layer, by concatenating each of their tensors."""
+    shapes = [_read_shape(each) for each in (first, *others)]
+    whole = {"shape": [sum(shape[0] for shape in shapes), shapes[0][-1]]}
+    alike = all(each.values | whole == first.values | whole for each in others)
+    rows_stand_alone = "group_size" not in first.values or _read_group_size(first)[0] == 1
+    if not alike or not rows_stand_alone or first.flag("gated") or {shape[1:] for shape in shapes} != {shapes[0][-1:]}:
+        raise ValueError(f"{first.origin} describes {len(shapes)} concatenated layers, which do not make one")
+    return Settings(first.origin, first.values | whole)
 
 
 def _is_list_of_integers(value: object, lengths: tuple[int, ...]) -> bool:
@@ -113,7 +139,7 @@ def _read_shape(description: Settings) -> tuple[int, ...]:
 
 def _read_group_size(description: Settings) -> tuple[int, int]:
     sides = description.values.get("group_size", [])
-    if not _is_list_of_integers(sides, (2,)) or not all(0 < side < 2**31 or side == ALL for side in sides):
+    if not _is_list_of_integers(sides, (2,)) or not all(0 < side <= _limits.SIDE or side == ALL for side in sides):
         raise description.error("group_size", "It must be [rows, length], each positive or -1")
     return sides[0], sides[1]
 

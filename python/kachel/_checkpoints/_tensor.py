@@ -43,13 +43,13 @@ class Tensor:
     def pieces(self, row_length: int) -> Iterator[tuple[slice, Array]]:
         """The bytes of all elements, as rows of that many elements: which rows, and those."""
         rows = math.prod(self.shape) // row_length if row_length else 0
-        step = max(1, _PIECE_BYTES // max(1, row_length * self._numpy_dtype().itemsize))
+        step = max(1, _PIECE_BYTES // max(1, row_length * self.numpy_dtype().itemsize))
         for start in range(0, rows, step):
             count = min(step, rows - start)
             piece = self._elements(start * row_length, count * row_length)
             yield slice(start, start + count), piece.view(np.uint8).reshape(count, -1)
 
-    def _numpy_dtype(self) -> np.dtype[np.generic]:
+    def numpy_dtype(self) -> np.dtype[np.generic]:
         import ml_dtypes
 
         try:
@@ -59,5 +59,5 @@ class Tensor:
         return dtype
 
     def _elements(self, start: int, count: int) -> Array:
-        dtype = self._numpy_dtype()
+        dtype = self.numpy_dtype()
         return self.read_bytes(start * dtype.itemsize, count * dtype.itemsize).view(dtype)

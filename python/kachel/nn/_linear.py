@@ -64,6 +64,7 @@ class Linear(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for part, array in _stored.encode(unpack_plain(self.weight._packed, TORCH)).items():
             destination[prefix + part] = from_array(array)
+        destination[f"{prefix}weight"] = from_array(_stored.PLACEHOLDER)
 
     def _load_from_state_dict(
         self,
@@ -82,6 +83,8 @@ class Linear(torch.nn.Module):
                 self._check_shape(layer.shape)
                 self._store.load(layer)
                 taken = [prefix + name.rpartition(".")[2] for name in layer.tensors]
+                if (values := state_dict.get(f"{prefix}weight")) is not None and not values.numel():
+                    taken.append(f"{prefix}weight")
             elif (values := state_dict.get(f"{prefix}weight")) is not None:
                 values = values.t() if self._store.transposed else values
                 self._check_shape(tuple(values.shape))
