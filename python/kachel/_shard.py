@@ -42,7 +42,8 @@ def shard(plain: Plain, dim: int, rank: int, world_size: int) -> Plain:
             _check_sparse_cuts(size, world_size)
         return _cut_columns(plain, share_of(size, rank, world_size))
     if axis_from_the_end == -2:
-        return _cut_rows(plain, row_shares(size, plain.gated, rank, world_size))
+        shares = row_shares(size, plain.gated, rank, world_size)
+        return select_rows(plain, np.concatenate([np.arange(share.start, share.stop) for share in shares]))
     return _cut_experts(plain, share_of(size, rank, world_size))
 
 
@@ -69,8 +70,7 @@ def _cut_experts(plain: Plain, experts: range) -> Plain:
     return _select(plain, 0, experts, experts, global_scale=global_scale)
 
 
-def _cut_rows(plain: Plain, shares: list[range]) -> Plain:
-    rows = np.concatenate([np.arange(share.start, share.stop) for share in shares])
+def select_rows(plain: Plain, rows: Array) -> Plain:
     if plain.group_rows == ALL:
         return _select(plain, -2, rows, [0])
     blocks = rows // plain.group_rows

@@ -1,13 +1,15 @@
 """kachel.nn.load."""
 
+import types
+
 import numpy as np
 import pytest
 
 import checkpoints
 import kachel
 import libraries
-from models import Model, assert_same_output, tensor, torch
-from reference import BF16, FP16, K, N
+from models import Model, assert_same_output, dense, tensor, torch
+from reference import BF16, FP16, FP32, K, N
 
 NAMES = {"layers.0.proj": (N, K), "layers.0.back": (K, N)}
 
@@ -72,14 +74,18 @@ def test_a_bias_that_the_model_lacks_is_added(tmp_path):
 
 FAULTS = {
     "a missing tensor": ({"layers.0.proj.bias": None}, r"lacks layers\.0\.proj\.bias"),
-    "a tensor that would change the result": ({"layers.0.act.scales": np.ones(N, FP16)}, r"has layers\.0\.act\.scales"),
+    "a tensor that would change the result": ({"layers.0.norm.weight": np.ones(N, FP16)}, r"has layers\.0\.norm\.w"),
+    "the scales of no activation": ({"layers.0.act.scales": np.ones(N, FP16)}, r"has layers\.0\.act\.scales"),
+    "a bad value in the first layer": ({"layers.0.back.scales": np.full((1, K), np.nan, FP16)}, "NaN or infinite$"),
+    "a bad value in the last layer": ({"layers.0.proj.scales": np.full((2, N), np.nan, FP16)}, "NaN or infinite$"),
+    "a very long name": ({"a." * 1000: np.ones(1, FP16)}, "is longer than 1024 characters"),
     "another shape": ({"embedding.weight": np.ones((1, K), FP16)}, r"embedding\.weight has the shape \(1, 256\)"),
     "a head that is not tied": (
         {"head.weight": np.ones((10, K), FP16)},
         r"head\.weight differs from embedding\.weight",
     ),
     "another layer": (checkpoints.awq("layers.1.proj").tensors, r"layers\.1\.proj is not in the model"),
-    "another kind of layer": (checkpoints.awq("embedding").tensors, "is a Embedding in the model"),
+    "another kind of layer": (checkpoints.awq("embedding").tensors, "Embedding is not a linear layer"),
     "a layer of another shape": (
         checkpoints.awq("layers.0.back").tensors,
         r"has the shape \(48, 256\), and in the model",
@@ -87,14 +93,95 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, name):
-    (change, message), checkpoint, model = FAULTS[name], quantised()[0], Model()
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, name, packed):
+    (change, message), checkpoint = FAULTS[name], quantised()[0]
+    model = kachel.nn.convert(Model(), "bf16") if packed else Model()
+    before = list(model.modules())
     checkpoint.tensors = {key: array for key, array in (checkpoint.tensors | change).items() if array is not None}
-    with pytest.raises(ValueError, match=rf"model\.safetensors.*{message}"):
+    with pytest.raises(ValueError, match=rf"model\.safetensors.*{message}") as refusal:
         kachel.nn.load(model, checkpoint.write(tmp_path))
-    assert type(model.layers[0].proj) is torch.nn.Linear
+    assert "ignore" not in str(refusal.value)
+    assert list(model.modules()) == before
     assert_same_output(model, Model())
+
+
+def test_a_model_from_inference_mode_with_weights_at_odd_addresses(tmp_path):
+    checkpoint, expected = quantised()
+    with torch.inference_mode():
+        model = Model()
+        for parameter in model.parameters():
+            memory = bytearray(parameter.nbytes + 1)
+            parameter.data = torch.frombuffer(memory, dtype=parameter.dtype, offset=1).view(parameter.shape)
+    assert_same_output(kachel.nn.load(model, checkpoint.write(tmp_path)), expected)
+
+
+def test_a_block_that_is_used_twice_is_stored_once(tmp_path):
+    (checkpoint, expected), model = quantised(), Model()
+    model.layers.append(model.layers[0])
+    kachel.nn.load(model, checkpoint.write(tmp_path))
+    assert isinstance(model.layers[1].proj, kachel.nn.Linear)
+    assert_same_output(model, expected)
+
+
+def test_packed_layers_that_are_tied_take_no_two_weights(tmp_path):
+    model = torch.nn.Sequential(dense(bias=False), dense(bias=False))
+    model[1].weight = model[0].weight
+    kachel.nn.convert(model, "bf16")
+    checkpoint = checkpoints.awq("0")
+    checkpoint.tensors |= checkpoints.awq("1", seed=1).tensors
+    with pytest.raises(ValueError, match="layer 1 differs from 0, to which the model ties it"):
+        kachel.nn.load(model, checkpoint.write(tmp_path))
+    checkpoint.tensors |= checkpoints.awq("1").tensors
+    kachel.nn.load(model, checkpoint.write(tmp_path))
+    np.testing.assert_array_equal(model[1].weight.unpack(), checkpoint.values)
+
+
+def test_a_layer_keeps_its_hooks_and_its_own_forward_is_refused(tmp_path):
+    (checkpoint, expected), model = quantised(), Model()
+    for each in (model, expected):
+        each.layers[0].back.register_forward_hook(lambda module, x, y: -y)
+    assert_same_output(kachel.nn.load(model, checkpoint.write(tmp_path)), expected)
+
+    model = Model()
+    model.layers[0].proj.forward = lambda x: x
+    with pytest.raises(ValueError, match=r"layers\.0\.proj cannot be packed, since a forward of its own"):
+        kachel.nn.load(model, tmp_path)
+    assert type(model.layers[0].back) is torch.nn.Linear
+
+
+def test_much_that_stays_unpacked_is_reported(tmp_path):
+    checkpoint, model = quantised()[0], Model()
+    model.experts = torch.nn.Parameter(torch.empty(2, N, K))
+    checkpoint.tensors["experts"] = np.ones((2, N, K), FP16)
+    with pytest.warns(UserWarning, match=r"(?s)leaves 50% .* in experts") as said:
+        kachel.nn.load(model, checkpoint.write(tmp_path))
+    assert [each.filename for each in said] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layers.0.proj.scales": np.ones((2, N), FP32)}, "differs from it in more than its values"),
+        ({"layers.0.back.bias": np.ones(K, FP16)}, r"adds layers\.0\.back\.bias to a model that a CUDA graph"),
+    ],
+)
+def test_what_a_captured_graph_could_not_follow_changes_nothing(tmp_path, monkeypatch, change, message):
+    checkpoint, expected = quantised()
+    model = kachel.nn.load(Model(), checkpoint.write(tmp_path))
+    monkeypatch.setattr(type(model.layers[0].proj._store), "is_captured", True)
+    checkpoint.tensors |= checkpoints.awq("layers.0.back", (K, N), seed=5).tensors | change
+    with pytest.raises(ValueError, match=message):
+        kachel.nn.load(model, checkpoint.write(tmp_path))
+    assert_same_output(model, expected)
+
+
+def test_an_offloaded_model_is_refused(tmp_path):
+    model = on_meta()
+    model.embedding._hf_hook = types.SimpleNamespace(offload=True)  # as accelerate's AlignDevicesHook has it
+    with pytest.raises(ValueError, match="embedding is offloaded"):
+        kachel.nn.load(model, quantised()[0].write(tmp_path))
 
 
 def test_experts_and_buffers_without_values_are_refused(tmp_path):

@@ -13,6 +13,7 @@ from .._weight import PackedWeight, pack
 from . import _model
 from ._linear import Linear
 from ._report import report_unpacked
+from ._saving import prepare_for_saving
 from ._tensors import aligned
 
 Packer = Callable[[Any], PackedWeight]
@@ -59,6 +60,7 @@ def convert(
         _model.replace(model, layers)
     if home is not None:
         model.to(home)
+    prepare_for_saving(model)
     report_unpacked(model, lambda name: _why_left(model, name), skipped)
     return model
 
