@@ -221,7 +221,7 @@ std::vector<Config> worth_timing(const Request& request, const Problem& problem,
     for (const Config& config : candidates(problem, hardware, Constraints(text))) {
       const Grid grid = grid_of(config, problem, hardware);
       const std::int64_t m = problem.m / problem.experts;
-      const bool far = config.tile.m >= std::max<std::int64_t>(problem.given.experts ? 3 * m : 2 * m, 17) ||
+      const bool far = config.tile.m >= std::max<std::int64_t>(problem.traits.experts ? 3 * m : 2 * m, 17) ||
                        config.tile.m < std::min<std::int64_t>(m / 4 + 1, 128);
       const bool crowded =
           config.split_k > 1 && grid.tiles > (2 * config.unstable.blocks_per_sm + 1) * hardware.sm_count;

@@ -13,7 +13,8 @@ class FieldList {
  public:
   explicit FieldList(const GemmArguments& arguments) : start_(reinterpret_cast<const char*>(&arguments)) {
     const auto& [a, b, c, packed_maps, packed, n, a_group_size, weight_is_read_once, packed_rows, row_scales,
-                 col_scales, a_scales, offsets, bias, bias_type, alpha, beta, schedule, stream] = arguments;
+                 col_scales, a_scales, offsets, clears_rest, bias, bias_type, alpha, beta, schedule, stream] =
+        arguments;
     add("a", a);
     add("b", b);
     add("c", c);
@@ -27,6 +28,7 @@ class FieldList {
     add("col_scales", col_scales);
     add("a_scales", a_scales);
     add("offsets", offsets);
+    add("clears_rest", clears_rest);
     add("bias", bias);
     add("bias_type", bias_type);
     add("alpha", alpha);

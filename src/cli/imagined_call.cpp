@@ -23,7 +23,7 @@ void add_weight(ImaginedCall& imagined, const ProblemOptions& problem, Target& t
   rule_out_early_scaling_if_asked(*imagined.weight, problem);
   const LinearOptions options =
       linear_options(problem, imagined_address(Array::bias), imagined_address(Array::a_scales), Device::cpu());
-  const auto given = contiguous_problem(problem.m, *imagined.weight, problem.a, problem.c, options).given;
+  const auto given = contiguous_problem(problem.m, *imagined.weight, problem.a, problem.c, options).traits;
   imagined.call.weight = imagined.weight.get();
   imagined.call.a_scales = options.x_scales;
   imagined.call.a_group_size = given.a_row_scales ? -1 : options.x_group_size;

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cli/storage.hpp"
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 
 namespace kachel::detail::cli {
 namespace {

@@ -11,7 +11,7 @@ constexpr Config kPrefill{.a = Type::bf16,
                           .tile = {128, 128, 128},
                           .stages = 4,
                           .wave_groups = 2,
-                          .unstable = {.loop = detail::Loop::specialised, .shared_weights = true}};
+                          .unstable = {.loop = detail::Loop::specialised}};
 constexpr Config kDecode{.a = Type::bf16, .b = Type::int4, .tile = {16, 128, 256}, .stages = 4};
 
 using Prefill = detail::GemmKernel<kPrefill>;

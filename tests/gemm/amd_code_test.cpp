@@ -160,7 +160,7 @@ TEST_P(AmdCodeTest, OperandsAcrossKAndSparseWeights) {
   std::vector<Config> configs;
   for (const Type type : {Type::fp16, Type::fp8}) {
     const Problem across{
-        .m = 512, .n = 512, .k = 512, .a = type, .b = type, .given = {.a_k_major = false}, .packed = false};
+        .m = 512, .n = 512, .k = 512, .a = type, .b = type, .traits = {.a_k_major = false}, .packed = false};
     configs.push_back(plan(across, hardware(), {}));
   }
   const WeightPlan sparse = plan_weight(Format::bf16, 4096, 4096, {.sparse = true});

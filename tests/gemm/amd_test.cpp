@@ -59,9 +59,9 @@ INSTANTIATE_TEST_SUITE_P(
         {"Gfx942Async", Arch::gfx942, Format::int4, "tile=16x64x128,async=1,stages=3,unstable.wave_tile=16"},
         {"Gfx942OneStage", Arch::gfx942, Format::bf16, "tile=32x128x64,async=1,stages=1,unstable.wave_tile=32"},
         {"Gfx942ThroughRegisters", Arch::gfx942, Format::bf16, "tile=48x48x64,async=0,stages=2,wave_groups=3"},
-        {"Gfx950Async", Arch::gfx950, Format::bf16, "tile=32x128x64,async=1,stages=4,unstable.hints=interleaved"},
+        {"Gfx950Async", Arch::gfx950, Format::bf16, "tile=64x128x64,async=1,stages=4"},
         {"Gfx950KGroups", Arch::gfx950, Format::int4, "tile=32x64x256,async=1,stages=2,unstable.k_groups=2"},
-        {"Gfx950InStep", Arch::gfx950, Format::fp8, "tile=16x64x128,async=0,stages=3,unstable.hints=in_step"},
+        {"Gfx950ThroughRegisters8Bit", Arch::gfx950, Format::fp8, "tile=16x64x128,async=0,stages=3"},
         {"Gfx1201", Arch::gfx1201, Format::int4, "tile=32x64x64,stages=3"},
         {"Gfx1201WithoutBuffers", Arch::gfx1201, Format::bf16, "tile=16x32x128,stages=2,unstable.buffers=0"}}),
     [](const auto& info) { return info.param.name; });

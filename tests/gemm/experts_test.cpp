@@ -31,8 +31,8 @@ TEST(Experts, MayBeEmptyAndOffsetsMayBeWild) {
 constexpr const char* kFindWork = R"(
 #include "kachel/gemm/scheduler.hpp"
 using namespace kachel;
-constexpr detail::Given kGiven{.experts = true, .grouped = true};
-constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.given = kGiven}};
+constexpr detail::ProblemTraits kTraits{.experts = true, .grouped = true};
+constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.traits = kTraits}};
 struct FindWork {
   using Arguments = detail::GemmArguments;
   static constexpr int kThreads = kLanes;

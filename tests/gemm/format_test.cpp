@@ -346,8 +346,7 @@ void expect_every_nvfp4_scale(Target& target, const std::string& config) {
 
 TEST(Scales, OfNvfp4ReachEveryLaneInStepsOfAnyLength) {
   for (Target* target : hopper_targets()) {
-    for (const char* pins :
-         {"tile=8x16x64", "tile=8x32x256", "tile=8x16x384", "tile=8x16x512,unstable.shared_weights=1"}) {
+    for (const char* pins : {"tile=8x16x64", "tile=8x32x256", "tile=8x16x384", "tile=8x16x512"}) {
       const std::string config = fmt::format("{},unstable.k_groups=1,wave_groups=1,unstable.may_spill=1", pins);
       check(*target, {.m = 5, .n = 70, .k = 1168, .format = Format::nvfp4, .config = config});
     }

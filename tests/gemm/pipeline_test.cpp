@@ -18,9 +18,7 @@ struct Pipeline {
 
 std::string warp(const std::string& rest) { return "unstable.loop=warp," + rest; }
 
-std::string specialised(bool shared_weights, const std::string& rest) {
-  return fmt::format("unstable.loop=specialised,unstable.shared_weights={:d},{}", shared_weights, rest);
-}
+std::string specialised(const std::string& rest) { return "unstable.loop=specialised," + rest; }
 
 std::vector<Pipeline> pipelines() {
   constexpr Format kInt4 = Format::int4;
@@ -34,24 +32,21 @@ std::vector<Pipeline> pipelines() {
       {"WarpPersistent", Format::fp16, kFp16, warp("tile=8x16x64,stages=2,persistent=1,unstable.blocks_per_sm=1"),
        false},
       {"WarpOneStage", kInt4, kBf16, warp("tile=8x32x128,stages=1,wave_groups=2"), false},
-      {"OneStage", kInt4, kBf16, specialised(true, "tile=16x64x128,stages=1,persistent=1,unstable.store_buffers=0")},
-      {"DirectWeights", kInt4, kBf16, specialised(false, "tile=16x128x128,stages=2,wave_groups=1")},
-      {"SharedWeights", kInt4, kFp16, specialised(true, "tile=48x64x64,stages=3")},
-      {"ThroughRegisters", kInt4, kBf16, specialised(true, "tile=32x64x128,async=0,stages=2")},
-      {"KGroups", kInt4, kBf16, specialised(true, "tile=8x64x256,stages=2,unstable.k_groups=2")},
-      {"LateScale", kInt4, kFp16, specialised(true, "tile=16x64x128,stages=3,unstable.scaling=late")},
-      {"DenseDirect", Format::bf16, kBf16, specialised(false, "tile=16x64x64,stages=3")},
-      {"DenseMulticast", Format::fp16, kFp16, specialised(true, "tile=32x64x64,stages=2,unstable.multicast=2")},
-      {"PersistentReducing", kInt4, kBf16,
-       specialised(true, "tile=8x64x128,stages=2,persistent=1,unstable.store_buffers=0")},
+      {"OneStage", kInt4, kBf16, specialised("tile=16x64x128,stages=1,persistent=1,unstable.store_buffers=0")},
+      {"TwoSlabs", kInt4, kBf16, specialised("tile=16x128x128,stages=2,wave_groups=1")},
+      {"OneSlice", kInt4, kFp16, specialised("tile=48x64x64,stages=3")},
+      {"ThroughRegisters", kInt4, kBf16, specialised("tile=32x64x128,async=0,stages=2")},
+      {"KGroups", kInt4, kBf16, specialised("tile=8x64x256,stages=2,unstable.k_groups=2")},
+      {"LateScale", kInt4, kFp16, specialised("tile=16x64x128,stages=3,unstable.scaling=late")},
+      {"Dense", Format::bf16, kBf16, specialised("tile=16x64x64,stages=3")},
+      {"DenseMulticast", Format::fp16, kFp16, specialised("tile=32x64x64,stages=2,unstable.multicast=2")},
+      {"PersistentReducing", kInt4, kBf16, specialised("tile=8x64x128,stages=2,persistent=1,unstable.store_buffers=0")},
       {"PersistentTmaStore", kInt4, kBf16,
-       specialised(true,
-                   "tile=96x256x64,wave_groups=2,stages=3,persistent=1,unstable.multicast=2,unstable.store_buffers=2")},
-      {"WeightSecond", Format::fp16, kFp16, specialised(true, "transpose_c=0,tile=64x48x64,stages=3,persistent=0")},
+       specialised("tile=96x256x64,wave_groups=2,stages=3,persistent=1,unstable.multicast=2,unstable.store_buffers=2")},
+      {"WeightSecond", Format::fp16, kFp16, specialised("transpose_c=0,tile=64x48x64,stages=3,persistent=0")},
       {"StoresThatOverlap", Format::bf16, kBf16,
-       specialised(true, "transpose_c=0,tile=128x112x64,stages=2,persistent=1,unstable.store_buffers=2")},
-      {"HandsOverRegisters", Format::bf16, kBf16,
-       specialised(true, "tile=256x128x64,stages=3,unstable.store_buffers=1")},
+       specialised("transpose_c=0,tile=128x112x64,stages=2,persistent=1,unstable.store_buffers=2")},
+      {"HandsOverRegisters", Format::bf16, kBf16, specialised("tile=256x128x64,stages=3,unstable.store_buffers=1")},
   };
 }
 

@@ -8,7 +8,7 @@
 #include <random>
 #include <set>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "matmul_harness.hpp"
 
 namespace kachel::detail {
@@ -39,7 +39,7 @@ void vary(std::vector<Problem>& problems, std::initializer_list<Value> values, c
 void vary_strides(std::vector<Problem>& problems) {
   vary(problems, {0, 1, 2}, [](Problem& p, int level) {
     p.vector_bytes = level == 0 ? 16 : std::min(bytes_of(p.a), p.packed ? 2 : bytes_of(p.b));
-    p.inputs_fit_tma = p.c_fits_tma = p.given.c_in_fours = level == 0;
+    p.inputs_fit_tma = p.c_fits_tma = p.traits.c_in_fours = level == 0;
     p.fits_buffers = level < 2;
   });
 }
@@ -81,10 +81,10 @@ std::vector<Problem> every_kind_of_layer() {
     }
   }
   vary(problems, {-1, 32, 128}, [](Problem& p, int group) {
-    if (!is_half(p.a)) describe_a_scales(p.given, group);
+    if (!is_half(p.a)) describe_a_scales(p.traits, group);
   });
   vary(problems, {Scaling::early, Scaling::fine, Scaling::late}, [](Problem& p, Scaling way) {
-    const bool exists = way != Scaling::fine || (p.a == Type::bf16 && p.given.scale_group > 0);
+    const bool exists = way != Scaling::fine || (p.a == Type::bf16 && p.traits.scale_group > 0);
     if (exists && is_half(p.a) && is_narrow(p.b)) p.earliest_scaling = way;
   });
   vary_strides(problems);
@@ -100,13 +100,13 @@ std::vector<Problem> every_kind_of_matmul() {
                         .a = types.a,
                         .b = types.b,
                         .c = types.c,
-                        .given = {.fast_math = types.fast_math},
+                        .traits = {.fast_math = types.fast_math},
                         .packed = false});
   }
-  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.given.a_k_major = k_major; });
-  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.given.b_k_major = k_major; });
+  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.traits.a_k_major = k_major; });
+  vary(problems, {false, true}, [](Problem& p, bool k_major) { p.traits.b_k_major = k_major; });
   vary(problems, {0, 2}, [](Problem& p, int inputs) {
-    if (!is_narrow(p.a) && !is_narrow(p.b)) p.given.a_inputs = p.given.b_inputs = static_cast<u8>(inputs);
+    if (!is_narrow(p.a) && !is_narrow(p.b)) p.traits.a_inputs = p.traits.b_inputs = static_cast<u8>(inputs);
   });
   vary_strides(problems);
   return problems;
@@ -152,8 +152,8 @@ std::vector<Problem> other_layers() {
       layers.push_back(layer(1, n, k, a, a));
       Problem problem = layer(1, n, k, Type::int4, a);
       layers.push_back(problem);
-      problem.given.scale = Type::fp16;
-      problem.given.scale_group = 32;
+      problem.traits.scale = Type::fp16;
+      problem.traits.scale_group = 32;
       layers.push_back(problem);
       problem.earliest_scaling = a == Type::bf16 ? Scaling::fine : Scaling::late;
       layers.push_back(problem);
@@ -215,11 +215,11 @@ std::vector<Config> planned_for_matmul(const Hardware& hardware) {
                               .a = types.a,
                               .b = types.b,
                               .c = types.c,
-                              .given = {.a_k_major = majors % 2 == 0,
-                                        .b_k_major = majors / 2 == 0,
-                                        .c_in_fours = size.n % 4 == 0,
-                                        .fast_math = types.fast_math,
-                                        .grouped = majors == 2 && size.m == 1024},
+                              .traits = {.a_k_major = majors % 2 == 0,
+                                         .b_k_major = majors / 2 == 0,
+                                         .c_in_fours = size.n % 4 == 0,
+                                         .fast_math = types.fast_math,
+                                         .grouped = majors == 2 && size.m == 1024},
                               .packed = false,
                               .vector_bytes = vector_bytes,
                               .inputs_fit_tma = vector_bytes == 16,
@@ -247,8 +247,8 @@ std::vector<Config> planned_as_last_resort(const Hardware& hardware) {
 
 std::string describe(const Config& config) {
   return fmt::format("{} x {} in groups of {}, K-major {:d}{:d}, fast_math {:d}: {}", name_of(config.a),
-                     name_of(config.b), config.unstable.given.scale_group, config.unstable.given.a_k_major,
-                     config.unstable.given.b_k_major, config.unstable.given.fast_math, to_string(config));
+                     name_of(config.b), config.traits.scale_group, config.traits.a_k_major, config.traits.b_k_major,
+                     config.traits.fast_math, to_string(config));
 }
 
 }  // namespace kachel::detail

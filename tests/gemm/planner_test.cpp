@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/grid.hpp"
 #include "ops/gemm/linear.hpp"
@@ -142,7 +142,7 @@ TEST(Planner, AnyPinsGiveAPlanOrAReason) {
                                       "unstable.loop=warp",
                                       "unstable.loop=specialised",
                                       "unstable.k_groups=3",
-                                      "unstable.take_turns=1",
+                                      "unstable.ping_pong=1",
                                       "unstable.stream_k=1",
                                       "unstable.multicast=4",
                                       "unstable.store_buffers=8",
@@ -158,7 +158,7 @@ TEST(Planner, AnyPinsGiveAPlanOrAReason) {
       std::string text = any_of(pins);
       text += "," + any_of(pins);
       try {
-        EXPECT_FALSE(find_fault(plan(problem, typical_hardware(any_of(kAllArchs)), Constraints(text))).found()) << text;
+        EXPECT_FALSE(find_error(plan(problem, typical_hardware(any_of(kAllArchs)), Constraints(text))).found()) << text;
       } catch (const BadCall& refusal) {
         EXPECT_THAT(refusal.what(), testing::ContainsRegex("fits no kernel.*: [a-z]|twice")) << text;
       }

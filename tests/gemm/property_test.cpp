@@ -162,7 +162,7 @@ TEST(LastResort, ServesWhatNoOtherDesignFits) {
 
 TEST(LastResort, ServesUnalignedProloguesOnNvidia) {
   Problem problem{.m = 33, .n = 65, .k = 101, .packed = false, .vector_bytes = 2, .inputs_fit_tma = false};
-  problem.given = {.a_k_major = false, .b_k_major = false, .a_inputs = 2, .b_inputs = 2};
+  problem.traits = {.a_k_major = false, .b_k_major = false, .a_inputs = 2, .b_inputs = 2};
   for (Target* target : test_targets()) {
     if (is_amd(target->hardware().arch)) continue;
     const auto plan_with = [&](const char* pins) { return plan(problem, target->hardware(), Constraints(pins)); };

@@ -84,14 +84,14 @@ TEST(TakingTurns, GivesEachWaveGroupWholeTiles) {
   for (Target* target : hopper_targets()) {
     const std::int64_t sms = target->hardware().sm_count;
     for (const char* more : {"wave_groups=2,stages=3", "wave_groups=3,stages=2,unstable.multicast=2"}) {
-      const std::string config = std::string("tile=16x64x64,unstable.take_turns=1,persistent=1,") + more;
+      const std::string config = std::string("tile=16x64x64,unstable.ping_pong=1,persistent=1,") + more;
       for (const Shape size :
            {Shape{5, 8, 64}, {70, static_cast<int>(sms) * 56, 328}, {40, static_cast<int>(sms) * 64, 0}}) {
         check(*target,
               {.m = size.m, .n = size.n, .k = size.k, .format = Format::bf16, .bias = Type::bf16, .config = config});
       }
     }
-    check_product(*target, {.m = 300, .n = 264, .config = "unstable.take_turns=1,persistent=1"});
+    check_product(*target, {.m = 300, .n = 264, .config = "unstable.ping_pong=1,persistent=1"});
   }
 }
 

@@ -67,8 +67,8 @@ TEST_F(Tuned, ServesNoOtherProblemOrGpuAndYieldsToConstraints) {
   store();
   const std::vector<std::function<void(Problem&)>> changes{[](Problem& p) { p.n += 16; },
                                                            [](Problem& p) { p.a = Type::fp16; },
-                                                           [](Problem& p) { p.given.zeros = true; },
-                                                           [](Problem& p) { p.given.scale = Type::fp32; },
+                                                           [](Problem& p) { p.traits.zeros = true; },
+                                                           [](Problem& p) { p.traits.scale = Type::fp32; },
                                                            [](Problem& p) { p.vector_bytes = 8; },
                                                            [](Problem& p) { p.earliest_scaling = Scaling::late; },
                                                            [](Problem& p) { p.has_workspace = false; }};
@@ -92,7 +92,7 @@ TEST_F(Tuned, EveryCandidateComesBackAsItWasStored) {
   const PackOptions blocks{.group_size = 128, .group_rows = 128};
   const Problem fp8 = contiguous_problem(256, plan_weight(Format::fp8, 1536, 2048, blocks), Type::fp8, Type::bf16,
                                          {.x_group_size = 128});
-  const Problem plain{.m = 512, .n = 768, .k = 2048, .given = {.scale_group = 0, .b_k_major = false}, .packed = false};
+  const Problem plain{.m = 512, .n = 768, .k = 2048, .traits = {.scale_group = 0, .b_k_major = false}, .packed = false};
   for (const Arch arch : kAllArchs) {
     hardware_ = typical_hardware(arch);
     for (const Problem& problem : {problem_, fp8, plain}) {

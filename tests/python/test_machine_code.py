@@ -90,10 +90,9 @@ def listing_of(tmp_path, problem):
 @pytest.mark.parametrize(
     ("weights", "scale_type"), [("bf16", None), ("int4", None), ("int4", "fp16"), ("int4", "fp32")]
 )
-@pytest.mark.parametrize("shared_weights", [0, 1])
 @pytest.mark.parametrize("tile", ["16x64x64", "64x128x128", "256x128x64"])
-def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, scale_type, shared_weights, tile):
-    config = f"unstable.loop=specialised,unstable.shared_weights={shared_weights},tile={tile}"
+def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, scale_type, tile):
+    config = f"unstable.loop=specialised,tile={tile}"
     problem = ["-m", "256", "-n", "4000", "-k", "4000", "--b", weights, "--preshuffle"]
     if scale_type:
         problem += ["--scale-type", scale_type]
@@ -103,10 +102,10 @@ def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, sca
     assert clobbers(listing) == set()
 
 
-@pytest.mark.parametrize(("weights", "shared_weights"), [("nvfp4", 0), ("nvfp4", 1), ("int4", 1), ("fp8", 1)])
-def test_every_descriptor_is_an_aligned_pair_of_registers(tmp_path, weights, shared_weights):
+@pytest.mark.parametrize("weights", ["nvfp4", "int4", "fp8"])
+def test_every_descriptor_is_an_aligned_pair_of_registers(tmp_path, weights):
     """ptxas can give a cp.async with a hint for the L2 an odd one, which the GPU takes for an illegal instruction."""
-    config = f"tile=8x16x512,wave_groups=1,unstable.k_groups=1,unstable.shared_weights={shared_weights}"
+    config = "tile=8x16x512,wave_groups=1,unstable.k_groups=1"
     problem = ["-m", "5", "-n", "70", "-k", "1168", "--b", weights, "--preshuffle"]
     listing = listing_of(tmp_path, [*problem, "--set", f"{config},unstable.may_spill=1"])
     assert "LDGSTS" in listing

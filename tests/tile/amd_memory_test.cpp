@@ -56,8 +56,8 @@ KACHEL_DEVICE void k_major(const Arguments& a) {
 
 template <Type T, int Side, int Depth>
 KACHEL_DEVICE void turned(const Arguments& a) {
-  constexpr Distribution kLoad = turning_blocks({128, Depth}, 128 / bits_of(T), 256, kRow);
-  constexpr Distribution kStore = turning_blocks({128, Depth}, 128 / bits_of(T), 256, kCol);
+  constexpr Distribution kLoad = transposing_blocks({128, Depth}, 128 / bits_of(T), 256, kRow);
+  constexpr Distribution kStore = transposing_blocks({128, Depth}, 128 / bits_of(T), 256, kCol);
   const SharedView<T, operand_layout(kArch, T, {128, Depth})> stage(shared_memory());
   Tile<T, kLoad> tile;
   load_tile(tile, make_window<kLoad>(Buffered<T, 16, kRow>(a.in), a.in_origin));

@@ -32,8 +32,8 @@ KACHEL_DEVICE void store_as(const Arguments& a) {
 /// From a column-major matrix to a row-major one.
 template <Type To, Type From>
 KACHEL_DEVICE void turn(const Arguments& a) {
-  constexpr Distribution kDown = turning_blocks({64, 64}, 4, 128, kRow);
-  constexpr Distribution kAcross = turning_blocks({64, 64}, 4, 128, kCol);
+  constexpr Distribution kDown = transposing_blocks({64, 64}, 4, 128, kRow);
+  constexpr Distribution kAcross = transposing_blocks({64, 64}, 4, 128, kCol);
   Tile<From, kDown> loaded;
   load_tile(loaded, make_window<kDown>(GlobalView<From, Access{.vector_bytes = 16, .vector_axis = kRow}>(a.in)));
   Tile<To, kAcross> turned;

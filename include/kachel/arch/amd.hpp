@@ -247,12 +247,6 @@ KACHEL_DEVICE void schedule_next() {
   __builtin_amdgcn_sched_group_barrier(kMask, Count, 0);
 }
 
-/// From 0 to 3: among the waves of a SIMD, a higher one issues first.
-template <int Priority>
-KACHEL_DEVICE void set_priority() {
-  __builtin_amdgcn_s_setprio(Priority);
-}
-
 KACHEL_ONLY_NVIDIA(KACHEL_MISSING)
 
 }  // namespace kachel::detail::arch

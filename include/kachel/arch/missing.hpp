@@ -36,6 +36,6 @@ struct NoResult {
   X(warpgroup_wait) X(widen_fp8_pair)
 
 #define KACHEL_ONLY_AMD(X)                                                                                \
-  X(load_to_shared) X(load_transposed) X(schedule_fence) X(schedule_next) X(set_priority) X(wait_loads) \
+  X(load_to_shared) X(load_transposed) X(schedule_fence) X(schedule_next) X(wait_loads) \
   X(wave_mma)
 // clang-format on

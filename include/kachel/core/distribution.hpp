@@ -269,8 +269,8 @@ namespace detail {
 /// For a tile that is read in runs of 4 along its rows' axis and written in runs of `run` along the other: each thread
 /// holds blocks of 4 x run, with `first` the faster. Eight neighbouring lanes lie on two blocks by four, which in a
 /// swizzled layout are in different banks. The shape must be a multiple of 32 x (4 * run).
-KACHEL_CONSTEXPR Distribution turning_blocks(Coord shape, int run, int threads, Axis first) {
-  if (shape.row % 32 != 0 || shape.col % (4 * run) != 0) refuse("turning_blocks needs whole 32 x (4 * run) pieces");
+KACHEL_CONSTEXPR Distribution transposing_blocks(Coord shape, int run, int threads, Axis first) {
+  if (shape.row % 32 != 0 || shape.col % (4 * run) != 0) refuse("transposing_blocks needs whole 32 x (4 * run) pieces");
   const Distribution block = first == Axis::row ? Distribution{}.repeat(Axis::row, 4).repeat(Axis::col, run)
                                                 : Distribution{}.repeat(Axis::col, run).repeat(Axis::row, 4);
   int warps = 1;

@@ -57,7 +57,7 @@ KACHEL_CONSTEXPR Layout operand_layout(Arch arch, Type type, Coord shape, Axis c
   const int piece = detail::piece_bit(type);
   Layout line = Layout::linear(shape.row * shape.col);
   if (contiguous == Axis::col) {
-    // The second swizzle is for turning_blocks, which writes lines that are 4 apart together.
+    // The second swizzle is for transposing_blocks, which writes lines that are 4 apart together.
     return detail::in_panels(line.swizzle(0, 3, piece, 4).swizzle(0, 1, piece + 2, 3), type, shape.row);
   }
   // Half a wave's transposing load spans 8 lines by 32 bytes or 4 by 64, and of 8 bits 16 by 16 or 8 by 32.

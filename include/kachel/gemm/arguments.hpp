@@ -61,6 +61,7 @@ struct GemmArguments {
   StridedArray col_scales = {};  ///< [1, M]
   StridedArray a_scales = {};    ///< [groups, tokens]
   StridedArray offsets = {};     ///< [1, experts]
+  bool clears_rest = false;      ///< C gets zeros in the rows of A that lie past the last offset.
   StridedBatch bias = {};        ///< [N, 1] or [1, M], or null
   Type bias_type = Type::fp32;
   float alpha = 1;

@@ -8,7 +8,7 @@ namespace kachel::detail {
 /// What a warpgroup holds of one piece of C. Of a gate's slab, a thread has a row and the one that it goes with.
 KACHEL_CONSTEXPR Distribution piece_of_c(const Config& c) {
   const int cols = store_piece(c).col;
-  if (!c.unstable.given.gated) return wgmma(Type::bf16, cols).c();
+  if (!c.traits.gated) return wgmma(Type::bf16, cols).c();
   return core_matrix().repeat(Axis::col, cols / 8).spread(Axis::row, 4);
 }
 
@@ -34,7 +34,7 @@ class BufferedEpilogue {
       const Coord corner = corner_of(i);
       Values values = finished(sums, terms, corner);
       if (!kAllCols && i + 1 < kPieces) terms.cols.load(arguments_, work, work.m + corner_of(i + 1).col);
-      if (C.unstable.given.experts && !work.writes_any(corner.col, kPieceM)) continue;
+      if (C.traits.experts && !work.writes_any(corner.col, kPieceM)) continue;
       if constexpr (Function::kExists) Function::apply(values, {}, work);
       Tile<C.c, kPiece> piece;
       convert_tile(piece, values);
@@ -50,7 +50,7 @@ class BufferedEpilogue {
 
  private:
   static constexpr bool kByTma = stores_by_tma(C);
-  static constexpr int kHalves = C.unstable.given.gated ? 2 : 1;
+  static constexpr int kHalves = C.traits.gated ? 2 : 1;
   static constexpr int kBuffers = C.unstable.store_buffers;
   static constexpr int kGroupThreads = kThreads<C>.wave_group;
   static constexpr int kPieceM = store_piece(C).col;
@@ -60,7 +60,7 @@ class BufferedEpilogue {
   static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
   static constexpr Distribution kPiece = piece_of_c(C);
   /// Along M a thread's share of the terms may be too long to hold at once.
-  static constexpr bool kAllCols = C.tile.m <= 192 && !C.unstable.given.bias_along_m;
+  static constexpr bool kAllCols = C.tile.m <= 192 && !C.traits.bias_along_m;
 
   using Values = Tile<Type::fp32, kPiece>;
   /// A gate's lines are too short for the swizzle, and have spare words instead.

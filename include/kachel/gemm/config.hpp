@@ -21,77 +21,72 @@ enum class Scaling : u8 {
   late,   ///< to fp32 partial sums, for which the codes are widened exactly
 };
 
-/// How AMD's compiler is asked to order the main loop.
-enum class Hints : u8 {
-  none,
-  interleaved,  ///< within a wave, loads go between the products
-  in_step,      ///< a block's waves load together, and then multiply together
-};
-
-/// What a call settles about its kernel, apart from the types. Every member is one byte.
-struct Given {
-  Type scale = Type::bf16;    ///< how the scales of B's groups are stored
-  u8 scale_group = 128;       ///< values along K that share a stored scale: 16, 32, 64 or 128, or 0 without groups
-  u8 scale_rows = 1;          ///< rows that share one: 1, 16, 32, 64 or 128
-  bool zeros = false;         ///< B's groups have zero points
-  bool row_scales = false;    ///< B has a scale for each row, which the epilogue applies
-  bool gated = false;         ///< each slab of B is eight rows of a gate, and the eight that they go with
-  bool experts = false;       ///< B is several matrices, and offsets say which rows of A each takes
-  u8 a_scale_group = 0;       ///< like scale_group, for A: 32, 64, 128 or 0
-  bool a_row_scales = false;  ///< like row_scales
-  bool a_is_packed = false;   ///< in the transposed problem, and not B. Then the groups of the two change places too
-  bool a_k_major = true;      ///< K is the contiguous dimension, and not M
+/// The facts of a call that its kernel is compiled for, apart from the types. Every member is one byte.
+struct ProblemTraits {
+  Type scale = Type::bf16;    ///< The type in which the scales of B's groups are stored.
+  u8 scale_group = 128;       ///< So many values along K share a stored scale: 16, 32, 64 or 128, or 0 without groups.
+  u8 scale_rows = 1;          ///< So many rows share a stored scale: 1, 16, 32, 64 or 128.
+  bool zeros = false;         ///< B's groups have zero points.
+  bool row_scales = false;    ///< B has a scale for each row, which the epilogue applies.
+  bool gated = false;         ///< Each slab of B is eight rows of a gate, and the eight rows that they gate.
+  bool experts = false;       ///< B is several matrices, and offsets say which rows of A each takes.
+  u8 a_scale_group = 0;       ///< So many of A's values along K share a scale: 32, 64 or 128, or 0 without groups.
+  bool a_row_scales = false;  ///< A has a scale for each row, which the epilogue applies.
+  bool a_is_packed = false;   ///< The problem is transposed, so A is the packed weight and has B's groups.
+  bool a_k_major = true;      ///< A is contiguous along K, and not along M.
   bool b_k_major = true;
   bool c_row_major = true;
-  bool c_in_fours = true;  ///< C's address, stride and contiguous extent are multiples of 4 elements
+  bool c_in_fours = true;  ///< C's address, stride and contiguous extent are multiples of 4 elements.
   bool bias_along_m = false;
   bool fast_math = false;
-  bool grouped = false;  ///< one launch runs several products, each with arguments of its own
+  bool grouped = false;  ///< One launch runs several products, each with arguments of its own.
   Activation activation = Activation::none;
-  u8 a_inputs = 0;  ///< arguments of the caller's function that makes A, or 0 without one
+  u8 a_inputs = 0;  ///< The caller's function that makes A has so many arguments. It is 0 without a function.
   u8 b_inputs = 0;
   u8 c_inputs = 0;
+  bool a_has_descriptor = false;  ///< A is a view through a Descriptor, which TMA cannot follow.
+  bool b_has_descriptor = false;
+  bool c_has_descriptor = false;
 };
 
 }  // namespace detail
 
 struct Config {
-  /// These may change or go in any release.
+  /// These fields may change or go in any release.
   struct Unstable {
     detail::Loop loop = detail::Loop::warp;
-    int k_groups = 1;             ///< copies of the wave groups, each with its own part of a stage's K
-    bool take_turns = false;      ///< each wave group has whole tiles, and writes one while another multiplies
-    bool shared_weights = false;  ///< a packed B goes through shared memory, not straight into registers
-    int multicast = 1;            ///< blocks along N that fetch a tile of A together
-    int store_buffers = 0;        ///< if not 0: C leaves piece by piece, through this many buffers for each wave group
-    int blocks_per_sm = 1;        ///< how many must fit, which limits registers and shared memory
-    bool stream_k = false;        ///< parts of K meet in the workspace, and a second launch adds them up
-    bool overlap = true;          ///< start while the previous kernel still runs. Not part of the compiled kernel
-    bool transposing_loads = true;  ///< for an operand that is not K-major, where the target has one for it
-    bool buffers = false;           ///< AMD's buffer instructions load and store the operands
-    bool may_spill = false;         ///< the warp loop may need more registers than there are, which is slow
+    int k_groups = 1;        ///< The wave groups exist so many times, each copy with its own part of a stage's K.
+    bool ping_pong = false;  ///< Each wave group has whole tiles, and writes one while another group multiplies.
+    int multicast = 1;       ///< So many blocks along N fetch a tile of A together.
+    int store_buffers = 0;   ///< If it is not 0, C leaves piece by piece through so many buffers a wave group.
+    int blocks_per_sm = 1;   ///< So many blocks must fit on an SM, which limits registers and shared memory.
+    bool stream_k = false;   ///< Parts of K meet in the workspace, and a second launch adds them up.
+    bool overlap = true;     ///< It is a programmatic dependent launch. This is not part of the compiled kernel.
+    bool transposing_loads = true;  ///< An operand that is not K-major takes the target's transposing loads.
+    bool buffers = false;           ///< AMD's buffer instructions load and store the operands.
+    bool may_spill = false;         ///< The warp loop may need more registers than there are, which is slow.
     detail::Scaling scaling = detail::Scaling::early;
-    detail::Hints hints = detail::Hints::none;
-    detail::Given given = {};
-    int wave_tile = 16;  ///< the side of an MFMA: 16 or 32
+    int wave_tile = 16;  ///< The side of an MFMA is 16 or 32.
   };
 
+  // The facts of the problem come first, and then the planner's choices.
   Arch arch = Arch::sm90;
   Type a = Type::bf16;
   Type b = Type::bf16;
   Type c = Type::bf16;
-  Shape tile = {16, 64, 128};  ///< one block's part of C, and the K of one stage
-  int split_k = 1;             ///< blocks that share a tile. Not part of the compiled kernel
-  bool pad_m = true;           ///< guard that edge. Without the guard, the tile must divide the dimension
+  detail::ProblemTraits traits = {};
+  Shape tile = {16, 64, 128};  ///< M and N are one block's part of C, and K is that of one stage.
+  int split_k = 1;             ///< So many blocks share a tile. This is not part of the compiled kernel.
+  bool pad_m = true;           ///< Accesses along M are predicated. If not, the tile must divide the dimension.
   bool pad_n = true;
   bool pad_k = true;
   int stages = 3;
-  bool transpose_c = true;  ///< B is the matrix instruction's first operand, so that M can be as small as 8
-  bool persistent = false;  ///< a fixed grid walks the tiles
-  int wave_groups = 4;      ///< warps (or warpgroups, in the specialised loop) that lie side by side along N
-  bool async = true;        ///< unpacked operands are copied straight to shared memory, and not through registers
-  bool preshuffle = true;   ///< B is packed in fragment order
-  int vector_bytes = 16;    ///< of one access to an unpacked operand
+  bool transpose_c = true;  ///< B is the matrix instruction's first operand, so that M can be as small as 8.
+  bool persistent = false;  ///< A fixed grid walks the tiles.
+  int wave_groups = 4;      ///< So many warps, or warpgroups in the specialised loop, lie side by side along N.
+  bool async = true;        ///< Unpacked operands are copied straight to shared memory, and not through registers.
+  bool preshuffle = true;   ///< B is a packed weight.
+  int vector_bytes = 16;    ///< One access to an unpacked operand moves so many bytes.
   bool sparse = false;
   Unstable unstable = {};
 };
@@ -105,14 +100,15 @@ KACHEL_CONSTEXPR void exchange(T& a, T& b) {
   b = first;
 }
 
-KACHEL_CONSTEXPR Given transposed(Given given) {
-  exchange(given.a_k_major, given.b_k_major);
-  exchange(given.a_inputs, given.b_inputs);
-  exchange(given.row_scales, given.a_row_scales);
-  given.a_is_packed = !given.a_is_packed;
-  given.c_row_major = !given.c_row_major;
-  given.bias_along_m = !given.bias_along_m;
-  return given;
+KACHEL_CONSTEXPR ProblemTraits transposed(ProblemTraits traits) {
+  exchange(traits.a_k_major, traits.b_k_major);
+  exchange(traits.a_inputs, traits.b_inputs);
+  exchange(traits.a_has_descriptor, traits.b_has_descriptor);
+  exchange(traits.row_scales, traits.a_row_scales);
+  traits.a_is_packed = !traits.a_is_packed;
+  traits.c_row_major = !traits.c_row_major;
+  traits.bias_along_m = !traits.bias_along_m;
+  return traits;
 }
 
 /// The Config of the same kernel for the transposed problem, C^T = B * A^T.
@@ -121,7 +117,7 @@ KACHEL_CONSTEXPR Config transposed(Config c) {
   exchange(c.tile.m, c.tile.n);
   exchange(c.pad_m, c.pad_n);
   c.transpose_c = !c.transpose_c;
-  c.unstable.given = transposed(c.unstable.given);
+  c.traits = transposed(c.traits);
   return c;
 }
 

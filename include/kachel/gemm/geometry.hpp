@@ -13,7 +13,7 @@ KACHEL_CONSTEXPR bool is_specialised(const Config& c) { return c.unstable.loop =
 
 /// Whether the products are made outside the matrix cores. Only gfx9's have true fp32, and only NVIDIA's tf32.
 KACHEL_CONSTEXPR bool is_scalar(const Config& c) {
-  return c.a == Type::fp32 && (is_amd(c.arch) ? !is_gfx9(c.arch) : !c.unstable.given.fast_math);
+  return c.a == Type::fp32 && (is_amd(c.arch) ? !is_gfx9(c.arch) : !c.traits.fast_math);
 }
 
 KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side::a ? c.a : c.b; }
@@ -21,19 +21,19 @@ KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side:
 KACHEL_CONSTEXPR int rows_of(const Config& c, Side side) { return side == Side::a ? c.tile.m : c.tile.n; }
 
 /// Where there is a packed weight: its side, and the activations'.
-KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.unstable.given.a_is_packed ? Side::a : Side::b; }
-KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.unstable.given.a_is_packed ? Side::b : Side::a; }
+KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.traits.a_is_packed ? Side::a : Side::b; }
+KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.traits.a_is_packed ? Side::b : Side::a; }
 KACHEL_CONSTEXPR bool is_packed(const Config& c, Side side) { return c.preshuffle && side == weight_side(c); }
 
 KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   return {type_of(c, weight_side(c)),
-          given.scale,
-          given.zeros,
+          traits.scale,
+          traits.zeros,
           c.sparse,
           c.arch,
-          given.scale_group,
-          lesser<int>(given.scale_rows, kSlabRows)};
+          traits.scale_group,
+          lesser<int>(traits.scale_rows, kSlabRows)};
 }
 
 /// Whether a product with fp8 or bf8 activations goes through fp16.
@@ -41,8 +41,8 @@ KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
   if (!is_fp8(c.a)) return false;
   if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);    // mma.sync has no fp8
   const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // which FNUZ lacks
-  const Given& given = c.unstable.given;
-  const bool has_short_groups = c.preshuffle && (given.scale_group == 16 || (c.sparse && given.a_scale_group == 32));
+  const ProblemTraits& traits = c.traits;
+  const bool has_short_groups = c.preshuffle && (traits.scale_group == 16 || (c.sparse && traits.a_scale_group == 32));
   return bits_of(c.b) == 4 || has_short_groups || (c.arch == Arch::gfx942 && has_infinities);
 }
 
@@ -61,9 +61,15 @@ KACHEL_CONSTEXPR bool halves_fp8(const Config& c) {
   return c.arch == Arch::gfx942 && multiplied_type(c, Side::a) == Type::fp8;
 }
 
+/// Whether a packed weight passes through shared memory, and not straight into registers. NVIDIA's 8-bit codes lie in
+/// the order of shared memory, and the specialised loop's producers can fill nothing else.
+KACHEL_CONSTEXPR bool stages_weights(const Config& c) {
+  return c.preshuffle && !is_amd(c.arch) && (is_specialised(c) || bits_of(c.b) == 8);
+}
+
 /// Whether wgmma reads B where it lies in its stage.
 KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
-  const bool in_registers = c.preshuffle && (!c.unstable.shared_weights || (c.sparse && is_half(c.b)));
+  const bool in_registers = c.sparse && is_half(c.b);
   return is_specialised(c) && !is_converted(c, Side::b) && !in_registers;
 }
 
@@ -83,7 +89,7 @@ KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_g
 /// so many that they would otherwise take the registers of a step in flight. Only a quarter that is a power of two lies
 /// alike in its units for every lane.
 KACHEL_CONSTEXPR bool shares_scales(const Config& c) {
-  const bool is_nvfp4 = c.b == Type::fp4 && has_groups(c) && c.unstable.given.scale == Type::fp8;
+  const bool is_nvfp4 = c.b == Type::fp4 && has_groups(c) && c.traits.scale == Type::fp8;
   return is_nvfp4 && !is_amd(c.arch) && c.a == Type::bf16 && c.unstable.scaling == Scaling::early &&
          is_power_of_two(group_k(c));
 }
@@ -94,12 +100,12 @@ KACHEL_CONSTEXPR int slice_k(const Config& c) { return is_scalar(c) ? 4 : swizzl
 /// How much of K goes into one partial sum, or 0 without them. Products go there first to be scaled, or because fp8
 /// wgmma keeps only about 14 bits.
 KACHEL_CONSTEXPR int partial_k(const Config& c) {
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   constexpr int kLongest = 128;
-  const bool promotes = is_fp8(multiplied_type(c, Side::a)) && is_specialised(c) && !given.fast_math;
-  if (!promotes && !scales_late(c) && given.a_scale_group == 0) return 0;
-  const int of_b = scales_late(c) ? given.scale_group : kLongest;
-  return lesser(lesser(of_b, given.a_scale_group > 0 ? given.a_scale_group : kLongest), group_k(c));
+  const bool promotes = is_fp8(multiplied_type(c, Side::a)) && is_specialised(c) && !traits.fast_math;
+  if (!promotes && !scales_late(c) && traits.a_scale_group == 0) return 0;
+  const int of_b = scales_late(c) ? traits.scale_group : kLongest;
+  return lesser(lesser(of_b, traits.a_scale_group > 0 ? traits.a_scale_group : kLongest), group_k(c));
 }
 
 /// A partial sum that is complete within a slice need not be of the whole tile, which saves registers.
@@ -118,7 +124,7 @@ KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
 }
 
 /// The wave groups that lie side by side in a tile.
-KACHEL_CONSTEXPR int sharing_groups(const Config& c) { return c.unstable.take_turns ? 1 : c.wave_groups; }
+KACHEL_CONSTEXPR int sharing_groups(const Config& c) { return c.unstable.ping_pong ? 1 : c.wave_groups; }
 
 /// One slice of the product, transposed: rows of B by rows of A. Every k group runs its own.
 KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
@@ -131,7 +137,7 @@ KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
 /// How many of a wave group's rows of the weight are known to have the same scales.
 KACHEL_CONSTEXPR int rows_with_one_scale(const Config& c) {
   const int own_rows = is_packed(c, Side::a) ? c.tile.m : c.tile.n / sharing_groups(c);
-  return common_divisor<int>(c.unstable.given.scale_rows, own_rows);
+  return common_divisor<int>(c.traits.scale_rows, own_rows);
 }
 
 /// How many of its repeats one call of mma adds to a partial sum.
@@ -143,16 +149,16 @@ KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
 
 /// Beside TMA two warps of their own copy the activations' scales. Otherwise the activations' copiers do.
 KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
-  return c.unstable.given.a_scale_group > 0 && is_specialised(c) && c.async;
+  return c.traits.a_scale_group > 0 && is_specialised(c) && c.async;
 }
 
 /// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
 /// cost nothing while the tensor cores are idle. The two wave groups also take turns at those, so that one adds while
 /// the other multiplies: left alone they fall into step. It takes operands that are not in registers, and few scales.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 && sharing_groups(c) == 2 &&
-         c.unstable.k_groups == 1 && (given.a_scale_group == 0 || given.a_is_packed);
+         c.unstable.k_groups == 1 && (traits.a_scale_group == 0 || traits.a_is_packed);
 }
 
 /// Whether a step's last wgmma has ended when the step does.
@@ -161,7 +167,7 @@ KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) {
 }
 
 /// The contiguous axis of the transposed C.
-KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.unstable.given.c_row_major ? Axis::row : Axis::col; }
+KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.traits.c_row_major ? Axis::row : Axis::col; }
 
 // For device code, where it is worked out once.
 template <Config C>

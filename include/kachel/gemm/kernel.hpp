@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kachel/gemm/buffered_epilogue.hpp"
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "kachel/gemm/main_loop.hpp"
 #include "kachel/gemm/matrix_feed.hpp"
 #include "kachel/gemm/packed_feed.hpp"
@@ -31,9 +31,9 @@ struct OrientedKernel {
 
  private:
   template <Side S, class Prologue>
-  using FeedOf =
-      Conditional<is_packed(C, S), PackedFeed<C>,
-                  Conditional<operand_of(C, S).way == Way::direct, TransposingFeed<C, S>, MatrixFeed<C, S, Prologue>>>;
+  using FeedOf = Conditional<
+      is_packed(C, S), PackedFeed<C>,
+      Conditional<operand_of(C, S).path == LoadPath::direct, TransposingFeed<C, S>, MatrixFeed<C, S, Prologue>>>;
   using FeedA = FeedOf<Side::a, typename F::A>;
   using FeedB = FeedOf<Side::b, typename F::B>;
   /// Both turn the tile in shared memory, so that the stores to global memory are wide.
@@ -78,7 +78,7 @@ struct OrientedKernel {
   static KACHEL_DEVICE void run_specialised(const Block& block) {
     constexpr Threads kAll = detail::kThreads<C>;
     constexpr bool kHandsOver = kAll.consumer_registers > kAll.registers;
-    constexpr int kWarpsOnATile = (C.unstable.take_turns ? kAll.wave_group : kAll.consumers) / kLanes;
+    constexpr int kWarpsOnATile = (C.unstable.ping_pong ? kAll.wave_group : kAll.consumers) / kLanes;
     if constexpr (C.preshuffle && !C.unstable.stream_k) prefetch_weights(block);
     Ring<C> ring(shared_memory() + kShared<C>.ring, block.scheduler.sharers());
     FeedA::prepare_stages(block.arguments);
@@ -94,7 +94,7 @@ struct OrientedKernel {
   }
 
   static KACHEL_DEVICE void consume(const Block& block, Ring<C>& ring) {
-    constexpr bool kTakesTurns = C.unstable.take_turns;
+    constexpr bool kTakesTurns = C.unstable.ping_pong;
     Writer epilogue(block.arguments, block.scheduler, block.role);
     const auto turns = block.role.turns();
     turns.start();
@@ -185,7 +185,7 @@ KACHEL_CONSTEXPR Config checked_and_oriented() {
 }
 
 template <Config C, class F = Fusion<>>
-using GemmKernel = Conditional<C.unstable.given.grouped, GroupedKernel<checked_and_oriented<C>()>,
+using GemmKernel = Conditional<C.traits.grouped, GroupedKernel<checked_and_oriented<C>()>,
                                OrientedKernel<checked_and_oriented<C>(), F>>;
 
 }  // namespace kachel::detail

@@ -27,18 +27,11 @@ KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Sl
   const auto of_b = b.scales(slot);
   KACHEL_UNROLL
   for (int slice = 0; slice < kSlices<C>; ++slice) {
-    if constexpr (C.unstable.hints == Hints::in_step) {
-      const auto rows = b.operand(slot, slice, of_b);
-      const auto cols = a.operand(slot, slice, of_a);
-      multiply_in_step<kThreads<C>.all>(
-          [&]() KACHEL_INLINE_LAMBDA { sum.add(slice, rows, cols, of_b, of_a, last_step_done); });
-    } else {
-      sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
-    }
+    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
     wait_mma<kMma<C>, 1>();
     if (!kDefers && slice == 0) last_step_done();
     // Left to itself, AMD's compiler reads and widens all of a step's slices first, and runs out of registers.
-    if constexpr (C.unstable.hints == Hints::none) keep_apart();
+    if constexpr (!interleaves(C)) keep_apart();
   }
 }
 
@@ -136,7 +129,7 @@ KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
     if constexpr (kAhead > 0) fetch(free_slot, more);
     multiply_step<C>(a, b, sum, slot, []() KACHEL_INLINE_LAMBDA {});
     refill(turn, step + C.stages);
-    if constexpr (C.unstable.hints == Hints::interleaved) interleave_step<C, A, B>();
+    if constexpr (interleaves(C)) interleave_step<C, A, B>();
     if constexpr (kAhead > 0) deliver(free_slot, more);
     keep_apart();
   };

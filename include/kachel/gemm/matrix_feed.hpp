@@ -100,7 +100,7 @@ class MatrixFeed : public Feed {
   static constexpr Distribution kLoad = copy_distribution(C, S, kCopiers, false);
   static constexpr Distribution kStore = copy_distribution(C, S, kCopiers, true);
 
-  using ScaleFeed = Conditional<(C.unstable.given.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
+  using ScaleFeed = Conditional<(C.traits.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
   using Source = GlobalView<kType, Access{static_cast<u8>(C.vector_bytes), kOperand.contiguous, kOperand.guard_rows,
                                           guards_k(C), false, C.unstable.buffers}>;
   using Stage = SharedView<kType, kOperand.stage_layout()>;

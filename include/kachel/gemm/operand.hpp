@@ -5,10 +5,10 @@
 
 namespace kachel::detail {
 
-enum class Way : u8 {
-  as_it_lies,  ///< into a stage. If it is not K-major, a transposing load reads it from there
-  turned,      ///< transposed in registers, on its way to a stage
-  direct,      ///< by transposing loads from global memory, each warp for itself
+enum class LoadPath : u8 {
+  staged,                   ///< into a stage. If it is not K-major, a transposing load reads it from there
+  transposed_in_registers,  ///< transposed in registers, on its way to a stage
+  direct,                   ///< by transposing loads from global memory, each warp for itself
 };
 
 struct Operand {
@@ -16,39 +16,43 @@ struct Operand {
   Type type = Type::bf16;
   Coord shape = {};  ///< rows by K, of a step
   Axis contiguous = Axis::col;
-  Way way = Way::as_it_lies;
+  LoadPath path = LoadPath::staged;
   bool guard_rows = true;
 
   /// How many stretches along the contiguous axis it has: the height of TMA's box.
   KACHEL_CONSTEXPR int lines() const { return shape.along(other(contiguous)); }
   /// Of a stage.
-  KACHEL_CONSTEXPR int bytes() const { return way == Way::direct ? 0 : shape.row * shape.col * bits_of(type) / 8; }
+  KACHEL_CONSTEXPR int bytes() const {
+    return path == LoadPath::direct ? 0 : shape.row * shape.col * bits_of(type) / 8;
+  }
 
   KACHEL_CONSTEXPR Layout stage_layout() const {
-    return operand_layout(arch, type, shape, way == Way::turned ? Axis::col : contiguous);
+    return operand_layout(arch, type, shape, path == LoadPath::transposed_in_registers ? Axis::col : contiguous);
   }
 };
 
-KACHEL_CONSTEXPR Way way_across_k(const Config& c, Side side) {
+KACHEL_CONSTEXPR LoadPath path_across_k(const Config& c, Side side) {
   const int bits = bits_of(type_of(c, side));
-  if (!c.unstable.transposing_loads || bits == 32 || c.arch == Arch::gfx942) return Way::turned;
-  if (c.arch != Arch::gfx1201) return bits == 16 || c.arch == Arch::gfx950 ? Way::as_it_lies : Way::turned;
-  const bool has_prologue = (side == Side::a ? c.unstable.given.a_inputs : c.unstable.given.b_inputs) > 0;
-  return c.vector_bytes >= bits && !has_prologue ? Way::direct : Way::turned;  // a lane addresses 8 elements
+  if (!c.unstable.transposing_loads || bits == 32 || c.arch == Arch::gfx942) return LoadPath::transposed_in_registers;
+  if (c.arch != Arch::gfx1201)
+    return bits == 16 || c.arch == Arch::gfx950 ? LoadPath::staged : LoadPath::transposed_in_registers;
+  const bool has_prologue = (side == Side::a ? c.traits.a_inputs : c.traits.b_inputs) > 0;
+  return c.vector_bytes >= bits && !has_prologue ? LoadPath::direct
+                                                 : LoadPath::transposed_in_registers;  // a lane addresses 8 elements
 }
 
 KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
-  const bool k_major = side == Side::a ? c.unstable.given.a_k_major : c.unstable.given.b_k_major;
+  const bool k_major = side == Side::a ? c.traits.a_k_major : c.traits.b_k_major;
   return {c.arch,
           type_of(c, side),
           {is_packed(c, side) ? 0 : rows_of(c, side), c.tile.k},
           k_major ? Axis::col : Axis::row,
-          k_major ? Way::as_it_lies : way_across_k(c, side),
+          k_major ? LoadPath::staged : path_across_k(c, side),
           side == Side::a ? c.pad_m : c.pad_n};
 }
 
-KACHEL_CONSTEXPR bool has_way(const Config& c, Way way) {
-  return operand_of(c, Side::a).way == way || operand_of(c, Side::b).way == way;
+KACHEL_CONSTEXPR bool has_load_path(const Config& c, LoadPath path) {
+  return operand_of(c, Side::a).path == path || operand_of(c, Side::b).path == path;
 }
 
 /// TMA takes ten times as long to fill a line with zeros as to load one, so a tile that hangs over the last row loads
@@ -56,12 +60,15 @@ KACHEL_CONSTEXPR bool has_way(const Config& c, Way way) {
 KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
   const Operand operand = operand_of(c, side);
   return is_specialised(c) && c.async && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
-         !c.unstable.given.experts && (side == Side::b || c.unstable.multicast == 1);
+         !c.traits.experts && (side == Side::b || c.unstable.multicast == 1);
 }
 
 /// AMD's waits count loads, so a main loop there makes the same ones in every step: also in its last, where they bring
 /// zeros or what is not needed.
 KACHEL_CONSTEXPR bool loads_in_every_step(const Config& c) { return is_amd(c.arch); }
+
+/// Whether AMD's compiler is asked to put a step's loads between its products, of which a small tile has too few.
+KACHEL_CONSTEXPR bool interleaves(const Config& c) { return is_amd(c.arch) && c.tile.m >= 64; }
 
 KACHEL_CONSTEXPR bool guards_k(const Config& c) { return c.pad_k || loads_in_every_step(c); }
 
@@ -69,8 +76,8 @@ KACHEL_CONSTEXPR bool guards_k(const Config& c) { return c.pad_k || loads_in_eve
 KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int threads, bool storing) {
   const Operand operand = operand_of(c, side);
   const int bits = bits_of(operand.type);
-  if (operand.way == Way::turned) {
-    return turning_blocks(operand.shape, 128 / bits, threads, storing ? Axis::col : Axis::row);
+  if (operand.path == LoadPath::transposed_in_registers) {
+    return transposing_blocks(operand.shape, 128 / bits, threads, storing ? Axis::col : Axis::row);
   }
   const Coord lying{operand.lines(), operand.shape.along(operand.contiguous)};
   const int async_bytes = c.vector_bytes == traits_of(c.arch).async_bytes ? c.vector_bytes : 4;
@@ -84,10 +91,9 @@ KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int 
 /// specialised loop needs an even number of slices in all, as two sets of registers take turns at being wgmma's
 /// operand.
 KACHEL_CONSTEXPR int register_stages(const Config& c) {
-  const bool direct = c.preshuffle && !c.unstable.shared_weights;
-  if (!is_specialised(c)) return direct || has_way(c, Way::direct) ? c.stages : 1;
+  const bool direct = c.preshuffle && !stages_weights(c);
+  if (!is_specialised(c)) return direct || has_load_path(c, LoadPath::direct) ? c.stages : 1;
   const bool odd_slices = group_k(c) / slice_k(c) % 2 == 1;
-  if (direct) return odd_slices ? 4 : 3;
   return odd_slices && !finishes_each_step(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
 }
 

@@ -35,9 +35,9 @@ class LineTerms {
   KACHEL_DEVICE float bias(Coord where) const { return kBiased ? value_at(bias_, where) : -0.0F; }
 
  private:
-  static constexpr Given kGiven = C.unstable.given;
-  static constexpr bool kScaled = A == Axis::row ? kGiven.row_scales : kGiven.a_row_scales;
-  static constexpr bool kBiased = kGiven.bias_along_m == (A == Axis::col) && C.c != Type::int32;
+  static constexpr ProblemTraits kTraits = C.traits;
+  static constexpr bool kScaled = A == Axis::row ? kTraits.row_scales : kTraits.a_row_scales;
+  static constexpr bool kBiased = kTraits.bias_along_m == (A == Axis::col) && C.c != Type::int32;
   static constexpr Distribution kLine = D.one_per(A);
 
   template <Type T>
@@ -68,7 +68,7 @@ KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum,
 /// The activation of values_of(0), and for swiglu its product with values_of(1).
 template <Config C, class ValuesOf>
 KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
-  constexpr Activation kActivation = C.unstable.given.activation;
+  constexpr Activation kActivation = C.traits.activation;
   auto values = values_of(0);
   KACHEL_UNROLL
   for (float& value : values.words) value = activate<kActivation>(value);
@@ -83,23 +83,23 @@ KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
 /// The part of C, and of the epilogue's inputs, that a piece of work may touch. A gated weight's halves each have one.
 template <Config C>
 struct OutputPart {
-  static constexpr Given kGiven = C.unstable.given;
+  static constexpr ProblemTraits kTraits = C.traits;
 
   const GemmArguments& arguments;
   const Work& work;
   int half = 0;
 
   /// The tile's, in this part.
-  KACHEL_DEVICE Coord corner() const { return {kGiven.gated ? work.n / 2 : work.n, work.m - work.first_row}; }
+  KACHEL_DEVICE Coord corner() const { return {kTraits.gated ? work.n / 2 : work.n, work.m - work.first_row}; }
 
   template <Type T>
   KACHEL_DEVICE StridedArray of(const StridedBatch& whole) const {
     StridedArray array = work.array_of<T>(whole);
-    if constexpr (kGiven.experts) {
+    if constexpr (kTraits.experts) {
       array = in_batch<T>(array, array.col_stride, work.first_row);
       array.cols = work.rows;
     }
-    if constexpr (kGiven.gated) {
+    if constexpr (kTraits.gated) {
       array.rows = arguments.n / 2;
       array = in_batch<T>(array, array.row_stride, half * array.rows);
     }

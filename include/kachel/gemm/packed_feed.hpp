@@ -8,11 +8,11 @@ namespace kachel::detail {
 
 template <Config C>
 class PackedFeed : public Feed {
-  static constexpr Given kGiven = C.unstable.given;
-  static constexpr bool kHasZeros = has_groups(C) && kGiven.zeros;
+  static constexpr ProblemTraits kTraits = C.traits;
+  static constexpr bool kHasZeros = has_groups(C) && kTraits.zeros;
   /// How much of K one column of the codes stands for.
   static constexpr int kSpread = C.sparse ? 2 : 1;
-  static constexpr Coord kBlock{packing_of(C).scale_rows, kGiven.scale_group / kSpread};
+  static constexpr Coord kBlock{packing_of(C).scale_rows, kTraits.scale_group / kSpread};
 
   template <Part P, bool Exists>
   using PartIf = Conditional<Exists, PackedPart<C, P>, NoPart>;
@@ -22,7 +22,7 @@ class PackedFeed : public Feed {
   using MetadataPart = PartIf<Part::annex, C.sparse>;
 
  public:
-  static constexpr bool kDirect = !C.unstable.shared_weights;
+  static constexpr bool kDirect = !stages_weights(C);
   static constexpr int kArrivals = kDirect ? 0 : 1;
   static constexpr bool kMayStartEarly = true;
 
@@ -54,7 +54,7 @@ class PackedFeed : public Feed {
   };
 
   KACHEL_DEVICE PackedFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : PackedFeed(arguments, work.first(weight_side(C)) + (kGiven.experts ? work.batch * arguments.packed_rows : 0),
+      : PackedFeed(arguments, work.first(weight_side(C)) + (kTraits.experts ? work.batch * arguments.packed_rows : 0),
                    work, role) {}
 
   /// The compiler may join or drop the small loads of the other parts.
@@ -163,7 +163,7 @@ class PackedFeed : public Feed {
 
   KACHEL_DEVICE auto values(Slot slot, int slice, const Scales& step) const {
     if constexpr (b_stays_in_stage(C)) {
-      return codes_.piece_in_stage(slot, slice, kGiven.a_is_packed ? 0 : role_.first_row());
+      return codes_.piece_in_stage(slot, slice, kTraits.a_is_packed ? 0 : role_.first_row());
     } else {
       constexpr int kSlice = slice_k(C);
       const auto codes = as_packed(codes_.piece(slot, slice));

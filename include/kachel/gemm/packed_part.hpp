@@ -39,7 +39,7 @@ class PackedPart {
   static constexpr int kUnitK = kForm.cover().col;
   static constexpr int kUnits = kForm.units(C.tile.k);
   static constexpr int kBlockRows = kForm.block.row;
-  static constexpr bool kDirect = !C.unstable.shared_weights;
+  static constexpr bool kDirect = !stages_weights(C);
   static constexpr Distribution kPiece = piece_of(C, P);
   static constexpr int kPieceCols = kPiece.shape().col;
 

@@ -37,7 +37,7 @@ struct PackedForm {
   KACHEL_CONSTEXPR int units(i64 k) const { return static_cast<int>(ceil_div(k, i64{cover().col})); }
 };
 
-/// The members are those of Given and Config, but that each slab has scales of its own.
+/// The members are those of ProblemTraits and Config, but that each slab has scales of its own.
 struct Packing {
   Type codes = Type::bf16;
   Type scale = Type::bf16;

@@ -8,9 +8,9 @@ namespace kachel::detail {
 /// How the threads that write C share some of its lines. A line runs along C's contiguous axis.
 KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   const Axis along = c_axis(c);
-  const Coord tile{c.unstable.given.gated ? c.tile.n / 2 : c.tile.n, c.tile.m};
+  const Coord tile{c.traits.gated ? c.tile.n / 2 : c.tile.n, c.tile.m};
   const int threads = threads_of(c).consumers;
-  const int run = c.unstable.given.c_in_fours ? 4 : 1;
+  const int run = c.traits.c_in_fours ? 4 : 1;
   int across = tile.along(along) / run;
   while (across > threads) across /= 2;
   int lines_at_once = threads / across;
@@ -62,9 +62,9 @@ class ReducingEpilogue {
   static constexpr int kPassLines = kPass.shape().along(kAcross);
   static constexpr int kTileLines = kAcross == Axis::col ? C.tile.m : C.tile.n;
   static constexpr int kReaders = kPass.threads();
-  static constexpr int kVectorBytes = C.unstable.given.c_in_fours ? bits_of(C.c) / 2 : 0;
-  static constexpr int kHalves = C.unstable.given.gated ? 2 : 1;
-  static constexpr bool kSwiglu = C.unstable.given.activation == Activation::swiglu;
+  static constexpr int kVectorBytes = C.traits.c_in_fours ? bits_of(C.c) / 2 : 0;
+  static constexpr int kHalves = C.traits.gated ? 2 : 1;
+  static constexpr bool kSwiglu = C.traits.activation == Activation::swiglu;
 
   using Sums = SharedView<Accumulator<C>::kType, sums_layout(C)>;
   /// Of a gated weight, each slab's first eight rows.

@@ -41,17 +41,17 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
   const int scales =
       ceil_div(own_groups * (bits_of(packing.scale) + (packing.zeros ? 8 : 0)), packing.scale_rows > 1 ? 32 : 16);
   if (is_packed(c, Side::a)) return groups * c.tile.m / rows_with_one_scale(c);
-  if (c.unstable.shared_weights) return slabs * ((is_converted(c, Side::b) ? 4 : 0) + scales);
+  if (stages_weights(c)) return slabs * ((is_converted(c, Side::b) ? 4 : 0) + scales);
   const int codes = c.sparse ? group_k(c) * (bits_of(c.b) + 2) / 128 : group_k(c) * bits_of(c.b) / 64;
   return register_stages(c) * slabs * (codes + scales);
 }
 
 /// By a stage on its way to shared memory, over all threads. A narrow load takes a whole one.
 KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
-  const Given& given = c.unstable.given;
-  const int a = greater<int>(given.a_inputs, 1) * operand_of(c, Side::a).bytes();
-  const int b = greater<int>(given.b_inputs, 1) * operand_of(c, Side::b).bytes() +
-                (!is_specialised(c) && c.unstable.shared_weights ? packed_bytes(c, Part::codes, c.tile.k) : 0);
+  const ProblemTraits& traits = c.traits;
+  const int a = greater<int>(traits.a_inputs, 1) * operand_of(c, Side::a).bytes();
+  const int b = greater<int>(traits.b_inputs, 1) * operand_of(c, Side::b).bytes() +
+                (!is_specialised(c) && stages_weights(c) ? packed_bytes(c, Part::codes, c.tile.k) : 0);
   const int load = lesser(c.vector_bytes, 4);
   return a / greater(load, bits_of(c.a) / 8) + b / greater(load, bits_of(c.b) / 8);
 }
@@ -65,18 +65,17 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   int held = whole.c().elements() + (partial_k(c) > 0 ? 2 * only(whole, {{}, partial_repeats(c)}).c().elements() : 0);
   for (int i = 0; i < 2; ++i) {
     const auto side = static_cast<Side>(i);
-    const bool has_ring = is_packed(c, side) || operand_of(c, side).way == Way::direct;
+    const bool has_ring = is_packed(c, side) || operand_of(c, side).path == LoadPath::direct;
     if (has_ring) held += c.stages * group_k(c) / slice_k(c) * words(side, type_of(c, side));
     // A step's transposing loads, of eight elements each, have their addresses and guards worked out together.
-    if (operand_of(c, side).way == Way::direct) held += 4 * group_k(c) / slice_k(c) * words(side, Type::int32) / 8;
+    if (operand_of(c, side).path == LoadPath::direct)
+      held += 4 * group_k(c) / slice_k(c) * words(side, Type::int32) / 8;
     if (!has_ring) held += words(side, multiplied_type(c, side)) / 2;
     if (is_converted(c, side)) held += words(side, multiplied_type(c, side)) / 2;
   }
   if (has_groups(c)) {
-    const int rows =
-        (scales_late(c) ? whole.c() : whole.a()).one_per_row().elements() + (c.unstable.given.zeros ? 2 : 0);
-    held += c.stages * rows *
-            ceil_div(ceil_div<int>(group_k(c), c.unstable.given.scale_group) * bits_of(c.unstable.given.scale), 32);
+    const int rows = (scales_late(c) ? whole.c() : whole.a()).one_per_row().elements() + (c.traits.zeros ? 2 : 0);
+    held += c.stages * rows * ceil_div(ceil_div<int>(group_k(c), c.traits.scale_group) * bits_of(c.traits.scale), 32);
   }
   // Each load in flight has an address besides, which without buffers takes two registers.
   const int passing = c.async ? 0 : registers_passed_through(c) / consumers;
@@ -95,34 +94,34 @@ KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   if (is_amd(c.arch)) return estimate_registers_on_amd(c, consumers);
   constexpr int kAddressesAndCounters = 24;
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   const int slabs = mma_of(c).repeats.m;
   const int sums = slabs * c.tile.m / 2;
   const int partial = partial_k(c) > 0 ? only(mma_of(c), {{}, partial_repeats(c)}).c().elements() : 0;
   const int held = sums + partial + registers_for_packed_weights(c, slabs) +
-                   (given.a_scale_group == 0 ? 0
-                    : given.a_is_packed      ? 2 * slabs
-                                             : partial / 4 * (c.tile.m > 192 ? 3 : 1));
+                   (traits.a_scale_group == 0 ? 0
+                    : traits.a_is_packed      ? 2 * slabs
+                                              : partial / 4 * (c.tile.m > 192 ? 3 : 1));
   const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
     // A piece of C on its way out, with a scale for each of its columns.
     const int storing =
-        given.a_is_packed && given.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
+        traits.a_is_packed && traits.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
     const int producing = c.preshuffle ? passing / 128 * 5 / 4 : passing / 128 + 32;
-    const int later_tiles = given.experts && c.persistent ? 8 : 0;
+    const int later_tiles = traits.experts && c.persistent ? 8 : 0;
     return kAddressesAndCounters + later_tiles + greater(greater(held + operands, storing), producing);
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
-                     (has_way(c, Way::turned) ? (is_scalar(c) ? 44 : 24) : 0);
+                     (has_load_path(c, LoadPath::transposed_in_registers) ? (is_scalar(c) ? 44 : 24) : 0);
   // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
-  const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(given.scale);
-  const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), given.scale_group) : 0;
+  const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(traits.scale);
+  const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), traits.scale_group) : 0;
   // With fewer, ptxas fills them all with fp4 that it widens early, and then spills an expert's rows.
-  const int least = c.b == Type::fp4 && given.experts ? (slabs > 1 ? 176 : 104) : 0;
+  const int least = c.b == Type::fp4 && traits.experts ? (slabs > 1 ? 176 : 104) : 0;
   return greater(least, kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales +
                             passing / consumers);
 }
@@ -174,19 +173,19 @@ struct SharedPlan {
 /// Whether TMA empties the store buffers, and not the threads. It cannot stop at an expert's last row, and a gate's
 /// lines are too short for its swizzle.
 KACHEL_CONSTEXPR bool stores_by_tma(const Config& c) {
-  return c.unstable.store_buffers > 0 && !c.unstable.given.experts && !c.unstable.given.gated;
+  return c.unstable.store_buffers > 0 && !c.traits.experts && !c.traits.gated;
 }
 
 /// The piece of the transposed sums that goes through a store buffer.
 KACHEL_CONSTEXPR Coord store_piece(const Config& c) {
-  return {64, c.unstable.given.c_row_major ? common_divisor(c.tile.m, 64) : 64};
+  return {64, c.traits.c_row_major ? common_divisor(c.tile.m, 64) : 64};
 }
 
 /// The transposed tile of C, contiguous as C is. The spare words of each line put a fragment's lanes in different
 /// banks.
 KACHEL_CONSTEXPR Layout sums_layout(const Config& c) {
-  return c.unstable.given.c_row_major ? Layout::strided(c.tile.n, c.tile.m, 1, c.tile.n + 4)
-                                      : Layout::strided(c.tile.n, c.tile.m, c.tile.m | 8, 1);
+  return c.traits.c_row_major ? Layout::strided(c.tile.n, c.tile.m, 1, c.tile.n + 4)
+                              : Layout::strided(c.tile.n, c.tile.m, c.tile.m | 8, 1);
 }
 
 KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
@@ -199,11 +198,11 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
   plan.stores = {plan.b.end(), store_piece(c).col * kSwizzleBytes, c.unstable.store_buffers * c.wave_groups};
   int end = plan.stores.end();
   for (int part = 0; part < kPartCount; ++part) {
-    const int bytes = c.unstable.shared_weights ? packed_bytes(c, static_cast<Part>(part), c.tile.k) : 0;
+    const int bytes = stages_weights(c) ? packed_bytes(c, static_cast<Part>(part), c.tile.k) : 0;
     plan.packed[part] = {end, round_up(bytes, kBoxAlignment), c.stages};
     end = plan.packed[part].end();
   }
-  const int a_group = c.unstable.given.a_scale_group;
+  const int a_group = c.traits.a_scale_group;
   plan.a_scales = {end, a_group > 0 ? c.tile.k / a_group * rows_of(c, token_side(c)) * 4 : 0, c.stages};
   // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
   plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),

@@ -111,11 +111,11 @@ class Scheduler {
   }
 
  private:
-  static constexpr bool kExperts = C.unstable.given.experts;
+  static constexpr bool kExperts = C.traits.experts;
   static constexpr bool kCanSplit =
       traits_of(C.arch).max_cluster > 1 && !C.persistent && !C.unstable.stream_k && C.unstable.store_buffers == 0;
 
-  KACHEL_DEVICE u32 block() const { return block_index() - (C.unstable.given.grouped ? schedule_.first_block : 0); }
+  KACHEL_DEVICE u32 block() const { return block_index() - (C.traits.grouped ? schedule_.first_block : 0); }
   KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / parts(); }
   static KACHEL_DEVICE u32 clusters() { return static_cast<u32>(block_count()) / kMulticast; }
   KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_along * schedule_.jobs_across * schedule_.batches; }
@@ -222,10 +222,10 @@ struct Role {
     return C.unstable.k_groups == 1 ? group : group % C.wave_groups;
   }
   /// Where the wave group's rows of B start in a tile.
-  KACHEL_DEVICE int first_row() const { return C.unstable.take_turns ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
+  KACHEL_DEVICE int first_row() const { return C.unstable.ping_pong ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
   /// At whole tiles, or at partial sums. It does nothing where the wave groups do neither.
   KACHEL_DEVICE auto turns() const {
-    constexpr int kGroups = C.unstable.take_turns || defers_partial_sum(C) ? C.wave_groups : 1;
+    constexpr int kGroups = C.unstable.ping_pong || defers_partial_sum(C) ? C.wave_groups : 1;
     return Turns<kGroups, kThreads<C>.wave_group>(wave_group());
   }
   /// Negative in a consumer.

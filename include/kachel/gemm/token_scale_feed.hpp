@@ -8,7 +8,7 @@ namespace kachel::detail {
 template <Config C>
 class TokenScaleFeed {
   static constexpr int kTokens = rows_of(C, token_side(C));
-  static constexpr int kGroup = C.unstable.given.a_scale_group;
+  static constexpr int kGroup = C.traits.a_scale_group;
   static constexpr int kGroups = C.tile.k / kGroup;
   /// A stage has a row for each group, in the order in which the lanes of an accumulator want its columns.
   static constexpr Distribution kUnit =

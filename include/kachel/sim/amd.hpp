@@ -53,7 +53,4 @@ inline void schedule_fence() {}
 template <Issue Kind, int Count>
 void schedule_next() {}
 
-template <int Priority>
-void set_priority() {}
-
 }  // namespace kachel::detail::arch

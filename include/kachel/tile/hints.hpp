@@ -26,20 +26,4 @@ KACHEL_DEVICE void interleave_with_products() {
   }
 }
 
-/// The block's waves start `products` together, and go ahead of other blocks' waves until they are through. So one
-/// block multiplies while another loads. All the block's threads call it.
-template <int Threads, class Products>
-KACHEL_DEVICE void multiply_in_step(const Products& products) {
-  if constexpr (is_amd(kArch)) {
-    arch::schedule_fence();
-    sync_shared(Threads);
-    arch::set_priority<1>();
-    products();
-    arch::set_priority<0>();
-    arch::schedule_fence();
-  } else {
-    products();
-  }
-}
-
 }  // namespace kachel::detail

@@ -101,7 +101,7 @@ void add_bias(GemmArguments& arguments, const Call& call, ConstVector bias, bool
 
 PackedBoxes packed_boxes(const Config& config) {
   PackedBoxes boxes{};
-  if (!config.unstable.shared_weights || !is_specialised(config)) return boxes;
+  if (!config.preshuffle || !is_specialised(config)) return boxes;
   for (int part = 0; part < kPartCount; ++part) {
     const PackedForm form = packing_of(oriented(config)).form(static_cast<Part>(part));
     if (!form.exists) continue;
@@ -137,7 +137,8 @@ void fill_function_inputs(FusedArguments& arguments, const Config& config, const
   const auto fill = [](std::span<StridedBatch> to, const Function& function, bool turned) {
     for (std::size_t i = 0; i < function.inputs.size(); ++i) {
       const Matrices& input = function.inputs[i];
-      to[i] = {strided_along(turned ? transposed(input) : input, lie_of(input).along_rows != turned), input.stride};
+      to[i] = {strided_along(turned ? transposed(input) : input, contiguity_of(input).along_rows != turned),
+               input.stride};
     }
   };
   fill(arguments.of_a, config.transpose_c ? call.of_a : call.of_b, false);

@@ -24,7 +24,7 @@ bool fits_buffers(const Matrices& matrices) {
 }
 
 /// `lines` has the lines as its rows.
-Lie lie_along(const Matrices& lines, bool along_rows) {
+Contiguity contiguity_along(const Matrices& lines, bool along_rows) {
   if (lines.rows == 0 || lines.cols == 0) return {along_rows, 16, true};
   const StridedArray array = strided(lines);
   const int size = bytes_of(lines.type);
@@ -43,27 +43,27 @@ Matrices transposed(Matrices matrices) {
   return matrices;
 }
 
-Lie lie_of(const Matrices& matrices) {
+Contiguity contiguity_of(const Matrices& matrices) {
   const bool along_columns = matrices.rows > 1 && matrices.cols > 0 && matrices.row_stride == 1 &&
                              (matrices.cols == 1 || matrices.col_stride != 1);
   const Matrices lines = along_columns ? transposed(matrices) : matrices;
-  return lie_along(lines, !along_columns);
+  return contiguity_along(lines, !along_columns);
 }
 
-Lie lie_in(const Call& call, const Matrices& matrices) {
-  return call.weight != nullptr ? lie_along(matrices, true) : lie_of(matrices);
+Contiguity contiguity_in(const Call& call, const Matrices& matrices) {
+  return call.weight != nullptr ? contiguity_along(matrices, true) : contiguity_of(matrices);
 }
 
-void describe_a_scales(Given& given, std::int64_t group_size) {
+void describe_a_scales(ProblemTraits& traits, std::int64_t group_size) {
   constexpr std::int64_t kLongestStoredGroup = 128;
-  given.a_row_scales = group_size == -1;
-  given.a_scale_group = group_size == -1 ? 0 : std::gcd(group_size, kLongestStoredGroup);
+  traits.a_row_scales = group_size == -1;
+  traits.a_scale_group = group_size == -1 ? 0 : std::gcd(group_size, kLongestStoredGroup);
 }
 
 Problem problem_of(const Call& call) {
-  const Lie a = lie_in(call, call.a);
-  const Lie b = lie_of(call.b);
-  const Lie c = lie_in(call, call.c);
+  const Contiguity a = contiguity_in(call, call.a);
+  const Contiguity b = contiguity_of(call.b);
+  const Contiguity c = contiguity_in(call, call.c);
   const bool halves_in_fours = call.weight == nullptr || !call.weight->info.gated || call.weight->info.n % 8 == 0;
   Problem problem{.m = call.c.rows,
                   .n = call.c.cols,
@@ -71,22 +71,22 @@ Problem problem_of(const Call& call) {
                   .a = call.a.type,
                   .b = call.b.type,
                   .c = call.c.type,
-                  .given = {.a_k_major = a.along_rows,
-                            .b_k_major = b.along_rows,
-                            .c_row_major = c.along_rows,
-                            .c_in_fours = c.vector_bytes >= 4 * bytes_of(call.c.type) && halves_in_fours,
-                            .fast_math = call.fast_math && (call.a.type == Type::fp32 || is_fp8(call.a.type)),
-                            .activation = call.activation,
-                            .a_inputs = static_cast<u8>(call.of_a.arguments()),
-                            .b_inputs = static_cast<u8>(call.of_b.arguments()),
-                            .c_inputs = static_cast<u8>(call.of_c.arguments())},
+                  .traits = {.a_k_major = a.along_rows,
+                             .b_k_major = b.along_rows,
+                             .c_row_major = c.along_rows,
+                             .c_in_fours = c.vector_bytes >= 4 * bytes_of(call.c.type) && halves_in_fours,
+                             .fast_math = call.fast_math && (call.a.type == Type::fp32 || is_fp8(call.a.type)),
+                             .activation = call.activation,
+                             .a_inputs = static_cast<u8>(call.of_a.arguments()),
+                             .b_inputs = static_cast<u8>(call.of_b.arguments()),
+                             .c_inputs = static_cast<u8>(call.of_c.arguments())},
                   .packed = call.weight != nullptr,
                   .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
                   .c_fits_tma = c.fits_tma && is_half(call.c.type) && call.beta == 0,
                   .fits_buffers = fits_buffers(call.a) && fits_buffers(call.b) && fits_buffers(call.c),
                   .batches = call.batches};
-  if (call.a_scales) describe_a_scales(problem.given, call.a_group_size);
+  if (call.a_scales) describe_a_scales(problem.traits, call.a_group_size);
   if (call.weight != nullptr) call.weight->describe_in(problem);
   return problem;
 }

@@ -37,21 +37,21 @@ struct Call {
 };
 
 /// How a batch of matrices lies in memory.
-struct Lie {
+struct Contiguity {
   bool along_rows = true;  ///< a row is more nearly contiguous than a column
   int vector_bytes = 0;    ///< the widest access, up to 16, that the address, the strides and a line's length allow
   bool fits_tma = false;
 };
 
-Lie lie_of(const Matrices& matrices);
+Contiguity contiguity_of(const Matrices& matrices);
 /// A packed weight's kernels take everything by rows, so that few of them serve it.
-Lie lie_in(const Call& call, const Matrices& matrices);
+Contiguity contiguity_in(const Call& call, const Matrices& matrices);
 Matrices transposed(Matrices matrices);
 
 Problem problem_of(const Call& call);
 
 /// Says that the activations have scales, for groups of this size or, with -1, for rows.
-void describe_a_scales(Given& given, std::int64_t group_size);
+void describe_a_scales(ProblemTraits& traits, std::int64_t group_size);
 
 /// Calls visit(name, matrices) for each array of the caller's that the call reads.
 void for_each_input(const Call& call, const std::function<void(std::string_view, const Matrices&)>& visit);

@@ -10,7 +10,7 @@
 namespace kachel::detail {
 namespace {
 
-enum class Kind : std::uint8_t { number, flag, loop, scaling, hints };
+enum class Kind : std::uint8_t { number, flag, loop, scaling };
 
 struct Field {
   std::string_view name;
@@ -44,8 +44,7 @@ constexpr std::array kFields{
     KACHEL_FIELD(sparse, flag, true),
     KACHEL_FIELD(unstable.loop, loop, true),
     KACHEL_FIELD(unstable.k_groups, number, true),
-    KACHEL_FIELD(unstable.take_turns, flag, true),
-    KACHEL_FIELD(unstable.shared_weights, flag, true),
+    KACHEL_FIELD(unstable.ping_pong, flag, true),
     KACHEL_FIELD(unstable.multicast, number, true),
     KACHEL_FIELD(unstable.store_buffers, number, true),
     KACHEL_FIELD(unstable.blocks_per_sm, number, true),
@@ -55,7 +54,6 @@ constexpr std::array kFields{
     KACHEL_FIELD(unstable.wave_tile, number, true),
     KACHEL_FIELD(unstable.buffers, flag, true),
     KACHEL_FIELD(unstable.scaling, scaling, true),
-    KACHEL_FIELD(unstable.hints, hints, true),
     KACHEL_FIELD(unstable.may_spill, flag, true),
 };
 
@@ -67,7 +65,6 @@ constexpr std::size_t kTileFields = 3;
 std::vector<std::string_view> names_of(Kind kind) {
   if (kind == Kind::loop) return {"warp", "specialised"};
   if (kind == Kind::scaling) return {"early", "fine", "late"};
-  if (kind == Kind::hints) return {"none", "interleaved", "in_step"};
   return {};
 }
 
@@ -125,21 +122,22 @@ std::string value_text(const Field& field, int value) {
   return names.empty() ? std::to_string(value) : std::string(names.at(value));
 }
 
-std::string as_code(const Given& given) {
+std::string as_code(const ProblemTraits& traits) {
   // Naming them all like this fails to compile when a member is added.
   const auto& [scale, scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
                a_is_packed, a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, activation,
-               a_inputs, b_inputs, c_inputs] = given;
+               a_inputs, b_inputs, c_inputs, a_has_descriptor, b_has_descriptor, c_has_descriptor] = traits;
   return fmt::format(
       "{{.scale = Type::{}, .scale_group = {}, .scale_rows = {}, .zeros = {}, .row_scales = {}, .gated = {},\n"
       "    .experts = {}, .a_scale_group = {}, .a_row_scales = {}, .a_is_packed = {},"
       " .a_k_major = {}, .b_k_major = {}, .c_row_major = "
       "{},\n"
       "    .c_in_fours = {}, .bias_along_m = {}, .fast_math = {}, .grouped = {}, .activation = Activation::{},\n"
-      "    .a_inputs = {}, .b_inputs = {}, .c_inputs = {}}}",
+      "    .a_inputs = {}, .b_inputs = {}, .c_inputs = {},\n"
+      "    .a_has_descriptor = {}, .b_has_descriptor = {}, .c_has_descriptor = {}}}",
       name_of(scale), scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
       a_is_packed, a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, name_of(activation),
-      a_inputs, b_inputs, c_inputs);
+      a_inputs, b_inputs, c_inputs, a_has_descriptor, b_has_descriptor, c_has_descriptor);
 }
 
 }  // namespace
@@ -201,9 +199,8 @@ std::string to_string(const Config& config) {
 
 KernelSource gemm_source(const Config& config, const std::string& fusion) {
   std::string fields = fmt::format(
-      "  c.arch = Arch::{};\n  c.a = Type::{};\n  c.b = Type::{};\n  c.c = Type::{};\n  c.unstable.given = {};\n",
-      traits_of(config.arch).name, name_of(config.a), name_of(config.b), name_of(config.c),
-      as_code(config.unstable.given));
+      "  c.arch = Arch::{};\n  c.a = Type::{};\n  c.b = Type::{};\n  c.c = Type::{};\n  c.traits = {};\n",
+      traits_of(config.arch).name, name_of(config.a), name_of(config.b), name_of(config.c), as_code(config.traits));
   for (const Field& field : kFields) {
     if (!field.compiled) continue;
     const std::string scope = names_of(field.kind).empty() ? "" : fmt::format("decltype(c.{})::", field.name);

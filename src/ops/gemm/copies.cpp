@@ -19,7 +19,7 @@ bool copy_pays(const Call& call, const Matrices& input, std::int64_t across) {
   const std::int64_t rows = call.weight != nullptr ? planned_m(input.rows) : input.rows;
   const auto elements = static_cast<double>(input.rows * input.cols) * static_cast<double>(input.count);
   return aligning_pays(static_cast<double>(rows * input.cols) * static_cast<double>(call.batches), across) &&
-         !lie_in(call, input).fits_tma && elements < 0x1p36 &&
+         !contiguity_in(call, input).fits_tma && elements < 0x1p36 &&
          std::max(input.rows, input.cols) < kLargestDimension - 16;
 }
 
@@ -52,7 +52,7 @@ bool aligning_pays(double elements, std::int64_t across) {
 
 InputCopies::InputCopies(const Call& call) {
   const auto add = [&](Side side, const Matrices& input) {
-    copies_.push_back({side, lie_in(call, input).along_rows ? input : transposed(input), 0});
+    copies_.push_back({side, contiguity_in(call, input).along_rows ? input : transposed(input), 0});
     const std::size_t bytes = region_of(destination(call, copies_.back(), this)).bytes;
     copies_.back().offset = std::exchange(bytes_, bytes_ + round_up<std::size_t>(bytes, 256));
   };
@@ -64,7 +64,7 @@ Call InputCopies::redirected(Call call, void* workspace) const {
   for (const InputCopy& copy : copies_) {
     Matrices& input = copy.side == Side::a ? call.a : call.b;
     const Matrices to = destination(call, copy, workspace);
-    input = lie_in(call, input).along_rows ? to : transposed(to);
+    input = contiguity_in(call, input).along_rows ? to : transposed(to);
   }
   return call;
 }

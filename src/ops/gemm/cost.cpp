@@ -85,7 +85,7 @@ class Estimate {
     return (c_.persistent ? 0 : loop_.block_start + searching()) + prices_.empty_line * load_.empty_lines;
   }
 
-  double searching() const { return c_.unstable.given.experts ? prices_.expert_search : 0; }
+  double searching() const { return c_.traits.experts ? prices_.expert_search : 0; }
 
   /// From a tile's sums to C.
   double writing() const {

@@ -13,7 +13,7 @@ std::string definition(std::string_view name, const Function& function, bool tur
   if (function.source.empty()) return fmt::format("using {} = detail::Unfused;\n", name);
   std::string inputs;
   for (std::size_t i = 0; i < function.inputs.size(); ++i) {
-    const Lie lie = lie_of(function.inputs[i]);
+    const Contiguity lie = contiguity_of(function.inputs[i]);
     inputs += fmt::format(", detail::Input{{{}, Type::{}, Axis::{}, {}}}", i, name_of(function.inputs[i].type),
                           lie.along_rows != turned ? "col" : "row", any_row && !lie.along_rows ? 0 : lie.vector_bytes);
   }

@@ -23,7 +23,7 @@ int band_for(const Config& config, const Schedule& schedule, int concurrent_jobs
 /// of the larger operand, that link limits the speed. A cluster lies on one side.
 bool gains_by_pairs(const Config& config, const Problem& problem, const Grid& grid, const Hardware& hardware) {
   const int sharers = grid.schedule.jobs_along;
-  return is_specialised(config) && grid.cluster == 1 && !config.unstable.stream_k && !problem.given.experts &&
+  return is_specialised(config) && grid.cluster == 1 && !config.unstable.stream_k && !problem.traits.experts &&
          (sharers == 2 || sharers == 4) && grid.schedule.band % 2 == 0 && grid.blocks % 2 == 0 &&
          hardware.slots(2, 1) == hardware.sm_count;
 }
@@ -73,13 +73,13 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   grid.slots = hardware.slots(grid.cluster, config.unstable.blocks_per_sm);
   const int concurrent_jobs = std::max(grid.slots / grid.cluster, 1);
   // Each expert that has rows can leave one tile unfilled.
-  const int jobs_m = problem.given.experts
+  const int jobs_m = problem.traits.experts
                          ? static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m))
                          : count(problem.m, config.tile.m);
   const int steps = count(problem.k, config.tile.k);
   const int jobs_n = count(problem.n, std::int64_t{config.tile.n} * config.unstable.multicast);
   // Neighbours share the larger operand, which is the less likely to be in the L2.
-  const bool along_n = is_specialised(config) && !problem.given.experts &&
+  const bool along_n = is_specialised(config) && !problem.traits.experts &&
                        problem.m * bits_of(problem.a) > problem.n * bits_of(problem.b);
   grid.schedule = {.jobs_along = along_n ? jobs_n : jobs_m,
                    .jobs_across = along_n ? jobs_m : jobs_n,
@@ -91,13 +91,13 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   grid.schedule.band = band_for(config, grid.schedule, concurrent_jobs);
   // Only the tiles of one expert have a weight in common.
   const int of_one_expert = std::max(count(problem.m, problem.experts * config.tile.m), 1);
-  if (problem.given.experts) grid.schedule.band = std::min(grid.schedule.band, of_one_expert);
+  if (problem.traits.experts) grid.schedule.band = std::min(grid.schedule.band, of_one_expert);
   // Capped, so that a problem that is far too large is refused and does not overflow.
   const std::int64_t in_product = std::min(std::int64_t{jobs_m} * jobs_n, std::int64_t{1} << 31);
   const std::int64_t jobs = std::min(in_product * problem.batches, std::int64_t{1} << 31);
   grid.tiles = jobs * grid.cluster;
   const std::int64_t waves =
-      problem.given.experts ? ceil_div(jobs, std::int64_t{concurrent_jobs} * kMostExpertJobs) : 1;
+      problem.traits.experts ? ceil_div(jobs, std::int64_t{concurrent_jobs} * kMostExpertJobs) : 1;
   grid.blocks = config.persistent ? std::min(jobs, waves * concurrent_jobs) * grid.cluster : grid.tiles;
   if (config.unstable.stream_k) deal_out_steps(grid, config, jobs, concurrent_jobs);
   grid.paired = gains_by_pairs(config, problem, grid, hardware);

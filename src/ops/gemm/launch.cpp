@@ -174,7 +174,7 @@ Problem typical_problem(Problem kind, const std::vector<const Call*>& members) {
   }
   for (std::int64_t* size : {&kind.m, &kind.n, &kind.k}) *size = planned_m(*size / std::ssize(members));
   kind.batches = std::min<std::int64_t>(std::ssize(members), GroupedArguments::kMost);
-  kind.given.grouped = true;
+  kind.traits.grouped = true;
   return kind;
 }
 

@@ -9,7 +9,7 @@
 #include <numeric>
 #include <thread>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/copies.hpp"
 #include "ops/gemm/function.hpp"
 #include "ops/gemm/slices.hpp"
@@ -188,10 +188,10 @@ Problem contiguous_problem(std::int64_t m, const WeightPlan& weight, Type x, Typ
   problem.vector_bytes = static_cast<int>(std::gcd<std::int64_t>(problem.k * bytes_of(x), 16));
   problem.inputs_fit_tma = problem.vector_bytes == 16;
   problem.c_fits_tma = is_half(out) && cols * bytes_of(out) % 16 == 0;
-  problem.given.c_in_fours = problem.n % (weight.info.gated ? 8 : 4) == 0;
-  problem.given.fast_math = options.fast_math && is_fp8(x);
-  problem.given.activation = options.activation;
-  if (!is_half(x)) describe_a_scales(problem.given, checked_x_group(weight, x, options.x_group_size));
+  problem.traits.c_in_fours = problem.n % (weight.info.gated ? 8 : 4) == 0;
+  problem.traits.fast_math = options.fast_math && is_fp8(x);
+  problem.traits.activation = options.activation;
+  if (!is_half(x)) describe_a_scales(problem.traits, checked_x_group(weight, x, options.x_group_size));
   return problem;
 }
 
@@ -201,7 +201,7 @@ std::vector<KernelSource> kernels_for_every_m(const Problem& problem, const Hard
   const auto add = [&](std::int64_t m) {
     Problem sized = problem;
     sized.m = std::min(m, kLargestDimension);
-    if (aligning_pays(static_cast<double>(sized.m * sized.k), sized.n) && !sized.given.experts) {
+    if (aligning_pays(static_cast<double>(sized.m * sized.k), sized.n) && !sized.traits.experts) {
       sized.vector_bytes = 16;
       sized.inputs_fit_tma = true;
     }

@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/function.hpp"
 
 namespace kachel {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -18,7 +18,6 @@ Config specialised(Shape tile, int wave_groups, int k_groups, int blocks_per_sm)
   constexpr int kMostStages = 12;
   Config config = warp(tile, wave_groups, k_groups, kMostStages, blocks_per_sm);
   config.unstable.loop = Loop::specialised;
-  config.unstable.shared_weights = true;
   return config;
 }
 
@@ -113,7 +112,6 @@ std::vector<Config> further_for_experts(int bits) {
 Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
   Config config = warp(tile, wave_groups, k_groups, 3, 2);
   config.unstable.wave_tile = wave_tile;
-  config.unstable.hints = tile.m >= 64 ? Hints::interleaved : Hints::none;
   return config;
 }
 
@@ -130,17 +128,17 @@ std::vector<Config> for_amd(Arch arch) {
 }
 
 std::vector<Config> for_nvidia(const Problem& problem, int bits) {
-  if (problem.given.a_is_packed && problem.packed) return for_the_weight_as_second_operand();
+  if (problem.traits.a_is_packed && problem.packed) return for_the_weight_as_second_operand();
   std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
                                 : bits == 4     ? for_four_bit_weights()
                                                 : for_wider_weights();
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
-  if (problem.packed && bits > 4 && !can_be_second(problem.a, problem.b, problem.sparse, problem.given)) {
+  if (problem.packed && bits > 4 && !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {
     add(further_for_first_operands());
   }
-  if (problem.given.experts) add(further_for_experts(bits));
+  if (problem.traits.experts) add(further_for_experts(bits));
   return designs;
 }
 

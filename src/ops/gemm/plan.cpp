@@ -8,7 +8,7 @@
 #include <optional>
 #include <set>
 
-#include "kachel/gemm/fault.hpp"
+#include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/menu.hpp"
 #include "ops/gemm/tuned.hpp"
@@ -24,7 +24,7 @@ using Menu = std::vector<Config> (*)(const Problem&, Arch);
 
 /// Whether its instructions, threads and grid can be worked out.
 bool has_a_shape(const Config& c) {
-  return !fault_in_types(c).found() && !fault_in_ranges(c).found() && !fault_in_tile(c).found();
+  return !error_in_types(c).found() && !error_in_ranges(c).found() && !error_in_tile(c).found();
 }
 
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
@@ -71,10 +71,8 @@ class Planner {
     config.vector_bytes = problem_.vector_bytes;
     config.preshuffle = problem_.packed;
     config.sparse = problem_.sparse;
-    config.unstable.given = problem_.given;
+    config.traits = problem_.traits;
     config.unstable.scaling = scaling;
-    config.unstable.shared_weights =
-        problem_.packed && !is_amd(config.arch) && (config.unstable.shared_weights || bits_of(config.b) == 8);
     config.unstable.buffers = is_amd(config.arch) && problem_.fits_buffers;
     constraints_.apply_to(config);
     if (config.unstable.loop != design.unstable.loop && !is_amd(config.arch)) return {};
@@ -111,7 +109,7 @@ class Planner {
     if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && outgrows_a_launch(c)) c.persistent = true;
-    if (open("persistent") && (c.split_k > 1 || u.given.grouped)) c.persistent = false;
+    if (open("persistent") && (c.split_k > 1 || c.traits.grouped)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
     }
@@ -120,7 +118,7 @@ class Planner {
       u.store_buffers = 0;
     }
     // TMA guards edges for nothing, and one kernel then serves more layers. So does a guard along M.
-    const bool guards_cost = !u.given.grouped && !(is_specialised(c) && (c.preshuffle ? u.shared_weights : c.async));
+    const bool guards_cost = !c.traits.grouped && !(is_specialised(c) && (c.preshuffle || c.async));
     if (open("pad_n")) c.pad_n = !guards_cost || !divides(c.tile.n * u.multicast, problem_.n);
     if (open("pad_k")) c.pad_k = !guards_cost || !divides(c.tile.k, problem_.k);
     return c;
@@ -132,7 +130,7 @@ class Planner {
     if (open("stages") && c.stages < kFewestOverlappingStages) return false;
     if (open("stages")) c.stages = kFewestOverlappingStages;
     if (open("unstable.blocks_per_sm")) c.unstable.blocks_per_sm = 1;
-    return c.unstable.given.a_scale_group == 0 && !find_fault(c).found();
+    return c.traits.a_scale_group == 0 && !find_error(c).found();
   }
 
   /// AMD counts a launch's threads, not its blocks, in 32 bits.
@@ -143,7 +141,7 @@ class Planner {
 
   /// The plan for the largest M also serves every larger one, so its workspace must not grow with M.
   bool serves_larger_m() const {
-    const std::int64_t tokens = problem_.given.a_is_packed ? problem_.n : problem_.m;
+    const std::int64_t tokens = problem_.traits.a_is_packed ? problem_.n : problem_.m;
     return problem_.packed && tokens >= kLargestPlannedM;
   }
 
@@ -154,7 +152,7 @@ class Planner {
     found_.push_back(config);
     const std::int64_t steps = ceil_div<std::int64_t>(problem_.k, config.tile.k);
     const auto add = [&](const Config& split) {
-      const bool valid = split.split_k <= steps && !fault_in(split).found();
+      const bool valid = split.split_k <= steps && !error_in(split).found();
       if (valid) found_.push_back(split);
       return valid;
     };
@@ -182,38 +180,38 @@ class Planner {
                               : must_overlap  ? kFewestOverlappingStages
                                               : std::min(most_stages, 2);
     const int fewest_blocks = open("unstable.blocks_per_sm") ? 1 : config.unstable.blocks_per_sm;
-    Fault fault;
+    ConfigError error;
     for (int blocks = config.unstable.blocks_per_sm; blocks >= fewest_blocks; --blocks) {
       for (int stages = most_stages; stages >= fewest_stages; --stages) {
         config.unstable.blocks_per_sm = blocks;
         config.stages = stages;
-        fault = fault_in(config);
-        if (!fault.found()) return true;
-        if (!fault.of_resources) return refuse(config, fault);
+        error = error_in(config);
+        if (!error.found()) return true;
+        if (!error.of_resources) return refuse(config, error);
       }
     }
-    return refuse(config, fault);
+    return refuse(config, error);
   }
 
   /// Of all refusals, the error tells of the design that got furthest.
-  bool refuse(const Config& config, const Fault& fault) {
-    const int progress = fault.of_resources ? 4 : !has_a_shape(config) ? 1 : fault_in_switches(config).found() ? 2 : 3;
+  bool refuse(const Config& config, const ConfigError& error) {
+    const int progress = error.of_resources ? 4 : !has_a_shape(config) ? 1 : error_in_switches(config).found() ? 2 : 3;
     if (progress > nearest_progress_) {
-      nearest_ = fault;
+      nearest_ = error;
       nearest_progress_ = progress;
     }
     return false;
   }
 
-  Fault fault_in(const Config& c) const {
+  ConfigError error_in(const Config& c) const {
     if (c.preshuffle != problem_.packed) {
       return {"preshuffle", c.preshuffle ? 1 : 0, "it is 1 for a packed weight, and 0 for matmul"};
     }
     if (c.sparse != problem_.sparse)
       return {"sparse", c.sparse ? 1 : 0, "it is 1 for a weight that was packed so, else 0"};
-    const Fault own = find_fault(c);
+    const ConfigError own = find_error(c);
     if (own.found() && !own.of_resources) return own;
-    if (const Fault fault = fault_with_problem(c); fault.found()) return fault;
+    if (const ConfigError error = error_with_problem(c); error.found()) return error;
     if (own.found()) return own;
     const int bytes = shared_plan_of(c).bytes;
     if (bytes > hardware_.shared_bytes_per_block ||
@@ -235,7 +233,7 @@ class Planner {
     return {};
   }
 
-  Fault fault_with_problem(const Config& c) const {
+  ConfigError error_with_problem(const Config& c) const {
     const Config::Unstable& u = c.unstable;
     if (!c.pad_m && !divides(c.tile.m, problem_.m)) return {"pad_m", 0, "tile.m does not divide M: use pad_m=1"};
     if (!c.pad_n && !divides(c.tile.n * u.multicast, problem_.n)) {
@@ -259,8 +257,8 @@ class Planner {
       return {c.split_k > 1 ? "split_k" : "unstable.stream_k", c.split_k,
               "that needs a workspace, as large as the call asks for"};
     }
-    if (u.shared_weights && !is_specialised(c) && problem_.k >= 1 << 28) {
-      return {"unstable.shared_weights", 1, "the warp loop copies a weight only for a K under 2^28"};
+    if (stages_weights(c) && !is_specialised(c) && problem_.k >= 1 << 28) {
+      return {"unstable.loop", 0, "the warp loop copies an 8-bit weight only for a K under 2^28"};
     }
     if (u.scaling < problem_.earliest_scaling) {
       return {"unstable.scaling", static_cast<int>(u.scaling), "this weight's values need a later way"};
@@ -273,7 +271,7 @@ class Planner {
   const Constraints& constraints_;
   std::vector<Config> found_;
   std::set<std::string> seen_;
-  Fault nearest_;
+  ConfigError nearest_;
   int nearest_progress_ = 0;
 };
 
@@ -286,8 +284,8 @@ struct Found {
 Found found_in(Menu designs, const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Config pinned;
   constraints.apply_to(pinned);
-  const bool can_exchange =
-      !problem.packed || (!is_amd(hardware.arch) && can_be_second(problem.a, problem.b, problem.sparse, problem.given));
+  const bool can_exchange = !problem.packed || (!is_amd(hardware.arch) &&
+                                                can_be_second(problem.a, problem.b, problem.sparse, problem.traits));
   const bool may_exchange = can_exchange && !(constraints.pins("transpose_c") && pinned.transpose_c);
   Found found;
   if (pinned.transpose_c || !can_exchange) {

@@ -12,11 +12,13 @@
 
 namespace kachel::detail {
 
-static_assert(std::has_unique_object_representations_v<Given>);
+static_assert(std::has_unique_object_representations_v<ProblemTraits>);
 
-inline auto bytes_in(const Given& given) { return std::bit_cast<std::array<unsigned char, sizeof(Given)>>(given); }
-inline auto operator<=>(const Given& a, const Given& b) { return bytes_in(a) <=> bytes_in(b); }
-inline bool operator==(const Given& a, const Given& b) { return bytes_in(a) == bytes_in(b); }
+inline auto bytes_in(const ProblemTraits& traits) {
+  return std::bit_cast<std::array<unsigned char, sizeof(ProblemTraits)>>(traits);
+}
+inline auto operator<=>(const ProblemTraits& a, const ProblemTraits& b) { return bytes_in(a) <=> bytes_in(b); }
+inline bool operator==(const ProblemTraits& a, const ProblemTraits& b) { return bytes_in(a) == bytes_in(b); }
 
 /// In bytes. A tile whose sides are up to 1024 then spans less than a buffer's reach.
 inline constexpr std::int64_t kLongestBufferStride = 1 << 20;
@@ -28,8 +30,8 @@ struct Problem {
   Type a = Type::bf16;
   Type b = Type::bf16;
   Type c = Type::bf16;
-  Given given = {};    ///< if `grouped`, the sizes are typical ones
-  bool packed = true;  ///< b is
+  ProblemTraits traits = {};  ///< if `grouped`, the sizes are typical ones
+  bool packed = true;         ///< b is
   bool sparse = false;
   Scaling earliest_scaling = Scaling::early;  ///< that the weight's values allow
   int vector_bytes = 16;  ///< the widest access that the addresses, strides and extents of the unpacked inputs allow
@@ -47,7 +49,7 @@ struct Problem {
 inline Problem transposed(Problem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
-  problem.given = transposed(problem.given);
+  problem.traits = transposed(problem.traits);
   return problem;
 }
 

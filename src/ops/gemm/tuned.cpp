@@ -29,27 +29,28 @@ std::string unless_usual(const char* name, Value value, Value usual) {
 #define KACHEL_MEMBER(name) unless_usual(#name, name, kUsual.name)
 
 // Naming all members, as these two do, fails to compile when one is added.
-std::string text_of(const Given& given) {
-  constexpr Given kUsual;
+std::string text_of(const ProblemTraits& traits) {
+  constexpr ProblemTraits kUsual;
   const auto& [scale, scale_group, scale_rows, zeros, row_scales, gated, experts, a_scale_group, a_row_scales,
                a_is_packed, a_k_major, b_k_major, c_row_major, c_in_fours, bias_along_m, fast_math, grouped, activation,
-               a_inputs, b_inputs, c_inputs] = given;
+               a_inputs, b_inputs, c_inputs, a_has_descriptor, b_has_descriptor, c_has_descriptor] = traits;
   return KACHEL_MEMBER(scale) + KACHEL_MEMBER(scale_group) + KACHEL_MEMBER(scale_rows) + KACHEL_MEMBER(zeros) +
          KACHEL_MEMBER(row_scales) + KACHEL_MEMBER(gated) + KACHEL_MEMBER(experts) + KACHEL_MEMBER(a_scale_group) +
          KACHEL_MEMBER(a_row_scales) + KACHEL_MEMBER(a_is_packed) + KACHEL_MEMBER(a_k_major) +
          KACHEL_MEMBER(b_k_major) + KACHEL_MEMBER(c_row_major) + KACHEL_MEMBER(c_in_fours) +
          KACHEL_MEMBER(bias_along_m) + KACHEL_MEMBER(fast_math) + KACHEL_MEMBER(grouped) + KACHEL_MEMBER(activation) +
-         KACHEL_MEMBER(a_inputs) + KACHEL_MEMBER(b_inputs) + KACHEL_MEMBER(c_inputs);
+         KACHEL_MEMBER(a_inputs) + KACHEL_MEMBER(b_inputs) + KACHEL_MEMBER(c_inputs) + KACHEL_MEMBER(a_has_descriptor) +
+         KACHEL_MEMBER(b_has_descriptor) + KACHEL_MEMBER(c_has_descriptor);
 }
 
 std::string text_of(const Problem& problem) {
   constexpr Problem kUsual;
-  const auto& [m, n, k, a, b, c, given, packed, sparse, earliest_scaling, vector_bytes, inputs_fit_tma, c_fits_tma,
+  const auto& [m, n, k, a, b, c, traits, packed, sparse, earliest_scaling, vector_bytes, inputs_fit_tma, c_fits_tma,
                fits_buffers, has_workspace, batches, experts] = problem;
   return fmt::format("m={} n={} k={} a={} b={} c={}", m, n, k, name_of(a), name_of(b), name_of(c)) +
          KACHEL_MEMBER(packed) + KACHEL_MEMBER(sparse) + KACHEL_MEMBER(earliest_scaling) + KACHEL_MEMBER(vector_bytes) +
          KACHEL_MEMBER(inputs_fit_tma) + KACHEL_MEMBER(c_fits_tma) + KACHEL_MEMBER(fits_buffers) +
-         KACHEL_MEMBER(has_workspace) + KACHEL_MEMBER(batches) + KACHEL_MEMBER(experts) + text_of(given);
+         KACHEL_MEMBER(has_workspace) + KACHEL_MEMBER(batches) + KACHEL_MEMBER(experts) + text_of(traits);
 }
 
 #undef KACHEL_MEMBER

@@ -180,15 +180,15 @@ void WeightPlan::describe_in(Problem& problem) const {
   problem.sparse = packing.sparse;
   problem.fits_buffers = problem.fits_buffers && 2 * shape.packed_k <= kLongestBufferStride;
   problem.experts = shape.experts;
-  Given& given = problem.given;
-  given.scale = packing.has_groups() ? packing.scale : Given{}.scale;
-  given.scale_group = packing.scale_group;
+  ProblemTraits& traits = problem.traits;
+  traits.scale = packing.has_groups() ? packing.scale : ProblemTraits{}.scale;
+  traits.scale_group = packing.scale_group;
   const std::int64_t sharing = info.scale_rows == 1 ? 0 : shape.group_rows;
-  given.scale_rows = packing.scale_rows == 1 ? 1 : std::gcd(sharing, kLongestStoredGroup);
-  given.zeros = packing.zeros;
-  given.row_scales = has_row_scales;
-  given.gated = info.gated;
-  given.experts = info.experts.has_value();
+  traits.scale_rows = packing.scale_rows == 1 ? 1 : std::gcd(sharing, kLongestStoredGroup);
+  traits.zeros = packing.zeros;
+  traits.row_scales = has_row_scales;
+  traits.gated = info.gated;
+  traits.experts = info.experts.has_value();
 }
 
 WeightPlan plan_weight(Format format, std::int64_t rows, std::int64_t k, const PackOptions& options,

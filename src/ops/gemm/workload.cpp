@@ -15,12 +15,12 @@ constexpr double kExactWidening = 14;
 /// About how many instructions make a fragment of B.
 double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
   const double of_bytes = c.b == Type::int8 ? 16 : 20;  // with their loads, which bring only a pair each
-  const double early = c.b == Type::fp4 ? (given.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : of_bytes;
-  if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, given.scale) ? 8 : 20);
-  return !is_half(c.a) || given.zeros ? kExactWidening : early;
+  const double early = c.b == Type::fp4 ? (traits.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : of_bytes;
+  if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, traits.scale) ? 8 : 20);
+  return !is_half(c.a) || traits.zeros ? kExactWidening : early;
 }
 
 /// Against the tensor cores' products of 16 bits. Those of unpacked operands are estimates, which only need to rank the
@@ -43,14 +43,13 @@ double bytes_each(const Config& c, Side side) {
 }
 
 StepCounts step_of(const Config& c) {
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   const Instruction instruction = instruction_of(c);
   const double products = 1.0 * c.tile.m * c.tile.n * c.tile.k;
   const auto bytes = [&](Side side) { return c.tile.k * rows_of(c, side) * bytes_each(c, side); };
   const auto unpacked = [&](Side side) { return is_packed(c, side) ? 0 : bytes(side); };
   const double readers_of_a = is_specialised(c) ? c.tile.n / 64.0 : c.wave_groups;
-  const bool b_is_staged = !c.preshuffle || c.unstable.shared_weights;
-  const int depth = is_specialised(c) && !b_is_staged ? register_stages(c) : c.stages;
+  const bool b_is_staged = !c.preshuffle || stages_weights(c);
   return {.products = products * product_cost(c),
           .fragments = 1.0 * c.tile.n * c.tile.k / (kSlabRows * instruction.shape.k),
           .widening = widening(c),
@@ -60,9 +59,9 @@ StepCounts step_of(const Config& c) {
           .loaded_bytes = bytes(Side::b) + bytes(Side::a) / c.unstable.multicast,
           .narrow_bytes = (unpacked(Side::a) + unpacked(Side::b)) * (16.0 / c.vector_bytes - 1),
           // Without async copies only one step's loads are in flight, however many stages there are.
-          .in_flight = c.async ? std::max(depth - 1.0, 0.5) : 1,
+          .in_flight = c.async ? std::max(c.stages - 1.0, 0.5) : 1,
           .warps = 1.0 * sharing_groups(c) * c.unstable.k_groups * instruction.warps(),
-          .scales_columns = !given.a_is_packed && given.a_scale_group > 0,
+          .scales_columns = !traits.a_is_packed && traits.a_scale_group > 0,
           .defers_sums = defers_partial_sum(c)};
 }
 
@@ -72,7 +71,7 @@ double busy_experts(const Problem& problem) {
 
 /// Experts get uneven numbers of rows, and the grid has idle blocks, which cost little.
 double expected_tiles(const Config& c, const Problem& problem, const Grid& grid) {
-  if (!problem.given.experts) return static_cast<double>(grid.tiles);
+  if (!problem.traits.experts) return static_cast<double>(grid.tiles);
   constexpr double kUnevenRouting = 0.05;  // beyond what chance gives
   const double mean = static_cast<double>(problem.m) / busy_experts(problem);
   const double deviation = std::hypot(std::sqrt(mean), kUnevenRouting * mean);
@@ -124,7 +123,7 @@ void count_memory(Workload& load, const Problem& problem) {
   const double of_b = busy_experts(problem) * size(problem.n, problem.k) * bytes_each(c, Side::b);
   load.memory_bytes = of_a + of_b + size(problem.m, problem.n) * bits_of(c.c) / 8;
   const Schedule& schedule = load.grid.schedule;
-  const double sharers = problem.given.experts
+  const double sharers = problem.traits.experts
                              ? load.tiles / (busy_experts(problem) * schedule.jobs_across * load.grid.cluster)
                              : schedule.jobs_along / (load.grid.paired ? 2.0 : 1.0);
   load.crossing_bytes = (1 - std::exp2(1 - std::max(sharers, 1.0))) * (schedule.along_n ? of_a : of_b);

@@ -6,7 +6,7 @@
 namespace kachel::detail {
 
 /// Reads as "<subject> is <value>, but <rule>".
-struct Fault {
+struct ConfigError {
   const char* subject = nullptr;
   int value = 0;
   const char* rule = nullptr;
@@ -29,15 +29,15 @@ KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
 
 /// Whether a packed weight can be wgmma's second operand. A tile can then have a width that fills the SMs evenly, and a
 /// thread needs the scales of only two tokens.
-KACHEL_CONSTEXPR bool can_be_second(Type a, Type b, bool sparse, const Given& given) {
-  return bits_of(a) == bits_of(b) && !sparse && !given.gated && !given.experts &&
-         (is_half(a) || given.scale_group == 0 || given.scale_rows >= kSlabRows);
+KACHEL_CONSTEXPR bool can_be_second(Type a, Type b, bool sparse, const ProblemTraits& traits) {
+  return bits_of(a) == bits_of(b) && !sparse && !traits.gated && !traits.experts &&
+         (is_half(a) || traits.scale_group == 0 || traits.scale_rows >= kSlabRows);
 }
 
 KACHEL_CONSTEXPR bool is_group(int size, int least) { return size == 0 || (is_power_of_two(size) && size >= least); }
 
-KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
-  const Given& given = c.unstable.given;
+KACHEL_CONSTEXPR ConfigError error_in_types(const Config& c) {
+  const ProblemTraits& traits = c.traits;
   if (c.preshuffle && !can_multiply_packed(c.a, c.b)) {
     return {"the bit width of b", bits_of(c.b),
             "a packed b must be of a's type, or narrow and fit to multiply with it"};
@@ -51,11 +51,11 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
   if (!is_half(c.c) && c.c != Type::fp32 && !(c.c == Type::int32 && c.a == Type::int8 && c.b == c.a && !c.preshuffle)) {
     return {"the bit width of c", bits_of(c.c), "c must be bf16, fp16 or fp32, or int32 for unpacked int8"};
   }
-  if (!is_group(given.scale_group, c.sparse ? kSliceK : 16)) {
-    return {"the scales' group", given.scale_group, "it must be 0, 16, 32, 64 or 128, and if sparse not under 64"};
+  if (!is_group(traits.scale_group, c.sparse ? kSliceK : 16)) {
+    return {"the scales' group", traits.scale_group, "it must be 0, 16, 32, 64 or 128, and if sparse not under 64"};
   }
-  if (!is_group(given.a_scale_group, 32)) return {"a's group", given.a_scale_group, "it must be 0, 32, 64 or 128"};
-  if (c.preshuffle && !c.transpose_c && (is_amd(c.arch) || !can_be_second(c.a, c.b, c.sparse, given))) {
+  if (!is_group(traits.a_scale_group, 32)) return {"a's group", traits.a_scale_group, "it must be 0, 32, 64 or 128"};
+  if (c.preshuffle && !c.transpose_c && (is_amd(c.arch) || !can_be_second(c.a, c.b, c.sparse, traits))) {
     return {"transpose_c", 0, "a packed weight is laid out as the instruction's first operand: use 1"};
   }
   if (c.sparse && !(c.preshuffle && (is_half(c.b) || is_fp8(c.b)))) {
@@ -64,7 +64,7 @@ KACHEL_CONSTEXPR Fault fault_in_types(const Config& c) {
   return {};
 }
 
-KACHEL_CONSTEXPR Fault fault_in_ranges(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_ranges(const Config& c) {
   const Config::Unstable& u = c.unstable;
   if (is_specialised(c) && !traits_of(c.arch).warpgroups) {
     return {"unstable.loop", 1, "the specialised loop needs sm90: use the warp loop"};
@@ -98,11 +98,12 @@ KACHEL_CONSTEXPR bool suits_k(const Config& c, int k) {
 }
 
 KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
-  if (operand.contiguous == Axis::col || operand.way == Way::direct) return true;
-  return operand.shape.row % (operand.way == Way::turned ? 32 : swizzle_width(operand.type)) == 0;
+  if (operand.contiguous == Axis::col || operand.path == LoadPath::direct) return true;
+  return operand.shape.row % (operand.path == LoadPath::transposed_in_registers ? 32 : swizzle_width(operand.type)) ==
+         0;
 }
 
-KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
   const Shape tile = c.tile;
   if (!within(tile.m, 8, 256) || tile.m % 8 != 0) return {"tile.m", tile.m, "it must be a multiple of 8, up to 256"};
   if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
@@ -111,9 +112,8 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   if (is_amd(c.arch) && tile.m % c.unstable.wave_tile != 0) {
     return {"tile.m", tile.m, "on AMD it must be a multiple of the wave tile, 16 or 32"};
   }
-  if (is_packed(c, Side::a) && (!is_specialised(c) || !c.unstable.shared_weights || tile.m % kSlabRows != 0)) {
-    return {"tile.m", tile.m,
-            "a packed second operand needs the specialised loop, shared weights and a multiple of 16"};
+  if (is_packed(c, Side::a) && (!is_specialised(c) || tile.m % kSlabRows != 0)) {
+    return {"tile.m", tile.m, "a packed second operand needs the specialised loop and a multiple of 16"};
   }
   const int rows = sharing_groups(c) * instruction_of(c).shape.m;
   if (tile.n % rows != 0 || !within(tile.n / rows, 1, 8)) {
@@ -126,7 +126,7 @@ KACHEL_CONSTEXPR Fault fault_in_tile(const Config& c) {
   if (tile.k % c.unstable.k_groups != 0 || !suits_k(c, group_k(c))) {
     return {"unstable.k_groups", c.unstable.k_groups, "tile.k over it must be a valid tile.k"};
   }
-  const int scaled_k = dequantizes(c) && has_groups(c) ? c.unstable.given.scale_group : partial_k(c);
+  const int scaled_k = dequantizes(c) && has_groups(c) ? c.traits.scale_group : partial_k(c);
   if (scaled_k % instruction_of(c).shape.k != 0) {
     return {"a group of scales", scaled_k, "this matrix instruction takes more of K at once"};
   }
@@ -152,7 +152,7 @@ KACHEL_CONSTEXPR bool can_multicast(const Config& c) {
 
 /// Whether an unpacked operand has to pass through registers on its way to its stage.
 KACHEL_CONSTEXPR bool is_reworked(const Config& c) {
-  return has_way(c, Way::turned) || c.unstable.given.a_inputs > 0 || c.unstable.given.b_inputs > 0;
+  return has_load_path(c, LoadPath::transposed_in_registers) || c.traits.a_inputs > 0 || c.traits.b_inputs > 0;
 }
 
 /// gfx9's loads to shared memory: every wave must make as many, and keep its place in the swizzle from one to the next.
@@ -166,14 +166,12 @@ KACHEL_CONSTEXPR bool fills_line_after_line(const Config& c, Side side) {
   return copy.threads() == threads && (copy.thread.place(threads - 1).along(across) + 1) % period == 0;
 }
 
-KACHEL_CONSTEXPR Fault fault_in_amd_switches(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_amd_switches(const Config& c) {
   const Config::Unstable& u = c.unstable;
   if (!is_amd(c.arch)) {
     if (u.buffers) return {"unstable.buffers", 1, "only AMD has buffer instructions"};
-    if (u.hints != Hints::none) return {"unstable.hints", static_cast<int>(u.hints), "they are for AMD's compiler"};
     return {};
   }
-  if (u.shared_weights) return {"unstable.shared_weights", 1, "on AMD a packed weight goes straight into registers"};
   if (!c.async) return {};
   if (!is_gfx9(c.arch)) return {"async", 1, "gfx1201 cannot load straight to shared memory: use async=0"};
   if (!u.buffers) return {"async", 1, "on AMD it needs buffer loads, and so strides that are short and not negative"};
@@ -184,7 +182,7 @@ KACHEL_CONSTEXPR Fault fault_in_amd_switches(const Config& c) {
   return {};
 }
 
-KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_feeds(const Config& c) {
   const Config::Unstable& u = c.unstable;
   if (is_specialised(c) && is_converted(c, Side::a)) {
     return {"transpose_c", 1, "wgmma can widen only its first operand: use the other value, or the warp loop"};
@@ -202,33 +200,29 @@ KACHEL_CONSTEXPR Fault fault_in_feeds(const Config& c) {
   if (u.scaling == Scaling::fine && (c.a != Type::bf16 || !has_groups(c))) {
     return {"unstable.scaling", 1, "the fine way is for bf16 activations, and a weight whose groups have scales"};
   }
-  if (u.shared_weights && !c.preshuffle) return {"unstable.shared_weights", 1, "it is for a packed weight"};
-  if (!u.shared_weights && c.preshuffle && bits_of(c.b) == 8 && !is_amd(c.arch)) {
-    return {"unstable.shared_weights", 0, "8-bit codes lie in the order of shared memory: use 1"};
-  }
   if (u.multicast > 1 && !can_multicast(c)) {
     return {"unstable.multicast", u.multicast,
             "it needs the specialised loop, async, and a multiple of 8 lines of A a block"};
   }
-  return fault_in_amd_switches(c);
+  return error_in_amd_switches(c);
 }
 
 /// Whether the blocks that split K are one cluster.
 KACHEL_CONSTEXPR bool splits_in_cluster(const Config& c) { return c.split_k > 1 && !c.unstable.stream_k; }
 
 KACHEL_CONSTEXPR bool can_buffer_stores(const Config& c) {
-  const Given& given = c.unstable.given;
+  const ProblemTraits& traits = c.traits;
   return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 &&
-         given.gated == (given.activation == Activation::swiglu) && given.c_inputs <= 1 &&
-         (given.c_row_major || !(given.experts || given.gated));
+         traits.gated == (traits.activation == Activation::swiglu) && traits.c_inputs <= 1 &&
+         (traits.c_row_major || !(traits.experts || traits.gated));
 }
 
-KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_schedule(const Config& c) {
   const Config::Unstable& u = c.unstable;
-  const bool irregular = u.given.grouped || u.given.experts;
-  if (u.given.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
+  const bool irregular = c.traits.grouped || c.traits.experts;
+  if (c.traits.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
   if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
-  if ((irregular && !c.pad_m) || (u.given.grouped && !(c.pad_n && c.pad_k))) {
+  if ((irregular && !c.pad_m) || (c.traits.grouped && !(c.pad_n && c.pad_k))) {
     return {"a pad", 0, "a grouped launch guards every edge that differs between its groups"};
   }
   if (c.persistent && c.split_k > 1) return {"split_k", c.split_k, "a persistent kernel does not split K evenly"};
@@ -236,22 +230,21 @@ KACHEL_CONSTEXPR Fault fault_in_schedule(const Config& c) {
     return {"unstable.store_buffers", u.store_buffers,
             "it needs the specialised loop, a plain 16-bit c, and no sum over k groups or a cluster"};
   }
-  if (u.store_buffers > 0 && !u.given.c_row_major && c.tile.m < 64) {
+  if (u.store_buffers > 0 && !c.traits.c_row_major && c.tile.m < 64) {
     return {"tile.m", c.tile.m, "TMA stores along M need 64 or more"};
   }
-  if (u.take_turns && !(c.persistent && u.store_buffers > 0 && !u.stream_k && u.shared_weights == c.preshuffle)) {
-    return {"unstable.take_turns", 1,
-            "it needs a persistent kernel with store buffers, shared weights and no stream-K"};
+  if (u.ping_pong && !(c.persistent && u.store_buffers > 0 && !u.stream_k)) {
+    return {"unstable.ping_pong", 1, "it needs a persistent kernel with store buffers and no stream-K"};
   }
   return {};
 }
 
-KACHEL_CONSTEXPR Fault fault_in_switches(const Config& c) {
-  const Fault fault = fault_in_feeds(c);
-  return fault.found() ? fault : fault_in_schedule(c);
+KACHEL_CONSTEXPR ConfigError error_in_switches(const Config& c) {
+  const ConfigError error = error_in_feeds(c);
+  return error.found() ? error : error_in_schedule(c);
 }
 
-KACHEL_CONSTEXPR Fault fault_in_resources(const Config& c) {
+KACHEL_CONSTEXPR ConfigError error_in_resources(const Config& c) {
   const Threads threads = threads_of(c);
   if (threads.all > 1024) return {"the number of threads", threads.all, "a block has 1024 at most: lower wave_groups"};
   if (threads.needed_registers > threads.consumer_registers && (is_specialised(c) || !c.unstable.may_spill)) {
@@ -273,21 +266,21 @@ KACHEL_CONSTEXPR Fault fault_in_resources(const Config& c) {
 }
 
 /// Each check may rely on those before it. Without transpose_c, what it says of M holds for N, and the other way round.
-KACHEL_CONSTEXPR Fault find_fault(const Config& config) {
+KACHEL_CONSTEXPR ConfigError find_error(const Config& config) {
   const Config c = oriented(config);
-  Fault fault = fault_in_types(config);
-  if (!fault.found()) fault = fault_in_ranges(c);
-  if (!fault.found()) fault = fault_in_tile(c);
-  if (!fault.found()) fault = fault_in_switches(c);
-  if (!fault.found()) fault = fault_in_resources(c);
-  return fault;
+  ConfigError error = error_in_types(config);
+  if (!error.found()) error = error_in_ranges(c);
+  if (!error.found()) error = error_in_tile(c);
+  if (!error.found()) error = error_in_switches(c);
+  if (!error.found()) error = error_in_resources(c);
+  return error;
 }
 
 // C++20's static_assert takes only a literal, so the reason goes into the name of a type that is never defined.
 #if defined(__NVCC__) || defined(__CUDACC_RTC__)
 
 /// These compilers print an array letter by letter, and a pointer to a literal as text.
-template <Fault Reason>
+template <ConfigError Reason>
 struct InvalidConfig;
 
 template <class Undefined>
@@ -297,7 +290,7 @@ struct Refusal {
 
 /// Anywhere but in a requires expression, their first error would be that such a pointer is no template argument.
 template <Config C>
-inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_fault(C)>>); };
+inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_error(C)>>); };
 
 #else
 
@@ -315,13 +308,13 @@ struct InvalidConfig;
 
 template <Config C>
 inline constexpr bool kIsRefused =
-    sizeof(InvalidConfig<Text(find_fault(C).subject), find_fault(C).value, Text(find_fault(C).rule)>) != 0;
+    sizeof(InvalidConfig<Text(find_error(C).subject), find_error(C).value, Text(find_error(C).rule)>) != 0;
 
 #endif
 
 template <Config C>
 KACHEL_CONSTEXPR bool check_config() {
-  constexpr bool kValid = !find_fault(C).found();
+  constexpr bool kValid = !find_error(C).found();
   if constexpr (!kValid) static_assert(kIsRefused<C>);
   return kValid;
 }
