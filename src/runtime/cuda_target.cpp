@@ -207,9 +207,9 @@ class CudaTarget final : public Target {
   }
 
   TensorMap make_tensor_map(const TensorMapSpec& spec) override {
-    static constexpr std::array<std::uint32_t, 3> kEveryElement = {1, 1, 1};
-    if (spec.rank < 1 || spec.rank > 3) {
-      throw Error(fmt::format("a tensor map's rank is {}, and must be 1, 2 or 3", spec.rank));
+    static constexpr std::array<std::uint32_t, kMaxMapRank> kEveryElement = {1, 1, 1, 1, 1};
+    if (spec.rank < 1 || spec.rank > kMaxMapRank) {
+      throw Error(fmt::format("a tensor map's rank is {}, and must be from 1 to 5", spec.rank));
     }
     alignas(128) TensorMap map = {};  // as CUDA 13 declares its own type
     const ContextScope scope(gpu_.context);

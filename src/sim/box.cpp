@@ -21,6 +21,17 @@ bool is_inside(std::int64_t coordinate, std::uint64_t extent) {
 
 }  // namespace
 
+std::optional<u64> Box::offset_of(u32 row) const {
+  u64 offset = 0;
+  for (std::size_t dimension = 1; std::cmp_less(dimension, spec_.rank); ++dimension) {
+    const std::int64_t coordinate = origin_[dimension] + (row % spec_.box[dimension]);
+    if (!is_inside(coordinate, spec_.extents[dimension])) return std::nullopt;
+    offset += static_cast<u64>(coordinate) * spec_.stride_bytes[dimension - 1];
+    row /= spec_.box[dimension];
+  }
+  return offset;
+}
+
 template <class Visit>
 void Box::for_each_run(const Visit& visit) const {
   const std::int64_t first = std::max<std::int64_t>(origin_[0], 0);
@@ -30,12 +41,8 @@ void Box::for_each_run(const Visit& visit) const {
   const auto bytes = static_cast<u32>((end - first) * spec_.element_bytes);
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): one map serves loads and stores
   u8* const start = static_cast<u8*>(const_cast<void*>(spec_.data)) + (first * spec_.element_bytes);
-  for (u32 row = 0; row < spec_.box[1] * spec_.box[2]; ++row) {
-    const std::int64_t y = origin_[1] + (row % spec_.box[1]);
-    const std::int64_t z = origin_[2] + (row / spec_.box[1]);
-    if (!is_inside(y, spec_.extents[1]) || !is_inside(z, spec_.extents[2])) continue;
-    const u64 offset = (static_cast<u64>(y) * spec_.stride_bytes[0]) + (static_cast<u64>(z) * spec_.stride_bytes[1]);
-    visit(Run{start + offset, (row * row_bytes()) + skipped, bytes});
+  for (u32 row = 0; row < rows(); ++row) {
+    if (const auto offset = offset_of(row)) visit(Run{start + *offset, (row * row_bytes()) + skipped, bytes});
   }
 }
 
@@ -51,7 +58,8 @@ void Box::for_each_chunk(const Copy& copy) const {
 }
 
 Box::Box(const TensorMap& map, BoxOrigin origin, const GlobalMemory& global, const GlobalAccess& access)
-    : spec_(spec_of(map)), origin_{origin.x, origin.y, origin.z} {
+    : spec_(spec_of(map)) {
+  std::ranges::copy(origin.at, origin_.begin());
   check_origin(origin.rank, access);
   // An H100 stores the whole of a row's last 16 bytes, also where the array ends inside them.
   if (access.writes) spec_.extents[0] = round_up<std::uint64_t>(spec_.extents[0], kChunkBytes / spec_.element_bytes);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kachel/sim/machine.hpp"
@@ -17,7 +18,7 @@ class Box {
   /// Fails for a copy that the hardware would refuse, or that touches global memory which `access` may not.
   Box(const TensorMap& map, BoxOrigin origin, const GlobalMemory& global, const GlobalAccess& access);
 
-  u32 bytes() const { return row_bytes() * spec_.box[1] * spec_.box[2]; }
+  u32 bytes() const { return row_bytes() * rows(); }
 
   /// The box's bytes in shared memory. Fails if it does not fit there.
   u8* place(SharedMemory& shared, SharedAddress address, std::string_view instruction) const;
@@ -37,6 +38,9 @@ class Box {
   };
 
   u32 row_bytes() const { return spec_.box[0] * static_cast<u32>(spec_.element_bytes); }
+  u32 rows() const { return spec_.box[1] * spec_.box[2] * spec_.box[3] * spec_.box[4]; }
+  /// From the array's start to one of the box's rows, in bytes, unless that row lies outside the array.
+  std::optional<u64> offset_of(u32 row) const;
   void check_origin(int rank, const GlobalAccess& access) const;
 
   template <class Visit>
@@ -45,7 +49,7 @@ class Box {
   void for_each_chunk(const Copy& copy) const;
 
   TensorMapSpec spec_;
-  std::array<std::int64_t, 3> origin_;
+  std::array<std::int64_t, kMaxMapRank> origin_ = {};
 };
 
 }  // namespace kachel::detail::sim

@@ -13,7 +13,7 @@ constexpr u64 kTag = 0x4b61'6368'656c'544dULL;
 static_assert(sizeof kTag + sizeof(TensorMapSpec) <= sizeof(TensorMap));
 
 void check_array(const TensorMapSpec& spec) {
-  if (spec.rank < 1 || spec.rank > 3) fail("tensor map: the rank is {}, but must be 1, 2 or 3", spec.rank);
+  if (spec.rank < 1 || spec.rank > kMaxMapRank) fail("tensor map: the rank is {}, but must be from 1 to 5", spec.rank);
   if (spec.element_bytes != 1 && spec.element_bytes != 2 && spec.element_bytes != 4) {
     fail("tensor map: an element has {} bytes, but must have 1, 2 or 4", spec.element_bytes);
   }

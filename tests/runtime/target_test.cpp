@@ -128,7 +128,7 @@ TEST(Target, MakesTensorMapsThatFillWithZeros) {
     arch::sync_threads(0, kThreads);
     if (thread == 0) {
       arch::barrier_arrive_and_expect(barrier, 4 * kThreads);
-      arch::load_box(arch::shared_memory(), arguments.map, 0, 0, barrier);
+      arch::load_box(arch::shared_memory(), arguments.map, {0, 0}, barrier);
     }
     arch::barrier_wait(barrier, 0);
     write(arch::load<4>(arch::shared_memory() + 4 * thread).words[0]);)");

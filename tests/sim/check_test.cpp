@@ -29,7 +29,7 @@ constexpr const char* kHelpers = R"(
 #define THREAD(thread) if (grid_thread(a) == (thread))
 #define SYNC_CLUSTER cluster_arrive(); cluster_wait();
 #define INIT(count) if (thread_index() == 0) barrier_init(BARRIER, count); fence_barrier_init(); SYNC_CLUSTER
-#define LOAD_BOX barrier_arrive_and_expect(BARRIER, 512); load_box(SHARED, a.input_map, 0, 0, BARRIER);
+#define LOAD_BOX barrier_arrive_and_expect(BARRIER, 512); load_box(SHARED, a.input_map, {0, 0}, BARRIER);
 #define FILL share(thread_index(), 0); fence_async_proxy(); sync_block(a); float c[8] = {}; u32 r[4] = {};
 #define MMA_OF(n, sums) warpgroup_fence(); \
   warpgroup_mma<WgmmaForm{n}>(sums, r, 8ULL << 16 | SHARED.value >> 4, true); warpgroup_commit();
@@ -105,7 +105,7 @@ std::vector<Planted> copies() {
        "thread 65: load .* 0x424, which a load_box may still be writing"},
       {"TooFewBytesExpected", Kind::unfinished,
        "INIT(1) THREAD(0) { barrier_arrive_and_expect(BARRIER, MENDED ? 1024 : 512);"
-       "load_box(SHARED, a.input_map, 0, 0, BARRIER);\n load_box(SHARED + 512, a.input_map, 0, 0, BARRIER); @"
+       "load_box(SHARED, a.input_map, {0, 0}, BARRIER);\n load_box(SHARED + 512, a.input_map, {0, 0}, BARRIER); @"
        "barrier_wait(BARRIER, 0); shared(0); shared(128); @ }",
        "byte 0x600"},
       {"BlockEndsUnderABox", Kind::unfinished, "INIT(1) THREAD(0) { LOAD_BOX @ if (MENDED) barrier_wait(BARRIER, 0); }",
@@ -118,7 +118,7 @@ std::vector<Planted> copies() {
        "FILL MMA @ sync_block(a); warpgroup_wait<0>(); if (MENDED) sync_block(a); THREAD(100) share(5, 1); @",
        "thread 100: store .* writes byte 0x414, which a warpgroup_mma may still be reading"},
       {"StoreUnderABoxStore", Kind::early_overwrite,
-       "FILL THREAD(0) { store_box(a.output_map, 0, 0, SHARED); @ commit_box_stores();"
+       "FILL THREAD(0) { store_box(a.output_map, {0, 0}, SHARED); @ commit_box_stores();"
        "MENDED ? wait_box_stores<0>() : wait_box_stores<1>(); share(127, 1); @ wait_box_stores<0>(); }",
        "byte 0x5fc, which a store_box may still be reading"},
   };
@@ -133,7 +133,7 @@ std::vector<Planted> fences() {
        "warpgroup_mma .* reads byte 0x4a4 with no proxy fence.*is by block ., thread 41"},
       {"FenceBeforeTheStore", Kind::missing_fence,
        "fence_async_proxy(); share(thread_index(), 0); @ sync_block(a); THREAD(0) { if (MENDED) fence_async_proxy();"
-       "store_box(a.output_map, 0, 0, SHARED); @ commit_box_stores(); wait_box_stores<0>(); }",
+       "store_box(a.output_map, {0, 0}, SHARED); @ commit_box_stores(); wait_box_stores<0>(); }",
        "store_box .* no proxy fence"},
       {"FenceBeforeTheCopyHasLanded", Kind::missing_fence,
        "copy_async<4>(SHARED + 4 * thread_index(), a.in, true); @ commit_copies(); fence_async_proxy();"
@@ -294,7 +294,7 @@ void accesses(const Arguments& a) {
   fence_async_proxy();
   sync_warp();
   if (lane() != 0) return;
-  store_box(a.output_map, 0, 6, shared_memory()); // half a box
+  store_box(a.output_map, {0, 6}, shared_memory()); // half a box
   commit_box_stores();
   wait_box_stores<0>();
 }

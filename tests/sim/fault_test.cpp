@@ -55,8 +55,8 @@ std::vector<Fault> overlap_faults() {
       {"EarlyWrite", "output(a, 0, 0);", "store .* writes before this thread's wait_for_previous_kernel"},
       {"EarlyRead", "input(a, 0);", "load .* not readable early"},
       {"EarlyCopy", "copy_async<4>(SHARED, a.in, true);", "copy_async .* not readable early"},
-      {"EarlyBoxLoad", "INIT load_box(SHARED, a.input_map, 0, 0, BARRIER);", "load_box .* not readable early"},
-      {"EarlyBoxStore", "store_box(a.output_map, 0, 0, SHARED);", "store_box .* writes before"},
+      {"EarlyBoxLoad", "INIT load_box(SHARED, a.input_map, {0, 0}, BARRIER);", "load_box .* not readable early"},
+      {"EarlyBoxStore", "store_box(a.output_map, {0, 0}, SHARED);", "store_box .* writes before"},
       {"OnlyOthersWaited", "if (thread_index() != 40) wait_for_previous_kernel(); sync_block(a); input(a, 0);",
        "thread 40: load .* not readable early"},
   };
@@ -71,7 +71,7 @@ std::vector<Fault> barrier_faults() {
        "  block 0, warp 1, threads 32 to 63: sync_threads at barrier 2"},
       {"DeadlockAfterAWarpEnded", "if (warp() == 0) sync_block(a);", "deadlock.*warp 1, threads 32 to 63: ended"},
       {"DeadlockOnMissingBytes",
-       "ONLY(1, 0) { INIT barrier_arrive_and_expect(BARRIER, 1000); load_box(SHARED, a.input_map, 0, 0, BARRIER);"
+       "ONLY(1, 0) { INIT barrier_arrive_and_expect(BARRIER, 1000); load_box(SHARED, a.input_map, {0, 0}, BARRIER);"
        "barrier_wait(BARRIER, 0); } sync_warp();",
        "deadlock.*block 1, warp 0, thread 0: barrier_wait at the mbarrier at shared address 0xc00, .* lacks 0 of 1 "
        "arrivals and 488 bytes\n  block 1, warp 0, threads 1 to 31: sync_warp"},
@@ -103,10 +103,10 @@ std::vector<Fault> cluster_faults() {
   return {
       {"LoadFromEndedBlock", after_peer("load<4>(in_block(SHARED, 1));"), "block 0, .* 0x400 of rank 1, .* has ended"},
       {"ArriveAtEndedBlock", after_peer("barrier_arrive(in_block(BARRIER, 1));"), "0xc00 of rank 1, .* has ended"},
-      {"MulticastToEndedBlock", after_peer("multicast_box(SHARED, a.input_map, 0, 0, BARRIER, 2);"), "has ended"},
+      {"MulticastToEndedBlock", after_peer("multicast_box(SHARED, a.input_map, {0, 0}, BARRIER, 2);"), "has ended"},
       {"LoadFromNoRank", "load<4>(in_block(SHARED, 2));", "rank 2, which does not exist"},
       {"ArriveAtNoRank", "barrier_arrive(in_block(BARRIER, -1));", "which does not exist"},
-      {"MulticastToNoRank", "multicast_box(SHARED, a.input_map, 0, 0, BARRIER, 4);", "rank 2, which does not exist"},
+      {"MulticastToNoRank", "multicast_box(SHARED, a.input_map, {0, 0}, BARRIER, 4);", "rank 2, which does not exist"},
       {"RemoteOutOfBounds", "load<4>(in_block(SHARED, block_index()) + 4096);", "0x1400 is out of bounds"},
   };
 }
@@ -117,21 +117,22 @@ std::vector<Fault> engine_faults() {
     return "float c[4] = {}; u32 r[4] = {}; warpgroup_mma<WgmmaForm{8, Type::fp16}>(c, r, " + descriptor + ", true);";
   };
   return {
-      {"BoxMisaligned", "INIT load_box(SHARED + 64, a.input_map, 0, 0, BARRIER);", "0x440 is misaligned.* 128$"},
-      {"SwizzledBoxMisaligned", "store_box(a.output_map, 0, 0, SHARED + 512);", "0x600 is misaligned.* 1024$"},
-      {"BoxOutOfBounds", "INIT load_box(SHARED + 3968, a.input_map, 0, 0, BARRIER);", "512 bytes .* out of bounds"},
-      {"BoxStartMisaligned", "INIT load_box(SHARED, a.input_map, 1, 0, BARRIER);", "x = 1 is misaligned"},
-      {"BoxOfOtherRank", "INIT load_box(SHARED, a.input_map, 0, 0, 0, BARRIER);", "3 coordinates .* rank 2"},
-      {"BoxLoadFromOutside", "INIT load_box(SHARED, a.input_map, 0, 5, BARRIER);", "load_box .* outside every region"},
-      {"BoxStoreToOutside", "store_box(a.output_map, 0, 5, SHARED);", "store_box .* outside every region"},
-      {"BoxStoreToInput", "store_box(a.input_map, 0, 0, SHARED);", "store_box .* not writable"},
-      {"BoxStoreAtNegativeRow", "store_box(a.output_map, 0, -1, SHARED);", "at .0, -1.: .* negative coordinate"},
-      {"NoTensorMap", "store_box(TensorMap{}, 0, 0, SHARED);", "not made by"},
-      {"StoreNotWaitedFor", "ONLY(1, 2) { store_box(a.output_map, 0, 0, SHARED); commit_box_stores(); }",
+      {"BoxMisaligned", "INIT load_box(SHARED + 64, a.input_map, {0, 0}, BARRIER);", "0x440 is misaligned.* 128$"},
+      {"SwizzledBoxMisaligned", "store_box(a.output_map, {0, 0}, SHARED + 512);", "0x600 is misaligned.* 1024$"},
+      {"BoxOutOfBounds", "INIT load_box(SHARED + 3968, a.input_map, {0, 0}, BARRIER);", "512 bytes .* out of bounds"},
+      {"BoxStartMisaligned", "INIT load_box(SHARED, a.input_map, {1, 0}, BARRIER);", "x = 1 is misaligned"},
+      {"BoxOfOtherRank", "INIT load_box(SHARED, a.input_map, {0, 0, 0}, BARRIER);", "3 coordinates .* rank 2"},
+      {"BoxLoadFromOutside", "INIT load_box(SHARED, a.input_map, {0, 5}, BARRIER);",
+       "load_box .* outside every region"},
+      {"BoxStoreToOutside", "store_box(a.output_map, {0, 5}, SHARED);", "store_box .* outside every region"},
+      {"BoxStoreToInput", "store_box(a.input_map, {0, 0}, SHARED);", "store_box .* not writable"},
+      {"BoxStoreAtNegativeRow", "store_box(a.output_map, {0, -1}, SHARED);", "at .0, -1.: .* negative coordinate"},
+      {"NoTensorMap", "store_box(TensorMap{}, {0, 0}, SHARED);", "not made by"},
+      {"StoreNotWaitedFor", "ONLY(1, 2) { store_box(a.output_map, {0, 0}, SHARED); commit_box_stores(); }",
        "block 1, thread 2: ends without waiting for its store_box from shared address 0x400"},
-      {"StoreNotCommitted", "store_box(a.output_map, 0, 0, SHARED); wait_box_stores<0>();", "ends without waiting"},
+      {"StoreNotCommitted", "store_box(a.output_map, {0, 0}, SHARED); wait_box_stores<0>();", "ends without waiting"},
       {.name = "LoadNotWaitedFor",
-       .body = "ONLY(1, 0) { INIT load_box(SHARED, a.input_map, 0, 0, BARRIER); }",
+       .body = "ONLY(1, 0) { INIT load_box(SHARED, a.input_map, {0, 0}, BARRIER); }",
        .message = "block 1, .* unfinished TMA load to shared address 0x400",
        .only_late = true},
       {"PartOfAWarpgroup", "warpgroup_fence();", "needs a whole warpgroup"},
@@ -167,7 +168,7 @@ std::vector<Fault> sm80_faults() {
                                           "barrier_init(BARRIER, 1)",
                                           "barrier_arrive(BARRIER)",
                                           "fence_async_proxy()",
-                                          "load_box(SHARED, a.input_map, 0, 0, BARRIER)",
+                                          "load_box(SHARED, a.input_map, {0, 0}, BARRIER)",
                                           "wait_box_stores<0>()",
                                           "warpgroup_commit()"};
   std::vector<Fault> faults;
@@ -289,7 +290,7 @@ TEST(Fault, TensorMapsThatTheDriverWouldRefuse) {
   alignas(16) const std::array<char, 16> memory{};
   expect_refused([&](auto& spec) { spec.data = &memory[8]; }, "the address is 0x");
   expect_refused([](auto& spec) { spec.rank = 0; }, "the rank is 0");
-  expect_refused([](auto& spec) { spec.rank = 4; }, "the rank is 4");
+  expect_refused([](auto& spec) { spec.rank = 6; }, "the rank is 6");
   expect_refused([](auto& spec) { spec.element_bytes = 3; }, "an element has 3 bytes");
   expect_refused([](auto& spec) { spec.extents[1] = 0; }, "extent 1 is 0");
   expect_refused([](auto& spec) { spec.extents[0] = (1ULL << 32) + 1; }, "extent 0 is 4294967297");

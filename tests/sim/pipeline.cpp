@@ -20,7 +20,7 @@ KACHEL_DEVICE void produce(const Arguments& a) {
   for (int step = 0; step < kSteps; ++step) {
     barrier_wait(empty(step), (step / kStages + 1) % 2);
     barrier_arrive_and_expect(full(step), kStageBytes);
-    load_box(stage(step), a.input_map, 64 * step, 0, full(step));
+    load_box(stage(step), a.input_map, {64 * step, 0}, full(step));
   }
 }
 

@@ -59,7 +59,7 @@ KACHEL_DEVICE void copy_over_unread_stage(const Arguments& a) {
 
 KACHEL_DEVICE void start_box(const Arguments& a, int row) {
   barrier_arrive_and_expect(barrier(), 128);
-  load_box(shared_memory(), a.input_map, 0, row, barrier());
+  load_box(shared_memory(), a.input_map, {0, row}, barrier());
 }
 
 KACHEL_DEVICE void box_read_before_wait(const Arguments& a) {
@@ -98,7 +98,7 @@ KACHEL_DEVICE void overwritten_while_stored(const Arguments& a) {
   fence_async_proxy();
   sync_block(a);
   if (thread_index() == a.option[1]) {
-    store_box(a.output_map, 0, 0, shared_memory());
+    store_box(a.output_map, {0, 0}, shared_memory());
     commit_box_stores();
   }
   sync_block(a);

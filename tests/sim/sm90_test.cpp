@@ -123,9 +123,9 @@ KACHEL_DEVICE void loads_box(const Arguments& a) {
     prefetch_map(a.input_map);
     barrier_arrive_and_expect(barrier(), a.option[3]);
     if constexpr (Rank == 2) {
-      load_box(shared_memory(), a.input_map, a.option[0], a.option[1], barrier());
+      load_box(shared_memory(), a.input_map, {a.option[0], a.option[1]}, barrier());
     } else {
-      load_box(shared_memory(), a.input_map, a.option[0], a.option[1], a.option[2], barrier());
+      load_box(shared_memory(), a.input_map, {a.option[0], a.option[1], a.option[2]}, barrier());
     }
   }
   barrier_wait(barrier(), 0);
@@ -139,9 +139,9 @@ KACHEL_DEVICE void stores_box(const Arguments& a) {
   sync_block(a);
   if (thread_index() != 0) return;
   if constexpr (Rank == 2) {
-    store_box(a.output_map, a.option[0], a.option[1], shared_memory());
+    store_box(a.output_map, {a.option[0], a.option[1]}, shared_memory());
   } else {
-    store_box(a.output_map, a.option[0], a.option[1], a.option[2], shared_memory());
+    store_box(a.output_map, {a.option[0], a.option[1], a.option[2]}, shared_memory());
   }
   commit_box_stores();
   commit_box_stores();
@@ -159,9 +159,9 @@ KACHEL_DEVICE void multicasts(const Arguments& a) {
     const SharedAddress to = shared_memory() + 128 * rank;
     const u32 ranks = 15 ^ (1 << (rank + 1) % 4);
     if constexpr (Rank == 2) {
-      multicast_box(to, a.input_map, 0, block_index(), barrier(), ranks);
+      multicast_box(to, a.input_map, {0, block_index()}, barrier(), ranks);
     } else {
-      multicast_box(to, a.input_map, 0, block_index() % 2, block_index() / 2, barrier(), ranks);
+      multicast_box(to, a.input_map, {0, block_index() % 2, block_index() / 2}, barrier(), ranks);
     }
   }
   sync_cluster();

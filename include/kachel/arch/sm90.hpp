@@ -168,72 +168,64 @@ KACHEL_DEVICE void prefetch_bytes(const char* first, int bytes) {
   }
 }
 
-// ---- The copy engine (TMA). Coordinates count elements, x the fastest. One thread issues a copy.
+// ---- The copy engine (TMA). Coordinates count elements, and the fastest comes first. One thread issues a copy.
 
 /// Goes between this thread's ordinary shared-memory stores and the barrier after which TMA or wgmma reads them.
 KACHEL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 KACHEL_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// An instruction names the rank and lists as many coordinates. Its first operands are the map and five coordinates, of
+// which the text uses only those that there are.
+#define KACHEL_COORDINATE(i) "r"(corner[(i) < Rank ? (i) : 0])
+#define KACHEL_BOX_OF_RANK(rank, coordinates, before, after, ...)                                        \
+  if constexpr (Rank == (rank)) {                                                                        \
+    asm volatile("cp.async.bulk.tensor." #rank "d." before "[%0, {" coordinates "}]" after ::"l"(&map),  \
+                 KACHEL_COORDINATE(0), KACHEL_COORDINATE(1), KACHEL_COORDINATE(2), KACHEL_COORDINATE(3), \
+                 KACHEL_COORDINATE(4), __VA_ARGS__                                                       \
+                 : "memory");                                                                            \
+  }
+#define KACHEL_BOX(...)                                                      \
+  static_assert(Rank <= kMaxMapRank, "a tensor map has up to 5 dimensions"); \
+  KACHEL_BOX_OF_RANK(1, "%1", __VA_ARGS__)                                   \
+  KACHEL_BOX_OF_RANK(2, "%1, %2", __VA_ARGS__)                               \
+  KACHEL_BOX_OF_RANK(3, "%1, %2, %3", __VA_ARGS__)                           \
+  KACHEL_BOX_OF_RANK(4, "%1, %2, %3, %4", __VA_ARGS__)                       \
+  KACHEL_BOX_OF_RANK(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
+
 /// Copies a box, with zeros where it leaves the array, and counts all of the box's bytes at the barrier.
-KACHEL_DEVICE void load_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          to.value),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier.value)
-      : "memory");
+template <int Rank>
+KACHEL_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&corner)[Rank], SharedAddress barrier) {
+  KACHEL_BOX("shared::cluster.global.mbarrier::complete_tx::bytes [%6], ", ", [%7];", "r"(to.value), "r"(barrier.value))
 }
 
-KACHEL_DEVICE void load_box(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-          "r"(to.value),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.value)
-      : "memory");
+/// This is load_box for data that will not be needed again.
+template <int Rank>
+KACHEL_DEVICE void load_box_once(SharedAddress to, const TensorMap& map, const int (&corner)[Rank],
+                                 SharedAddress barrier) {
+  KACHEL_BOX("shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ", ", [%7], %8;", "r"(to.value),
+             "r"(barrier.value), "l"(evict_first()))
 }
 
-/// The same for data that will not be needed again.
-KACHEL_DEVICE void load_box_once(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to.value),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.value), "l"(evict_first())
-      : "memory");
-}
-
-/// load_box into each block whose rank's bit is set, at the same address and barrier in each.
-KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier,
-                                 u32 ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to.value),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier.value), "h"(static_cast<u16>(ranks))
-      : "memory");
-}
-
-KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier,
-                                 u32 ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to.value),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.value), "h"(static_cast<u16>(ranks))
-      : "memory");
+/// This is load_box into each block whose rank's bit is set, at the same address and barrier in each.
+template <int Rank>
+KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, const int (&corner)[Rank],
+                                 SharedAddress barrier, u32 ranks) {
+  KACHEL_BOX("shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ", ", [%7], %8;",
+             "r"(to.value), "r"(barrier.value), "h"(static_cast<u16>(ranks)))
 }
 
 /// Writes the part of a box that lies inside the array, with each row's end rounded up to 16 bytes.
-KACHEL_DEVICE void store_box(const TensorMap& map, int x, int y, SharedAddress from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(x),
-               "r"(y), "r"(from.value)
-               : "memory");
-}
+template <int Rank>
+KACHEL_DEVICE void store_box(const TensorMap& map, const int (&corner)[Rank], SharedAddress from){
+    KACHEL_BOX("global.shared::cta.bulk_group ", ", [%6];", "r"(from.value))}
+#undef KACHEL_BOX
+#undef KACHEL_BOX_OF_RANK
+#undef KACHEL_COORDINATE
 
-KACHEL_DEVICE void store_box(const TensorMap& map, int x, int y, int z, SharedAddress from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(x),
-               "r"(y), "r"(z), "r"(from.value)
-               : "memory");
+KACHEL_DEVICE void commit_box_stores() {
+  asm volatile("cp.async.bulk.commit_group;");
 }
-
-KACHEL_DEVICE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;"); }
 
 /// Waits until all but this thread's newest InFlight groups of stores have read their shared memory.
 template <int InFlight>

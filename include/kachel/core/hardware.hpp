@@ -21,6 +21,8 @@ struct alignas(64) TensorMap {
 
 namespace detail {
 
+inline constexpr int kMaxMapRank = 5;
+
 inline constexpr Arch kAllArchs[] = {Arch::sm90, Arch::sm80, Arch::gfx942, Arch::gfx950, Arch::gfx1201};
 
 KACHEL_CONSTEXPR bool is_gfx9(Arch arch) { return arch == Arch::gfx942 || arch == Arch::gfx950; }

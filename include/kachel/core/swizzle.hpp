@@ -12,8 +12,10 @@ inline constexpr int kSwizzleBytes = 128;
 
 }  // namespace detail
 
-/// Elements in one swizzled row of swizzled_layout.
-KACHEL_CONSTEXPR int swizzle_width(Type type) { return detail::kSwizzleBytes * 8 / bits_of(type); }
+/// Returns how many elements one line of a swizzled_layout's panel has.
+KACHEL_CONSTEXPR int swizzle_width(Type type, int swizzle_bytes = detail::kSwizzleBytes) {
+  return swizzle_bytes * 8 / bits_of(type);
+}
 
 namespace detail {
 
@@ -24,29 +26,31 @@ KACHEL_CONSTEXPR int piece_bit(Type type) {
   return bit;
 }
 
-/// A line of elements as panels of [rows][128 bytes].
-KACHEL_CONSTEXPR Layout in_panels(const Layout& line, Type type, int rows) {
-  return line.unmerge(0, swizzle_width(type)).unmerge(0, rows).swap(0, 1).merge(1);
+/// Cuts a line of elements into panels of [rows][swizzle_bytes].
+KACHEL_CONSTEXPR Layout in_panels(const Layout& line, Type type, int rows, int swizzle_bytes = kSwizzleBytes) {
+  return line.unmerge(0, swizzle_width(type, swizzle_bytes)).unmerge(0, rows).swap(0, 1).merge(1);
 }
 
 }  // namespace detail
 
-/// The shared-memory layout that TMA writes, wgmma reads, and ldmatrix reads without bank conflicts: panels of
-/// [rows][128 bytes], each row's 16-byte pieces XORed with its number. It must start at a multiple of 1024 bytes, and
-/// have a multiple of 8 rows.
-KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape) {
-  if (shape.row % 8 != 0) detail::refuse("swizzled_layout needs a multiple of 8 rows");
-  if (shape.col % swizzle_width(type) != 0) {
+/// Returns the shared-memory layout that TMA writes, wgmma reads, and ldmatrix reads without bank conflicts. It has
+/// panels of lines that run along the contiguous axis, in which the 16-byte pieces are XORed with higher bits of their
+/// address. A line has 128, 64 or 32 bytes, or 16, which leaves nothing to swizzle. The layout must start at a multiple
+/// of 8 lines, and have a multiple of 8 of them.
+KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape, Axis contiguous = Axis::col,
+                                        int swizzle_bytes = detail::kSwizzleBytes) {
+  const int lines = shape.along(detail::other(contiguous));
+  const int bits = swizzle_bytes == 128 ? 3 : swizzle_bytes / 32;
+  if (bits > 3 || swizzle_bytes != 16 << bits)
+    detail::refuse("swizzled_layout needs a swizzle of 16, 32, 64 or 128 bytes");
+  if (lines % 8 != 0) detail::refuse("swizzled_layout needs a multiple of 8 rows");
+  if (shape.along(contiguous) % swizzle_width(type, swizzle_bytes) != 0) {
     detail::refuse("swizzled_layout needs columns that are a multiple of swizzle_width");
   }
-  const Layout line = Layout::linear(shape.row * shape.col).swizzle(0, 3, detail::piece_bit(type), 3);
-  return detail::in_panels(line, type, shape.row);
-}
-
-/// The same for a matrix that is contiguous along the given axis.
-KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape, Axis contiguous) {
-  return contiguous == Axis::col ? swizzled_layout(type, shape)
-                                 : swizzled_layout(type, {shape.col, shape.row}).swap(0, 1);
+  const Layout plain = Layout::linear(shape.row * shape.col);
+  const Layout line = bits == 0 ? plain : plain.swizzle(0, bits, detail::piece_bit(type), 3);
+  const Layout panels = detail::in_panels(line, type, lines, swizzle_bytes);
+  return contiguous == Axis::col ? panels : panels.swap(0, 1);
 }
 
 /// The layout from which this target reads an operand, rows by K, without bank conflicts. It is swizzled_layout except

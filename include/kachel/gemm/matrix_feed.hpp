@@ -18,7 +18,7 @@ class MatrixFeed : public Feed {
   KACHEL_DEVICE MatrixFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
       : inputs_{arguments, work.batch},
         rows_(rows_at(arguments, work.first(S))),
-        plane_{map_for(arguments, rows_), work.plane_of(matrices(arguments)).index},
+        plane_{map_for(arguments, rows_), {work.plane_of(matrices(arguments)).indices[0]}},
         origin_{work.first(S), work.k},
         role_(role),
         copy_(stage_copier()),
@@ -146,7 +146,7 @@ class MatrixFeed : public Feed {
 
   Inputs inputs_;
   int rows_;
-  MapPlane plane_;
+  MapMatrix<1> plane_;
   Coord origin_;
   const Role<C>& role_;
   StageCopy<C.async, kCopiers, kType, kLoad, kStore> copy_;

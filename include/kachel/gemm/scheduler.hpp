@@ -33,8 +33,8 @@ struct Work {
   }
 
   /// A matrix that the whole batch shares has one plane.
-  KACHEL_DEVICE MapPlane plane_of(const MatrixArguments& matrices) const {
-    return {matrices.map, matrices.batch_stride == 0 ? 0 : batch};
+  KACHEL_DEVICE auto plane_of(const MatrixArguments& matrices) const {
+    return matrix_of(matrices.map, matrices.batch_stride == 0 ? 0 : batch);
   }
 };
 

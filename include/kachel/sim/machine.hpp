@@ -13,10 +13,16 @@ enum class Hint : u8 { let_next_kernel_start, fence_barrier_init, fence_async_pr
 /// Where a TMA box starts, in elements.
 struct BoxOrigin {
   int rank = 0;
-  int x = 0;
-  int y = 0;
-  int z = 0;
+  int at[kMaxMapRank] = {};
 };
+
+template <int Rank>
+BoxOrigin box_origin(const int (&corner)[Rank]) {
+  static_assert(Rank <= kMaxMapRank, "a tensor map has up to 5 dimensions");
+  BoxOrigin origin{.rank = Rank};
+  for (int i = 0; i < Rank; ++i) origin.at[i] = corner[i];
+  return origin;
+}
 
 /// One lane's operands of a wgmma.
 struct WarpgroupMma {

@@ -92,33 +92,25 @@ void prefetch_bytes(const char* first, int bytes) {
 inline void fence_async_proxy() { sim::current_machine->hint(sim::Hint::fence_async_proxy); }
 inline void prefetch_map(const TensorMap& /*map*/) { sim::current_machine->hint(sim::Hint::prefetch_map); }
 
-inline void load_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier) {
-  sim::current_machine->load_box(to, map, {2, x, y, 0}, barrier);
+template <int Rank>
+void load_box(SharedAddress to, const TensorMap& map, const int (&corner)[Rank], SharedAddress barrier) {
+  sim::current_machine->load_box(to, map, sim::box_origin(corner), barrier);
 }
 
-inline void load_box(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
-  sim::current_machine->load_box(to, map, {3, x, y, z}, barrier);
+template <int Rank>
+void load_box_once(SharedAddress to, const TensorMap& map, const int (&corner)[Rank], SharedAddress barrier) {
+  load_box(to, map, corner, barrier);
 }
 
-inline void load_box_once(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier) {
-  load_box(to, map, x, y, z, barrier);
+template <int Rank>
+void multicast_box(SharedAddress to, const TensorMap& map, const int (&corner)[Rank], SharedAddress barrier,
+                   u32 ranks) {
+  sim::current_machine->multicast_box(to, map, sim::box_origin(corner), barrier, ranks);
 }
 
-inline void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, SharedAddress barrier, u32 ranks) {
-  sim::current_machine->multicast_box(to, map, {2, x, y, 0}, barrier, ranks);
-}
-
-inline void multicast_box(SharedAddress to, const TensorMap& map, int x, int y, int z, SharedAddress barrier,
-                          u32 ranks) {
-  sim::current_machine->multicast_box(to, map, {3, x, y, z}, barrier, ranks);
-}
-
-inline void store_box(const TensorMap& map, int x, int y, SharedAddress from) {
-  sim::current_machine->store_box(map, {2, x, y, 0}, from);
-}
-
-inline void store_box(const TensorMap& map, int x, int y, int z, SharedAddress from) {
-  sim::current_machine->store_box(map, {3, x, y, z}, from);
+template <int Rank>
+void store_box(const TensorMap& map, const int (&corner)[Rank], SharedAddress from) {
+  sim::current_machine->store_box(map, sim::box_origin(corner), from);
 }
 
 inline void commit_box_stores() { sim::current_machine->commit_box_stores(); }

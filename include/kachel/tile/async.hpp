@@ -70,83 +70,91 @@ inline constexpr int kLoadsOf = D.elements() / View::template run<D>();
 
 // ---- By the copy engine (TMA). One thread calls these. A load counts the view's kBytes at the barrier.
 
-namespace detail {
+/// One matrix of a tensor map that has Outer more dimensions. It may stand wherever a TensorMap is taken below.
+template <int Outer>
+struct MapMatrix {
+  const TensorMap& map;
+  int indices[Outer];  ///< The slowest comes first.
+};
+
+/// Picks a matrix by its indices in the map's leading dimensions, of which there are one to three.
+template <class... Indices>
+KACHEL_DEVICE auto matrix_of(const TensorMap& map, Indices... indices) {
+  return MapMatrix<sizeof...(Indices)>{map, {indices...}};
+}
 
 /// The blocks of a cluster that want the same tile. Each fetches its share of the lines, for all of them.
 template <int Blocks>
 struct Multicast {
   int first_rank = 0;
-  int index = 0;  ///< of this block among them
+  int index = 0;  ///< This block's place among them.
 };
 
-/// One matrix of a map of three dimensions. Wherever a TensorMap is taken below, this may stand for it.
-struct MapPlane {
-  const TensorMap& map;
-  int index;
-};
+namespace detail {
 
-/// A swizzled view as it lies in memory: `lines` of 128 bytes in each panel, whichever axis they run along.
+/// Returns the bytes of the swizzle with which swizzled_layout made the layout, or 0 if it did not make it.
+KACHEL_CONSTEXPR int swizzle_of(Type type, const Layout& layout, Axis contiguous) {
+  const Coord shape{layout.dims[0].extent, layout.dims[1].extent};
+  for (int bytes = kSwizzleBytes; bytes >= 16; bytes /= 2) {
+    const bool fits =
+        shape.along(contiguous) % swizzle_width(type, bytes) == 0 && shape.along(other(contiguous)) % 8 == 0;
+    if (fits && layout == swizzled_layout(type, shape, contiguous, bytes)) return bytes;
+  }
+  return 0;
+}
+
+/// A swizzled view as it lies in memory: panels of kLines lines, whichever axis those run along.
 template <Type T, Layout L>
 struct Panels {
   static constexpr Axis kAxis = SharedView<T, L>::kVectorAxis;
   static constexpr bool kAlongCols = kAxis == Axis::col;
   static constexpr int kLines = L.dims[kAlongCols ? 0 : 1].extent;
   static constexpr int kLength = L.dims[kAlongCols ? 1 : 0].extent;
-  static constexpr int kWidth = swizzle_width(T);
-  static constexpr int kPanelBytes = kLines * kSwizzleBytes;
-  static_assert(L == swizzled_layout(T, {L.dims[0].extent, L.dims[1].extent}, kAxis),
-                "TMA and wgmma need a view in swizzled_layout()");
+  static constexpr int kLineBytes = swizzle_of(T, L, kAxis);
+  static_assert(kLineBytes > 0, "TMA and wgmma need a view in swizzled_layout()");
+  static constexpr int kWidth = swizzle_width(T, greater(int{kLineBytes}, 16));
+  static constexpr int kCount = kLength / kWidth;
+  static constexpr int kPanelBytes = kLines * kLineBytes;
 
-  /// As (line, place in the line).
+  /// Returns a place as its line, and its index in that line.
   static KACHEL_DEVICE Coord in_memory(Coord where) { return kAlongCols ? where : Coord{where.col, where.row}; }
 };
 
-template <class... Rest>
-KACHEL_DEVICE void load_box(SharedAddress to, const TensorMap& from, Coord corner, SharedAddress barrier,
-                            Rest... ranks) {
-  if constexpr (sizeof...(ranks) == 0) {
-    arch::load_box(to, from, corner.col, corner.row, barrier);
-  } else {
-    arch::multicast_box(to, from, corner.col, corner.row, barrier, ranks...);
-  }
-}
+/// A box's place, as the instructions take it.
+template <int Rank>
+struct Box {
+  const TensorMap& map;
+  int corner[Rank];
+};
 
-template <class... Rest>
-KACHEL_DEVICE void load_box(SharedAddress to, const MapPlane& from, Coord corner, SharedAddress barrier,
-                            Rest... ranks) {
-  if constexpr (sizeof...(ranks) == 0) {
-    arch::load_box(to, from.map, corner.col, corner.row, from.index, barrier);
-  } else {
-    arch::multicast_box(to, from.map, corner.col, corner.row, from.index, barrier, ranks...);
-  }
-}
+KACHEL_DEVICE Box<2> box_at(const TensorMap& map, Coord corner) { return {map, {corner.col, corner.row}}; }
 
-KACHEL_DEVICE void store_box(const TensorMap& to, Coord corner, SharedAddress from) {
-  arch::store_box(to, corner.col, corner.row, from);
-}
-
-KACHEL_DEVICE void store_box(const MapPlane& to, Coord corner, SharedAddress from) {
-  arch::store_box(to.map, corner.col, corner.row, to.index, from);
+template <int Outer>
+KACHEL_DEVICE auto box_at(const MapMatrix<Outer>& matrix, Coord corner) {
+  Box<2 + Outer> box{matrix.map, {corner.col, corner.row}};
+  KACHEL_UNROLL
+  for (int i = 0; i < Outer; ++i) box.corner[2 + i] = matrix.indices[Outer - 1 - i];
+  return box;
 }
 
 }  // namespace detail
 
-/// The map's first dimension is the view's contiguous one. Its box is swizzle_width(T) of that by the view's other
-/// extent over Blocks, with the 128-byte swizzle.
+/// The map's first dimension is the view's contiguous one, and it has the view's swizzle. Its box is one line of a
+/// panel by the view's other extent over Blocks.
 template <Type T, Layout L, class Map, int Blocks = 1>
 KACHEL_DEVICE void async_load_tile(const SharedView<T, L>& to, const Map& from, Coord origin, SharedAddress barrier,
-                                   detail::Multicast<Blocks> sharers = {}) {
+                                   Multicast<Blocks> sharers = {}) {
   using Panels = detail::Panels<T, L>;
   static_assert(Panels::kLines % (8 * Blocks) == 0, "each block of a multicast must fetch a multiple of 8 lines");
   const int first_line = Blocks == 1 ? 0 : sharers.index * (Panels::kLines / Blocks);
   KACHEL_UNROLL
-  for (int panel = 0; panel < Panels::kLength / Panels::kWidth; ++panel) {
-    const SharedAddress box = to.start + (panel * Panels::kPanelBytes + first_line * detail::kSwizzleBytes);
-    const Coord corner = Panels::in_memory(origin) + Coord{first_line, panel * Panels::kWidth};
+  for (int panel = 0; panel < Panels::kCount; ++panel) {
+    const SharedAddress start = to.start + (panel * Panels::kPanelBytes + first_line * Panels::kLineBytes);
+    const auto box = detail::box_at(from, Panels::in_memory(origin) + Coord{first_line, panel * Panels::kWidth});
     if constexpr (Blocks == 1) {
-      detail::load_box(box, from, corner, barrier);
+      detail::arch::load_box(start, box.map, box.corner, barrier);
     } else {
-      detail::load_box(box, from, corner, barrier, ((1U << Blocks) - 1) << sharers.first_rank);
+      detail::arch::multicast_box(start, box.map, box.corner, barrier, ((1U << Blocks) - 1) << sharers.first_rank);
     }
   }
 }
@@ -156,10 +164,11 @@ template <Type T, Distribution Unit, Coord Extent>
 KACHEL_DEVICE void async_load_tile(const SharedPackedView<T, Unit, Extent>& to, const TensorMap& from, Coord origin,
                                    SharedAddress barrier, bool read_once = false) {
   using Order = detail::PackedOrder<T, Unit>;
+  const int corner[] = {0, Order::unit_of(origin), Order::slab_of(origin)};
   if (read_once) {
-    detail::arch::load_box_once(to.start, from, 0, Order::unit_of(origin), Order::slab_of(origin), barrier);
+    detail::arch::load_box_once(to.start, from, corner, barrier);
   } else {
-    detail::arch::load_box(to.start, from, 0, Order::unit_of(origin), Order::slab_of(origin), barrier);
+    detail::arch::load_box(to.start, from, corner, barrier);
   }
 }
 
@@ -172,9 +181,9 @@ template <Type T, Layout L, class Map>
 KACHEL_DEVICE void async_store_tile(const Map& to, Coord origin, const SharedView<T, L>& from) {
   using Panels = detail::Panels<T, L>;
   KACHEL_UNROLL
-  for (int panel = 0; panel < Panels::kLength / Panels::kWidth; ++panel) {
-    const Coord corner = Panels::in_memory(origin) + Coord{0, panel * Panels::kWidth};
-    detail::store_box(to, corner, from.start + panel * Panels::kPanelBytes);
+  for (int panel = 0; panel < Panels::kCount; ++panel) {
+    const auto box = detail::box_at(to, Panels::in_memory(origin) + Coord{0, panel * Panels::kWidth});
+    detail::arch::store_box(box.map, box.corner, from.start + panel * Panels::kPanelBytes);
   }
   detail::arch::commit_box_stores();
 }
@@ -185,10 +194,10 @@ KACHEL_DEVICE void wait_async_stores() {
   detail::arch::wait_box_stores<InFlight>();
 }
 
-namespace detail {
-
 /// Shortens the first copy that uses the map.
-KACHEL_DEVICE void prefetch_tensor_map(const TensorMap& map) { arch::prefetch_map(map); }
+KACHEL_DEVICE void prefetch_tensor_map(const TensorMap& map) { detail::arch::prefetch_map(map); }
+
+namespace detail {
 
 /// For shared memory that will be read although nothing may have written it, to no effect on any result. A GPU does
 /// nothing here. The simulator writes NaN, which tests that claim. So many threads call it, before a barrier.

@@ -6,8 +6,8 @@
 namespace kachel {
 
 /// An operand that wgmma reads from shared memory: the part of a view from `origin` on. The origin is the calling
-/// warpgroup's own: a multiple of swizzle_width(T) along the view's contiguous axis, and of 8 along the other. A view
-/// of a 16-bit type may be contiguous along its rows' axis (MN-major).
+/// warpgroup's own: a multiple of the layout's swizzle_width along the view's contiguous axis, and of 8 along the
+/// other. A view of a 16-bit type may be contiguous along its rows' axis (MN-major).
 template <Type T, Layout L>
 class SharedOperand {
   using Panels = detail::Panels<T, L>;
@@ -18,7 +18,7 @@ class SharedOperand {
   static_assert(detail::is_half(T) || !kMnMajor, "wgmma needs K to be contiguous, except for fp16 and bf16");
 
   KACHEL_DEVICE SharedOperand(const SharedView<T, L>& view, Coord origin) {
-    KACHEL_EXPECT(view.start.value % (8 * detail::kSwizzleBytes) == 0 && Panels::in_memory(origin).row % 8 == 0 &&
+    KACHEL_EXPECT(view.start.value % (8 * Panels::kLineBytes) == 0 && Panels::in_memory(origin).row % 8 == 0 &&
                       Panels::in_memory(origin).col % Panels::kWidth == 0,
                   "a wgmma operand must start at a whole swizzle pattern");
     // In a cluster, the bits above 18 name the block.
@@ -28,10 +28,16 @@ class SharedOperand {
   /// wgmma's descriptor for the instruction at `step` from the origin. The hardware applies the swizzle itself.
   KACHEL_DEVICE detail::u64 descriptor(Coord step) const {
     KACHEL_EXPECT(!kMnMajor || step.row % Panels::kWidth == 0, "an MN-major wgmma must start at a whole panel");
-    constexpr detail::u64 kSwizzle128 = 1ULL << 62;
-    constexpr detail::u64 kToNextEightLines = (8ULL * detail::kSwizzleBytes / 16) << 32;
-    constexpr u32 kToNextPanel = kMnMajor ? Panels::kPanelBytes / 16 << 16 : 0;
-    return kSwizzle128 | kToNextEightLines | (first_ + (kToNextPanel + offset(step) / 16));
+    // The modes are 1 for 128 bytes, 2 for 64 and 3 for 32.
+    constexpr detail::u64 kMode = Panels::kLineBytes == 16 ? 0 : 3 - Panels::kLineBytes / 64;
+    constexpr u32 kToNextEightLines = 8 * Panels::kLineBytes / 16;
+    // One K-major instruction stays inside a swizzled panel. The two offsets change places where an MN-major operand
+    // has no swizzle.
+    constexpr u32 kToNextPanel = kMnMajor || kMode == 0 ? Panels::kPanelBytes / 16 : 0;
+    constexpr bool kExchanged = kMnMajor && kMode == 0;
+    constexpr u32 kLeading = kExchanged ? kToNextEightLines : kToNextPanel;
+    constexpr detail::u64 kStride = kExchanged ? kToNextPanel : kToNextEightLines;
+    return kMode << 62 | kStride << 32 | (first_ + ((kLeading << 16) + offset(step) / 16));
   }
 
  private:
@@ -39,7 +45,7 @@ class SharedOperand {
     const Coord lying = Panels::in_memory(where);
     const u32 panel = static_cast<u32>(lying.col) / Panels::kWidth;
     const u32 in_line = detail::bytes_for<T>(static_cast<u32>(lying.col) % Panels::kWidth);
-    return static_cast<int>(panel * Panels::kPanelBytes + lying.row * detail::kSwizzleBytes + in_line);
+    return static_cast<int>(panel * Panels::kPanelBytes + lying.row * Panels::kLineBytes + in_line);
   }
 
   u32 first_;

@@ -49,7 +49,7 @@ class StageRing {
  public:
   static constexpr int kBytes = 2 * Stages * 8;
 
-  KACHEL_DEVICE explicit StageRing(SharedAddress barriers, detail::Multicast<Blocks> sharers = {})
+  KACHEL_DEVICE explicit StageRing(SharedAddress barriers, Multicast<Blocks> sharers = {})
       : barriers_(barriers), first_rank_(sharers.first_rank) {}
 
   /// All `threads` threads of the block call this once. `arrivals` calls of expect() or filled() make a stage full.

@@ -61,7 +61,7 @@ TensorMapSpec packed_map(const PackedArray& array, const std::array<std::uint32_
           .rank = 3,
           .extents = {box[0], units, static_cast<std::uint64_t>(array.slabs)},
           .stride_bytes = {unit_bytes, unit_bytes * units},
-          .box = box};
+          .box = {box[0], box[1], box[2]}};
 }
 
 void add_weight(GemmArguments& arguments, const PackedBoxes& boxes, const Weight& weight) {

@@ -136,8 +136,8 @@ TEST_F(CudaTarget, EncodesTensorMaps) {
   EXPECT_THAT(make, throws_with<Error>("strides [200, 41600]"));
   spec.swizzle_bytes = 16;
   EXPECT_THAT(make, throws_with<Error>("swizzle_bytes is 16"));
-  spec.rank = 4;
-  EXPECT_THAT(make, throws_with<Error>("rank is 4"));
+  spec.rank = 6;
+  EXPECT_THAT(make, throws_with<Error>("rank is 6"));
 }
 
 TEST_F(CudaTarget, TimesByTheMedianAfterWarmingUp) {
