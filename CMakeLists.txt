@@ -42,7 +42,7 @@ add_custom_command(
   COMMENT "Embedding the device headers"
   VERBATIM)
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.cpp src/runtime/*.cpp src/sim/*.cpp src/op/*.cpp
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.cpp src/gpu/*.cpp src/runtime/*.cpp src/sim/*.cpp src/op/*.cpp
                                                     src/ops/*.cpp)
 add_library(kachel STATIC ${library_sources} "${embedded_headers}")
 add_library(kachel::kachel ALIAS kachel)

@@ -18,6 +18,7 @@
 #include <set>
 #include <sstream>
 
+#include "base/parallel.hpp"
 #include "kind.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/linear.hpp"

@@ -7,7 +7,7 @@ foreach(header IN LISTS HEADERS)
   file(READ "${header}" text)
   string(SHA256 hash "${text}")
   string(APPEND hashes "${name} ${hash}\n")
-  string(APPEND entries "    {\"${name}\", R\"kachel_header(${text})kachel_header\"},\n")
+  string(APPEND entries "    {\"${name}\", R\"kachel_header(${text})kachel_header\", \"${hash}\"},\n")
 endforeach()
 string(SHA256 digest "${hashes}")
 

@@ -11,7 +11,14 @@ namespace kachel::detail {
 /// Nothing if `path` is not a regular file that can be read.
 std::optional<std::string> read_file(const std::filesystem::path& path);
 
-/// Makes the folders above `path` too. Throws Error with the system's reason, and may leave a part of the file.
+/// Nothing also if it is a symbolic link, or if others_can_write it.
+std::optional<std::string> read_private_file(const std::filesystem::path& path);
+
+/// Whether it exists, and belongs to another user than this one or root, or its group or everybody may write to it.
+bool others_can_write(const std::filesystem::path& path);
+
+/// Makes the folders above `path` too. Whatever the umask, only this user can enter a new folder or write to a new
+/// file. Throws Error with the system's reason, and may leave a part of the file.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// A new folder under TMPDIR that only this user can enter. It is removed with all that it holds.

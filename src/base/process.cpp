@@ -3,17 +3,22 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
+#include <chrono>
+#include <csignal>
 #include <filesystem>
 #include <sstream>
 #include <system_error>
+#include <thread>
 
 #include "base/environment.hpp"
-#include "kachel/kachel.hpp"
+#include "base/file_descriptor.hpp"
+#include "base/interrupt.hpp"
+#include "kachel/host/types.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -39,29 +44,40 @@ int spawn(std::vector<std::string>& command, int output, pid_t& child) {
   posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, output, STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  const int error = posix_spawn(&child, words.front(), &actions, nullptr, words.data(), environ);
+  // In a group of its own, the program can be ended with all that it starts. Ctrl-C in a terminal does not reach it, so
+  // it does not fail under a caller that handles the signal and goes on.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  const int error = posix_spawn(&child, words.front(), &actions, &attributes, words.data(), environ);
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   return error;
 }
 
-std::string read_to_end(int descriptor) {
-  std::string text;
-  std::array<char, 4096> buffer = {};
-  while (true) {
-    const ssize_t count = read(descriptor, buffer.data(), buffer.size());
-    if (count > 0) {
-      text.append(buffer.data(), count);
-    } else if (count == 0 || errno != EINTR) {
-      return text;
-    }
+/// In a host program that ignores SIGCHLD there is no status to be had, and the result is that of success.
+bool has_ended(pid_t child, int& status) { return waitpid(child, &status, WNOHANG) != 0; }
+
+/// A compiler removes its temporary files on SIGTERM, so it gets a moment for that.
+void end_group(pid_t child) {
+  constexpr int kMostMilliseconds = 200;
+  kill(-child, SIGTERM);
+  int status = 0;
+  for (int waited = 0; waited < kMostMilliseconds; ++waited) {
+    if (has_ended(child, status)) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+  kill(-child, SIGKILL);
+  waitpid(child, &status, 0);
 }
 
-/// In a host program that ignores SIGCHLD there is no status to be had, and the result is that of success.
 int wait_for(pid_t child) {
   int status = 0;
-  while (waitpid(child, &status, 0) < 0) {
-    if (errno != EINTR) return 0;
+  try {
+    wait_until([&] { return has_ended(child, status); });
+  } catch (...) {
+    end_group(child);
+    throw;
   }
   return status;
 }
@@ -79,17 +95,13 @@ std::optional<std::string> find_program(const std::string& name) {
 }
 
 ProcessResult run_process(std::vector<std::string> command) {
-  std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw_cannot_start(command.front(), errno);
-  const auto [reader, writer] = ends;
+  // A pipe would not reach its end while a child that another thread forked meanwhile held a copy of it.
+  const FileDescriptor log(memfd_create("kachel-output", MFD_CLOEXEC));
+  if (!log.is_open()) throw_cannot_start(command.front(), errno);
   pid_t child = 0;
-  const int error = spawn(command, writer, child);
-  close(writer);
-  std::string output = read_to_end(reader);
-  close(reader);
-  if (error != 0) throw_cannot_start(command.front(), error);
-
+  if (const int error = spawn(command, log.number(), child)) throw_cannot_start(command.front(), error);
   const int status = wait_for(child);
+  std::string output = log.read_all().value_or("");
   if (WIFSIGNALED(status)) output += fmt::format("{} was ended by signal {}\n", command.front(), WTERMSIG(status));
   return {status == 0, std::move(output)};
 }

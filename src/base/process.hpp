@@ -15,7 +15,8 @@ struct ProcessResult {
   std::string output;  ///< stdout and stderr together, and the signal if one ended the program
 };
 
-/// Waits for the program, whose path is the command's first word. Throws Error if it cannot be started.
+/// Waits for the program, whose path is the command's first word. Throws Error if it cannot be started. An
+/// interruption ends the program too.
 ProcessResult run_process(std::vector<std::string> command);
 
 }  // namespace kachel::detail

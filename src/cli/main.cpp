@@ -5,8 +5,10 @@
 #include <exception>
 #include <new>
 
+#include "base/interrupt.hpp"
 #include "cli/arguments.hpp"
 #include "cli/pip_nvrtc.hpp"
+#include "cli/signals.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::detail::cli {
@@ -47,6 +49,8 @@ int run(std::span<const char* const> words) {
     if (!command) return kDone;
     offer_pip_nvrtc();
     return end_with_report(command(), json);
+  } catch (const Interrupted&) {
+    return kFault;
   } catch (const BadCall& error) {
     return end_with_error(kBadCall, "bad_call", error.what(), json);
   } catch (const Unavailable& error) {
@@ -61,4 +65,10 @@ int run(std::span<const char* const> words) {
 }  // namespace
 }  // namespace kachel::detail::cli
 
-int main(int argc, char** argv) { return kachel::detail::cli::run({argv, static_cast<std::size_t>(argc)}); }
+int main(int argc, char** argv) {
+  namespace cli = kachel::detail::cli;
+  cli::unwind_on_sigint();
+  const int exit_code = cli::run({argv, static_cast<std::size_t>(argc)});
+  cli::end_if_interrupted();
+  return exit_code;
+}

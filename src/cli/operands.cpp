@@ -5,6 +5,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/parallel.hpp"
 #include "cli/inputs.hpp"
 #include "cli/memory.hpp"
 #include "cli/plan.hpp"

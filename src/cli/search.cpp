@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "base/parallel.hpp"
 #include "cli/verify.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/linear.hpp"

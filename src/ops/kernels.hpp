@@ -1,10 +1,9 @@
 // From an operator's config to its kernel.
 #pragma once
 
-#include <mutex>
-#include <shared_mutex>
 #include <vector>
 
+#include "base/once.hpp"
 #include "kachel/ops/row_arguments.hpp"
 #include "kachel/ops/transpose_arguments.hpp"
 #include "runtime/target.hpp"
@@ -22,20 +21,17 @@ const Kernel& kernel_for(Target& target, const OpConfig& config) {
     OpConfig config;
     const Kernel* kernel;
   };
-  struct Known {
-    std::shared_mutex mutex;
-    std::vector<Entry> entries;
-  };
-  static auto& known = *new Known;  // never destroyed, as other threads may outlive main
+  static std::vector<Entry>* known = nullptr;  // never destroyed, as other threads may outlive main
   {
-    const std::shared_lock lock(known.mutex);
-    for (const Entry& entry : known.entries) {
+    const ProcessLock lock;
+    if (known == nullptr) known = new std::vector<Entry>;
+    for (const Entry& entry : *known) {
       if (entry.target == &target && entry.config == config) return *entry.kernel;
     }
   }
   const Kernel& kernel = target.kernel(source_of(config));
-  const std::unique_lock lock(known.mutex);
-  known.entries.push_back({&target, config, &kernel});
+  const ProcessLock lock;
+  known->push_back({&target, config, &kernel});
   return kernel;
 }
 

@@ -12,6 +12,7 @@
 
 #include "kachel/kachel.hpp"
 #include "python/bindings.hpp"
+#include "python/interrupt.hpp"
 #include "python/ops.hpp"
 #include "python/product.hpp"
 #include "python/view.hpp"
@@ -136,6 +137,7 @@ NB_MODULE(_native, module) {
   // A model in a global variable rightly holds its weights until the process ends.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(kachel::detail::python::translate_bad_call);
+  kachel::detail::python::handle_signals_during_calls();
   module.attr("version") = KACHEL_VERSION;
   kachel::detail::python::bind_enums(module);
   kachel::detail::python::bind_view(module);

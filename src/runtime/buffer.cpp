@@ -3,33 +3,29 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "base/once.hpp"
 #include "kachel/host/buffer.hpp"
 
 namespace kachel {
 namespace {
 
-struct CpuBuffers {
-  std::mutex mutex;
-  std::map<const void*, std::size_t> sizes;
-};
-
-CpuBuffers& cpu_buffers() {
-  static auto& buffers = *new CpuBuffers;  // never destroyed: a static Buffer may outlive it
-  return buffers;
+/// Their sizes by address. Only use them under a ProcessLock. They are never destroyed, as a Buffer can be static.
+std::map<const void*, std::size_t>& cpu_buffers() {
+  static auto& sizes = *new std::map<const void*, std::size_t>;
+  return sizes;
 }
 
 /// The same memory, which is among cpu_buffers() for as long as it lives.
 std::shared_ptr<void> listed(const std::shared_ptr<void>& memory, std::size_t bytes) {
   const auto strike_out = [owner = memory](void* data) {
-    const std::scoped_lock lock(cpu_buffers().mutex);
-    cpu_buffers().sizes.erase(data);
+    const detail::ProcessLock lock;
+    cpu_buffers().erase(data);
   };
   std::shared_ptr<void> handle(memory.get(), strike_out);
-  const std::scoped_lock lock(cpu_buffers().mutex);
-  cpu_buffers().sizes[memory.get()] = bytes;
+  const detail::ProcessLock lock;
+  cpu_buffers()[memory.get()] = bytes;
   return handle;
 }
 
@@ -65,10 +61,10 @@ void Buffer::download(void* to_host, std::size_t bytes, Stream stream) const {
 void synchronize(Device device) { detail::target_for(device).synchronize(); }
 
 std::vector<detail::Region> detail::cpu_buffer_regions() {
-  const std::scoped_lock lock(cpu_buffers().mutex);
+  const detail::ProcessLock lock;
   std::vector<Region> regions;
-  regions.reserve(cpu_buffers().sizes.size());
-  for (const auto& [data, bytes] : cpu_buffers().sizes) regions.push_back({data, bytes, /*writable=*/true});
+  regions.reserve(cpu_buffers().size());
+  for (const auto& [data, bytes] : cpu_buffers()) regions.push_back({data, bytes, /*writable=*/true});
   return regions;
 }
 

@@ -1,6 +1,8 @@
 #include "runtime/cache.hpp"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -62,11 +64,29 @@ fs::path path_in(const fs::path& folder, std::string key, std::string_view exten
   return folder / key.append(extension);
 }
 
+/// Whoever names a folder has chosen whom to trust. The default one may lie in a home folder that others can write to.
+bool is_default_folder() { return !environment("KACHEL_CACHE_DIR"); }
+
+std::optional<std::string> read_trusted(const fs::path& path) {
+  if (!is_default_folder()) return read_file(path);
+  return others_can_write(path.parent_path()) ? std::nullopt : read_private_file(path);
+}
+
 std::optional<Compilation> load(const std::string& key) {
   const auto folder = cache_folder();
   if (!folder) return std::nullopt;
-  const auto entry = read_file(path_in(*folder, key, kEntryExtension));
+  const auto entry = read_trusted(path_in(*folder, key, kEntryExtension));
   return entry ? decode(key, *entry) : std::nullopt;
+}
+
+void warn_once_of_untrusted(const fs::path& choice) {
+  static std::atomic_flag warned;
+  if (warned.test_and_set()) return;
+  const std::string warning = fmt::format(
+      "kachel: ignoring the tuned choice in {}, and any others like it, as another user could have written it. If "
+      "nobody has, run chmod -R go-w on its folder.\n",
+      choice.string());
+  std::fputs(warning.c_str(), stderr);
 }
 
 void warn_once(std::string_view reason) {
@@ -81,6 +101,13 @@ void warn_once(std::string_view reason) {
 fs::path folder_to_write() {
   const auto folder = cache_folder();
   if (!folder) throw Error("HOME is not set");
+  if (!is_default_folder() || !others_can_write(*folder)) return *folder;
+  // Closing the folder does not make its files trusted: each is judged by its own owner and permissions.
+  struct stat status = {};
+  if (lstat(folder->c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid()) {
+    chmod(folder->c_str(), S_IRWXU);
+  }
+  if (others_can_write(*folder)) throw Error(fmt::format("another user can write to {}", folder->string()));
   return *folder;
 }
 
@@ -135,8 +162,9 @@ CacheUsage for_each_file_on(Shelf shelf, const std::function<void(const fs::path
 
 std::string cache_key(const KernelSource& source, std::string_view compiler_version,
                       std::span<const std::string> options) {
-  std::vector<std::string_view> parts = {kEntryFormat, embedded_headers_digest(), source.name, source.text,
-                                         compiler_version};
+  std::vector<std::string_view> parts = {kEntryFormat, source.name, source.text, compiler_version};
+  for (const EmbeddedHeader* header : headers_for(source.text))
+    parts.insert(parts.end(), {header->name, header->digest});
   parts.insert(parts.end(), options.begin(), options.end());
   std::string text;
   // With the lengths, text that moves from one part to the next changes the key.
@@ -155,7 +183,9 @@ Compilation cached(const std::string& key, const std::function<Compilation()>& c
 
 std::optional<fs::path> cache_folder() {
   if (const auto folder = environment("KACHEL_CACHE_DIR")) return *folder;
-  if (const auto caches = environment("XDG_CACHE_HOME")) return fs::path(*caches) / "kachel";
+  // XDG's specification rules out a relative path, which would load code from whatever folder the process runs in.
+  const fs::path caches = environment("XDG_CACHE_HOME").value_or("");
+  if (caches.is_absolute()) return caches / "kachel";
   if (const auto home = environment("HOME")) return fs::path(*home) / ".cache" / "kachel";
   return std::nullopt;
 }
@@ -167,7 +197,11 @@ std::optional<StoredChoice> load_choice(std::string_view subject) {
   const fs::path path = path_in(*folder, key, kChoiceExtension);
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return std::nullopt;
-  const std::string bytes = read_file(path).value_or("");
+  if (is_default_folder() && (others_can_write(*folder) || others_can_write(path))) {
+    warn_once_of_untrusted(path);
+    return std::nullopt;
+  }
+  const std::string bytes = read_trusted(path).value_or("");
   const std::string text = bytes.substr(std::min(bytes.size(), kSha256Digits + 1));
   if (!bytes.starts_with(checksum(key, text) + "\n")) return StoredChoice{path, std::nullopt};
   return StoredChoice{path, text};

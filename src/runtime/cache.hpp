@@ -1,5 +1,6 @@
 // The disk cache of compiled kernels and of tuned choices. It takes no lock, so nothing that a process leaves behind
-// can stall another: an entry appears by an atomic rename, and one that fails its checksum is not used.
+// can stall another: an entry appears by an atomic rename, and one that fails its checksum is not used. In the
+// default folder, neither is one that another user could have written.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +22,7 @@ struct Compilation {
   bool from_cache = false;
 };
 
-/// A hash of all that decides what a compiler gives, the embedded headers included.
+/// A hash of all that decides what a compiler gives, with those of the embedded headers that the source reaches.
 std::string cache_key(const KernelSource& source, std::string_view compiler_version,
                       std::span<const std::string> options);
 

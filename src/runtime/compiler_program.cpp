@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 
 #include <iterator>
-#include <map>
-#include <mutex>
 #include <sstream>
 #include <utility>
 
 #include "base/environment.hpp"
 #include "base/files.hpp"
+#include "base/once.hpp"
 #include "runtime/embedded_headers.hpp"
 #include "sim/check/sites.hpp"
 
@@ -46,17 +45,13 @@ std::optional<Command> command_in(const char* variable, const CompilerNeed& need
 }
 
 ProcessResult ask(const Command& command, const std::string& question) {
-  static std::mutex mutex;
-  static std::map<Command, ProcessResult> answers;
+  static Memo<Command, ProcessResult> answers;
   const Command asking = with(command, {question});
-  const std::scoped_lock lock(mutex);
-  if (const auto known = answers.find(asking); known != answers.end()) return known->second;
+  Once<ProcessResult>& answer = answers.slot(asking);
+  if (const ProcessResult* known = answer.find()) return *known;
   ProcessResult result = run_process(asking);
-  if (result.succeeded) {
-    result.output = result.output.substr(0, result.output.find('\n'));
-    answers[asking] = result;
-  }
-  return result;
+  if (!result.succeeded) return result;
+  return answer.get([&] { return ProcessResult{true, result.output.substr(0, result.output.find('\n'))}; });
 }
 
 CompilerProgram identify(const Command& command, const CompilerNeed& need) {
@@ -70,7 +65,7 @@ Compilation run_compiler(const Command& command, const KernelSource& source, std
   const std::string prefix = folder.path().string() + "/";
   const std::string input = prefix + "kernel.cpp";
   const std::string output = prefix + "kernel.so";
-  for (const EmbeddedHeader& header : embedded_headers()) write_file(prefix + header.name, header.text);
+  for (const EmbeddedHeader* header : headers_for(source.text)) write_file(prefix + header->name, header->text);
   write_file(input, source.text);
 
   ProcessResult result = run_process(

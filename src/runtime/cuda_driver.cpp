@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/dynamic_library.hpp"
+#include "base/once.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::detail::cuda {
@@ -31,10 +32,9 @@ Library open_library() {
   return {api, ""};
 }
 
-// This and devices() are never destroyed: static destructors may still free GPU memory.
 const Library& library() {
-  static const Library& opened = *new Library(open_library());
-  return opened;
+  static Once<Library> opened;
+  return opened.get(open_library);
 }
 
 Devices find_devices() {
@@ -48,8 +48,8 @@ Devices find_devices() {
 }
 
 const Devices& devices() {
-  static const Devices& found = *new Devices(find_devices());
-  return found;
+  static Once<Devices> found;
+  return found.get(find_devices);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/interrupt.hpp"
 #include "runtime/gpu_handles.hpp"
 #include "runtime/target.hpp"
 
@@ -98,6 +99,7 @@ double median_replay_seconds(const Api& api, GraphExec graph, Stream stream, Rep
 /// As Target::time_graph.
 template <class Api>
 double time_graph(const Api& api, const std::function<void(Stream)>& enqueue, Replays replays) {
+  check_interrupt();
   const auto stream = make_stream(api);
   const auto graph = record(api, stream.get(), enqueue);
   GraphExec instance = nullptr;

@@ -3,11 +3,10 @@
 
 #include <fmt/format.h>
 
-#include <atomic>
-#include <mutex>
 #include <utility>
 #include <vector>
 
+#include "base/once.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::detail {
@@ -16,24 +15,15 @@ namespace kachel::detail {
 /// the one with which a user picks the devices that a process sees.
 template <class GpuTarget>
 GpuTarget& opened_gpu(Device device, int (*count_devices)(), const char* hiding_variable) {
-  struct Slot {
-    std::mutex mutex;
-    std::atomic<GpuTarget*> target = nullptr;
-  };
   if (device.index < 0) throw BadCall(fmt::format("the device index is {}, and must be 0 or more", device.index));
-  // Never destroyed: other threads and static destructors may still use a target while the process exits.
-  static auto& slots = *new std::vector<Slot>(count_devices());
+  static Once<std::vector<Once<GpuTarget>>> table;
+  auto& slots = table.get([&] { return std::vector<Once<GpuTarget>>(count_devices()); });
   if (std::cmp_greater_equal(device.index, slots.size())) {
     const Device last = {device.kind, static_cast<int>(slots.size()) - 1};
     throw Unavailable(fmt::format("no GPU {}: the last one is {}. {} may hide others.", to_string(device),
                                   to_string(last), hiding_variable));
   }
-  Slot& slot = slots[device.index];
-  if (slot.target == nullptr) {
-    const std::scoped_lock lock(slot.mutex);
-    if (slot.target == nullptr) slot.target = new GpuTarget(device.index);
-  }
-  return *slot.target;
+  return slots[device.index].get([&] { return GpuTarget(device.index); });
 }
 
 }  // namespace kachel::detail

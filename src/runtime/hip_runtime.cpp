@@ -7,6 +7,7 @@
 
 #include "base/dynamic_library.hpp"
 #include "base/environment.hpp"
+#include "base/once.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::detail::hip {
@@ -68,8 +69,8 @@ Runtime find_runtime() {
 }
 
 const Runtime& found() {
-  static const Runtime& instance = *new Runtime(find_runtime());  // never destroyed: static destructors may free memory
-  return instance;
+  static Once<Runtime> instance;
+  return instance.get(find_runtime);
 }
 
 }  // namespace

@@ -2,12 +2,11 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <string>
-#include <utility>
+#include <tuple>
 
+#include "base/once.hpp"
 #include "runtime/target.hpp"
 
 namespace kachel::detail {
@@ -15,27 +14,13 @@ namespace kachel::detail {
 class KernelTable {
  public:
   /// Calls `load` unless the kernel is there. Threads that want the same kernel wait for the first, and others do
-  /// not. If `load` throws, the next caller tries again.
+  /// not. If `load` throws, the next caller tries again. Kernels stay for as long as the process lives.
   const Kernel& find_or_load(const KernelSource& source, const std::function<std::unique_ptr<Kernel>()>& load) {
-    Slot& slot = slot_for(source);
-    const std::scoped_lock lock(slot.mutex);
-    if (!slot.kernel) slot.kernel = load();
-    return *slot.kernel;
+    return *kernels_.get(std::tie(source.name, source.text), load);
   }
 
  private:
-  struct Slot {
-    std::mutex mutex;
-    std::unique_ptr<Kernel> kernel;
-  };
-
-  Slot& slot_for(const KernelSource& source) {
-    const std::scoped_lock lock(mutex_);
-    return slots_[{source.name, source.text}];
-  }
-
-  std::mutex mutex_;
-  std::map<std::pair<std::string, std::string>, Slot> slots_;
+  Memo<std::tuple<std::string, std::string>, std::unique_ptr<Kernel>> kernels_;
 };
 
 }  // namespace kachel::detail

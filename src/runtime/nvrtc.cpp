@@ -1,12 +1,16 @@
 #include "runtime/nvrtc.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <system_error>
 #include <utility>
 
+#include "base/interrupt.hpp"
+#include "base/once.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/embedded_headers.hpp"
 #include "runtime/nvrtc_library.hpp"
@@ -33,9 +37,9 @@ class Program {
   Program(const Nvrtc& library, const KernelSource& source) : library_(library) {
     std::vector<const char*> names;
     std::vector<const char*> texts;
-    for (const EmbeddedHeader& header : embedded_headers()) {
-      names.push_back(header.name);
-      texts.push_back(header.text);
+    for (const EmbeddedHeader* header : headers_for(source.text)) {
+      names.push_back(header->name);
+      texts.push_back(header->text);
     }
     check(library_.create_program(&program_, source.text.c_str(), "kernel.cu", static_cast<int>(names.size()),
                                   texts.data(), names.data()));
@@ -90,7 +94,35 @@ std::string exact_version(const Nvrtc& library) {
   return fmt::format("NVRTC {}.{} {}", library.major, library.minor, std::filesystem::file_size(library.path, ignored));
 }
 
+/// NVRTC has locks of its own, which a fork during a compile would leave taken in the child.
+class RunningCompile {
+ public:
+  RunningCompile() {
+    const ProcessLock lock;
+    if (count > 0 && process != getpid()) {
+      throw Unavailable(
+          "this process was forked while NVRTC was compiling, so it cannot compile for the GPU. Start it with spawn or "
+          "forkserver, as CUDA needs too.");
+    }
+    process = getpid();
+    ++count;
+  }
+
+  RunningCompile(const RunningCompile&) = delete;
+  RunningCompile& operator=(const RunningCompile&) = delete;
+
+  ~RunningCompile() {
+    const ProcessLock lock;
+    --count;
+  }
+
+ private:
+  static inline int count = 0;
+  static inline pid_t process = 0;  ///< in which they run
+};
+
 Compilation run_compiler(const Nvrtc& library, const KernelSource& source, std::string_view gpu_arch) {
+  const RunningCompile running;
   Program program(library, source);
   const int result = program.compile(options_for(library, gpu_arch));
   if (result == Nvrtc::kInvalidOption) {
@@ -103,6 +135,13 @@ Compilation run_compiler(const Nvrtc& library, const KernelSource& source, std::
                             library.error_text(result), program.log()));
   }
   return {.binary = program.cubin(), .log = program.log()};
+}
+
+Compilation run_compiler_interruptibly(const Nvrtc& library, const KernelSource& source, std::string_view gpu_arch) {
+  const auto result = std::make_shared<Compilation>();
+  run_or_abandon(
+      [result, &library, source, arch = std::string(gpu_arch)] { *result = run_compiler(library, source, arch); });
+  return std::move(*result);
 }
 
 /// The 12 of "12 bytes stack frame" for the label " bytes stack frame", or 0.
@@ -127,7 +166,7 @@ CompiledKernel compile_cuda(const KernelSource& source, std::string_view gpu_arc
   check_gpu_arch(gpu_arch);
   const Nvrtc& library = nvrtc();
   const std::string key = cache_key(source, exact_version(library), options_for(library, gpu_arch));
-  Compilation result = cached(key, [&] { return run_compiler(library, source, gpu_arch); });
+  Compilation result = cached(key, [&] { return run_compiler_interruptibly(library, source, gpu_arch); });
   KernelResources resources = parse_resources(result.log);
   return {std::move(result.binary), std::move(result.log), result.seconds, result.from_cache, std::move(resources)};
 }

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <mutex>
 #include <optional>
 #include <string>
 #include <system_error>
@@ -11,6 +10,7 @@
 
 #include "base/dynamic_library.hpp"
 #include "base/environment.hpp"
+#include "base/once.hpp"
 #include "kachel/kachel.hpp"
 #include "runtime/cuda_driver.hpp"
 #include "runtime/nvrtc.hpp"
@@ -25,15 +25,10 @@ constexpr std::string_view kHowToGetIt =
     "Install the CUDA toolkit 12 or 13, or for Python NVIDIA's package (pip install nvidia-cuda-nvrtc, or "
     "nvidia-cuda-nvrtc-cu12 for a CUDA 12 driver), or set KACHEL_NVRTC to the path of libnvrtc.so.";
 
-struct Search {
-  std::mutex mutex;
-  std::vector<fs::path> added_folders;
-  std::optional<Nvrtc> found;
-};
-
-Search& search() {
-  static Search& state = *new Search;  // never destroyed: another thread may be compiling while the process exits
-  return state;
+/// Only use them under a ProcessLock. They are never destroyed: another thread may be compiling when the process exits.
+std::vector<fs::path>& added_folders() {
+  static auto& folders = *new std::vector<fs::path>;
+  return folders;
 }
 
 fs::path file_of(const Nvrtc& library) {
@@ -74,16 +69,17 @@ std::optional<Nvrtc> open(const fs::path& path, std::string& failure) {
 }
 
 /// The empty path stands for the loader's own search.
-std::vector<fs::path> folders_to_search(const std::vector<fs::path>& added_folders) {
+std::vector<fs::path> folders_to_search() {
   std::vector<fs::path> folders = {""};
   for (const auto& toolkit : {environment("CUDA_HOME"), environment("CUDA_PATH"), {"/usr/local/cuda"}}) {
     if (toolkit) folders.insert(folders.end(), {fs::path(*toolkit) / "lib64", fs::path(*toolkit) / "lib"});
   }
-  folders.insert(folders.end(), added_folders.begin(), added_folders.end());
+  const ProcessLock lock;
+  folders.insert(folders.end(), added_folders().begin(), added_folders().end());
   return folders;
 }
 
-Nvrtc find(const std::vector<fs::path>& added_folders) {
+Nvrtc find() {
   std::string failure;
   if (const auto path = environment("KACHEL_NVRTC")) {
     if (auto library = open(*path, failure)) return *std::move(library);
@@ -93,7 +89,7 @@ Nvrtc find(const std::vector<fs::path>& added_folders) {
   // A driver cannot load what a later major version has compiled.
   const bool driver_is_12 = cuda::driver_version() / 1000 == 12;
   for (const int major : driver_is_12 ? std::vector{12, 13} : std::vector{13, 12}) {
-    for (const fs::path& folder : folders_to_search(added_folders)) {
+    for (const fs::path& folder : folders_to_search()) {
       if (auto library = open(folder / fmt::format("libnvrtc.so.{}", major), failure)) return *std::move(library);
     }
   }
@@ -106,16 +102,13 @@ Nvrtc find(const std::vector<fs::path>& added_folders) {
 }  // namespace
 
 const Nvrtc& nvrtc() {
-  Search& state = search();
-  const std::scoped_lock lock(state.mutex);
-  if (!state.found) state.found = find(state.added_folders);
-  return *state.found;
+  static Once<Nvrtc> library;
+  return library.get(find);
 }
 
 void add_nvrtc_folder(const fs::path& folder) {
-  Search& state = search();
-  const std::scoped_lock lock(state.mutex);
-  state.added_folders.push_back(folder);
+  const ProcessLock lock;
+  added_folders().push_back(folder);
 }
 
 }  // namespace kachel::detail

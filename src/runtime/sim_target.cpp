@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -11,6 +12,9 @@
 #include "base/dynamic_library.hpp"
 #include "base/environment.hpp"
 #include "base/files.hpp"
+#include "base/interrupt.hpp"
+#include "base/once.hpp"
+#include "base/parallel.hpp"
 #include "base/sha256.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/kernel_table.hpp"
@@ -65,7 +69,10 @@ class SimKernel final : public Kernel {
   void launch(const Launch& launch) const override {
     // Only a finding or a count needs lines, so only they pay for the debug information.
     const auto debug_build = [this] { return compile_for_simulator(source_, hardware_.arch, DebugInfo::lines).binary; };
-    sim::run(entry_, launch, hardware_, completion(), debug_build);
+    const auto run = [&] { sim::run(entry_, launch, hardware_, completion(), debug_build); };
+    // A kernel keeps its machine in a thread-local variable, and the interrupted launch may be of this very kernel.
+    if (is_in_interrupt_hook()) return in_parallel(1, [&](std::size_t) { run(); });
+    run();
   }
 
  private:
@@ -126,13 +133,8 @@ class SimTarget final : public Target {
 }  // namespace
 
 Target& sim_target(Arch arch) {
-  // Never destroyed: other threads and static destructors may still use them while the process exits.
-  static const auto targets_by_arch = [] {
-    std::array<Target*, std::size(kAllArchs)> targets{};
-    for (const Arch each : kAllArchs) targets.at(static_cast<std::size_t>(each)) = new SimTarget(each);
-    return targets;
-  }();
-  return *targets_by_arch.at(static_cast<std::size_t>(arch));
+  static std::array<Once<SimTarget>, std::size(kAllArchs)> targets;
+  return targets.at(static_cast<std::size_t>(arch)).get([arch] { return SimTarget(arch); });
 }
 
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {

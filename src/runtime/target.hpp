@@ -1,8 +1,6 @@
 // A target compiles, caches and launches kernels: on a GPU, or on the simulator. It knows nothing of GEMM.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -11,70 +9,18 @@
 #include <string>
 #include <string_view>
 
+#include "gpu/hardware.hpp"
+#include "gpu/launch.hpp"
+#include "gpu/tensor_map_spec.hpp"
 #include "kachel/core/hardware.hpp"
 #include "kachel/kachel.hpp"
 
 namespace kachel::detail {
 
-/// What a planner may know of a GPU. The simulator gives the figures of the chip that it models.
-struct Hardware {
-  std::string name;
-  Arch arch = Arch::sm90;
-  int sm_count = 0;
-  int shared_bytes_per_block = 0;
-  int shared_bytes_per_sm = 0;  ///< on NVIDIA, each resident block takes 1024 bytes of this for the system
-  std::int64_t l2_bytes = 0;
-  double bytes_per_second = 0;  ///< the memory's peak
-  double clock_hertz = 0;       ///< the SMs' peak
-  /// How many clusters run at once: a row for each number of blocks an SM from 1, with the sizes from 2. A cluster
-  /// stays inside one GPC, and some SMs take none of over two blocks.
-  std::array<std::array<int, 7>, 4> resident_clusters = {};
-
-  /// How many blocks run at once, which is 0 where there are no such clusters.
-  int slots(int cluster, int blocks_per_sm) const {
-    if (cluster == 1) return sm_count * blocks_per_sm;
-    const int known = std::min<int>(blocks_per_sm, std::ssize(resident_clusters));
-    return resident_clusters.at(known - 1).at(cluster - 2) * blocks_per_sm / known * cluster;
-  }
-};
-
-/// An H100 SXM, an A100 SXM 80 GB, an MI300X, an MI355X or a Radeon RX 9070 XT.
-Hardware typical_hardware(Arch arch);
-
 /// A translation unit that may include Kachel's headers, and has one KACHEL_EXPORT_KERNEL(name, ...).
 struct KernelSource {
   std::string name;
   std::string text;
-};
-
-/// Memory that a launch may touch. The simulator reports any access to global memory outside of these.
-struct Region {
-  const void* begin = nullptr;
-  std::size_t bytes = 0;
-  bool writable = false;
-  bool readable_early = false;  ///< may be read in an overlapped launch before wait_for_previous_kernel()
-};
-
-struct Launch {
-  std::int64_t blocks = 1;
-  int threads = 0;
-  int cluster = 1;  ///< blocks in a cluster; divides `blocks`
-  int shared_bytes = 0;
-  bool overlap = false;  ///< may start before the previous kernel of the stream has ended; ignored before sm90
-  Stream stream = nullptr;
-  const void* arguments = nullptr;  ///< the kernel's one parameter
-  std::span<const Region> regions = {};
-};
-
-/// An array of up to five dimensions, the fastest first, and the box that one TMA copy moves.
-struct TensorMapSpec {
-  const void* data = nullptr;
-  int element_bytes = 0;  ///< 1, 2 or 4
-  int rank = 0;
-  std::array<std::uint64_t, kMaxMapRank> extents = {};
-  std::array<std::uint64_t, kMaxMapRank - 1> stride_bytes = {};  ///< The first dimension has none.
-  std::array<std::uint32_t, kMaxMapRank> box = {};
-  int swizzle_bytes = 0;  ///< 0, 32, 64 or 128
 };
 
 /// How often Target::time_graph runs its graph.
@@ -135,9 +81,6 @@ Target& target_for(Device device);
 
 /// "cpu", "cuda:0" or "hip:0".
 std::string to_string(Device device);
-
-/// When the simulator's asynchronous operations take effect: at once, or as late as the kernel's waits allow.
-enum class Completion : std::uint8_t { early, late };
 
 /// For the launches of the whole process. The start value is KACHEL_SIM_COMPLETION ("early" or "late"), else late.
 void set_sim_completion(Completion completion);

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "gpu/tensor_map_spec.hpp"
 #include "kachel/sim/machine.hpp"
-#include "runtime/target.hpp"
 #include "sim/check/counter.hpp"
 #include "sim/memory.hpp"
 

@@ -10,9 +10,9 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <mutex>
 #include <system_error>
 
+#include "base/once.hpp"
 #include "sim/fault.hpp"
 
 namespace kachel::detail::sim {
@@ -35,15 +35,11 @@ Birth& birth() {
   return state;
 }
 
-struct Pool {
-  std::mutex mutex;
-  std::vector<std::unique_ptr<Fiber>> idle;
-};
-
-Pool& pool() {
-  // Never destroyed: another thread may still be in a launch when the process exits.
-  static Pool& instance = *new Pool;
-  return instance;
+/// Only use them under a ProcessLock. They are never destroyed: another thread may be in a launch when the process
+/// exits.
+std::vector<std::unique_ptr<Fiber>>& idle_fibers() {
+  static auto& fibers = *new std::vector<std::unique_ptr<Fiber>>;
+  return fibers;
 }
 
 [[noreturn]] void fail_to_map(int error) {
@@ -102,8 +98,8 @@ void Fiber::restart(Body body, void* argument) {
 FiberLoan::FiberLoan(std::size_t count) {
   fibers_.reserve(count);
   {
-    const std::scoped_lock lock(pool().mutex);
-    for (auto& idle = pool().idle; fibers_.size() < count && !idle.empty(); idle.pop_back()) {
+    const ProcessLock lock;
+    for (auto& idle = idle_fibers(); fibers_.size() < count && !idle.empty(); idle.pop_back()) {
       fibers_.push_back(std::move(idle.back()));
     }
   }
@@ -111,8 +107,8 @@ FiberLoan::FiberLoan(std::size_t count) {
 }
 
 FiberLoan::~FiberLoan() {
-  const std::scoped_lock lock(pool().mutex);
-  for (; !fibers_.empty(); fibers_.pop_back()) pool().idle.push_back(std::move(fibers_.back()));
+  const ProcessLock lock;
+  for (; !fibers_.empty(); fibers_.pop_back()) idle_fibers().push_back(std::move(fibers_.back()));
 }
 
 }  // namespace kachel::detail::sim

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "gpu/launch.hpp"
 #include "kachel/core/base.hpp"
-#include "runtime/target.hpp"
 
 namespace kachel::detail::sim {
 

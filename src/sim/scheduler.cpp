@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "base/interrupt.hpp"
 #include "sim/fault.hpp"
 
 namespace kachel::detail::sim {
@@ -54,6 +55,7 @@ void Scheduler::run(std::int64_t first_block) {
     current_ = &first_runnable_lane(*warp);
     switch_context(host_, current_->fiber->context());
     if (fault_) report_fault();
+    check_interrupt();
   }
   if (first_warp_with(&Warp::alive) != nullptr) report_deadlock();
 }

@@ -1,8 +1,10 @@
 // Runs kernels that were compiled for the host, lane by lane, as a GPU would.
 #pragma once
 
+#include "gpu/hardware.hpp"
+#include "gpu/launch.hpp"
+#include "gpu/tensor_map_spec.hpp"
 #include "kachel/core/hardware.hpp"
-#include "runtime/target.hpp"
 #include "sim/check/sites.hpp"
 #include "sim/finding.hpp"
 

@@ -1,7 +1,8 @@
 // The simulator's tensor maps simply hold their spec. make_tensor_map is declared in simulator.hpp.
 #pragma once
 
-#include "runtime/target.hpp"
+#include "gpu/tensor_map_spec.hpp"
+#include "kachel/core/hardware.hpp"
 
 namespace kachel::detail::sim {
 

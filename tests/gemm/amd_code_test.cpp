@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "base/files.hpp"
+#include "base/parallel.hpp"
 #include "base/process.hpp"
 #include "kachel/gemm/operand.hpp"
 #include "planned_kernels.hpp"

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "base/parallel.hpp"
 #include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/grid.hpp"

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/parallel.hpp"
 #include "ops/gemm/linear.hpp"
 #include "ops/row/rows.hpp"
 #include "ops/tuning.hpp"

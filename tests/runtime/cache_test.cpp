@@ -1,6 +1,7 @@
 #include "runtime/cache.hpp"
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 
 #include "base/files.hpp"
 #include "base/sha256.hpp"
+#include "runtime/embedded_headers.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail::test {
@@ -38,27 +40,35 @@ TEST(CacheKey, DependsOnEveryPart) {
   EXPECT_EQ(keys.size(), 7);
 }
 
+std::set<std::string> names_of_headers_for(std::string_view source) {
+  std::set<std::string> names;
+  for (const EmbeddedHeader* header : headers_for(source)) names.insert(header->name);
+  return names;
+}
+
+TEST(CacheKey, CoversOnlyTheHeadersThatASourceReaches) {
+  using testing::Contains;
+  using testing::ElementsAre;
+  EXPECT_THAT(names_of_headers_for("// kachel/core/base.hpp\n#include <kachel/missing.hpp>"), testing::IsEmpty());
+  EXPECT_THAT(names_of_headers_for("#define HEADER <kachel/core/layout.hpp>\n#include HEADER"),
+              ElementsAre("kachel/core/base.hpp", "kachel/core/layout.hpp"));
+  const std::set<std::string> gemm = names_of_headers_for("#include \"kachel/gemm/kernel.hpp\"");
+  EXPECT_THAT(gemm, Contains("kachel/core/base.hpp"));
+  EXPECT_THAT(gemm, testing::Each(testing::Not(HasSubstr("kachel/ops/"))));
+  for (const EmbeddedHeader& header : embedded_headers()) EXPECT_EQ(header.digest, sha256(header.text)) << header.name;
+}
+
 TEST(CacheFolder, FollowsTheEnvironment) {
   const ScopedVariable home("HOME", "/home/user");
   const ScopedVariable no_caches("XDG_CACHE_HOME", std::nullopt);
   const ScopedVariable empty("KACHEL_CACHE_DIR", "");
   EXPECT_EQ(cache_folder(), "/home/user/.cache/kachel");
+  const ScopedVariable relative("XDG_CACHE_HOME", "caches");
+  EXPECT_EQ(cache_folder(), "/home/user/.cache/kachel");
   const ScopedVariable caches("XDG_CACHE_HOME", "/caches");
   EXPECT_EQ(cache_folder(), "/caches/kachel");
   const ScopedVariable chosen("KACHEL_CACHE_DIR", "/chosen");
   EXPECT_EQ(cache_folder(), "/chosen");
-}
-
-pid_t start_child(const std::function<bool()>& body) {
-  const pid_t child = fork();
-  if (child == 0) _exit(body() ? 0 : 1);
-  return child;
-}
-
-int status_of(pid_t child) {
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status;
 }
 
 void limit(int resource, rlim_t value) {
@@ -243,6 +253,88 @@ TEST_F(Cache, CountsAndClearsOnlyItsOwnFiles) {
   EXPECT_EQ(clear_cache().bytes, bytes);
   EXPECT_EQ(cache_usage().entries, 0);
   for (const fs::path& other : others) EXPECT_TRUE(fs::exists(other)) << other;
+}
+
+TEST_F(Cache, IsPrivateWhateverTheUmask) {
+  const ScopedVariable deeper("KACHEL_CACHE_DIR", (folder_ / "below").string());
+  const mode_t old_mask = umask(0);
+  get();
+  store_choice("subject", "text");
+  umask(old_mask);
+  int count = 0;
+  for (const auto& item : fs::recursive_directory_iterator(temporary_.path())) {
+    EXPECT_EQ(item.status().permissions(), item.is_directory() ? fs::perms{0700} : fs::perms{0644}) << item;
+    ++count;
+  }
+  EXPECT_EQ(count, 4);
+}
+
+TEST_F(Cache, TrustsAFolderThatTheUserNamed) {
+  get();
+  fs::permissions(folder_, fs::perms::all);
+  fs::permissions(entry(), fs::perms::all);
+  EXPECT_TRUE(get().from_cache);
+  EXPECT_EQ(fs::status(folder_).permissions(), fs::perms::all);
+}
+
+class DefaultCache : public Cache {
+ protected:
+  static constexpr uid_t kNobody = 65534;
+
+  void SetUp() override {
+    folder_ = temporary_.path() / "kachel";
+    get();
+    ASSERT_TRUE(get().from_cache);
+  }
+
+  void expect_compiled_anew() {
+    EXPECT_FALSE(get().from_cache);
+    EXPECT_TRUE(get().from_cache);
+  }
+
+  ScopedVariable unnamed_{"KACHEL_CACHE_DIR", std::nullopt};
+  ScopedVariable caches_{"XDG_CACHE_HOME", temporary_.path().string()};
+};
+
+TEST_F(DefaultCache, ReplacesAnEntryThatOthersCanWrite) {
+  for (const fs::perms others : {fs::perms::group_write, fs::perms::others_write}) {
+    fs::permissions(entry(), others, fs::perm_options::add);
+    expect_compiled_anew();
+  }
+}
+
+TEST_F(DefaultCache, ReplacesALinkOrAPipe) {
+  fs::rename(entry(), temporary_.path() / "elsewhere");
+  fs::create_symlink(temporary_.path() / "elsewhere", entry());
+  expect_compiled_anew();
+  fs::remove(entry());
+  ASSERT_EQ(mkfifo(entry().c_str(), 0600), 0);
+  expect_compiled_anew();
+}
+
+TEST_F(DefaultCache, ClosesAnOpenFolderOfItsOwn) {
+  fs::permissions(folder_, fs::perms::all);
+  expect_compiled_anew();
+  EXPECT_EQ(fs::status(folder_).permissions(), fs::perms::owner_all);
+}
+
+TEST_F(DefaultCache, LoadsNothingOfAnotherUsers) {
+  if (chown(entry().c_str(), kNobody, kNobody) != 0) GTEST_SKIP() << "only root can give a file away";
+  expect_compiled_anew();
+  ASSERT_EQ(chown(folder_.c_str(), kNobody, kNobody), 0);
+  in_new_process([&] {
+    EXPECT_THAT(stderr_of([&] { EXPECT_FALSE(get().from_cache); }), HasSubstr("another user can write to"));
+    EXPECT_FALSE(get().from_cache);
+    fs::remove_all(temporary_.path());  // this process ends without destroying the fixture
+  });
+}
+
+TEST_F(DefaultCache, IgnoresAChoiceThatOthersCanWrite) {
+  store_choice("subject", "text");
+  const StoredChoice choice = load_choice("subject").value();
+  EXPECT_EQ(choice.text, "text");
+  fs::permissions(choice.path, fs::perms::group_write, fs::perm_options::add);
+  EXPECT_THAT(stderr_of([] { EXPECT_FALSE(load_choice("subject")); }), HasSubstr("another user could have written"));
 }
 
 }  // namespace

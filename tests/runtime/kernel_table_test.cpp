@@ -11,12 +11,12 @@
 namespace kachel::detail::test {
 namespace {
 
-class MockKernel : public Kernel {
+class IdleKernel : public Kernel {
  public:
-  MOCK_METHOD(void, launch, (const Launch&), (const, override));
+  void launch(const Launch& /*launch*/) const override {}
 };
 
-std::unique_ptr<Kernel> load() { return std::make_unique<MockKernel>(); }
+std::unique_ptr<Kernel> load() { return std::make_unique<IdleKernel>(); }
 
 TEST(KernelTable, LoadsOnceForManyThreads) {
   KernelTable table;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gmock/gmock.h>
+#include <sys/types.h>
 
 #include <cstdlib>
 #include <functional>
@@ -37,6 +38,12 @@ class ScopedVariable {
 
 /// Starts this test again in a new process, and runs `body` there. What comes before the call runs in both.
 void in_new_process(const std::function<void()>& body);
+
+/// Forks. The child exits with 0 if `body` returns true, and is ended by SIGALRM if it hangs.
+pid_t start_child(const std::function<bool()>& body);
+
+/// Waits for the child, and returns its status as waitpid gives it.
+int status_of(pid_t child);
 
 std::string stderr_of(const std::function<void()>& body);
 

@@ -55,4 +55,9 @@ bool test_all() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
+std::uint32_t test_seed() {
+  const char* value = std::getenv("KACHEL_TEST_SEED");
+  return value == nullptr || *value == '\0' ? 0 : static_cast<std::uint32_t>(std::stoull(value));
+}
+
 }  // namespace kachel::detail::test

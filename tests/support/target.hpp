@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <type_traits>
@@ -22,6 +23,9 @@ void for_each_completion(Target& target, const std::function<void()>& body);
 
 /// Whether KACHEL_TEST_ALL asks for every kernel instead of a seeded sample.
 bool test_all();
+
+/// KACHEL_TEST_SEED, or 0. Every sampled or random choice of kernels follows it.
+std::uint32_t test_seed();
 
 /// An array in a target's memory. Copies share the memory.
 template <class T>

@@ -21,6 +21,8 @@ struct UnpackKernel : WeightOrder<P> {
 
  private:
   using Order = WeightOrder<P>;
+  // Up to 12.6, NVRTC refuses a member of a template argument as one side of ?: unless it is copied first.
+  static constexpr Type kPlainCodes = is_half(P.codes) ? Type{P.codes} : Type::uint8;
 
   template <Part Which>
   static KACHEL_DEVICE u32 read(const PackArguments& arguments, Coord where) {
@@ -57,7 +59,7 @@ struct UnpackKernel : WeightOrder<P> {
       const Coord to{row, Order::plain_col(shape, from.col)};
       if (to.col < 0) return;
       const u32 code = code_at(arguments, from);
-      Order::template write_code<is_half(P.codes) ? P.codes : Type::uint8>(arguments.codes, to, code);
+      Order::template write_code<kPlainCodes>(arguments.codes, to, code);
       Order::template write_code<Type::fp32>(arguments.values, to,
                                              bit_cast<u32>(value_at(arguments, plain, from, code)));
     });

@@ -4,10 +4,9 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
-#include <shared_mutex>
 #include <tuple>
 
+#include "base/once.hpp"
 #include "kachel/gemm/resources.hpp"
 #include "ops/gemm/arguments.hpp"
 #include "ops/gemm/copies.hpp"
@@ -46,24 +45,17 @@ class Plans {
   const Plan& get(Target& target, const Problem& exact, const std::string& config) {
     // A guard along M can only be left out for the very M that was checked.
     const Problem problem = config.find("pad_m") == std::string::npos ? as_planned(exact) : exact;
-    {
-      const std::shared_lock lock(mutex_);
-      const auto found = known_.find(std::forward_as_tuple(&target, problem, config));
-      if (found != known_.end()) return found->second;
-    }
-    const Config chosen = config_for(exact, target.hardware(), Constraints(config));
-    const std::unique_lock lock(mutex_);
-    return known_.try_emplace({&target, problem, config}, chosen).first->second;
+    return known_.get(std::forward_as_tuple(&target, problem, config),
+                      [&] { return Plan(config_for(exact, target.hardware(), Constraints(config))); });
   }
 
  private:
-  std::shared_mutex mutex_;
-  std::map<std::tuple<Target*, Problem, std::string>, Plan, std::less<>> known_;
+  Memo<std::tuple<Target*, Problem, std::string>, Plan> known_;
 };
 
 Plans& plans() {
-  static auto* const instance = new Plans;  // never destroyed, as other threads may outlive main
-  return *instance;
+  static Plans instance;
+  return instance;
 }
 
 /// A call's copies and its problem after them.

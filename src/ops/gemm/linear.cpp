@@ -4,11 +4,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 #include <numeric>
-#include <thread>
 
+#include "base/parallel.hpp"
 #include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/copies.hpp"
 #include "ops/gemm/function.hpp"
@@ -214,17 +212,6 @@ std::vector<KernelSource> kernels_for_every_m(const Problem& problem, const Hard
     add(m * problem.experts);
   }
   return sources;
-}
-
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body) {
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    for (std::size_t i = next++; i < count; i = next++) body(i);
-  };
-  std::vector<std::future<void>> workers(
-      std::min<std::size_t>(count, std::max(std::thread::hardware_concurrency(), 1U)));
-  for (auto& worker : workers) worker = std::async(std::launch::async, work);
-  for (auto& worker : workers) worker.get();
 }
 
 }  // namespace detail

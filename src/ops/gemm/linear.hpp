@@ -24,7 +24,4 @@ Problem contiguous_problem(std::int64_t m, const WeightPlan& weight, Type x, Typ
 std::vector<KernelSource> kernels_for_every_m(const Problem& problem, const Hardware& hardware,
                                               const Constraints& constraints);
 
-/// Runs body(0) to body(count - 1) on all cores, and then throws the first of their exceptions.
-void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body);
-
 }  // namespace kachel::detail

@@ -1,5 +1,5 @@
 // The chips that the simulator models, and that kernels are planned for when no GPU is at hand.
-#include "runtime/target.hpp"
+#include "gpu/hardware.hpp"
 
 namespace kachel::detail {
 
