@@ -143,6 +143,18 @@ def test_load_refuses(file, name):
         kachel.load(file)
 
 
+@pytest.mark.parametrize("change", [{"format": "nvfp4"}, {"shape": [N // 2, K + 1]}, {"gated": True}])
+def test_concatenated_layers_load_only_where_they_make_one(file, change):
+    half = json.loads(safetensors.numpy.load_file(file)["layer.kachel"].tobytes()) | {"shape": [N // 2, K]}
+    rewrite(file, kachel=np.frombuffer((json.dumps(half) * 2).encode(), np.uint8))
+    assert_rounded(kachel.load(file)["layer"].unpack(), formats.of_kind("int4 with zeros").values, FP32)
+    tensors = safetensors.numpy.load_file(file)
+    tensors["layer.kachel"] = np.frombuffer((json.dumps(half) + json.dumps(half | change)).encode(), np.uint8)
+    safetensors.numpy.save_file(tensors, file)
+    with pytest.raises(ValueError, match="describes 2 concatenated layers, which do not make one"):
+        kachel.load(file)
+
+
 def test_a_config_beside_the_file_does_not_matter(file):
     file.with_name("config.json").write_text('{"quantization_config": {"quant_method": "bitsandbytes"}}')
     assert list(kachel.load(file.parent)) == ["layer"]

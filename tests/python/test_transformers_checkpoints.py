@@ -142,6 +142,15 @@ def test_quantised_experts_and_missing_ones_are_refused(tmp_path):
         kachel.nn.load(build("stacked experts"), checkpoint.write(tmp_path))
 
 
+def give_llama_a_mapping(monkeypatch, *transforms):
+    usual = conversion_mapping.get_checkpoint_conversion_mapping
+
+    def mapping(kind):
+        return copy.deepcopy(list(transforms)) if kind == "llama" else usual(kind)
+
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", mapping)
+
+
 CONVERTERS = {
     "permuted rows": (["wq.weight"], "q_proj.weight", loading.Interleave(0), None),
     "permuted columns": (["wq.weight"], "q_proj.weight", loading.Interleave(1), "columns rearranged"),
@@ -153,12 +162,7 @@ CONVERTERS = {
 @pytest.mark.parametrize("name", CONVERTERS)
 def test_a_converter_is_followed_exactly_or_refused(tmp_path, monkeypatch, name):
     sources, target, operation, refusal = CONVERTERS[name]
-    usual = conversion_mapping.get_checkpoint_conversion_mapping
-
-    def mapping(kind):
-        return [loading.WeightConverter(list(sources), target, [operation])] if kind == "llama" else usual(kind)
-
-    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", mapping)
+    give_llama_a_mapping(monkeypatch, loading.WeightConverter(list(sources), target, [operation]))
     checkpoint, expected = quantise_file(build("llama"), tmp_path, ["wq"])
     if refusal:
         with pytest.raises(ValueError, match=f"layer .*wq.*{refusal}"):
@@ -168,6 +172,16 @@ def test_a_converter_is_followed_exactly_or_refused(tmp_path, monkeypatch, name)
     assert_same_weights(model, expected)
     model.save_pretrained(tmp_path / "saved")
     assert_same_weights(kachel.nn.load(build("llama", seed=2), tmp_path / "saved"), expected)
+
+
+def test_a_weight_that_files_keep_under_a_bare_name(tmp_path, monkeypatch):
+    rules = {"blocks": "layers", "q_proj": "q_proj.weight"}
+    give_llama_a_mapping(monkeypatch, *(loading.WeightRenaming(*rule) for rule in rules.items()))
+    model = kachel.nn.convert(build("llama"), "int4")
+    model.save_pretrained(tmp_path)
+    assert "model.blocks.0.self_attn.q_proj" in kachel.load(tmp_path)
+    again = kachel.nn.load(build("llama", seed=1), tmp_path)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 ACTIVATIONS = {

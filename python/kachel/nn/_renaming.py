@@ -103,10 +103,11 @@ class _Renamer:
 
     def _target_of(self, key: str) -> tuple[str, str | None]:
         """As from_pretrained does, this keeps a name that the model has if the new one is unknown."""
-        target: tuple[str, str | None] = self._library.rename_source_key(
-            key, self._renamings, self._converters, self._prefix, self._known
-        )
-        return (key, None) if target[0] not in self._known and key in self._known else target
+        rename_key = self._library.rename_source_key
+        target, pattern = rename_key(key, self._renamings, self._converters, self._prefix, self._known)
+        # A rule that turns a file's bare NAME into NAME.weight also matches NAME.kachel, which it never renamed.
+        target = target.replace(f".weight.{_stored.DESCRIPTION}", f".{_stored.DESCRIPTION}")
+        return (key, None) if target not in self._known and key in self._known else (target, pattern)
 
     def _layer_name(self, layer: Layer, target: str) -> str:
         if not target.endswith(self._suffix):
