@@ -174,6 +174,15 @@ def test_a_converter_is_followed_exactly_or_refused(tmp_path, monkeypatch, name)
     assert_same_weights(kachel.nn.load(build("llama", seed=2), tmp_path / "saved"), expected)
 
 
+def test_a_converter_with_no_reverse_does_not_stop_convert(monkeypatch):
+    class OneWay(loading.ConversionOps):
+        def convert(self, input_dict, **_):
+            return input_dict
+
+    give_llama_a_mapping(monkeypatch, loading.WeightConverter("wq.weight", "q_proj.weight", [OneWay()]))
+    assert len(packed_layers(kachel.nn.convert(build("llama"), "int4"))) == 8
+
+
 def test_a_weight_that_files_keep_under_a_bare_name(tmp_path, monkeypatch):
     rules = {"blocks": "layers", "q_proj": "q_proj.weight"}
     give_llama_a_mapping(monkeypatch, *(loading.WeightRenaming(*rule) for rule in rules.items()))

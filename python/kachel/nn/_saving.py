@@ -43,7 +43,10 @@ def _keep_layers_whole(model: Any) -> None:
     def touches_packed_layers(transform: Any) -> bool:
         if not isinstance(transform, WeightConverter):
             return False
-        reverse = transform.reverse_transform()
+        try:
+            reverse = transform.reverse_transform()
+        except NotImplementedError:  # save_pretrained will say so itself, and this must not fail after a change
+            return False
         return any(reverse.rename_source_key(key)[1] is not None for key in keys)
 
     # These are the transforms that save_pretrained reverses: those that from_pretrained used, or else the usual ones.
