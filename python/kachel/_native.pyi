@@ -88,7 +88,7 @@ class Weight:
     def device(self) -> int: ...
     @property
     def captured(self) -> bool:
-        """Whether a graph has ever captured a product with it."""
+        """Whether a graph has ever captured a launch on it."""
     @property
     def allocation(self) -> View:
         """What `allocate` returned for its memory."""

@@ -3,10 +3,29 @@
 import numpy as np
 import pytest
 
+import formats
+import kachel
 import libraries
-from reference import K, N, integers
+import reference
+from reference import BIAS, K, N, assert_rounded, integers
 
 torch = pytest.importorskip("torch")
+
+X = integers((2, 3, K))
+
+
+def layer_of(library, kind="int4", seed=0, **options):
+    """And its values."""
+    weight = formats.of_kind(kind, seed=seed)
+    return kachel.nn.Linear(weight.pack(library), library.make(BIAS), **options), weight.values
+
+
+def assert_computes(library, layer, weight):
+    assert_rounded(library.read(layer(library.make(X)).detach()), reference.linear(X, weight, BIAS))
+
+
+def packed_names(model):
+    return [name for name, module in model.named_modules(remove_duplicate=False) if type(module) is kachel.nn.Linear]
 
 
 def tensor(array, device="cpu"):

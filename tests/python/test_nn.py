@@ -1,9 +1,6 @@
-"""kachel.nn.Linear and convert."""
+"""kachel.nn.Linear."""
 
-import copy
-import gc
 import io
-import weakref
 
 import numpy as np
 import pytest
@@ -11,24 +8,8 @@ import pytest
 import formats
 import kachel
 import reference
-from models import Model, assert_same_output, dense, tensor, torch, values
+from models import X, assert_computes, layer_of, tensor, torch, values
 from reference import BF16, BIAS, FP32, WEIGHT, K, N, assert_rounded, integers
-
-X = integers((2, 3, K))
-
-
-def layer_of(library, kind="int4", seed=0, **options):
-    """And its values."""
-    weight = formats.of_kind(kind, seed=seed)
-    return kachel.nn.Linear(weight.pack(library), library.make(BIAS), **options), weight.values
-
-
-def assert_computes(library, layer, weight):
-    assert_rounded(library.read(layer(library.make(X)).detach()), reference.linear(X, weight, BIAS))
-
-
-def packed_names(model):
-    return [name for name, module in model.named_modules(remove_duplicate=False) if type(module) is kachel.nn.Linear]
 
 
 def test_linear(torch_library):
@@ -192,107 +173,3 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing(torch_library):
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(state)
         assert_computes(torch_library, layer, weight)
-
-
-def test_convert_keeps_a_head_that_is_tied_to_the_embedding(torch_library):
-    model = Model().to(torch_library.device).eval()
-    float_weight = weakref.ref(model.layers[0].proj.weight)
-    assert kachel.nn.convert(model, "bf16") is model
-    gc.collect()
-    assert packed_names(model) == ["layers.0.proj", "layers.0.back"]
-    assert float_weight() is None
-    assert model.head.weight is model.embedding.weight
-    assert not any(module.training for module in model.modules())
-    assert_same_output(model, Model())
-
-
-def test_a_converted_model_copies_moves_and_loads(torch_library):
-    model = kachel.nn.convert(Model(), "bf16", device=torch_library.device)
-    assert model.layers[0].proj.weight.device == str(model.head.weight.device) == torch_library.device
-    duplicate = copy.deepcopy(model)
-    model.load_state_dict(kachel.nn.convert(Model(seed=1), "bf16").state_dict())
-    assert_same_output(model, Model(seed=1))
-    model.load_state_dict(Model(seed=2).state_dict())
-    assert_same_output(model, Model(seed=2))
-    assert_same_output(duplicate.float().cpu().bfloat16(), Model())
-    assert duplicate.layers[0].proj.weight.device == "cpu"
-    with pytest.raises(ValueError, match=r"device is .*meta"):
-        duplicate.layers[0].back.to("meta")
-
-
-def test_tied_layers_stay_tied(torch_library):
-    shared, twin = dense(), dense(seed=1)
-    twin.weight = shared.weight
-    model = kachel.nn.convert(torch.nn.ModuleList([shared, twin, shared]), "bf16")
-    model = copy.deepcopy(model.to(torch_library.device))
-    model[0].load_state_dict(layer_of(torch_library)[0].state_dict())
-    assert model[0] is model[2]
-    assert model[0].weight is model[1].weight
-    assert model[1].weight.format == "int4"
-    assert not torch.equal(model[0].bias, model[1].bias)
-    assert packed_names(kachel.nn.convert(torch.nn.ModuleList([shared, twin]), "bf16", skip=["1"])) == []
-
-
-@pytest.mark.parametrize(
-    ("skip", "converted"),
-    [
-        ("back", ["layers.0.proj"]),
-        (["layers.0"], []),
-        (["0.p*"], ["layers.0.back"]),
-        (["head", "proj"], ["layers.0.back"]),
-    ],
-)
-def test_skip(skip, converted):
-    assert packed_names(kachel.nn.convert(Model(), "bf16", skip=skip)) == converted
-
-
-def test_a_layer_alone_is_returned_converted():
-    layer = kachel.nn.convert(dense(), "int4", group_size=-1)
-    assert (layer.weight.format, layer.weight.group_size) == ("int4", -1)
-
-
-def test_the_progress_bar(capsys):
-    kachel.nn.convert(Model(), "bf16")
-    assert capsys.readouterr().err == ""
-    kachel.nn.convert(Model(), "bf16", progress=True)
-    assert "2/2" in capsys.readouterr().err
-
-
-def test_convert_refuses_before_it_changes_anything():
-    model, hooked = Model(), Model()
-    hooked.layers[0].back.register_state_dict_post_hook(lambda *_: None)
-    for arguments, error, message in [
-        ({"skip": ["pro"]}, ValueError, "skip has 'pro', which matches no module"),
-        ({"skip": [model.head]}, TypeError, "skip is"),
-        ({"format": "int3"}, ValueError, "format is 'int3'"),
-        ({"group_size": 17}, ValueError, r"layers\.0\.proj cannot be packed: group_size"),
-        ({"device": "gpu"}, ValueError, "device is 'gpu'"),
-        ({"model": model.state_dict()}, TypeError, "model is of type OrderedDict"),
-        ({"model": hooked}, ValueError, r"layers\.0\.back cannot be packed.*hook on its state_dict"),
-        ({"model": Model().to("meta")}, ValueError, "meta device"),
-    ]:
-        with pytest.raises(error, match=message):
-            kachel.nn.convert(**{"model": model, "format": "int4"} | arguments)
-    assert packed_names(model) == packed_names(hooked) == []
-
-
-def test_pytorchs_own_transformer_layer():
-    """It reads some weights past their modules."""
-    torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(K, 4, N, batch_first=True, dtype=torch.bfloat16).eval()
-    converted, x = kachel.nn.convert(copy.deepcopy(layer), "bf16"), tensor(X)
-    assert packed_names(converted) == ["linear1", "linear2"]
-    with torch.no_grad():
-        assert reference.relative_error(values(converted(x)), values(layer(x))) < 1e-2
-
-
-def test_conv1d():
-    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D(K, K).bfloat16()
-    first, second, bias = integers((K, K)), integers((K, K), seed=1), integers(K)
-    conv1d.load_state_dict({"weight": tensor(first), "bias": tensor(bias)})
-    layer = kachel.nn.convert(conv1d, "bf16")
-    np.testing.assert_array_equal(
-        values(layer(tensor(X))), reference.linear(X, first.T, bias).astype(BF16).astype(float)
-    )
-    layer.load_state_dict({"weight": tensor(second), "bias": tensor(bias)})
-    assert_rounded(layer.weight.unpack().numpy(), second.T, FP32)

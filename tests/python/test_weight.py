@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import formats
 import kachel
 import reference
 from reference import BF16, FP16, FP32, WEIGHT, K, N, assert_rounded, codes_and_scales, integers, normal
@@ -59,6 +60,19 @@ def test_update_with_codes_and_scales(library):
     x, (codes, scales, values) = integers((6, K)), codes_and_scales(seed=1)
     w.update(library.make(codes), library.make(scales))
     assert_rounded(library.read(kachel.linear(library.make(x), w)), reference.linear(x, values))
+
+
+@pytest.mark.parametrize("shape", [(N, K), (2, N, K)])
+@pytest.mark.parametrize(("kind", "part"), [("int4 with zeros", "zeros"), ("nvfp4", "global_scale")])
+def test_codes_keep_what_is_left_out_and_floats_start_afresh(library, kind, part, shape):
+    old, new = formats.of_kind(kind, shape), formats.of_kind(kind, shape, seed=1)
+    w, arrays = old.pack(library), new.on(library)
+    w.update(arrays["weight"], arrays["scales"])
+    new.arrays[part] = old.arrays[part]
+    np.testing.assert_array_equal(library.read(w.unpack()), library.read(new.pack(library).unpack()))
+    floats = library.make(normal(shape))
+    w.update(floats)
+    np.testing.assert_array_equal(library.read(w.unpack()), library.read(kachel.pack(floats, old.format).unpack()))
 
 
 def test_a_refused_update_keeps_the_values(library):

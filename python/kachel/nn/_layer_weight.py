@@ -1,6 +1,7 @@
 """A layer's `weight`: a packed weight that model code can also read as the tensor which it replaced."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,15 @@ from .._weight import PackedWeight
 from . import _operators
 
 _MATMULS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
+# The method that Dynamo calls with an operator's operands swapped, and what takes them in their written order.
+_SWAPPED = {
+    "__getitem__": operator.getitem,
+    "add": torch.add,
+    "mul": torch.mul,
+    "__rsub__": torch.sub,
+    "__rdiv__": torch.div,
+    "__rpow__": torch.pow,
+}
 _X_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OF_THE_DEVICE = ("get_device", "is_cpu", "is_cuda", "is_meta")
 _OF_THE_FORM = ("dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size")
@@ -31,8 +41,9 @@ class Matrix:
     Its form is known without any work, and a product along K runs on the packed weight. All else unpacks the values.
     """
 
-    def __init__(self, weight: PackedWeight, dtype: Any, transposed: bool) -> None:
+    def __init__(self, weight: PackedWeight, dtype: Any, x_dtype: Any, transposed: bool) -> None:
         self._weight = weight
+        self._x_dtype = x_dtype
         self._tensor = weight._tensor
         self._transposed = transposed
         self.dtype = dtype
@@ -62,7 +73,7 @@ class Matrix:
         return self
 
     def t(self) -> "Matrix":
-        return Matrix(self._weight, self.dtype, not self._transposed)
+        return Matrix(self._weight, self.dtype, self._x_dtype, not self._transposed)
 
     def transpose(self, dim0: int, dim1: int) -> "Matrix":
         return self if (0, 1)[dim0] == (0, 1)[dim1] else self.t()
@@ -94,6 +105,8 @@ class Matrix:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """With this, PyTorch's own modules also leave their fused paths, which would bypass a converted layer."""
+        if torch.compiler.is_dynamo_compiling() and len(args) == 2 and not kwargs:
+            function, args = _as_written(function, *args)
         return _call(function, args, kwargs or {})
 
     def _values(self) -> Any:
@@ -102,17 +115,17 @@ class Matrix:
 
     def _times(self, x: Any, bias: Any = None) -> Any:
         """x times the transpose of the packed weight, as the layer computes it."""
-        x, out_dtype = _operators.narrowed(x, _operators.x_dtype_for(self._weight))
+        x, out_dtype = _operators.narrowed(x, self._x_dtype)
         return _operators.multiply(x, self._tensor, self._weight.shape[0], bias, None, out_dtype)
 
 
-class LayerWeight(Matrix, PackedWeight):
+class LayerWeight(Matrix, PackedWeight):  # type: ignore[misc]
     """Where a tensor and a packed weight have the same name for something, it keeps the packed weight's meaning."""
 
     def __init__(self, weight: PackedWeight, dtype: Any, transposed: bool) -> None:
         _operators.register(weight)
         PackedWeight.__init__(self, weight._packed, weight._origin)
-        Matrix.__init__(self, weight, dtype, transposed)
+        Matrix.__init__(self, weight, dtype, _operators.x_dtype_for(weight), transposed)
         self._device_name = _DeviceName(weight.device)
 
     @property
@@ -143,7 +156,7 @@ class _DeviceName(str):
         return str(torch.device(self).type)
 
     @property
-    def index(self) -> Any:  # type: ignore[override]
+    def index(self) -> Any:
         return torch.device(self).index
 
     def __eq__(self, other: object) -> bool:
@@ -163,6 +176,21 @@ class _Unpacked(torch.Tensor):
         return _call_read_only(function, args, kwargs or {})
 
 
+def _as_written(function: Any, left: Any, right: Any) -> tuple[Any, tuple[Any, Any]]:
+    """Dynamo takes a left operand that is no tensor for a number, and swaps the two, even for `w @ x` and `w[i]`."""
+    if function is torch.Tensor.matmul:
+        if _fit(left, right) and _fit(right, left):
+            raise RuntimeError("torch.compile cannot tell x @ weight from weight @ x here: write it as torch.matmul")
+        return torch.matmul, (left, right) if _fit(left, right) else (right, left)
+    if isinstance(right, Matrix) and function.__name__ in _SWAPPED:
+        return _SWAPPED[function.__name__], (right, left)
+    return function, (left, right)
+
+
+def _fit(left: Any, right: Any) -> bool:
+    return bool(left.size(-1) == right.size(-min(right.ndim, 2)))
+
+
 def _call_method(name: str, *args: Any, **kwargs: Any) -> Any:
     if name.endswith("_"):
         raise RuntimeError(_READ_ONLY)
@@ -171,7 +199,7 @@ def _call_method(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function is torch.nn.functional.linear and kwargs.keys() <= {"bias"}:
-        x, w, bias = (*args, kwargs.get("bias"))[:3]
+        x, w, bias = args if len(args) == 3 else (*args, kwargs.get("bias"))
         if _can_multiply(x, w, transposed=False) and (bias is None or bias.shape == w._weight.shape[:1]):
             return w._times(x, bias)
     if function in _MATMULS and not kwargs:

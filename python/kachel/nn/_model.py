@@ -94,7 +94,7 @@ def packed_like(dense: Any, weight: PackedWeight, store: Store | None = None) ->
         # The tables of hooks themselves go over, so that a hook's handle can still remove it.
         holds_hooks = "_hook" in name and ("forward" in name or "backward" in name)
         if holds_hooks or not (hasattr(layer, name) or name in (_ACCELERATE_HOOK, _ACCELERATE_FORWARD)):
-            vars(layer)[name] = value
+            layer.__dict__[name] = value
     if hook := getattr(dense, _ACCELERATE_HOOK, None):
         from accelerate.hooks import add_hook_to_module
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 # What each step gives. A forward that takes any other step may compute something else.
-_STEPS = {
+_STEPS: dict[tuple[object, ...], str] = {
     ("t", "w"): "w.T",
     **{("transpose", "w", *dims): "w.T" for dims in [(0, 1), (1, 0), (-1, -2), (-2, -1)]},
     ("matmul", "x", "w.T"): "x @ w.T",

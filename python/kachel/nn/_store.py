@@ -12,7 +12,7 @@ from .._place import Place
 from .._plain import Plain
 from .._weight import PackedWeight, from_plain
 from ._layer_weight import LayerWeight
-from ._operators import weight_in, x_dtype_for
+from ._operators import weight_in
 from ._tensors import aligned
 
 
@@ -31,14 +31,17 @@ class Store(torch.nn.Module):
         self._own = LayerWeight(weight, dtype, self.transposed)
         # A buffer, so that PyTorch's CUDA graphs use it where it lies, and tools count its size.
         self.register_buffer("memory", weight._tensor, persistent=False)
-        self.x_dtype = x_dtype_for(weight)
+        self.x_dtype = self._own._x_dtype
 
     @property
     def weight(self) -> LayerWeight:
         """It follows the buffer, which torch.func.functional_call may have exchanged."""
         if self.memory is self._own._tensor:
             return self._own
-        return LayerWeight(weight_in(self.memory), self._own.dtype, self.transposed)
+        given = weight_in(self.memory)
+        handle = PackedWeight(given._packed, given._origin)
+        handle._tensor = self.memory
+        return LayerWeight(handle, self._own.dtype, self.transposed)
 
     @property
     def is_captured(self) -> bool:

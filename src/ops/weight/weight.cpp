@@ -82,6 +82,7 @@ PackArguments Weight::pack_arguments() const {
 
 void Weight::launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
                     Stream stream) const {
+  if (target->is_capturing(stream)) captured = true;
   // Enough blocks to fill the GPU. Their threads loop over the rest.
   const bool one_block = arguments.phase == PackArguments::Phase::nothing || target->device() == Device::cpu();
   const auto wanted = static_cast<std::int64_t>(offsets.end / 4 / kPackThreads);

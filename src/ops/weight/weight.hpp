@@ -24,8 +24,8 @@ struct Weight : WeightPlan {
   std::shared_ptr<void> memory;
   ScalingWays for_bf16;
   ScalingWays for_fp16;
-  /// Whether a product with this weight has been captured, so that a graph may still read its memory.
-  std::atomic<bool> captured = false;
+  /// Whether a launch on this weight has ever been captured, so that a graph may still use its memory.
+  mutable std::atomic<bool> captured = false;
 
   ScalingWays& ways_for(Type activations) { return activations == Type::fp16 ? for_fp16 : for_bf16; }
 
