@@ -106,14 +106,14 @@ def _tiny_settings(default):
     return settings | _SPECIAL.get(default.model_type, {})
 
 
-def tiny(name, seed=0, **settings):
+def tiny(name):
     config_class = transformers.CONFIG_MAPPING[name]
-    config = config_class(**_tiny_settings(config_class()) | settings)
+    config = config_class(**_tiny_settings(config_class()))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 

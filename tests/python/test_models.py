@@ -37,6 +37,17 @@ def test_distilgpt2_in_int8():
     assert token == expected_token
 
 
+@pytest.mark.skipif(not os.environ.get("KACHEL_TEST_ALL"), reason="downloads a model and is slow: set KACHEL_TEST_ALL")
+@torch.no_grad()
+def test_gpt2_as_from_pretrained_leaves_it():
+    """Without a dtype, its parameters stay in the mapped file, at odd addresses."""
+    model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    tokens = torch.arange(400, 406)[None]
+    before = values(model(tokens).logits)
+    kachel.nn.convert(model, "int8", skip=["h.[2-9]", "h.1?"])  # two blocks are enough, and the simulator is slow
+    assert reference.relative_error(values(model(tokens).logits), before) < 0.02
+
+
 def test_the_decoding_benchmark_runs():
     output = run("bench/decode.py", "--cpu", "--shape", "tiny", "--batches", "3", "--steps", "1", "--context", "8")
     assert re.search(r"^\| 3 \|( \d+ \(\S+ x\) \|){3} ", output, re.MULTILINE)

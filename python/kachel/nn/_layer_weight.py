@@ -199,7 +199,7 @@ def _call_method(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function is torch.nn.functional.linear and kwargs.keys() <= {"bias"}:
-        x, w, bias = args if len(args) == 3 else (*args, kwargs.get("bias"))
+        (x, w), bias = args[:2], args[2] if len(args) == 3 else kwargs.get("bias")
         if _can_multiply(x, w, transposed=False) and (bias is None or bias.shape == w._weight.shape[:1]):
             return w._times(x, bias)
     if function in _MATMULS and not kwargs:
