@@ -298,6 +298,13 @@ def test_a_layer_whose_weight_is_computed_stays():
         assert packed_names(kachel.nn.convert(model, "bf16")) == ["2"]
 
 
+def test_a_layer_without_a_dense_weight_stays():
+    model = torch.nn.Sequential(dense(), dense(), torch.nn.LazyLinear(N), dense())
+    model[0].weight, model[1].weight = None, torch.nn.Parameter(model[1].weight.detach().to_sparse())
+    with pytest.warns(UserWarning, match=r"1\.weight: .*not a plain dense tensor"):
+        assert packed_names(kachel.nn.convert(model, "bf16")) == ["3"]
+
+
 # ---- The report
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import formats
 import kachel
-from models import Model, X, assert_computes, assert_same_output, layer_of, torch
+from models import Model, X, assert_computes, assert_same_output, layer_of, tensor, torch
 from reference import FP32, K, N, assert_rounded, normal
 
 
@@ -140,6 +140,13 @@ def test_a_backward_pass_is_right_or_notices_an_update(torch_library, run):
     y = run(kachel.nn.Linear(w), x)
     w.update(**formats.of_kind("int4", seed=1).on(torch_library))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_a_compiled_backward_pass_refuses_an_offloaded_copy_of_the_weight():
+    layer = kachel.nn.Linear(formats.of_kind("int4").pack())
+    y = with_offloading(lambda x: compiled(layer, x), tensor(X).requires_grad_())
+    with pytest.raises(RuntimeError, match="do not offload its buffer"):
         y.sum().backward()
 
 

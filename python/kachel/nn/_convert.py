@@ -103,9 +103,10 @@ def _check(model: Any, ties: list[list[str]], packer: Packer, moves: bool) -> No
     layers = {name: model.get_submodule(name) for names in ties for name in names}
     needed = {**dict(model.named_parameters()), **dict(model.named_buffers())} if moves else {}
     for name, tensor in ({name: layer.weight for name, layer in layers.items()} | needed).items():
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-            state = "on the meta device" if tensor.is_meta else "lazy"
-            raise ValueError(f"{name or 'model'} is {state}, so it has no values: load them, or use kachel.nn.load")
+        if tensor.is_meta:
+            raise ValueError(
+                f"{name or 'model'} is on the meta device, so it has no values: load them, or use kachel.nn.load"
+            )
     for name, layer in layers.items():
         _model.check_replaceable(name, layer, "change that after converting, or list the layer in skip")
     for name, layer in layers.items():

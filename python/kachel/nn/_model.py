@@ -35,8 +35,9 @@ def why_not_replaceable(module: Any) -> str | None:
         return "MultiheadAttention never calls its out_proj"
     if {*module._parameters, *module._buffers, *module._modules} - {"bias"} != {"weight"}:
         return f"this {kind} holds more than a weight and a bias"
-    if type(module.weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return f"the weight is a {type(module.weight).__name__}"
+    has_own_operators = getattr(type(module.weight), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+    if has_own_operators or module.weight.layout is not torch.strided:
+        return f"the weight, a {type(module.weight).__name__}, is not a plain dense tensor"
     if type(module) is torch.nn.Linear or is_conv1d(module):
         return None
     if added := _added_members(type(module)):
