@@ -178,7 +178,7 @@ Layout transformed(const Layout& from, const Expression& call) {
   const auto number = [&](int index, int least = 0) { return number_of(call.arguments[index], least); };
   const auto dim = [&](int index = 0) { return number_of(call.arguments[index], 0, from.rank - 1); };
   const auto extent = [&] { return from.dims[dim()].extent; };
-  const auto require_room = [&] { require(call, from.rank < kMaxRank, "a layout has at most 4 dimensions"); };
+  const auto require_room = [&] { require(call, from.rank < kMaxLayoutRank, "a layout has at most 4 dimensions"); };
   require(call, from.depth < Layout::kMaxTransforms, "a layout has at most 8 transforms");
   if (is_call(call, "swizzle", "dim, bits, base, shift")) return swizzle_step(from, dim(), call);
   if (is_call(call, "swap", "dim, other")) return from.swap(dim(), dim(1));

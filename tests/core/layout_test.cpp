@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kPadding = -1;
 
-using Point = std::array<int, kMaxRank>;
+using Point = std::array<int, kMaxLayoutRank>;
 
 /// A layout with its lowering, so that the checks need not be templates.
 struct Lowered {
@@ -207,7 +207,7 @@ class RandomLayouts {
   /// Returns the layout itself where the transform that it draws does not fit.
   constexpr Layout transformed(const Layout& layout, int dim) {
     const int extent = layout.dims[dim].extent;
-    const bool has_room = layout.rank < kMaxRank;
+    const bool has_room = layout.rank < kMaxLayoutRank;
     const int first = size();
     const int second = size();
     switch (below(10)) {

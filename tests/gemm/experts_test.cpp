@@ -32,7 +32,7 @@ constexpr const char* kFindWork = R"(
 #include "kachel/gemm/scheduler.hpp"
 using namespace kachel;
 constexpr detail::ProblemTraits kTraits{.experts = true, .grouped = true};
-constexpr Config kConfig{.arch = kArch, .tile = {128, 64, 64}, .unstable = {.traits = kTraits}};
+constexpr Config kConfig{.arch = kArch, .traits = kTraits, .tile = {128, 64, 64}};
 struct FindWork {
   using Arguments = detail::GemmArguments;
   static constexpr int kThreads = kLanes;

@@ -36,6 +36,7 @@ std::vector<Pipeline> pipelines() {
       {"TwoSlabs", kInt4, kBf16, specialised("tile=16x128x128,stages=2,wave_groups=1")},
       {"OneSlice", kInt4, kFp16, specialised("tile=48x64x64,stages=3")},
       {"ThroughRegisters", kInt4, kBf16, specialised("tile=32x64x128,async=0,stages=2")},
+      {"CpAsyncProducers", kInt4, kBf16, specialised("tile=32x64x128,async=1,vector_bytes=8,stages=2")},
       {"KGroups", kInt4, kBf16, specialised("tile=8x64x256,stages=2,unstable.k_groups=2")},
       {"LateScale", kInt4, kFp16, specialised("tile=16x64x128,stages=3,unstable.scaling=late")},
       {"Dense", Format::bf16, kBf16, specialised("tile=16x64x64,stages=3")},

@@ -40,4 +40,4 @@ def declared_by(folders):
 @pytest.mark.skipif(not CLANG, reason="there is no clang++-22")
 def test_the_headers_declare_the_public_names_and_no_others():
     promised = documented_for_kernels() | set(HOST.split()) | {"Config"}  # which docs/config.md describes
-    assert declared_by(["core", "tile", "gemm", "ops", "host"]) == promised
+    assert declared_by(["core", "tile", "pipeline", "gemm", "ops", "host"]) == promised

@@ -29,10 +29,13 @@ struct Arguments {
   int function = 0;
   int threads = 0;
   bool flag = false;
+  Descriptor descriptor = {};
 };
 
 constexpr const char* kPrelude = R"(
+#include "kachel/pipeline/ping_pong.hpp"
 #include "kachel/tile/dequantize.hpp"
+#include "kachel/tile/descriptor_view.hpp"
 #include "kachel/tile/lanes.hpp"
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/reduce.hpp"
@@ -48,6 +51,7 @@ struct Arguments {
   int function;
   int threads;
   bool flag;
+  Descriptor descriptor;
 };
 
 constexpr Axis kRow = Axis::row;
@@ -127,18 +131,20 @@ Matrix execute(Target& target, const Kernels& kernels, const Call& call, const M
   const DeviceMatrix annex(target, call.annex);
   const DeviceMatrix out(target, blank);
   const std::array regions = {in.region(false), other.region(false), annex.region(false), out.region(true)};
-  const Arguments arguments{.in_map = map_of(target, call.in_map, in),
-                            .out_map = map_of(target, call.out_map, out),
-                            .in = in.array(),
-                            .other = other.array(),
-                            .annex = annex.array(),
-                            .out = out.array(),
-                            .in_origin = call.in_origin,
-                            .out_origin = call.out_origin,
-                            .step = call.step,
-                            .function = static_cast<int>(function - kernels.functions.begin()),
-                            .threads = call.threads,
-                            .flag = call.flag};
+  const Arguments arguments{
+      .in_map = map_of(target, call.in_map, in),
+      .out_map = map_of(target, call.out_map, out),
+      .in = in.array(),
+      .other = other.array(),
+      .annex = annex.array(),
+      .out = out.array(),
+      .in_origin = call.in_origin,
+      .out_origin = call.out_origin,
+      .step = call.step,
+      .function = static_cast<int>(function - kernels.functions.begin()),
+      .threads = call.threads,
+      .flag = call.flag,
+      .descriptor = call.describe ? call.describe(in.array(), other.array(), out.array()) : Descriptor{}};
   target.kernel(kernels.source())
       .launch({.blocks = call.blocks,
                .threads = call.threads,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kachel/core/array.hpp"
+#include "kachel/core/descriptor.hpp"
 #include "support/target.hpp"
 
 namespace kachel::detail::test {
@@ -103,6 +104,8 @@ struct Call {
   bool flag = false;
   std::optional<TensorMapSpec> in_map = {};  ///< `data` stays empty
   std::optional<TensorMapSpec> out_map = {};
+  /// Makes the kernel's descriptor, once `in`, `other` and the output lie in the target's memory.
+  std::function<Descriptor(const StridedArray&, const StridedArray&, const StridedArray&)> describe = {};
 };
 
 /// Runs the call on each test target that has the instructions, under each completion. Skips the test if there is none.

@@ -82,7 +82,7 @@ KACHEL_DEVICE void take_turns(const Arguments& a) {
   const int group = warp_index() / 2;
   const Coord own{group, warp_index() % 2};
   const SharedView<Type::fp32, Layout::strided(3, 2, 2)> left(shared_memory());
-  const Turns<3, 2 * kLanes> turns(group);
+  const PingPong<3, 2 * kLanes> turns(group);
   Tile<Type::fp32, Distribution{}> value;
   if (lane_index() == 0) store_element(left, own, value);
   sync_threads(a.threads);
@@ -181,7 +181,7 @@ TEST(Cluster, ReadsAnotherBlocksView) {
                 make_matrix(in.type, in.shape, [&](int row, int col) { return in.code(row ^ 16, col); }));
 }
 
-TEST(Turns, GoRoundTheGroupsAndWaitForEachWarp) {
+TEST(PingPong, GoesRoundTheGroupsAndWaitsForEachWarp) {
   expect_output(kernels(), {.function = "take_turns", .threads = 192},
                 make_matrix(Type::fp32, {15, 2},
                             [](int turn, int) { return encode(Type::fp32, static_cast<float>((2 << turn) - 1)); }));

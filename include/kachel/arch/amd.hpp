@@ -227,6 +227,9 @@ KACHEL_DEVICE float max_or_nan(float a, float b) {
 
 KACHEL_DEVICE float reciprocal(float value) { return 1 / value; }
 KACHEL_DEVICE float log2(float value) { return __builtin_log2f(value); }
+KACHEL_DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
+KACHEL_DEVICE float round_down(float value) { return __builtin_floorf(value); }
+KACHEL_DEVICE float root(float value) { return __builtin_sqrtf(value); }
 KACHEL_DEVICE float reciprocal_root(float value) { return 1 / __builtin_sqrtf(value); }
 
 // ---- Hints to the compiler's and the hardware's schedulers. They change no result.

@@ -312,6 +312,25 @@ KACHEL_DEVICE float log2(float value) {
   return result;
 }
 
+/// As with fmaxf, a NaN gives way to the other value.
+KACHEL_DEVICE float maximum(float a, float b) {
+  float result = 0;
+  asm("max.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+KACHEL_DEVICE float round_down(float value) {
+  float result = 0;
+  asm("cvt.rmi.f32.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+KACHEL_DEVICE float root(float value) {
+  float result = 0;
+  asm("sqrt.rn.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 KACHEL_DEVICE float reciprocal_root(float value) {
   float result = 0;
   asm("rsqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));

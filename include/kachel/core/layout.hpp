@@ -9,7 +9,7 @@
 namespace kachel {
 namespace detail {
 
-inline constexpr int kMaxRank = 4;
+inline constexpr int kMaxLayoutRank = 4;
 
 struct Transform {
   enum class Kind : u8 { embed, merge, swap, pad, slice, replicate, swizzle };
@@ -36,7 +36,7 @@ struct Layout {
 
   int size = 0;  ///< elements of memory
   int rank = 0;
-  detail::Dimension dims[detail::kMaxRank] = {};
+  detail::Dimension dims[detail::kMaxLayoutRank] = {};
   bool padded = false;
   int depth = 0;
   detail::Transform transforms[kMaxTransforms] = {};  ///< the one nearest to memory first
@@ -82,7 +82,7 @@ struct Layout {
     if (dim + 1 >= rank) detail::refuse("merge needs a dimension after this one");
     result.dims[dim] = {outer.extent * inner.extent, detail::common_divisor(inner.run, inner.extent),
                         outer.period * inner.extent};
-    for (int i = dim + 1; i + 1 < detail::kMaxRank; ++i) result.dims[i] = dims[i + 1];
+    for (int i = dim + 1; i + 1 < detail::kMaxLayoutRank; ++i) result.dims[i] = dims[i + 1];
     --result.rank;
     return result;
   }
@@ -162,7 +162,7 @@ struct Layout {
   }
 
   KACHEL_CONSTEXPR void insert(int dim, const detail::Dimension& dimension) {
-    if (rank == detail::kMaxRank) detail::refuse("a layout has at most 4 dimensions");
+    if (rank == detail::kMaxLayoutRank) detail::refuse("a layout has at most 4 dimensions");
     for (int i = rank++; i > dim; --i) dims[i] = dims[i - 1];
     dims[dim] = dimension;
   }
@@ -172,13 +172,13 @@ namespace detail {
 
 /// Coordinates on their way down through the transforms. At the end, at[0] is the offset.
 struct Index {
-  int at[kMaxRank] = {};
+  int at[kMaxLayoutRank] = {};
   bool valid = true;  ///< false in padding
 };
 
 template <int Dim>
 KACHEL_CONSTEXPR void close_gap(Index& index) {
-  if constexpr (Dim + 1 < kMaxRank) {
+  if constexpr (Dim + 1 < kMaxLayoutRank) {
     index.at[Dim] = index.at[Dim + 1];
     close_gap<Dim + 1>(index);
   }
@@ -186,7 +186,7 @@ KACHEL_CONSTEXPR void close_gap(Index& index) {
 
 template <int Dim>
 KACHEL_CONSTEXPR void open_gap(Index& index) {
-  if constexpr (Dim + 1 < kMaxRank) {
+  if constexpr (Dim + 1 < kMaxLayoutRank) {
     open_gap<Dim + 1>(index);
     index.at[Dim + 1] = index.at[Dim];
   }

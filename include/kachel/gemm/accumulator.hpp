@@ -45,10 +45,10 @@ class Accumulator {
           wait_mma<kMma<C>, 0>();
           if (kIndex == 0 && slice == 0) last_step_done();
           add_partial<(kIndex + kCount - 1) % kCount>();
-          role_.turns().wait();
+          role_.ping_pong().wait();
         }
         mma<kMma<C>, kSome>(partial_, as_multiplied(b), as_multiplied(a), k % kPartialK != 0);
-        if constexpr (kDefers) role_.turns().pass_on();
+        if constexpr (kDefers) role_.ping_pong().pass_on();
         note_scales(kCorner, rows, cols);
         if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kIndex>();
       });

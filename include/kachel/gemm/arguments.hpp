@@ -1,7 +1,10 @@
 // What a GEMM kernel learns at run time.
 #pragma once
 
+#include "kachel/core/descriptor.hpp"
+#include "kachel/gemm/config.hpp"
 #include "kachel/gemm/packing.hpp"
+#include "kachel/pipeline/tile_order.hpp"
 
 namespace kachel::detail {
 
@@ -20,18 +23,8 @@ struct Schedule {
   int prefetched_steps = 0;  ///< of a packed weight, which a block asks the L2 for before all else
 };
 
-/// Of a persistent cluster, as each lane of a warp looks up one.
+/// A persistent cluster takes at most so many expert tiles. Each lane finds one, so it is 32.
 inline constexpr int kMostExpertJobs = 32;
-
-/// Stream-K lays the jobs that are left after the whole ones end to end, `pitch` steps each, and cuts that line into
-/// one share for each cluster. Cluster c's sums for the line's job j are *part* c + j.
-struct StreamSchedule {
-  int whole_jobs = 0;  ///< a multiple of the clusters
-  int pitch = 0;
-  int share = 0;           ///< at most the pitch
-  bool finishing = false;  ///< the second launch, which has a cluster for each job of the line
-  void* parts = nullptr;
-};
 
 struct StridedBatch {
   StridedArray array = {};
@@ -68,6 +61,8 @@ struct GemmArguments {
   float beta = 0;
   Schedule schedule = {};
   StreamSchedule stream = {};
+
+  KACHEL_CONSTEXPR const InputArguments& input(Side side) const { return side == Side::a ? a : b; }
 };
 
 /// For a kernel with a caller's elementwise functions. Each input is oriented like the matrix that it goes with.
@@ -77,6 +72,13 @@ struct FusedArguments : GemmArguments {
   StridedBatch of_a[kMost] = {};
   StridedBatch of_b[kMost] = {};
   StridedBatch of_c[kMost] = {};
+};
+
+/// For a kernel that reaches an operand through a descriptor. The operand's StridedArray then gives only its shape.
+struct DescribedArguments : FusedArguments {
+  Descriptor a_descriptor = {};
+  Descriptor b_descriptor = {};
+  Descriptor c_descriptor = {};
 };
 
 /// They travel as the kernel's parameter, so a grouped launch needs no scratch and no upload.

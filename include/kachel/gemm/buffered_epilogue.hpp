@@ -19,10 +19,15 @@ class BufferedEpilogue {
   using Sums = typename Accumulator<C>::Sums;
 
  public:
+  /// The threads write through the sink, and TMA through its own map.
+  static constexpr Access kAccess{.vector_bytes = stores_by_tma(C) ? 0 : 16, .vector_axis = Axis::row};
+
   KACHEL_DEVICE BufferedEpilogue(const GemmArguments& arguments, const Scheduler<C>& /*scheduler*/, const Role<C>& role)
       : arguments_(arguments), role_(role) {}
 
-  KACHEL_DEVICE void write(const Sums& sums, const Work& work) {
+  /// The sink is any view of the transposed C that has kAccess.
+  template <class Sink>
+  KACHEL_DEVICE void write(const Sums& sums, const Work& work, const Sink& sink) {
     Terms terms;
     KACHEL_UNROLL
     for (int half = 0; half < kHalves; ++half) {
@@ -38,7 +43,7 @@ class BufferedEpilogue {
       if constexpr (Function::kExists) Function::apply(values, {}, work);
       Tile<C.c, kPiece> piece;
       convert_tile(piece, values);
-      send(piece, work, {(corner.row + role_.first_row()) / kHalves, corner.col});
+      send(sink, piece, work, {(corner.row + role_.first_row()) / kHalves, corner.col});
     }
   }
 
@@ -96,10 +101,10 @@ class BufferedEpilogue {
   static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
 
   /// `corner` is the piece's in the tile of C.
-  KACHEL_DEVICE void send(const Tile<C.c, kPiece>& piece, const Work& work, Coord corner) {
-    constexpr Buffers kStores = kShared<C>.stores;
+  template <class Sink>
+  KACHEL_DEVICE void send(const Sink& sink, const Tile<C.c, kPiece>& piece, const Work& work, Coord corner) {
     const int group = role_.wave_group();
-    const Buffer buffer(shared_memory() + kStores.at(group * kBuffers + next_));
+    const auto buffer = stage_at<Buffer, kShared<C>.stores>(group * kBuffers + next_);
     next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
     if (kByTma && leads()) wait_async_stores<kBuffers - 1>();
     // Threads have emptied one buffer when they meet to empty another.
@@ -108,19 +113,21 @@ class BufferedEpilogue {
     if constexpr (kByTma) publish_to_async_units();
     sync_shared(kGroupThreads, 1 + group);
     if constexpr (kByTma) {
-      if (leads()) async_store_tile(work.plane_of(arguments_.c), Coord{work.n, work.m} + corner, buffer);
+      if (leads())
+        async_store_tile(matrix_of(arguments_.c.map, work.index_in(arguments_.c)), Coord{work.n, work.m} + corner,
+                         buffer);
     } else {
-      copy_out(buffer, {arguments_, work}, corner);
+      copy_out(sink, buffer, {arguments_, work}, corner);
     }
   }
 
-  static KACHEL_DEVICE void copy_out(const Buffer& buffer, const OutputPart<C>& part, Coord corner) {
+  template <class Sink>
+  static KACHEL_DEVICE void copy_out(const Sink& sink, const Buffer& buffer, const OutputPart<C>& part, Coord corner) {
     constexpr Distribution kCopy = coalesced({kPieceM, kPieceN / kHalves}, 8, kGroupThreads).transposed();
     constexpr int kCopiers = kCopy.threads();
     const int thread = thread_index() % kGroupThreads;
     if (thread >= kCopiers) return;
-    const GlobalView<C.c, Access{16, Axis::row}> output(part.template of<C.c>(part.arguments.c));
-    store_tile(make_window<kCopy>(output, part.corner() + corner, thread),
+    store_tile(make_window<kCopy>(part.of(sink), part.corner() + corner, thread),
                loaded<kCopy>(make_window<kCopy>(buffer, {}, thread)));
   }
 

@@ -9,6 +9,8 @@
 namespace kachel {
 namespace detail {
 
+enum class Side : u8 { a, b };
+
 enum class Loop : u8 {
   warp,         ///< every warp loads and multiplies (mma.sync, MFMA, WMMA)
   specialised,  ///< producer warps load, and consumer warpgroups multiply (wgmma)

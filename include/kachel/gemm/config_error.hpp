@@ -146,8 +146,7 @@ KACHEL_CONSTEXPR int tallest_box(const Config& c) {
 inline constexpr int kTallestBox = 256;
 
 KACHEL_CONSTEXPR bool can_multicast(const Config& c) {
-  return is_specialised(c) && c.async && !is_packed(c, Side::a) &&
-         operand_of(c, Side::a).lines() % (8 * c.unstable.multicast) == 0;
+  return all_by_tma(c) && !is_packed(c, Side::a) && operand_of(c, Side::a).lines() % (8 * c.unstable.multicast) == 0;
 }
 
 /// Whether an unpacked operand has to pass through registers on its way to its stage.
@@ -173,6 +172,8 @@ KACHEL_CONSTEXPR ConfigError error_in_amd_switches(const Config& c) {
     return {};
   }
   if (!c.async) return {};
+  if (has_descriptor(c, Side::a) || has_descriptor(c, Side::b))
+    return {"async", 1, "on AMD a descriptor needs async=0"};
   if (!is_gfx9(c.arch)) return {"async", 1, "gfx1201 cannot load straight to shared memory: use async=0"};
   if (!u.buffers) return {"async", 1, "on AMD it needs buffer loads, and so strides that are short and not negative"};
   if (!fills_line_after_line(c, Side::a) || !fills_line_after_line(c, Side::b)) {
@@ -187,14 +188,13 @@ KACHEL_CONSTEXPR ConfigError error_in_feeds(const Config& c) {
   if (is_specialised(c) && is_converted(c, Side::a)) {
     return {"transpose_c", 1, "wgmma can widen only its first operand: use the other value, or the warp loop"};
   }
-  if (c.async && c.vector_bytes < (is_specialised(c) ? 16 : 4)) {
-    return {"vector_bytes", c.vector_bytes,
-            "async copies need 4 or more (TMA, in the specialised loop, 16): use async=0"};
+  if (c.async && c.vector_bytes < 4) {
+    return {"vector_bytes", c.vector_bytes, "async copies need 4 or more: use async=0"};
   }
   if (c.async && is_reworked(c)) {
     return {"async", 1, "a prologue, or an operand that no transposing load reads, needs registers: use async=0"};
   }
-  if (is_specialised(c) && c.async && tallest_box(c) > kTallestBox) {
+  if ((by_tma(c, Side::a) || by_tma(c, Side::b)) && c.async && tallest_box(c) > kTallestBox) {
     return {"an operand's lines in a stage", tallest_box(c), "TMA moves 256 at most: use a smaller tile, or async=0"};
   }
   if (u.scaling == Scaling::fine && (c.a != Type::bf16 || !has_groups(c))) {
@@ -202,7 +202,7 @@ KACHEL_CONSTEXPR ConfigError error_in_feeds(const Config& c) {
   }
   if (u.multicast > 1 && !can_multicast(c)) {
     return {"unstable.multicast", u.multicast,
-            "it needs the specialised loop, async, and a multiple of 8 lines of A a block"};
+            "it needs the specialised loop, async, 16-byte vectors, and a multiple of 8 lines of A a block"};
   }
   return error_in_amd_switches(c);
 }
@@ -214,13 +214,14 @@ KACHEL_CONSTEXPR bool can_buffer_stores(const Config& c) {
   const ProblemTraits& traits = c.traits;
   return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 &&
          traits.gated == (traits.activation == Activation::swiglu) && traits.c_inputs <= 1 &&
-         (traits.c_row_major || !(traits.experts || traits.gated));
+         (traits.c_row_major || !(traits.experts || traits.gated || traits.c_has_descriptor));
 }
 
 KACHEL_CONSTEXPR ConfigError error_in_schedule(const Config& c) {
   const Config::Unstable& u = c.unstable;
   const bool irregular = c.traits.grouped || c.traits.experts;
   if (c.traits.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
+  if (c.traits.grouped && has_descriptors(c)) return {"grouped", 1, "a grouped launch has no room for descriptors"};
   if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
   if ((irregular && !c.pad_m) || (c.traits.grouped && !(c.pad_n && c.pad_k))) {
     return {"a pad", 0, "a grouped launch guards every edge that differs between its groups"};

@@ -7,8 +7,6 @@
 
 namespace kachel::detail {
 
-enum class Side : u8 { a, b };
-
 KACHEL_CONSTEXPR bool is_specialised(const Config& c) { return c.unstable.loop == Loop::specialised; }
 
 /// Whether the products are made outside the matrix cores. Only gfx9's have true fp32, and only NVIDIA's tf32.
@@ -20,10 +18,25 @@ KACHEL_CONSTEXPR Type type_of(const Config& c, Side side) { return side == Side:
 
 KACHEL_CONSTEXPR int rows_of(const Config& c, Side side) { return side == Side::a ? c.tile.m : c.tile.n; }
 
+KACHEL_CONSTEXPR bool has_descriptor(const Config& c, Side side) {
+  return side == Side::a ? c.traits.a_has_descriptor : c.traits.b_has_descriptor;
+}
+
+KACHEL_CONSTEXPR bool has_descriptors(const Config& c) {
+  return c.traits.a_has_descriptor || c.traits.b_has_descriptor || c.traits.c_has_descriptor;
+}
+
 /// Where there is a packed weight: its side, and the activations'.
 KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.traits.a_is_packed ? Side::a : Side::b; }
 KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.traits.a_is_packed ? Side::b : Side::a; }
 KACHEL_CONSTEXPR bool is_packed(const Config& c, Side side) { return c.preshuffle && side == weight_side(c); }
+
+/// Whether TMA loads the operand. In the specialised loop, the producers' threads copy one that it cannot.
+KACHEL_CONSTEXPR bool by_tma(const Config& c, Side side) {
+  return is_specialised(c) && (is_packed(c, side) || (c.async && c.vector_bytes == 16 && !has_descriptor(c, side)));
+}
+
+KACHEL_CONSTEXPR bool all_by_tma(const Config& c) { return by_tma(c, Side::a) && by_tma(c, Side::b); }
 
 KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
   const ProblemTraits& traits = c.traits;
@@ -148,9 +161,7 @@ KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
 }
 
 /// Beside TMA two warps of their own copy the activations' scales. Otherwise the activations' copiers do.
-KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) {
-  return c.traits.a_scale_group > 0 && is_specialised(c) && c.async;
-}
+KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) { return c.traits.a_scale_group > 0 && all_by_tma(c); }
 
 /// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
 /// cost nothing while the tensor cores are idle. The two wave groups also take turns at those, so that one adds while

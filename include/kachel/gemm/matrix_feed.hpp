@@ -1,4 +1,4 @@
-// Feeds a strided matrix through a ring of shared-memory stages.
+// Feeds an unpacked operand through a ring of shared-memory stages, which either threads or TMA fill.
 #pragma once
 
 #include "kachel/gemm/fusion.hpp"
@@ -6,43 +6,63 @@
 
 namespace kachel::detail {
 
-/// Prologue is a Fused or Unfused.
-template <Config C, Side S, class Prologue>
-class MatrixFeed : public Feed {
+/// The stages as the warps that multiply see them.
+template <Config C, Side S>
+class MatrixStages : public Feed {
  public:
-  static constexpr bool kByTma = is_specialised(C) && C.async;
-  static constexpr bool kMayStartEarly = false;
-  /// How many threads arrive at a stage's `full` barrier in the specialised loop.
-  static constexpr int kArrivals = (kByTma ? 1 : kThreads<C>.producers) + (scales_have_own_warps(C) ? 2 * kLanes : 0);
+  KACHEL_DEVICE explicit MatrixStages(const Role<C>& role) : role_(role) {}
 
-  KACHEL_DEVICE MatrixFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : inputs_{arguments, work.batch},
-        rows_(rows_at(arguments, work.first(S))),
-        plane_{map_for(arguments, rows_), {work.plane_of(matrices(arguments)).indices[0]}},
-        origin_{work.first(S), work.k},
-        role_(role),
-        copy_(stage_copier()),
-        source_(copy_.window(Source(work.array_of<kType>(matrices(arguments))), origin_)),
-        scale_feed_(arguments, work, copier()) {}
+  KACHEL_DEVICE auto scales(Slot slot) const { return ScaleFeed::scales(slot.shared, role_.first_k()); }
 
-  /// The one that the first tile along its side needs.
-  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) {
-    return map_for(arguments, rows_at(arguments, 0));
-  }
-
-  /// All of the block calls it, before the ring is set up.
-  static KACHEL_DEVICE void prepare_stages([[maybe_unused]] const GemmArguments& arguments) {
-    if constexpr (has_edge_map(C, S)) {
-      if (matrices(arguments).array.rows % kRows != 0)
-        allow_any_contents(stage(0).start, C.stages * Stage::kBytes, kThreads<C>.all);
+  /// Returns one slice of this k group's part of a stage. The scales are applied to the sums, and not here.
+  template <class Scales>
+  KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& /*scales*/) const {
+    const int k = slice * kSlice;
+    if constexpr (is_specialised(C) && !is_converted(C, S)) {
+      return SharedOperand(stage(slot.shared), {S == Side::a ? 0 : role_.first_row(), role_.first_k() + k});
+    } else {
+      constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();
+      constexpr int kPanel = swizzle_width(kOperand.type);
+      const Stage panels = stage(slot.shared).from({0, k / kPanel * kPanel});
+      Tile<multiplied_type(C, S), kFragment> fragment;
+      load_and_convert_tile(fragment, make_window<kFragment>(panels, {0, role_.first_k() + k % kPanel}));
+      return fragment;
     }
   }
 
+ protected:
+  static constexpr Operand kOperand = operand_of(C, S);
+  static constexpr int kSlice = slice_k(C);
+
+  using ScaleFeed = Conditional<(C.traits.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
+  using Stage = SharedView<kOperand.type, kOperand.stage_layout()>;
+
+  static KACHEL_DEVICE Stage stage(int slot) {
+    return stage_at<Stage, S == Side::a ? kShared<C>.a : kShared<C>.b>(slot);
+  }
+
+ private:
+  const Role<C>& role_;
+};
+
+/// Threads fill the stages from any view of rows by K, by cp.async or through registers. Prologue is a Fused or an
+/// Unfused.
+template <Config C, Side S, class Source, class Prologue>
+class MatrixFeed : public MatrixStages<C, S> {
+  using Stages = MatrixStages<C, S>;
+
+ public:
+  KACHEL_DEVICE MatrixFeed(const Source& source, const GemmArguments& arguments, const Work& work, const Role<C>& role)
+      : Stages(role),
+        inputs_{arguments, work.batch},
+        copy_(C.async ? async_copier<kStore>(Stages::stage(0), copier()) : copier()),
+        source_(copy_.window(source, {work.first(S), work.k})),
+        scale_feed_(arguments, work, copier()) {}
+
   static KACHEL_CONSTEXPR LoadCounts loads() { return {.fetch = kLoadsOf<Source, kLoad>}; }
 
-  /// As in StageCopy, for the next step.
   KACHEL_DEVICE void fetch(int slot) {
-    copy_.fetch(stage(slot), {}, source_, [&](auto& tile, const auto& window) KACHEL_INLINE_LAMBDA {
+    copy_.fetch(Stages::stage(slot), source_, [&](auto& tile, const auto& window) KACHEL_INLINE_LAMBDA {
       if constexpr (Prologue::kExists) {
         Prologue::load(tile, window, inputs_);
       } else {
@@ -54,57 +74,24 @@ class MatrixFeed : public Feed {
   }
 
   KACHEL_DEVICE void deliver(int slot) const {
-    copy_.deliver(stage(slot), {});
+    copy_.deliver(Stages::stage(slot));
     scale_feed_.deliver(slot);
   }
 
-  /// Fills the ring's current stage. One thread calls it if kByTma, and otherwise every producer.
+  /// Fills the ring's current stage. Every producer calls it.
   template <class Ring, class Sharers>
-  KACHEL_DEVICE void produce(const Ring& ring, int step, const Sharers& sharers) {
-    if constexpr (!kByTma) {
-      fetch(ring.slot());
-      deliver(ring.slot());
-      ring.filled();
-    } else if constexpr (S == Side::a) {
-      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(rows_ * (Stage::kBytes / kRows)),
-                      sharers);
-    } else {
-      async_load_tile(stage(ring.slot()), plane_, origin_at(step), ring.expect(rows_ * (Stage::kBytes / kRows)));
-    }
-  }
-
-  KACHEL_DEVICE auto scales(Slot slot) const { return ScaleFeed::scales(slot.shared, role_.first_k()); }
-
-  /// One slice of this k group's part of a stage, as mma takes it.
-  template <class Scales>
-  KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& /*which are applied to the sums*/) const {
-    const int k = slice * kSlice;
-    if constexpr (is_specialised(C) && !is_converted(C, S)) {
-      return SharedOperand(stage(slot.shared), {S == Side::a ? 0 : role_.first_row(), role_.first_k() + k});
-    } else {
-      constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();
-      constexpr int kPanel = swizzle_width(kType);
-      const Stage panels = stage(slot.shared).from({0, k / kPanel * kPanel});
-      Tile<multiplied_type(C, S), kFragment> fragment;
-      load_and_convert_tile(fragment, make_window<kFragment>(panels, {0, role_.first_k() + k % kPanel}));
-      return fragment;
-    }
+  KACHEL_DEVICE void produce(const Ring& ring, int /*step*/, const Sharers& /*sharers*/) {
+    fetch(ring.slot());
+    deliver(ring.slot());
+    C.async ? ring.filled_by_async_loads() : ring.filled();
   }
 
  private:
-  static constexpr Operand kOperand = operand_of(C, S);
-  static constexpr Type kType = kOperand.type;
-  static constexpr int kRows = rows_of(C, S);
-  static constexpr int kSlice = slice_k(C);
   static constexpr int kCopiers = is_specialised(C) ? kThreads<C>.producers : kThreads<C>.consumers;
   static constexpr Distribution kLoad = copy_distribution(C, S, kCopiers, false);
   static constexpr Distribution kStore = copy_distribution(C, S, kCopiers, true);
 
-  using ScaleFeed = Conditional<(C.traits.a_scale_group > 0), TokenScaleFeed<C>, NoTokenScales>;
-  using Source = GlobalView<kType, Access{static_cast<u8>(C.vector_bytes), kOperand.contiguous, kOperand.guard_rows,
-                                          guards_k(C), false, C.unstable.buffers}>;
-  using Stage = SharedView<kType, kOperand.stage_layout()>;
-
+  /// The further arrays of the prologue.
   struct Inputs {
     const GemmArguments& arguments;
     int batch;
@@ -116,42 +103,67 @@ class MatrixFeed : public Feed {
     }
   };
 
-  static KACHEL_DEVICE const InputArguments& matrices(const GemmArguments& arguments) {
-    return S == Side::a ? arguments.a : arguments.b;
+  static KACHEL_DEVICE int copier() { return thread_index() - (kThreads<C>.all - kCopiers); }
+
+  Inputs inputs_;
+  StageCopy<C.async, kCopiers, Source::kType, kLoad, kStore> copy_;
+  Window<Source, kLoad> source_;
+  typename Stages::ScaleFeed scale_feed_;
+};
+
+/// One producer thread fills the stages by TMA.
+template <Config C, Side S>
+class TmaFeed : public MatrixStages<C, S> {
+  using Stages = MatrixStages<C, S>;
+
+ public:
+  KACHEL_DEVICE TmaFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
+      : Stages(role),
+        rows_(rows_at(arguments, work.first(S))),
+        matrix_(matrix_of(map_for(arguments, rows_), work.index_in(arguments.input(S)))),
+        origin_{work.first(S), work.k} {}
+
+  /// Returns the map that the first tile along this side needs.
+  static KACHEL_DEVICE const TensorMap& map(const GemmArguments& arguments) {
+    return map_for(arguments, rows_at(arguments, 0));
   }
 
-  /// How many TMA brings of the tile that starts there.
+  /// All of the block calls it, before the ring is set up.
+  static KACHEL_DEVICE void prepare_stages(const GemmArguments& arguments) {
+    if (arguments.input(S).array.rows % kRows == 0) return;
+    allow_any_contents(Stages::stage(0).start, C.stages * kRows * kRowBytes, kThreads<C>.all);
+  }
+
+  template <class Ring, class Sharers>
+  KACHEL_DEVICE void produce(const Ring& ring, int step, const Sharers& sharers) const {
+    const Coord origin = origin_ + Coord{0, step * C.tile.k};
+    if constexpr (S == Side::a) {
+      async_load_tile(Stages::stage(ring.slot()), matrix_, origin, ring.expect(rows_ * kRowBytes), sharers);
+    } else {
+      async_load_tile(Stages::stage(ring.slot()), matrix_, origin, ring.expect(rows_ * kRowBytes));
+    }
+  }
+
+ private:
+  static constexpr int kRows = rows_of(C, S);
+  static constexpr int kRowBytes = Stages::Stage::kBytes / kRows;
+
+  /// Returns how many rows TMA brings of the tile that starts there.
   static KACHEL_DEVICE int rows_at([[maybe_unused]] const GemmArguments& arguments, [[maybe_unused]] int first) {
     if constexpr (has_edge_map(C, S)) {
-      const int left = matrices(arguments).array.rows - first;
+      const int left = arguments.input(S).array.rows - first;
       if (left > 0 && left < kRows) return left;
     }
     return kRows;
   }
 
   static KACHEL_DEVICE const TensorMap& map_for(const GemmArguments& arguments, int rows) {
-    return rows == kRows ? matrices(arguments).map : matrices(arguments).edge_map;
+    return rows == kRows ? arguments.input(S).map : arguments.input(S).edge_map;
   }
 
-  static KACHEL_DEVICE int copier() { return thread_index() - (kThreads<C>.all - kCopiers); }
-
-  static KACHEL_DEVICE int stage_copier() { return C.async ? async_copier<kStore>(stage(0), copier()) : copier(); }
-
-  static KACHEL_DEVICE Stage stage(int slot) {
-    constexpr Buffers kStages = S == Side::a ? kShared<C>.a : kShared<C>.b;
-    return Stage(shared_memory() + kStages.at(slot));
-  }
-
-  KACHEL_DEVICE Coord origin_at(int step) const { return origin_ + Coord{0, step * C.tile.k}; }
-
-  Inputs inputs_;
   int rows_;
-  MapMatrix<1> plane_;
+  MapMatrix<1> matrix_;
   Coord origin_;
-  const Role<C>& role_;
-  StageCopy<C.async, kCopiers, kType, kLoad, kStore> copy_;
-  Window<Source, kLoad> source_;
-  ScaleFeed scale_feed_;
 };
 
 }  // namespace kachel::detail

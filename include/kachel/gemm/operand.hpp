@@ -37,8 +37,9 @@ KACHEL_CONSTEXPR LoadPath path_across_k(const Config& c, Side side) {
   if (c.arch != Arch::gfx1201)
     return bits == 16 || c.arch == Arch::gfx950 ? LoadPath::staged : LoadPath::transposed_in_registers;
   const bool has_prologue = (side == Side::a ? c.traits.a_inputs : c.traits.b_inputs) > 0;
-  return c.vector_bytes >= bits && !has_prologue ? LoadPath::direct
-                                                 : LoadPath::transposed_in_registers;  // a lane addresses 8 elements
+  return c.vector_bytes >= bits && !has_prologue && !has_descriptor(c, side)
+             ? LoadPath::direct
+             : LoadPath::transposed_in_registers;  // a lane addresses 8 elements
 }
 
 KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
@@ -59,7 +60,7 @@ KACHEL_CONSTEXPR bool has_load_path(const Config& c, LoadPath path) {
 /// only the rows that there are. What the stage has in the others reaches only parts of C that are never written.
 KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
   const Operand operand = operand_of(c, side);
-  return is_specialised(c) && c.async && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
+  return by_tma(c, side) && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
          !c.traits.experts && (side == Side::b || c.unstable.multicast == 1);
 }
 

@@ -92,24 +92,32 @@ struct OutputPart {
   /// The tile's, in this part.
   KACHEL_DEVICE Coord corner() const { return {kTraits.gated ? work.n / 2 : work.n, work.m - work.first_row}; }
 
-  template <Type T>
-  KACHEL_DEVICE StridedArray of(const StridedBatch& whole) const {
-    StridedArray array = work.array_of<T>(whole);
-    if constexpr (kTraits.experts) {
-      array = in_batch<T>(array, array.col_stride, work.first_row);
-      array.cols = work.rows;
-    }
-    if constexpr (kTraits.gated) {
-      array.rows = arguments.n / 2;
-      array = in_batch<T>(array, array.row_stride, half * array.rows);
-    }
-    return array;
+  template <class View>
+  KACHEL_DEVICE View of(const View& whole) const {
+    if constexpr (!kTraits.experts && !kTraits.gated) return whole;
+    const Coord shape{kTraits.gated ? arguments.n / 2 : whole.shape().row,
+                      kTraits.experts ? work.rows : whole.shape().col};
+    return whole.slice({kTraits.gated ? half * shape.row : 0, kTraits.experts ? work.first_row : 0}, shape);
   }
 
   template <Type T>
   KACHEL_DEVICE StridedArray get(int input) const {
-    return of<T>(with_inputs(arguments).of_c[input]);
+    return of(GlobalView<T>(work.array_of<T>(with_inputs(arguments).of_c[input]))).array;
   }
 };
+
+/// Writes zeros into the transposed C from a column on. All threads of the grid share that work.
+template <int Threads, class Sink>
+KACHEL_DEVICE void clear_columns(const Sink& sink, int first) {
+  constexpr Distribution kRun = Distribution{}.repeat(Axis::row, Sink::kVector);
+  const Coord shape = sink.shape();
+  KACHEL_NO_UNROLL
+  for (u32 col = static_cast<u32>(first) + block_index(); col < static_cast<u32>(shape.col); col += block_count()) {
+    KACHEL_NO_UNROLL
+    for (u32 row = thread_index() * Sink::kVector; row < static_cast<u32>(shape.row); row += Threads * Sink::kVector) {
+      store_tile(make_window<kRun>(sink, {static_cast<int>(row), static_cast<int>(col)}, 0), Tile<Sink::kType, kRun>{});
+    }
+  }
+}
 
 }  // namespace kachel::detail

@@ -23,7 +23,6 @@ class PackedFeed : public Feed {
 
  public:
   static constexpr bool kDirect = !stages_weights(C);
-  static constexpr int kArrivals = kDirect ? 0 : 1;
   static constexpr bool kMayStartEarly = true;
 
   /// Of this k group's part of a step.
@@ -89,10 +88,9 @@ class PackedFeed : public Feed {
     for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.prefetch(lesser(steps, steps_)); });
   }
 
-  /// Fills the ring's current stage. One thread calls it or, with `async` off, every producer.
+  /// Fills the ring's current stage. One thread calls it.
   template <class Ring, class Sharers>
   KACHEL_DEVICE void produce(const Ring& ring, int step, const Sharers& /*of_a*/) const {
-    if (!C.async && thread_index() != kThreads<C>.all - 1) return;
     const SharedAddress barrier =
         ring.expect(CodePart::kStageBytes + ScalePart::kStageBytes + ZeroPart::kStageBytes + MetadataPart::kStageBytes);
     for_each_part(*this, [&](auto& part) KACHEL_INLINE_LAMBDA { part.produce(ring.slot(), step, barrier); });

@@ -70,10 +70,10 @@ class PackedPart {
     const PackedArray& array = arguments_.packed[kIndex];
     const Words words({array.data, array.slabs, array.units * kUnitWords, array.units * kUnitWords});
     const Coord origin{Stage::slab_of({row_, 0}), unit_at(step, 0) * kUnitWords};
-    copy_.fetch(StageWords(stage(slot).start), {}, copy_.window(words, origin));
+    copy_.fetch(StageWords(stage(slot).start), copy_.window(words, origin));
   }
 
-  KACHEL_DEVICE void deliver(int slot) const { copy_.deliver(StageWords(stage(slot).start), {}); }
+  KACHEL_DEVICE void deliver(int slot) const { copy_.deliver(StageWords(stage(slot).start)); }
 
   /// Has the L2 fetch the first steps. A whole warp calls it.
   KACHEL_DEVICE void prefetch(int steps) const {
@@ -137,10 +137,7 @@ class PackedPart {
 
   KACHEL_DEVICE int first_col() const { return first_k_ / kUnitK * kUnitCols; }
 
-  static KACHEL_DEVICE Stage stage(int slot) {
-    constexpr Buffers kStages = kShared<C>.packed[kIndex];
-    return Stage(shared_memory() + kStages.at(slot));
-  }
+  static KACHEL_DEVICE Stage stage(int slot) { return stage_at<Stage, kShared<C>.packed[kIndex]>(slot); }
 
   const GemmArguments& arguments_;
   int row_;

@@ -28,10 +28,18 @@ KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
 template <Config C, class Function>
 class ReducingEpilogue {
  public:
+  static constexpr Access kAccess{.vector_bytes = C.traits.c_in_fours ? bits_of(C.c) / 2 : 0,
+                                  .vector_axis = c_axis(C),
+                                  .guard_rows = C.pad_n,
+                                  .guard_cols = C.pad_m,
+                                  .buffered = C.unstable.buffers};
+
   KACHEL_DEVICE ReducingEpilogue(const GemmArguments& arguments, const Scheduler<C>& scheduler, const Role<C>& role)
       : arguments_(arguments), scheduler_(scheduler), role_(role) {}
 
-  KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work) const {
+  /// The sink is any view of the transposed C that has kAccess.
+  template <class Sink>
+  KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work, const Sink& sink) const {
     Terms terms;
     terms.template load<kAlong>(arguments_, work, 0);
     sync_shared(kConsumers);  // the stages, or the last tile's sums, are no longer being read
@@ -42,7 +50,7 @@ class ReducingEpilogue {
     if (!split()) sync_shared(kConsumers);
     if (kReaders != kConsumers && thread_index() >= kReaders) return;
     KACHEL_UNROLL
-    for (int half = 0; half < (kSwiglu ? 1 : kHalves); ++half) write_passes({arguments_, work, half}, terms);
+    for (int half = 0; half < (kSwiglu ? 1 : kHalves); ++half) write_passes(sink, {arguments_, work, half}, terms);
   }
 
   KACHEL_DEVICE void finish() const {
@@ -62,7 +70,6 @@ class ReducingEpilogue {
   static constexpr int kPassLines = kPass.shape().along(kAcross);
   static constexpr int kTileLines = kAcross == Axis::col ? C.tile.m : C.tile.n;
   static constexpr int kReaders = kPass.threads();
-  static constexpr int kVectorBytes = C.traits.c_in_fours ? bits_of(C.c) / 2 : 0;
   static constexpr int kHalves = C.traits.gated ? 2 : 1;
   static constexpr bool kSwiglu = C.traits.activation == Activation::swiglu;
 
@@ -72,7 +79,6 @@ class ReducingEpilogue {
                           kHalves == 1 ? sums_layout(C) : sums_layout(C).unmerge(0, kSlabRows).slice(1, 0, 8).merge(0)>;
   using Pass = Tile<Accumulator<C>::kType, kPass>;
   using Values = Tile<Type::fp32, kPass>;
-  using Output = GlobalView<C.c, Access{kVectorBytes, kAlong, C.pad_n, C.pad_m, false, C.unstable.buffers}>;
 
   struct Terms {
     LineTerms<C, kPass, Axis::row> rows[kHalves];
@@ -92,23 +98,22 @@ class ReducingEpilogue {
     }
   };
 
-  KACHEL_DEVICE bool split() const { return kHasClusters && scheduler_.parts() > 1; }
+  KACHEL_DEVICE bool split() const { return kHasClusters && scheduler_.splits() > 1; }
 
-  static KACHEL_DEVICE Sums sums_of(int k_group) {
-    constexpr Buffers kSums = kShared<C>.sums;
-    return Sums(shared_memory() + kSums.at(k_group));
-  }
+  static KACHEL_DEVICE Sums sums_of(int k_group) { return stage_at<Sums, kShared<C>.sums>(k_group); }
 
   static KACHEL_DEVICE Half half_of(int k_group, int half) { return Half(sums_of(k_group).start + half * 8 * 4); }
 
   /// The blocks that split K take turns at the passes.
-  KACHEL_DEVICE void write_passes(const OutputPart<C>& part, Terms terms) const {
-    const Output output(part.template of<C.c>(arguments_.c));
+  template <class Sink>
+  KACHEL_DEVICE void write_passes(const Sink& sink, const OutputPart<C>& part, Terms terms) const {
+    const Sink output = part.of(sink);
     const int own_line = place<kPass.thread>(thread_index()).along(kAcross);
-    const int end = Coord{output.array.rows, output.array.cols}.along(kAcross) - part.corner().along(kAcross);
+    const int end = output.shape().along(kAcross) - part.corner().along(kAcross);
     const int lines = lesser(int{kTileLines}, end);
     KACHEL_NO_UNROLL
-    for (int line = scheduler_.part() * kPassLines; line + own_line < lines; line += scheduler_.parts() * kPassLines) {
+    for (int line = scheduler_.split_index() * kPassLines; line + own_line < lines;
+         line += scheduler_.splits() * kPassLines) {
       const auto window = make_window<kPass>(output, part.corner() + toward(kAcross, line));
       terms.template load<kAcross>(arguments_, part.work, line);
       if constexpr (C.c == Type::int32) {
@@ -119,8 +124,9 @@ class ReducingEpilogue {
     }
   }
 
+  template <class Sink>
   KACHEL_DEVICE Values finished(const OutputPart<C>& part, const Terms& terms, int line,
-                                const Window<Output, kPass>& window) const {
+                                const Window<Sink, kPass>& window) const {
     Tile<C.c, kPass> old;
     if (!C.preshuffle && arguments_.beta != 0) load_tile(old, window);
     Values values = activated<C>([&](int up) KACHEL_INLINE_LAMBDA {
@@ -141,9 +147,9 @@ class ReducingEpilogue {
     Pass sum;
     if constexpr (kHasClusters) {
       if (split()) {
-        for (int part = 0; part < scheduler_.parts(); ++part) {
+        for (int other = 0; other < scheduler_.splits(); ++other) {
           add_k_groups(sum, origin, [&](int k_group) KACHEL_INLINE_LAMBDA {
-            return half_of(k_group, half).in_block(scheduler_.rank_of(part));
+            return half_of(k_group, half).in_block(scheduler_.rank_of(other));
           });
         }
         return sum;

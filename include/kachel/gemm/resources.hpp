@@ -3,29 +3,21 @@
 #pragma once
 
 #include "kachel/gemm/operand.hpp"
+#include "kachel/pipeline/shared_plan.hpp"
+#include "kachel/pipeline/warp_split.hpp"
 
 namespace kachel::detail {
 
-/// Consumers come first in a block, k group after k group. Producers follow.
-struct Threads {
+/// The consumers come k group after k group.
+struct Threads : WarpSplit {
   int wave_group = 0;
   int k_group = 0;
-  int consumers = 0;
-  int producers = 0;
-  int all = 0;
-  int registers = 0;           ///< that every thread starts with, at most
-  int consumer_registers = 0;  ///< more than that where the producers hand theirs over
-  int producer_registers = 0;
-  int needed_registers = 0;  ///< an estimate
+  int needed_registers = 0;  ///< This is an estimate.
 };
 
+/// A producer needs so many to start TMA's loads, and so many to keep the addresses of its own copies.
 inline constexpr int kFewestProducerRegisters = 32;
-
-/// An SM has four schedulers, each with 512 registers a lane (on gfx1201 1536), which it gives out in eights.
-KACHEL_CONSTEXPR int registers_for(Arch arch, int threads, int blocks_per_sm) {
-  const int warps = ceil_div(threads / traits_of(arch).lanes * blocks_per_sm, 4);
-  return lesser((arch == Arch::gfx1201 ? 1536 : 512) / warps / 8 * 8, 248);
-}
+inline constexpr int kCopyingProducerRegisters = 56;
 
 /// Of a packed weight's part, in one stage or in one k group's share of it.
 KACHEL_CONSTEXPR int packed_bytes(const Config& c, Part part, int k) {
@@ -128,52 +120,35 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   const Config c = oriented(config);
-  Threads t;
-  t.wave_group = instruction_of(c).warps() * traits_of(c.arch).lanes;
-  t.k_group = t.wave_group * c.wave_groups;
-  t.consumers = t.k_group * c.unstable.k_groups;
-  t.needed_registers = estimate_registers(c, t.consumers);
+  const int wave_group = instruction_of(c).warps() * traits_of(c.arch).lanes;
+  const int consumers = wave_group * c.wave_groups * c.unstable.k_groups;
+  const int needed = estimate_registers(c, consumers);
+  const int blocks = c.unstable.blocks_per_sm;
   // With TMA, one warp for each operand is enough, and two for A's scales. But only a whole warpgroup can hand its
   // registers over.
-  const int few = scales_have_own_warps(c) ? 128 : 64;
-  const int blocks = c.unstable.blocks_per_sm;
-  const bool hand_over =
-      is_specialised(c) && c.async && t.needed_registers > registers_for(c.arch, t.consumers + few, blocks);
-  if (is_specialised(c)) t.producers = c.async && !hand_over ? few : 128;
-  t.all = t.consumers + t.producers;
-  t.registers = registers_for(c.arch, t.all, blocks);
-  const int pooled = (t.registers * t.all - kFewestProducerRegisters * t.producers) / t.consumers / 8 * 8;
-  t.consumer_registers = hand_over ? greater(lesser(pooled, 248), t.registers) : t.registers;
-  const int left = t.registers * t.all - t.consumer_registers * t.consumers;
-  t.producer_registers = hand_over ? left / t.producers / 8 * 8 : t.registers;
-  return t;
+  const int fewest = !is_specialised(c) ? 0 : all_by_tma(c) && !scales_have_own_warps(c) ? 64 : 128;
+  const bool hands_over = is_specialised(c) && c.async && needed > registers_for(c.arch, consumers + fewest, blocks);
+  const int kept = all_by_tma(c) ? kFewestProducerRegisters : kCopyingProducerRegisters;
+  return {
+      hands_over ? split_warps(c.arch, consumers, 128, blocks, kept) : split_warps(c.arch, consumers, fewest, blocks),
+      wave_group, wave_group * c.wave_groups, needed};
 }
 
-/// A run of equal buffers in shared memory.
-struct Buffers {
-  int offset = 0;
-  int bytes = 0;  ///< of one
-  int count = 0;
-
-  KACHEL_CONSTEXPR int end() const { return offset + bytes * count; }
-  KACHEL_CONSTEXPR int at(int index) const { return offset + bytes * index; }
-};
-
 struct SharedPlan {
-  Buffers a = {};
-  Buffers b = {};       ///< if it is not packed
-  Buffers stores = {};  ///< pieces of C on their way out
-  Buffers packed[kPartCount] = {};
-  Buffers a_scales = {};
-  Buffers sums = {};  ///< each k group's tile, without store buffers
-  int ring = 0;       ///< where its barriers are
+  SharedBuffers a = {};
+  SharedBuffers b = {};       ///< if it is not packed
+  SharedBuffers stores = {};  ///< pieces of C on their way out
+  SharedBuffers packed[kPartCount] = {};
+  SharedBuffers a_scales = {};
+  SharedBuffers sums = {};  ///< each k group's tile, without store buffers
+  int ring = 0;             ///< where its barriers are
   int bytes = 0;
 };
 
-/// Whether TMA empties the store buffers, and not the threads. It cannot stop at an expert's last row, and a gate's
-/// lines are too short for its swizzle.
+/// Whether TMA empties the store buffers, and not the threads. It cannot stop at an expert's last row or follow a
+/// descriptor, and a gate's lines are too short for its swizzle.
 KACHEL_CONSTEXPR bool stores_by_tma(const Config& c) {
-  return c.unstable.store_buffers > 0 && !c.traits.experts && !c.traits.gated;
+  return c.unstable.store_buffers > 0 && !c.traits.experts && !c.traits.gated && !c.traits.c_has_descriptor;
 }
 
 /// The piece of the transposed sums that goes through a store buffer.
@@ -194,16 +169,15 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
   SharedPlan plan;
   // The swizzled kinds come first, as they need an alignment of 1024 bytes and keep it.
   plan.a = {0, operand_of(c, Side::a).bytes(), c.stages};
-  plan.b = {plan.a.end(), operand_of(c, Side::b).bytes(), c.stages};
-  plan.stores = {plan.b.end(), store_piece(c).col * kSwizzleBytes, c.unstable.store_buffers * c.wave_groups};
-  int end = plan.stores.end();
+  plan.b = plan.a.then(operand_of(c, Side::b).bytes(), c.stages);
+  plan.stores = plan.b.then(store_piece(c).col * kSwizzleBytes, c.unstable.store_buffers * c.wave_groups);
+  SharedBuffers last = plan.stores;
   for (int part = 0; part < kPartCount; ++part) {
     const int bytes = stages_weights(c) ? packed_bytes(c, static_cast<Part>(part), c.tile.k) : 0;
-    plan.packed[part] = {end, round_up(bytes, kBoxAlignment), c.stages};
-    end = plan.packed[part].end();
+    last = plan.packed[part] = last.then(bytes, c.stages, kBoxAlignment);
   }
   const int a_group = c.traits.a_scale_group;
-  plan.a_scales = {end, a_group > 0 ? c.tile.k / a_group * rows_of(c, token_side(c)) * 4 : 0, c.stages};
+  plan.a_scales = last.then(a_group > 0 ? c.tile.k / a_group * rows_of(c, token_side(c)) * 4 : 0, c.stages);
   // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
   plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
                c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};

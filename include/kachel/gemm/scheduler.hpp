@@ -4,7 +4,7 @@
 #include "kachel/gemm/arguments.hpp"
 #include "kachel/gemm/experts.hpp"
 #include "kachel/gemm/resources.hpp"
-#include "kachel/tile/sync.hpp"
+#include "kachel/pipeline/ping_pong.hpp"
 
 namespace kachel::detail {
 
@@ -17,9 +17,10 @@ struct Work {
   int batch = 0;      ///< or expert
   int first_row = 0;  ///< of those that an expert's tile writes
   int rows = 0;
-  int part = -1;  ///< of stream-K: where the sums go instead of into C, or the first of those to add up
-  int parts = 0;  ///< how many to add up
+  int first_partial = -1;  ///< Under stream-K the sums go into this partial tile, or it is the first to add up.
+  int partials = 0;        ///< So many partial tiles are to be added up.
 
+  KACHEL_DEVICE bool is_partial() const { return first_partial >= 0 && partials == 0; }
   KACHEL_DEVICE int first(Side side) const { return side == Side::a ? m : n; }
 
   /// Whether an expert has any of so many rows of the tile.
@@ -32,10 +33,8 @@ struct Work {
     return in_batch<T>(matrices.array, matrices.batch_stride, batch);
   }
 
-  /// A matrix that the whole batch shares has one plane.
-  KACHEL_DEVICE auto plane_of(const MatrixArguments& matrices) const {
-    return matrix_of(matrices.map, matrices.batch_stride == 0 ? 0 : batch);
-  }
+  /// Returns the index for a tensor map, which has only one matrix if the whole batch shares it.
+  KACHEL_DEVICE int index_in(const StridedBatch& matrices) const { return matrices.batch_stride == 0 ? 0 : batch; }
 };
 
 /// A cluster is split x multicast blocks, the multicast's the faster.
@@ -57,14 +56,17 @@ class Scheduler {
   /// The grid has blocks for the most tiles that the experts could need. All of a cluster get the same answer.
   KACHEL_DEVICE bool idle() const { return kExperts && first_work().rows == 0; }
 
-  KACHEL_DEVICE int parts() const { return kCanSplit ? schedule_.split : 1; }
+  /// Returns the row of A at which the last expert's rows end.
+  KACHEL_DEVICE int end_of_rows() const { return end_of_rows_; }
+
+  KACHEL_DEVICE int splits() const { return kCanSplit ? schedule_.split : 1; }
   /// Which part of K this block sums.
-  KACHEL_DEVICE int part() const { return static_cast<int>(block() / kMulticast % parts()); }
+  KACHEL_DEVICE int split_index() const { return static_cast<int>(block() / kMulticast % splits()); }
   /// The block that has this part of the same tile.
-  KACHEL_DEVICE int rank_of(int part) const { return part * kMulticast + static_cast<int>(block() % kMulticast); }
+  KACHEL_DEVICE int rank_of(int split) const { return split * kMulticast + static_cast<int>(block() % kMulticast); }
 
   KACHEL_DEVICE Multicast<kMulticast> sharers() const {
-    return {part() * kMulticast, static_cast<int>(block() % kMulticast)};
+    return {split_index() * kMulticast, static_cast<int>(block() % kMulticast)};
   }
 
   /// Not for stream-K.
@@ -79,8 +81,8 @@ class Scheduler {
     if constexpr (C.unstable.stream_k) {
       const int whole = stream_.finishing ? 0 : static_cast<int>(stream_.whole_jobs / clusters());
       KACHEL_NO_UNROLL
-      for (int i = -whole; i < pieces_of_share(); ++i)
-        body(i < 0 ? work_of(cluster() + (i + whole) * clusters()) : piece(i));
+      for (int i = -whole; i < share().pieces(); ++i)
+        body(i < 0 ? work_of(cluster() + (i + whole) * clusters()) : work_of(share().piece(i)));
     } else if constexpr (kExperts && C.persistent) {
       KACHEL_NO_UNROLL
       for (int lane = 0; lane < kMostExpertJobs; ++lane) {
@@ -116,7 +118,7 @@ class Scheduler {
       traits_of(C.arch).max_cluster > 1 && !C.persistent && !C.unstable.stream_k && C.unstable.store_buffers == 0;
 
   KACHEL_DEVICE u32 block() const { return block_index() - (C.traits.grouped ? schedule_.first_block : 0); }
-  KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / parts(); }
+  KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / splits(); }
   static KACHEL_DEVICE u32 clusters() { return static_cast<u32>(block_count()) / kMulticast; }
   KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_along * schedule_.jobs_across * schedule_.batches; }
 
@@ -127,15 +129,10 @@ class Scheduler {
     const u32 jobs_in_product = jobs_along * schedule_.jobs_across;
     const u32 batch = C.preshuffle ? 0 : job / jobs_in_product;
     job -= batch * jobs_in_product;
-    const u32 jobs_in_band = schedule_.band * schedule_.jobs_across;
-    const u32 first = job / jobs_in_band * schedule_.band;
-    const u32 length = lesser<u32>(schedule_.band, jobs_along - first);
-    const u32 in_band = job % jobs_in_band;
-    const u32 along = first + in_band % length;
-    const u32 across = in_band / length;
+    const Coord place = rasterise(job, jobs_along, schedule_.jobs_across, schedule_.band);
     const bool along_n = is_specialised(C) && schedule_.along_n;
-    const u32 tile_m = along_n ? across : along;
-    const u32 tile_n = (along_n ? along : across) * kMulticast + block() % kMulticast;
+    const u32 tile_m = along_n ? place.col : place.row;
+    const u32 tile_n = static_cast<u32>(along_n ? place.row : place.col) * kMulticast + block() % kMulticast;
     return {.m = static_cast<int>(tile_m * C.tile.m),
             .n = static_cast<int>(tile_n * C.tile.n),
             .batch = static_cast<int>(batch)};
@@ -144,17 +141,18 @@ class Scheduler {
   KACHEL_DEVICE Work work_of(u32 job) const { return with_steps(tile_of(job)); }
 
   KACHEL_DEVICE Work with_steps(Work work) const {
-    const int own_part = part();
-    const u32 first_step = own_part * schedule_.steps_each + lesser(own_part, schedule_.longer_parts);
+    const int own_split = split_index();
+    const u32 first_step = own_split * schedule_.steps_each + lesser(own_split, schedule_.longer_parts);
     work.k = static_cast<int>(first_step * C.tile.k);
-    work.steps = schedule_.steps_each + (own_part < schedule_.longer_parts ? 1 : 0);
+    work.steps = schedule_.steps_each + (own_split < schedule_.longer_parts ? 1 : 0);
     return work;
   }
 
   /// The tile of this cluster's job, which has no rows if the experts need fewer jobs. In a persistent kernel, each
   /// lane finds one of the cluster's jobs.
-  KACHEL_DEVICE Work find_experts(const GemmArguments& arguments) const {
+  KACHEL_DEVICE Work find_experts(const GemmArguments& arguments) {
     const ExpertTiles<C.tile.m> tiles(arguments.offsets, arguments.c.array.cols);
+    end_of_rows_ = tiles.end_of_rows();
     const u32 job = cluster() + (C.persistent ? lane_index() % kMostExpertJobs * clusters() : 0);
     const bool needed = job < static_cast<u32>(tiles.count() * schedule_.jobs_across);
     const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
@@ -175,38 +173,21 @@ class Scheduler {
             .rows = from_one_lane(found.rows, lane)};
   }
 
-  KACHEL_DEVICE u32 share_begin() const { return cluster() * stream_.share; }
-  KACHEL_DEVICE u32 share_end() const {
-    return lesser(share_begin() + stream_.share, (jobs() - stream_.whole_jobs) * stream_.pitch);
-  }
+  KACHEL_DEVICE StreamShare share() const { return {stream_, cluster(), jobs(), schedule_.steps_each}; }
 
-  KACHEL_DEVICE int pieces_of_share() const {
-    if (stream_.finishing) return 1;
-    if (share_begin() >= share_end()) return 0;
-    return static_cast<int>((share_end() - 1) / stream_.pitch - share_begin() / stream_.pitch) + 1;
-  }
-
-  KACHEL_DEVICE Work piece(int index) const {
-    const u32 job = stream_.finishing ? cluster() : share_begin() / stream_.pitch + index;
-    const u32 job_begin = job * stream_.pitch;
-    Work work = tile_of(stream_.whole_jobs + job);
-    if (stream_.finishing) {
-      const u32 first_cluster = job_begin / stream_.share;
-      work.part = static_cast<int>(first_cluster + job);
-      work.parts = static_cast<int>((job_begin + stream_.pitch - 1) / stream_.share - first_cluster) + 1;
-    } else {
-      const int first_step =
-          lesser(static_cast<int>(greater(share_begin(), job_begin) - job_begin), schedule_.steps_each);
-      work.k = static_cast<int>(static_cast<u32>(first_step) * C.tile.k);
-      work.steps = lesser(static_cast<int>(share_end() - job_begin), schedule_.steps_each) - first_step;
-      work.part = static_cast<int>(cluster() + job);
-    }
+  KACHEL_DEVICE Work work_of(const StreamPiece& piece) const {
+    Work work = tile_of(piece.job);
+    work.k = static_cast<int>(static_cast<u32>(piece.first_step) * C.tile.k);
+    work.steps = piece.steps;
+    work.first_partial = piece.first_partial;
+    work.partials = piece.partials;
     return work;
   }
 
   const Schedule& schedule_;
   const StreamSchedule& stream_;
-  Work found_;  ///< by find_experts
+  Work found_;  ///< find_experts sets this and the next.
+  int end_of_rows_ = 0;
 };
 
 /// A thread's role in its block, the same in all lanes of a warp.
@@ -224,12 +205,10 @@ struct Role {
   /// Where the wave group's rows of B start in a tile.
   KACHEL_DEVICE int first_row() const { return C.unstable.ping_pong ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
   /// At whole tiles, or at partial sums. It does nothing where the wave groups do neither.
-  KACHEL_DEVICE auto turns() const {
+  KACHEL_DEVICE auto ping_pong() const {
     constexpr int kGroups = C.unstable.ping_pong || defers_partial_sum(C) ? C.wave_groups : 1;
-    return Turns<kGroups, kThreads<C>.wave_group>(wave_group());
+    return PingPong<kGroups, kThreads<C>.wave_group>(wave_group());
   }
-  /// Negative in a consumer.
-  KACHEL_DEVICE int producer_warp() const { return warp - kThreads<C>.consumers / kLanes; }
 };
 
 }  // namespace kachel::detail

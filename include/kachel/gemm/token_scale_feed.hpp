@@ -43,14 +43,14 @@ class TokenScaleFeed {
                                    copier)) {}
 
   /// As in StageCopy, for the next step.
-  KACHEL_DEVICE void fetch(int slot, int turn = 0) {
+  KACHEL_DEVICE void fetch(int slot, int in_registers = 0) {
     if (!kAllCopy && copier_ >= kCopiers) return;
     KACHEL_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (kAsync) {
         async_load_tile(line(slot, group), source_);
       } else {
-        load_tile(passing_[turn][group], source_);
+        load_tile(passing_[in_registers][group], source_);
       }
       in_group_ += kGroup;
       if (in_group_ < group_size_) continue;
@@ -59,30 +59,30 @@ class TokenScaleFeed {
     }
   }
 
-  KACHEL_DEVICE void deliver(int slot, int turn = 0) const {
+  KACHEL_DEVICE void deliver(int slot, int in_registers = 0) const {
     if (kAsync || (!kAllCopy && copier_ >= kCopiers)) return;
     KACHEL_UNROLL
-    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[turn][group]);
+    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[in_registers][group]);
   }
 
   /// All the steps, for warps that do nothing else. A load takes longer than a step, so several are in flight.
   template <class Ring>
   KACHEL_DEVICE void produce(Ring& ring, int steps) {
     KACHEL_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) fetch(0, turn);
-    for_each_step<kTurns>(steps, [&](int turn, int /*step*/) KACHEL_INLINE_LAMBDA {
+    for (int in_registers = 0; in_registers < kRegisterStages; ++in_registers) fetch(0, in_registers);
+    for_each_step<kRegisterStages>(steps, [&](int in_registers, int /*step*/) KACHEL_INLINE_LAMBDA {
       ring.wait_until_empty();
-      deliver(ring.slot(), turn);
+      deliver(ring.slot(), in_registers);
       ring.filled_for_threads();
       ring.advance();
-      fetch(0, turn);
+      fetch(0, in_registers);
     });
   }
 
   static KACHEL_DEVICE Scales scales(int slot, int first_k) { return {stage(slot), first_k}; }
 
  private:
-  static constexpr bool kAsync = C.async && !is_specialised(C) && !is_amd(C.arch);
+  static constexpr bool kAsync = C.async && !scales_have_own_warps(C) && !is_amd(C.arch);
   static constexpr int kCopiers =
       common_divisor(kTokens, lesser(2 * kLanes, kThreads<C>.consumers & -kThreads<C>.consumers));
   static constexpr bool kAllCopy = scales_have_own_warps(C) && kCopiers == 2 * kLanes;
@@ -90,15 +90,12 @@ class TokenScaleFeed {
       Distribution{}.spread(Axis::col, kCopiers).repeat(Axis::col, kTokens / kCopiers);
   static constexpr int kSpareRegisters =
       lesser(4 + (kThreads<C>.producer_registers - kFewestProducerRegisters) / 2, 16);
-  static constexpr int kTurns =
+  static constexpr int kRegisterStages =
       scales_have_own_warps(C) ? greater(lesser(kSpareRegisters / (kGroups * kLine.elements()), 8), 1) : 1;
 
   using Source = GlobalView<Type::fp32>;
 
-  static KACHEL_DEVICE Stage stage(int slot) {
-    constexpr Buffers kStages = kShared<C>.a_scales;
-    return Stage(shared_memory() + kStages.at(slot));
-  }
+  static KACHEL_DEVICE Stage stage(int slot) { return stage_at<Stage, kShared<C>.a_scales>(slot); }
 
   KACHEL_DEVICE Window<Stage, kLine> line(int slot, int group) const {
     return make_window<kLine>(stage(slot), {group, 0}, copier_);
@@ -108,7 +105,7 @@ class TokenScaleFeed {
   int in_group_;
   int copier_;
   Window<Source, kLine> source_;
-  Tile<Type::fp32, kLine> passing_[kTurns][kGroups];
+  Tile<Type::fp32, kLine> passing_[kRegisterStages][kGroups];
 };
 
 struct NoTokenScales : Feed {

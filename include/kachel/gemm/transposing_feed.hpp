@@ -9,12 +9,10 @@ namespace kachel::detail {
 template <Config C, Side S>
 class TransposingFeed : public Feed {
  public:
-  static constexpr bool kMayStartEarly = false;
-
-  KACHEL_DEVICE TransposingFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
-      : source_(make_window<kFragment.transposed()>(
-            lines_of(work.array_of<kType>(S == Side::a ? arguments.a : arguments.b)),
-            {work.k + role.first_k(), work.first(S)})) {}
+  template <class View>
+  KACHEL_DEVICE TransposingFeed(const View& source, const Work& work, const Role<C>& role)
+      : source_(make_window<kFragment.transposed()>(lines_of(source.array), {work.k + role.first_k(), work.first(S)})) {
+  }
 
   static KACHEL_CONSTEXPR LoadCounts loads() { return {.refill = kSlices * kFragment.elements() / 8}; }
 

@@ -263,10 +263,10 @@ KACHEL_DEVICE void wait_mma() {
   if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::arch::warpgroup_wait<InFlight>();
 }
 
-/// Waits for all calls of mma, after which c may be read.
-template <TiledMma M, Type Sum, Distribution D>
+/// Waits for all calls of mma but the newest InFlight, none of which may have c as its sums. Then c may be read.
+template <TiledMma M, int InFlight = 0, Type Sum, Distribution D>
 KACHEL_DEVICE void finish_mma(Tile<Sum, D>& c) {
-  wait_mma<M, 0>();
+  wait_mma<M, InFlight>();
   if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::pin(c);
 }
 

@@ -6,28 +6,50 @@
 
 namespace kachel {
 
-/// Folds each row of `tile` into `rows`, which has the distribution one_per_row() and holds the start values. All lanes
-/// that share a row get its result. The start value is folded in once for each of them, so it must be neutral.
+/// Folds this thread's share of each row of `tile` into `rows`, which has the distribution one_per_row().
 template <Distribution PerRow, Distribution D, class Combine>
-KACHEL_DEVICE void reduce_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::fp32, D>& tile,
-                               const Combine& combine) {
+KACHEL_DEVICE void fold_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::fp32, D>& tile, const Combine& combine) {
+  static_assert(PerRow == D.one_per_row(), "reduce_rows needs a result in the distribution one_per_row()");
+  KACHEL_UNROLL
+  for (int e = 0; e < Tile<Type::fp32, D>::kElements; ++e) {
+    const int row = detail::index_at<PerRow.element>(detail::place<D.element>(e));
+    rows.set(row, combine(rows.get(row), tile.get(e)));
+  }
+}
+
+/// Combines what fold_rows has left in the lanes that share a row of a tile in D. All of them get the result.
+template <Distribution D, Distribution PerRow, class Combine>
+KACHEL_DEVICE void join_rows(Tile<Type::fp32, PerRow>& rows, const Combine& combine) {
   static_assert(PerRow == D.one_per_row(), "reduce_rows needs a result in the distribution one_per_row()");
   static_assert(D.thread.splits_at(kLanes) && D.thread.place(D.threads() - kLanes).col == 0,
                 "reduce_rows needs each row to lie in one warp");
   KACHEL_UNROLL
-  for (int e = 0; e < Tile<Type::fp32, D>::kElements; ++e) {
-    float& row = rows.words[detail::index_at<PerRow.element>(detail::place<D.element>(e))];
-    row = combine(row, tile.words[e]);
-  }
-  KACHEL_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
     if (detail::place<D.thread>(distance).col == 0) continue;
     KACHEL_UNROLL
-    for (float& row : rows.words) {
-      row = combine(
-          row, detail::bit_cast<float>(detail::arch::shuffle(detail::bit_cast<u32>(row), lane_index() ^ distance)));
+    for (int row = 0; row < Tile<Type::fp32, PerRow>::kElements; ++row) {
+      rows.set(row,
+               combine(rows.get(row), detail::bit_cast<float>(detail::arch::shuffle_xor(rows.code(row), distance))));
     }
   }
+}
+
+/// Folds each row of `tile` into `rows`, which holds the start values. All lanes that share a row get its result. The
+/// start value is folded in once for each of them, so for a sum it must be 0.
+template <Distribution PerRow, Distribution D, class Combine>
+KACHEL_DEVICE void reduce_rows(Tile<Type::fp32, PerRow>& rows, const Tile<Type::fp32, D>& tile,
+                               const Combine& combine) {
+  fold_rows(rows, tile, combine);
+  join_rows<D>(rows, combine);
+}
+
+/// This is reduce_rows for the columns, into a tile in one_per(Axis::col).
+template <Distribution PerCol, Distribution D, class Combine>
+KACHEL_DEVICE void reduce_cols(Tile<Type::fp32, PerCol>& cols, const Tile<Type::fp32, D>& tile,
+                               const Combine& combine) {
+  auto rows = transposed(cols);
+  reduce_rows(rows, transposed(tile), combine);
+  cols = transposed(rows);
 }
 
 /// Combines the values of each `Lanes` neighbouring lanes, which all get the result. The whole warp calls it.

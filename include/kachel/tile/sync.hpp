@@ -100,6 +100,10 @@ class StageRing {
   /// The same for stores that neither TMA nor wgmma will read.
   KACHEL_DEVICE void filled_for_threads() const { detail::arch::barrier_arrive(full(slot_)); }
 
+  /// Arrives when this thread's earlier copies by cp.async have landed. A consumer calls publish_to_async_units()
+  /// between its wait and a wgmma that reads them.
+  KACHEL_DEVICE void filled_by_async_loads() const { detail::arch::arrive_after_async_loads(full(slot_)); }
+
   KACHEL_DEVICE void wait_until_full() const { detail::arch::barrier_wait(full(slot_), lap_); }
 
   /// Hands back the stage before the current one. The whole warp calls it, when all its lanes have read that stage.
@@ -136,32 +140,6 @@ template <int Registers>
 KACHEL_DEVICE void claim_registers() {
   arch::grow_registers<Registers>();
 }
-
-/// Groups of so many threads that do something one after the other, round and round. It uses the barriers from id 8 on.
-template <int Groups, int Threads>
-class Turns {
- public:
-  KACHEL_DEVICE explicit Turns(int group) : group_(group) {}
-
-  /// All the groups call this once. It gives group 0 its turn.
-  KACHEL_DEVICE void start() const {
-    if (group_ == Groups - 1) pass_on();
-  }
-
-  KACHEL_DEVICE void wait() const {
-    if constexpr (Groups > 1) arch::sync_threads(kFirstId + group_, 2 * Threads);
-  }
-
-  KACHEL_DEVICE void pass_on() const {
-    if constexpr (Groups > 1) arch::pass_threads(kFirstId + (group_ + 1 == Groups ? 0 : group_ + 1), 2 * Threads);
-  }
-
- private:
-  static constexpr int kFirstId = 8;
-  static_assert(kFirstId + Groups <= 16, "a block has barriers for 8 groups that take turns");
-
-  int group_;
-};
 
 }  // namespace detail
 }  // namespace kachel

@@ -145,6 +145,13 @@ struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
     return kRun;
   }
 
+  KACHEL_DEVICE Coord shape() const { return {array.rows, array.cols}; }
+
+  /// Returns the view of a part of the matrix, whose edges are then the guarded ones.
+  KACHEL_DEVICE GlobalView slice(Coord origin, Coord shape) const {
+    return GlobalView({locate(origin), shape.row, shape.col, array.row_stride, array.col_stride});
+  }
+
   KACHEL_DEVICE char* locate(Coord position) const { return reach(static_cast<char*>(array.data), {}, position); }
 
   KACHEL_DEVICE char* reach(char* base, Coord /*position*/, Coord step) const {

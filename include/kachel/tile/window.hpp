@@ -14,6 +14,10 @@ KACHEL_DEVICE void check_step([[maybe_unused]] Coord step) {
   }
 }
 
+/// Such a view has a Window of its own, in descriptor_view.hpp.
+template <class View>
+inline constexpr bool kHasCursors = requires { View::kForm; };
+
 /// The bytes from any place in a buffered view to the one a step further.
 template <class View>
 KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
@@ -70,7 +74,9 @@ template <Distribution D, class View>
 KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
   const Coord position = origin + detail::place<D.thread>(thread);
   detail::check_step<View>(origin);
-  if constexpr (View::kBuffered) {
+  if constexpr (detail::kHasCursors<View>) {
+    return Window<View, D>(view, position);
+  } else if constexpr (View::kBuffered) {
     return Window<View, D>{
         view, position, {view.locate(origin), detail::buffer_offset(view, detail::place<D.thread>(thread))}};
   } else {

@@ -45,7 +45,7 @@ InputArguments input_arguments(Target& target, const Config& c, Side side, const
   const int sharers = side == Side::a ? c.unstable.multicast : 1;
   const Coord share{operand.shape.row / sharers, operand.shape.col / sharers};
   const auto edge_rows = static_cast<int>(has_edge_map(c, side) ? matrices.rows % operand.shape.row : 0);
-  const bool has_whole_boxes = is_specialised(c) && c.async && (edge_rows != matrices.rows || c.unstable.multicast > 1);
+  const bool has_whole_boxes = by_tma(c, side) && (edge_rows != matrices.rows || c.unstable.multicast > 1);
   InputArguments arguments{
       arguments_for(target, matrices, operand.contiguous, has_whole_boxes ? std::optional(share) : std::nullopt)};
   if (edge_rows > 0 && matrices.cols > 0)

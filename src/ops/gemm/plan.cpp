@@ -243,7 +243,7 @@ class Planner {
     if (c.vector_bytes > problem_.vector_bytes) {
       return {"vector_bytes", c.vector_bytes, "an input's address, strides or length are not multiples of it"};
     }
-    if (is_specialised(c) && c.async && !problem_.inputs_fit_tma) {
+    if (is_specialised(c) && c.async && c.vector_bytes == 16 && !problem_.inputs_fit_tma) {
       return {"async", 1, "TMA cannot read an input whose rows overlap or run backwards: use async=0"};
     }
     if (u.buffers && (!problem_.fits_buffers || std::max(c.tile.n, c.tile.k) > 1024)) {

@@ -102,7 +102,7 @@ void count_waves(Workload& load) {
 }
 
 double empty_lines_of(const Config& c, const Problem& problem) {
-  if (!is_specialised(c) || !c.async) return 0;
+  if (!all_by_tma(c)) return 0;
   const std::int64_t past_the_end = round_up<std::int64_t>(problem.k, c.tile.k) - problem.k;
   double lines = 0;
   for (const Side side : {Side::a, Side::b}) {

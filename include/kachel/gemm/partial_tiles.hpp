@@ -7,26 +7,26 @@
 namespace kachel::detail {
 
 template <Config C>
-class StreamParts {
+class PartialTiles {
   using Sums = typename Accumulator<C>::Sums;
 
  public:
-  static KACHEL_DEVICE void store(const GemmArguments& arguments, int part, const Sums& sums) {
+  static KACHEL_DEVICE void store(const GemmArguments& arguments, const Work& work, const Sums& sums) {
     KACHEL_UNROLL
     for (int row = 0; row < kRows; ++row) {
       Row values;
       values.set_packet(0, sums.template packet<16>(4 * row));
-      store_tile(window(arguments, part, row), values);
+      store_tile(window(arguments, work.first_partial, row), values);
     }
   }
 
   static KACHEL_DEVICE void add_up(const GemmArguments& arguments, const Work& work, Sums& sums) {
     KACHEL_NO_UNROLL
-    for (int part = work.part; part < work.part + work.parts; ++part) {
+    for (int partial = work.first_partial; partial < work.first_partial + work.partials; ++partial) {
       KACHEL_UNROLL
       for (int row = 0; row < kRows; ++row) {
         Row values;
-        load_tile(values, window(arguments, part, row));
+        load_tile(values, window(arguments, partial, row));
         KACHEL_UNROLL
         for (int e = 0; e < 4; ++e) sums.words[4 * row + e] += values.words[e];
       }
@@ -41,9 +41,9 @@ class StreamParts {
   using Row = Tile<Sums::kType, kRow>;
   using View = GlobalView<Sums::kType, Access{.vector_bytes = 16, .guard_rows = false, .guard_cols = false}>;
 
-  static KACHEL_DEVICE Window<View, kRow> window(const GemmArguments& arguments, int part, int row) {
+  static KACHEL_DEVICE Window<View, kRow> window(const GemmArguments& arguments, int partial, int row) {
     constexpr int kBlocks = C.unstable.multicast;
-    const int first_row = (part * kBlocks + block_index() % kBlocks) * kRows;
+    const int first_row = (partial * kBlocks + block_index() % kBlocks) * kRows;
     return make_window<kRow>(View({arguments.stream.parts, 0, kCols, kCols}), {first_row, 0}).moved({row, 0});
   }
 };
