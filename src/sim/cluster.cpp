@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <utility>
 
 #include "sim/fault.hpp"
@@ -39,6 +40,7 @@ void Cluster::run(std::int64_t first_block) {
     block.shared.poison();
     block.live_threads = launch_.threads;
     block.barriers = {};
+    block.registers.reset();
     block.mbarriers.clear();
     block.copy_arrivals.clear();
   }
@@ -53,6 +55,11 @@ void Cluster::run(std::int64_t first_block) {
 
 void Cluster::add_counts_to(Tally& tally) {
   if (checker_ && checker_->counter) checker_->counter->add_to(tally, checker_->sites);
+}
+
+void Cluster::set_launch_bounds(int threads, int blocks_per_sm) {
+  bound_threads_ = threads;
+  bound_blocks_per_sm_ = blocks_per_sm;
 }
 
 void Cluster::run_thread() {
@@ -80,9 +87,13 @@ void Cluster::end_thread() {
     fail_as(Finding::Kind::unfinished, "the block ends with an unfinished TMA load to shared address {:#x}",
             block.box_loads.front().address.value);
   }
+  if (block.live_threads == 0 && block.registers) {
+    own_thread().site = 0;
+    block.registers->pool.end_block();
+  }
   if (checker_) {
     checker_->end_thread(own_thread());
-    if (block.live_threads == 0) checker_->races.end_block(block.rank);
+    if (block.live_threads == 0) checker_->shared.end_block(block.rank);
     checker_->order.arrive(own_thread(), cluster_barrier_.signal, Reach::ended);
   }
   --cluster_barrier_.live_threads;
@@ -115,6 +126,7 @@ std::string Cluster::describe_wait(const Thread& thread) const {
       return fmt::format("{} for {} threads that have not arrived", wait.instruction, cluster_barrier_.missing);
     case Wait::Kind::mbarrier:
       return fmt::format("{} at {}", wait.instruction, block.mbarriers.at(wait.barrier).describe());
+    case Wait::Kind::registers: return block.registers ? block.registers->pool.describe(thread.warp->index) : "";
     case Wait::Kind::own_warp: break;
   }
   return fmt::format("{}, for the rest of the warp", wait.instruction);
@@ -124,18 +136,10 @@ std::string Cluster::describe_site(const Thread& thread) const {
   return checker_ && thread.site != 0 ? checker_->sites.describe(thread.site) : "";
 }
 
-bool Cluster::meet_warp(std::string_view instruction, void* operands) {
-  const bool leads = scheduler_.meet_warp(instruction, operands);
-  if (leads && checker_) checker_->meet(own_warp());
-  return leads;
-}
-
-bool Cluster::meet_whole_warp(std::string_view instruction, void* operands) {
-  if (!meet_warp(instruction, operands)) return false;
+void Cluster::require_all_lanes(std::string_view instruction) const {
   if (const int lanes = std::popcount(own_warp().alive); lanes != traits_of(arch_).lanes) {
     fail("{} needs all {} lanes of the warp, but only {} are running", instruction, traits_of(arch_).lanes, lanes);
   }
-  return true;
 }
 
 // ---- What several instructions tell the checker
@@ -143,7 +147,47 @@ bool Cluster::meet_whole_warp(std::string_view instruction, void* operands) {
 void Cluster::check_shared(const SharedBytes& bytes, const Use& use) {
   if (!checker_) return;
   count(Space::shared, bytes.address, bytes.count, use.writes);
-  checker_->races.access(own_thread(), bytes, use);
+  checker_->shared.access(own_thread(), bytes, use);
+}
+
+void Cluster::check_global(const void* address, u32 bytes, const Use& use) {
+  const auto number = std::bit_cast<std::uintptr_t>(address);
+  if (checker_ && global_.may_change(number, bytes)) checker_->global.access(own_thread(), {number, bytes}, use);
+}
+
+void Cluster::check_box_load(const Box& box, Ticket ticket) {
+  for (const Extent& row : box.global_extents()) {
+    check_global(std::bit_cast<const void*>(row.address), row.bytes, {.ticket = ticket, .other_proxy = true});
+  }
+}
+
+// Boxes may overlap where they hold the same values. Only the store itself can tell, so it is made now even when late.
+void Cluster::store_and_check(const BoxCopy& store) {
+  const std::vector<Extent> rows = store.box.global_extents();
+  std::string before;
+  for (const Extent& row : rows) before.append(std::bit_cast<const char*>(row.address), row.bytes);
+  store.box.store(store.tile);
+  const char* old_row = before.data();
+  for (const Extent& row : rows) {
+    const auto* new_row = std::bit_cast<const char*>(row.address);
+    const auto is_same = [&](u32 at) { return std::memcmp(old_row + at, new_row + at, kCellBytes) == 0; };
+    for (u32 first = 0, end = 0; first < row.bytes; first = end) {
+      const bool same = is_same(first);
+      while (end < row.bytes && is_same(end) == same) end += kCellBytes;
+      check_global(new_row + first, end - first,
+                   {.writes = true, .ticket = store.ticket, .other_proxy = true, .same_value = same});
+    }
+    old_row += row.bytes;
+  }
+}
+
+void Cluster::report_overtaking(const Rounds::Arrival& earlier, const std::string& what) {
+  Sites& sites = checker_->sites;
+  throw Finding(
+      Finding::Kind::race,
+      fmt::format("{}: {} {}\n  at {}\n  the earlier {} is by {}, at {}", scheduler_.name_of(own_thread()),
+                  sites.instruction(own_thread().site), what, sites.describe(own_thread().site),
+                  sites.instruction(earlier.site), scheduler_.name_of(*earlier.thread), sites.describe(earlier.site)));
 }
 
 void Cluster::count(Space space, std::uintptr_t address, u32 bytes, bool writes) {
@@ -166,6 +210,22 @@ void Cluster::check_pair(std::string_view instruction, float first, float second
   checker_->registers.report_marked(own_thread());
 }
 
+void Cluster::use_running_sum(const void* sum) {
+  if (!checker_ || !checker_->registers.is_marked(own_thread(), {&kRunningSum, 1})) return;
+  enter("a use of a tile");
+  checker_->registers.report_use(own_thread(), sum);
+}
+
+void Cluster::lend_operand(const void* tile) {
+  if (checker_) checker_->registers.lend(own_thread(), tile);
+}
+
+void Cluster::overwrite_operand(const void* tile) {
+  if (!checker_ || !checker_->registers.is_lent(own_thread(), tile)) return;
+  enter("a use of a tile");
+  checker_->registers.report_lent(own_thread(), tile);
+}
+
 // The rows move between two meetings of the warp, since any lane's word may come from any lane's row.
 void Cluster::check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes) {
   if (!checker_) return;
@@ -173,8 +233,8 @@ void Cluster::check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes) {
   for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {
     const MatrixRow& row = *lanes[lane];
     const bool same_value = writes && std::ranges::equal(row.old_row, std::span(row.row, row.old_row.size()));
-    checker_->races.access(warp.lanes[lane], {warp.rank, row.address, 16},
-                           {.writes = writes, .same_value = same_value});
+    checker_->shared.access(warp.lanes[lane], {warp.rank, row.address, 16},
+                            {.writes = writes, .same_value = same_value});
   }
   checker_->order.meet(warp);
 }

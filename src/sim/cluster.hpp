@@ -12,9 +12,11 @@
 #include "kachel/sim/machine.hpp"
 #include "sim/box.hpp"
 #include "sim/check/checker.hpp"
+#include "sim/check/rounds.hpp"
 #include "sim/group_queue.hpp"
 #include "sim/mbarrier.hpp"
 #include "sim/memory.hpp"
+#include "sim/register_pool.hpp"
 #include "sim/scheduler.hpp"
 #include "sim/simulator.hpp"
 #include "sim/tensor_core.hpp"
@@ -31,17 +33,24 @@ class Cluster final : public Machine, private Program {
   /// Adds what has been counted, if the options asked for that. Also after a fault.
   void add_counts_to(Tally& tally);
 
+  void set_launch_bounds(int threads, int blocks_per_sm) override;
+  void use_running_sum(const void* sum) override;
+  void lend_operand(const void* tile) override;
+  void overwrite_operand(const void* tile) override;
+
   int thread_index() override;
   int block_index() override;
   int block_count() override;
   SharedAddress shared_memory() override;
   void fail_expectation(const char* text) override;
   void sync_threads(int id, int threads, bool waits) override;
+  void sync_shared(int id, int threads) override;
   void sync_warp() override;
   u32 shuffle(u32 value, int source) override;
   u32 ballot(bool vote) override;
   void load_global(u32* words, const char* address, int bytes, bool valid) override;
   void store_global(char* address, const u32* words, int bytes, bool valid) override;
+  u32 load_stale(const char* address) override;
   void atomic_min(u64* address, u64 value) override;
   void load_shared(u32* words, SharedAddress address, int bytes) override;
   void store_shared(SharedAddress address, const u32* words, int bytes) override;
@@ -62,7 +71,7 @@ class Cluster final : public Machine, private Program {
   void prefetch(const char* first, int bytes) override;
   void wait_for_previous_kernel() override;
   bool elect_lane() override;
-  void set_register_count() override;
+  void set_register_count(int registers, bool grows) override;
   void store_matrices(SharedAddress row, const u32* words, bool transpose) override;
   u32 round_to_fp8_pair(Type type, float first, float second) override;
   u32 widen_fp8_pair(u32 codes) override;
@@ -138,6 +147,14 @@ class Cluster final : public Machine, private Program {
     int arrived = 0;  ///< threads
     std::vector<Warp*> waiting;
     Signal signal;
+    Rounds rounds;
+  };
+
+  /// What setmaxnreg has done in a block.
+  struct RegisterSplit {
+    RegisterPool pool;
+    std::vector<Warp*> waiting = {};
+    std::array<Rounds, 8> rounds = {};  ///< of each warpgroup
   };
 
   struct Block {
@@ -147,6 +164,7 @@ class Cluster final : public Machine, private Program {
     SharedMemory shared;
     int live_threads = 0;
     std::array<BlockBarrier, 16> barriers;
+    std::optional<RegisterSplit> registers;
     std::map<u32, Mbarrier> mbarriers;
     std::vector<BoxCopy> box_loads;          ///< into this block, oldest first
     std::vector<CopyArrival> copy_arrivals;  ///< oldest first
@@ -178,10 +196,25 @@ class Cluster final : public Machine, private Program {
   GlobalAccess reading(std::string_view instruction) { return {instruction, false, own_state().early}; }
   GlobalAccess writing(std::string_view instruction) { return {instruction, true, own_state().early}; }
 
-  bool meet_warp(std::string_view instruction, void* operands = nullptr);
-  /// meet_warp for an instruction that needs all lanes.
-  bool meet_whole_warp(std::string_view instruction, void* operands = nullptr);
-  bool meet_in_warpgroup(std::string_view instruction, void* operands = nullptr);
+  // These three are inline, since the CPU mispredicts each return that follows a switch of fibers.
+  bool meet_warp(std::string_view instruction, void* operands = nullptr) {
+    if (!scheduler_.meet_warp(instruction, operands)) return false;
+    if (checker_) checker_->meet(own_warp());
+    return true;
+  }
+
+  bool meet_whole_warp(std::string_view instruction, void* operands = nullptr) {
+    if (!meet_warp(instruction, operands)) return false;
+    require_all_lanes(instruction);
+    return true;
+  }
+
+  bool meet_in_warpgroup(std::string_view instruction, void* operands = nullptr) {
+    require_sm90(instruction);
+    if (!meet_whole_warp(instruction, operands)) return false;
+    require_warpgroup(instruction);
+    return true;
+  }
 
   /// For the leader of a whole warp.
   template <class Operands>
@@ -205,6 +238,11 @@ class Cluster final : public Machine, private Program {
   // These do nothing without a checker.
   Ticket start_operation() { return checker_ ? checker_->order.start() : kNoTicket; }
   void check_shared(const SharedBytes& bytes, const Use& use);
+  void check_global(const void* address, u32 bytes, const Use& use);
+  void check_box_load(const Box& box, Ticket ticket);
+  void store_and_check(const BoxCopy& store);
+  [[noreturn]] void report_overtaking(const Rounds::Arrival& earlier, const std::string& what);
+  void check_register_round(Rounds& rounds);
   void count(Space space, std::uintptr_t address, u32 bytes, bool writes = false);
   void check_values(std::span<const u32> words);
   void check_pair(std::string_view instruction, float first, float second,
@@ -212,10 +250,13 @@ class Cluster final : public Machine, private Program {
   void check_matrix_rows(const PerLane<MatrixRow*>& lanes, bool writes);
   void count_box(const Box& box);
 
-  void arrive_at_block_barrier(int id, int threads, bool waits);
+  void meet_at_block_barrier(std::string_view instruction, int id, int threads, bool waits, Reach reach);
+  void arrive_at_block_barrier(int id, int threads, bool waits, Reach reach);
   void count_cluster_arrival();
   void require(bool has_it, std::string_view instruction) const;
   void require_sm90(std::string_view instruction) const;
+  void require_all_lanes(std::string_view instruction) const;
+  void require_warpgroup(std::string_view instruction) const;
   char* buffer_byte(BufferAddress address, int bytes, bool valid) const;
   void read_global(void* to, const char* address, int bytes, bool valid, std::string_view instruction);
   void write_global(char* address, const u32* words, int bytes, bool valid);
@@ -223,9 +264,10 @@ class Cluster final : public Machine, private Program {
   void finish_copies(int in_flight);
   Block& live_block(std::size_t rank, u32 address, std::string_view instruction);
   Block& block_at(ClusterAddress address, std::string_view instruction);
-  Mbarrier& mbarrier_at(Block& block, u32 address, std::string_view instruction, Reach reach = Reach::visible);
+  Mbarrier& mbarrier_at(Block& block, u32 address, std::string_view instruction, Ticket load = kNoTicket);
   void start_box_load(Block& block, const Box& box, SharedAddress to, SharedAddress barrier,
                       std::string_view instruction);
+  static bool has_landed(const AsyncCopy& copy);
   static void land(const AsyncCopy& copy);
   void make_arrival(const CopyArrival& arrival);
   bool make_awaited_arrivals(Block& block);
@@ -238,6 +280,8 @@ class Cluster final : public Machine, private Program {
   Launch launch_;
   Arch arch_;
   bool late_;
+  int bound_threads_ = 0;
+  int bound_blocks_per_sm_ = 0;
   GlobalMemory global_;
   Scheduler scheduler_;
   std::vector<Block> blocks_;

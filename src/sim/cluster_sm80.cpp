@@ -56,6 +56,16 @@ void Cluster::fail_expectation(const char* text) {
 void Cluster::sync_threads(int id, int threads, bool waits) {
   const char* instruction = waits ? "sync_threads" : "pass_threads";
   enter(instruction);
+  meet_at_block_barrier(instruction, id, threads, waits, Reach::global);
+}
+
+// On NVIDIA it is the same instruction.
+void Cluster::sync_shared(int id, int threads) {
+  enter("sync_threads");
+  meet_at_block_barrier("sync_threads", id, threads, true, is_amd(arch_) ? Reach::fenced : Reach::global);
+}
+
+void Cluster::meet_at_block_barrier(std::string_view instruction, int id, int threads, bool waits, Reach reach) {
   if (is_amd(arch_) && (!waits || id != 0 || threads != launch_.threads)) {
     fail("{} for {} threads at barrier {}, but on AMD a block has one barrier, at which all its {} threads wait",
          instruction, threads, id, launch_.threads);
@@ -63,11 +73,11 @@ void Cluster::sync_threads(int id, int threads, bool waits) {
   if (id < 0 || id > 15) fail("sync_threads at barrier {}, but a block has barriers 0 to 15", id);
   if (threads <= 0 || threads % traits_of(arch_).lanes != 0)
     fail("sync_threads for {} threads, which are not whole warps", threads);
-  if (meet_warp(instruction)) arrive_at_block_barrier(id, threads, waits);
+  if (meet_warp(instruction)) arrive_at_block_barrier(id, threads, waits, reach);
 }
 
 // As on the GPU, a warp counts in full however many of its lanes have ended.
-void Cluster::arrive_at_block_barrier(int id, int threads, bool waits) {
+void Cluster::arrive_at_block_barrier(int id, int threads, bool waits, Reach reach) {
   BlockBarrier& barrier = own_block().barriers[static_cast<std::size_t>(id)];
   if (barrier.arrived > 0 && barrier.threads != threads) {
     fail("sync_threads for {} threads at barrier {}, where others wait for {}", threads, id, barrier.threads);
@@ -75,13 +85,24 @@ void Cluster::arrive_at_block_barrier(int id, int threads, bool waits) {
   barrier.threads = threads;
   barrier.arrived += traits_of(arch_).lanes;
   if (waits) barrier.waiting.push_back(&own_warp());
-  if (checker_) checker_->order.arrive(own_thread(), barrier.signal);
+  if (checker_) {
+    if (const Rounds::Arrival* earlier = barrier.rounds.arrive(own_thread(), checker_->order)) {
+      report_overtaking(*earlier,
+                        fmt::format("at barrier {} may be counted with an earlier use of that barrier: groups "
+                                    "that wait at the same time need different ids",
+                                    id));
+    }
+    checker_->order.arrive(own_thread(), barrier.signal, reach);
+  }
   if (barrier.arrived < threads) {
     if (waits) scheduler_.sleep(own_warp().alive, {Wait::Kind::block_barrier, "sync_threads", static_cast<u32>(id)});
     return;
   }
   for (Warp* warp : barrier.waiting) Scheduler::wake(*warp, warp->alive);
-  if (checker_) checker_->order.pass_together(barrier.waiting, barrier.signal);
+  if (checker_) {
+    checker_->order.pass_together(barrier.waiting, barrier.signal);
+    barrier.rounds.end_round(barrier.waiting);
+  }
   barrier.arrived = 0;
   barrier.waiting.clear();
   scheduler_.yield();  // the last warp to arrive must not be the first to leave, or the two orders would not mirror
@@ -120,6 +141,7 @@ void Cluster::read_global(void* to, const char* address, int bytes, bool valid, 
   count(Space::global, std::bit_cast<std::uintptr_t>(address), valid ? size : 0);
   if (!valid) return;
   global_.check(address, size, size, reading(instruction));
+  check_global(address, size, {});
   std::memcpy(to, address, size);
 }
 
@@ -134,7 +156,18 @@ void Cluster::write_global(char* address, const u32* words, int bytes, bool vali
   if (!valid) return;
   check_values({words, size / 4});
   global_.check(address, size, size, writing("store"));
+  if (checker_) check_global(address, size, {.writes = true, .same_value = std::memcmp(address, words, size) == 0});
   std::memcpy(address, words, size);
+}
+
+// Any value that the word has had will do, so this races with nothing.
+u32 Cluster::load_stale(const char* address) {
+  enter("load_stale");
+  u32 word = 0;
+  global_.check(address, sizeof word, sizeof word, reading("load_stale"));
+  count(Space::global, std::bit_cast<std::uintptr_t>(address), sizeof word);
+  std::memcpy(&word, address, sizeof word);
+  return word;
 }
 
 // Atomic on the host too, since launches from several host threads may share the word.
@@ -142,6 +175,7 @@ void Cluster::atomic_min(u64* address, u64 value) {
   enter("atomic_min");
   global_.check(address, sizeof value, sizeof value, writing("atomic_min"));
   count(Space::global, std::bit_cast<std::uintptr_t>(address), sizeof value);
+  check_global(address, sizeof value, {.atomic = true});
   const std::atomic_ref<u64> word(*address);
   u64 seen = word.load();
   while (value < seen && !word.compare_exchange_weak(seen, value)) {
@@ -191,16 +225,25 @@ void Cluster::copy_async(SharedAddress to, const char* from, int bytes, bool val
 void Cluster::start_copy(SharedAddress to, const char* from, int bytes, bool valid, std::string_view instruction) {
   const auto size = static_cast<u32>(bytes);
   const AsyncCopy copy{own_block().shared.at(to.value, size, size, instruction), valid ? from : nullptr, size,
-                       checker_ ? checker_->order.start_copy(own_thread()) : kNoTicket};
-  if (valid) global_.check(from, size, size, reading(instruction));
+                       checker_ ? checker_->order.start_copy(own_thread(), valid ? from : nullptr) : kNoTicket};
+  if (valid) {
+    global_.check(from, size, size, reading(instruction));
+    check_global(from, size, {.ticket = copy.ticket});
+  }
   count(Space::global, std::bit_cast<std::uintptr_t>(from), valid ? size : 0);
   check_shared({own_warp().rank, to.value, size}, {.writes = true, .ticket = copy.ticket});
-  if (late_) {
-    std::memset(copy.to, kPoison, size);  // the old contents may be gone at any time from now on
-  } else {
+  if (!late_) {
     land(copy);
+  } else if (!has_landed(copy)) {
+    std::memset(copy.to, kPoison, size);  // the old contents may be gone at any time from now on
   }
   if (late_ || checker_) own_state().copies.add(copy);
+}
+
+/// Whether the copy would change nothing, as when another thread has made it before.
+bool Cluster::has_landed(const AsyncCopy& copy) {
+  constexpr std::array<char, 16> kZeros = {};
+  return std::memcmp(copy.to, copy.from != nullptr ? copy.from : kZeros.data(), copy.bytes) == 0;
 }
 
 void Cluster::land(const AsyncCopy& copy) {

@@ -17,7 +17,7 @@ constexpr u32 kLargestRank = 254;
 // An mbarrier's state is kept aside. Its place in shared memory holds this, so that a store over it shows.
 constexpr u64 kMbarrierTag = 0xfff6'ffd2'ffe1'fff9ULL;
 
-constexpr int kWarpgroupWarps = 4;
+constexpr const char* kNoBarrierBetween = "follows another change of the warpgroup's registers with no barrier between";
 
 std::string_view name_of(Hint hint) {
   switch (hint) {
@@ -69,15 +69,12 @@ void Cluster::wait_for_previous_kernel() {
 
 // ---- Warps and warpgroups
 
-bool Cluster::meet_in_warpgroup(std::string_view instruction, void* operands) {
-  require_sm90(instruction);
-  if (!meet_whole_warp(instruction, operands)) return false;
+void Cluster::require_warpgroup(std::string_view instruction) const {
   constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpLanes;
-  if (thread_index() / kWarpgroupThreads >= launch_.threads / kWarpgroupThreads) {
+  if (own_thread().index / kWarpgroupThreads >= launch_.threads / kWarpgroupThreads) {
     fail("{} needs a whole warpgroup of {} threads, but the block has {}", instruction, kWarpgroupThreads,
          launch_.threads);
   }
-  return true;
 }
 
 bool Cluster::elect_lane() {
@@ -91,9 +88,33 @@ bool Cluster::elect_lane() {
   return elected;
 }
 
-void Cluster::set_register_count() {
-  enter("shrink_registers or grow_registers");
-  meet_in_warpgroup("shrink_registers or grow_registers");
+void Cluster::set_register_count(int registers, bool grows) {
+  const char* instruction = grows ? "grow_registers" : "shrink_registers";
+  enter(instruction);
+  if (!meet_in_warpgroup(instruction)) return;
+  std::optional<RegisterSplit>& made = own_block().registers;
+  if (!made) {
+    made = {{ceil_div(launch_.threads, int{kWarpLanes}), registers_at_launch(bound_threads_, bound_blocks_per_sm_)}};
+  }
+  RegisterSplit& split = *made;
+  Warp& warp = own_warp();
+  if (checker_) check_register_round(split.rounds[warp.index / kWarpgroupWarps]);
+  split.pool.ask(warp.index, {registers, grows});
+  while (!split.pool.grant(warp.index)) {
+    split.waiting.push_back(&warp);
+    scheduler_.sleep(warp.alive, {Wait::Kind::registers, instruction});
+  }
+  for (Warp* other : split.waiting) Scheduler::wake(*other, other->alive);
+  split.waiting.clear();
+}
+
+// The PTX manual asks for a barrier of the warpgroup between two setmaxnreg.
+void Cluster::check_register_round(Rounds& rounds) {
+  if (const Rounds::Arrival* own = rounds.arrival_of(own_warp())) report_overtaking(*own, kNoBarrierBetween);
+  if (const Rounds::Arrival* earlier = rounds.arrive(own_thread(), checker_->order)) {
+    report_overtaking(*earlier, kNoBarrierBetween);
+  }
+  if (rounds.arrivals() == kWarpgroupWarps) rounds.end_round();
 }
 
 void Cluster::store_matrices(SharedAddress row, const u32* words, bool transpose) {
@@ -205,11 +226,11 @@ void Cluster::barrier_init(SharedAddress barrier, int arrivals) {
     fail("barrier_init while a thread waits at {}", old->second.describe());
   }
   block.mbarriers.insert_or_assign(barrier.value, Mbarrier(barrier.value, arrivals, own_thread()));
-  if (checker_) checker_->races.access(own_thread(), {block.rank, barrier.value, 8}, {.writes = true});
+  if (checker_) checker_->shared.access(own_thread(), {block.rank, barrier.value, 8}, {.writes = true});
 }
 
-/// `reach` is what must be known of the barrier_init, unless fence_barrier_init followed it.
-Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instruction, Reach reach) {
+/// `load` is the TMA load that uses the mbarrier, if the thread itself does not.
+Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instruction, Ticket load) {
   const u8* place = block.shared.at(address, 8, 8, instruction);
   const auto found = block.mbarriers.find(address);
   if (found == block.mbarriers.end()) {
@@ -219,8 +240,9 @@ Mbarrier& Cluster::mbarrier_at(Block& block, u32 address, std::string_view instr
     fail("{} uses an mbarrier at shared address {:#x} that has been overwritten", instruction, address);
   }
   if (checker_) {
-    checker_->races.use_atomically(own_thread(), {block.rank, address, 8},
-                                   found->second.is_init_fenced() ? Reach::ended : reach);
+    const Reach unless_fenced = load == kNoTicket ? Reach::visible : Reach::fenced;
+    checker_->shared.use_atomically(own_thread(), {block.rank, address, 8},
+                                    found->second.is_init_fenced() ? Reach::ended : unless_fenced, load);
   }
   return found->second;
 }
@@ -316,15 +338,17 @@ void Cluster::multicast_box(SharedAddress to, const TensorMap& map, BoxOrigin or
 
 void Cluster::start_box_load(Block& block, const Box& box, SharedAddress to, SharedAddress barrier,
                              std::string_view instruction) {
+  const Ticket ticket = start_operation();
   const BoxCopy load{box,
                      to,
                      box.place(block.shared, to, instruction),
-                     &mbarrier_at(block, barrier.value, instruction, Reach::fenced),
-                     start_operation(),
+                     &mbarrier_at(block, barrier.value, instruction, ticket),
+                     ticket,
                      own_thread().site};
   if (checker_) {
-    checker_->races.access(own_thread(), {block.rank, to.value, box.bytes()},
-                           {.writes = true, .ticket = load.ticket, .other_proxy = true});
+    checker_->shared.access(own_thread(), {block.rank, to.value, box.bytes()},
+                            {.writes = true, .ticket = load.ticket, .other_proxy = true});
+    check_box_load(box, ticket);
   }
   if (late_) {
     // Otherwise a late load would hide that a late wgmma or store still needs the old contents.
@@ -349,10 +373,12 @@ void Cluster::store_box(const TensorMap& map, BoxOrigin origin, SharedAddress fr
   const BoxCopy store{box, from, tile, nullptr, start_operation(), own_thread().site};
   count_box(box);
   if (checker_) {
-    checker_->races.access(own_thread(), {own_warp().rank, from.value, box.bytes()},
-                           {.ticket = store.ticket, .other_proxy = true});
+    checker_->shared.access(own_thread(), {own_warp().rank, from.value, box.bytes()},
+                            {.ticket = store.ticket, .other_proxy = true});
+    store_and_check(store);
+  } else if (!late_) {
+    box.store(tile);
   }
-  if (!late_) box.store(tile);
   own_state().box_stores.add(store);
 }
 
@@ -368,8 +394,11 @@ void Cluster::wait_box_stores(int in_flight) {
   GroupQueue<BoxCopy>& stores = own_state().box_stores;
   if (late_ && stores.has_due(in_flight)) scheduler_.let_others_run(scheduler_.current().bit);
   stores.finish_due(in_flight, [this](const BoxCopy& store) {
-    if (late_) store.box.store(store.tile);
-    if (checker_) checker_->order.finish(store.ticket, own_thread());
+    if (checker_) {
+      checker_->order.finish(store.ticket, own_thread());
+    } else if (late_) {
+      store.box.store(store.tile);
+    }
   });
 }
 
@@ -395,7 +424,7 @@ void Cluster::warpgroup_mma(const WarpgroupMma& operands) {
 void Cluster::check_wgmma(RunningWgmma& wgmma) {
   WgmmaSlice& slice = wgmma.slice;
   list_chunks(slice, chunks_);
-  checker_->races.read_pieces(own_thread(), chunks_, {.ticket = wgmma.ticket, .other_proxy = true});
+  checker_->shared.read_pieces(own_thread(), chunks_, {.ticket = wgmma.ticket, .other_proxy = true});
   const PerLane<WarpgroupMma*> lanes = operands_of_lanes<WarpgroupMma>();
   const auto sums = static_cast<std::size_t>(slice.form.n / 2);
   for (std::size_t lane = 0; lane < kWarpLanes; ++lane) {

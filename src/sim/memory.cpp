@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 #include "sim/fault.hpp"
 
@@ -28,6 +29,18 @@ void SharedMemory::refuse(u32 address, u32 bytes, u32 alignment, std::string_vie
   fail_as(Finding::Kind::out_of_bounds,
           "{} of {} bytes at shared address {:#x} is out of bounds: the block has {} bytes from {:#x}", instruction,
           bytes, address, bytes_.size(), kSharedBase);
+}
+
+GlobalMemory::GlobalMemory(std::span<const Region> regions) : regions_(regions) {
+  std::ranges::copy_if(regions, std::back_inserter(writable_), &Region::writable);
+}
+
+bool GlobalMemory::may_change(std::uintptr_t address, std::size_t bytes) const {
+  for (const Region& region : writable_) {
+    const auto begin = std::bit_cast<std::uintptr_t>(region.begin);
+    if (address < begin + region.bytes && begin < address + bytes) return true;
+  }
+  return regions_.empty();
 }
 
 void GlobalMemory::check(const void* address, std::size_t bytes, std::size_t alignment,

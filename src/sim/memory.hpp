@@ -54,15 +54,19 @@ struct GlobalAccess {
 /// Global memory is the host's own, so there is only something to check.
 class GlobalMemory {
  public:
-  explicit GlobalMemory(std::span<const Region> regions) : regions_(regions) {}
+  explicit GlobalMemory(std::span<const Region> regions);
 
   /// `alignment` is a power of two.
   void check(const void* address, std::size_t bytes, std::size_t alignment, const GlobalAccess& access) const;
+
+  /// False if the launch can write none of the bytes, so that a read of them races with nothing.
+  bool may_change(std::uintptr_t address, std::size_t bytes) const;
 
  private:
   std::string_view objection(std::uintptr_t address, std::size_t bytes, const GlobalAccess& access) const;
 
   std::span<const Region> regions_;
+  std::vector<Region> writable_;
 };
 
 }  // namespace kachel::detail::sim

@@ -60,7 +60,7 @@ void Scheduler::run(std::int64_t first_block) {
   if (first_warp_with(&Warp::alive) != nullptr) report_deadlock();
 }
 
-bool Scheduler::meet_warp(std::string_view instruction, void* operands) {
+void Scheduler::wait_for_warp(std::string_view instruction, void* operands) {
   Thread& thread = *current_;
   Warp& warp = *thread.warp;
   if (warp.meeting != 0 && warp.instruction.data() != instruction.data() && warp.instruction != instruction) {
@@ -74,7 +74,6 @@ bool Scheduler::meet_warp(std::string_view instruction, void* operands) {
   thread.wait = {Wait::Kind::own_warp, instruction};
   open_meeting_if_complete(warp);
   switch_lane();
-  return std::exchange(warp.needs_leader, false);
 }
 
 void Scheduler::sleep(LaneMask lanes, const Wait& wait) {

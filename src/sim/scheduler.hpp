@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "kachel/core/base.hpp"
@@ -24,7 +25,7 @@ using Site = std::uint32_t;
 
 /// What a thread that cannot run is waiting for.
 struct Wait {
-  enum class Kind : std::uint8_t { own_warp, block_barrier, cluster_barrier, mbarrier };
+  enum class Kind : std::uint8_t { own_warp, block_barrier, cluster_barrier, mbarrier, registers };
 
   Kind kind = Kind::own_warp;
   std::string_view instruction;
@@ -99,7 +100,11 @@ class Scheduler {
 
   /// Waits for all lanes of this warp that have not ended. Returns true in the lane that goes on first, the leader,
   /// which can then execute the instruction for all of them through Thread::operands.
-  bool meet_warp(std::string_view instruction, void* operands = nullptr);
+  bool meet_warp(std::string_view instruction, void* operands = nullptr) {
+    Warp& warp = *current_->warp;
+    wait_for_warp(instruction, operands);
+    return std::exchange(warp.needs_leader, false);
+  }
 
   /// Stops these lanes of this warp, the caller among them, until they are woken.
   void sleep(LaneMask lanes, const Wait& wait);
@@ -113,6 +118,7 @@ class Scheduler {
 
  private:
   static void enter_thread(void* scheduler);
+  void wait_for_warp(std::string_view instruction, void* operands);
   void run_current_thread() noexcept;
   void end_current_thread();
   void switch_lane();

@@ -67,10 +67,10 @@ Checking checking() {
   return at_start;
 }
 
-void run_grid(Cluster& cluster, const Launch& launch, Tally* tally) {
+void run_grid(Cluster& cluster, const Launch& launch, Completion completion, Tally* tally) {
   try {
-    for (std::int64_t first_block = 0; first_block < launch.blocks; first_block += launch.cluster) {
-      cluster.run(first_block);
+    for (std::int64_t done = 0; done < launch.blocks; done += launch.cluster) {
+      cluster.run(completion == Completion::late ? launch.blocks - launch.cluster - done : done);
     }
   } catch (const Finding&) {
     if (tally != nullptr) cluster.add_counts_to(*tally);
@@ -98,7 +98,7 @@ void run(Entry entry, const Launch& launch, const Hardware& hardware, Completion
                              .counts = tally != nullptr,
                              .debug_build = debug_build};
   Cluster cluster(entry, launch, hardware.arch, completion, options);
-  run_grid(cluster, launch, tally);
+  run_grid(cluster, launch, completion, tally);
   if (to_print) print_counts(launch, to_print->lines());
 }
 

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 
 #include "sim/check/tally.hpp"
-#include "sim/harness.hpp"
 #include "sim/own_kernel.hpp"
+#include "sim/planted.hpp"
 
 namespace kachel::detail::test {
 namespace {
@@ -12,23 +12,8 @@ namespace {
 using Kind = sim::Finding::Kind;
 using testing::ContainsRegex;
 
-/// A kernel for a cluster of two blocks of 128 threads. It is sound if MENDED is true. Each `@` marks the end of a line
-/// that the finding must name.
-struct Planted {
-  std::string name;
-  Kind kind = Kind::race;
-  std::string body;
-  std::string message;  ///< a regular expression
-};
-
-// A block has 4096 bytes of shared memory from 0x400. A box is 512 bytes, and MMA reads the first 256.
+// MMA reads the first 256 bytes of shared memory.
 constexpr const char* kHelpers = R"(
-#define MENDED (a.option[0] == 0)
-#define SHARED shared_memory()
-#define BARRIER (shared_memory() + 2048)
-#define THREAD(thread) if (grid_thread(a) == (thread))
-#define SYNC_CLUSTER cluster_arrive(); cluster_wait();
-#define INIT(count) if (thread_index() == 0) barrier_init(BARRIER, count); fence_barrier_init(); SYNC_CLUSTER
 #define LOAD_BOX barrier_arrive_and_expect(BARRIER, 512); load_box(SHARED, a.input_map, {0, 0}, BARRIER);
 #define FILL share(thread_index(), 0); fence_async_proxy(); sync_block(a); float c[8] = {}; u32 r[4] = {};
 #define MMA_OF(n, sums) warpgroup_fence(); \
@@ -110,6 +95,13 @@ std::vector<Planted> copies() {
        "byte 0x600"},
       {"BlockEndsUnderABox", Kind::unfinished, "INIT(1) THREAD(0) { LOAD_BOX @ if (MENDED) barrier_wait(BARRIER, 0); }",
        "block.*end.*(load_box|TMA load).* 0x400"},
+      // A block need not wait for its multicast to land in the other.
+      {"BlockEndsUnderAnothersBox", Kind::unfinished,
+       "INIT(1) if (thread_index() == 0) barrier_arrive_and_expect(BARRIER, 1024); SYNC_CLUSTER if (thread_index() == "
+       "0) "
+       "multicast_box(SHARED + 512 * block_index(), a.input_map, {0, 0}, BARRIER, 3); @ if (!MENDED) { SYNC_CLUSTER }"
+       "if (MENDED || block_index() == 0) barrier_wait(BARRIER, 0);",
+       "block 1.* end.*(multicast_box|TMA load)"},
       {"CopyOverAStageInUse", Kind::early_overwrite,
        "share(thread_index(), 1); sync_block(a); if (lane() == 9 || lane() == 11) shared(1); @"
        "if (MENDED) sync_block(a); THREAD(10) copy_async<16>(SHARED, a.in, true); @",
@@ -160,7 +152,7 @@ std::vector<Planted> registers() {
   return {
       {"SumsStoredEarly", Kind::unfinished,
        "FILL MMA @ if (MENDED) warpgroup_wait<0>(); const float sum = -(c[2] * 3 + 1); warpgroup_wait<0>();"
-       "output(a, 0, bit_cast<u32>(sum)); @",
+       "output(a, grid_thread(a), bit_cast<u32>(sum)); @",
        "store takes a value that was read from sums before the wait"},
       {"SumsRoundedUnderTheNextWgmma", Kind::unfinished,
        "FILL MMA\n MMA_OF(8, MENDED ? c + 4 : c) @ warpgroup_wait<1>(); round_to_pair<Type::bf16>(0, c[0]); @"
@@ -168,6 +160,8 @@ std::vector<Planted> registers() {
        "round_to_pair takes a value"},
       {"SumsOverwritten", Kind::unfinished, "FILL MMA @ THREAD(6) c[MENDED ? 4 : 3] = 0; warpgroup_wait<0>(); @",
        "^block 0, thread 6: warpgroup_wait comes too late: sum 3 was overwritten"},
+      {"SumsScaled", Kind::unfinished, "FILL MMA @ c[MENDED ? 4 : 1] *= 0.5F; warpgroup_wait<0>(); @",
+       "sum 1 was overwritten"},
       {"SumsOfAnotherShape", Kind::unfinished,
        "FILL MMA @ if (MENDED) warpgroup_wait<0>(); MMA_OF(16, c) @ warpgroup_wait<0>();", "another shape"},
       {"OperandOverwritten", Kind::unfinished,
@@ -207,50 +201,10 @@ std::vector<Planted> all_planted() {
   return all;
 }
 
-std::string mark(const Planted& planted, int index) { return fmt::format("// {} {}\n", planted.name, index); }
-
-Kernels planted_kernels() {
-  Kernels all{kHelpers, {}};
-  for (const Planted& planted : all_planted()) {
-    all.text += fmt::format("void {}(const Arguments& a) {{\n", planted.name);
-    int marks = 0;
-    for (const char letter : planted.body) all.text += letter == '@' ? mark(planted, marks++) : std::string(1, letter);
-    all.text += "}\n";
-    all.names.push_back(planted.name);
-  }
-  return all;
-}
-
-Call call_of(const std::string& name, int option) {
-  const TensorMapSpec rows{.element_bytes = 4, .rank = 2, .extents = {32, 8}, .stride_bytes = {128}, .box = {32, 4}};
-  return {.name = name,
-          .blocks = 2,
-          .threads = 128,
-          .cluster = 2,
-          .shared_bytes = 4096,
-          .options = {option},
-          .input = Words(256),
-          .output_words = 256,
-          .input_map = rows,
-          .output_map = rows};
-}
-
 class PlantedFinding : public testing::TestWithParam<Planted> {};
 
 TEST_P(PlantedFinding, NamesItsLinesUnderBothCompletionsAndIsGoneWhenMended) {
-  const Planted& planted = GetParam();
-  const Kernels kernels = planted_kernels();
-  for (const Completion completion : {Completion::early, Completion::late}) {
-    const auto when_mended = finding_of(kernels, call_of(planted.name, 0), completion);
-    EXPECT_FALSE(when_mended) << when_mended->what();
-    const auto finding = finding_of(kernels, call_of(planted.name, 1), completion);
-    ASSERT_TRUE(finding);
-    EXPECT_STREQ(name_of(finding->kind()), name_of(planted.kind)) << finding->what();
-    EXPECT_THAT(finding->what(), ContainsRegex(planted.message));
-    for (int index = 0; index < std::ranges::count(planted.body, '@'); ++index) {
-      EXPECT_THAT(finding->what(), ContainsRegex(kernels.line_with(mark(planted, index)) + "($|[^0-9])"));
-    }
-  }
+  expect_found(planted_kernels(kHelpers, all_planted()), GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, PlantedFinding, testing::ValuesIn(all_planted()),
@@ -293,7 +247,7 @@ void accesses(const Arguments& a) {
   wait_copies<0>();
   fence_async_proxy();
   sync_warp();
-  if (lane() != 0) return;
+  if (grid_thread(a) != 0) return;
   store_box(a.output_map, {0, 6}, shared_memory()); // half a box
   commit_box_stores();
   wait_box_stores<0>();
@@ -302,7 +256,7 @@ void accesses(const Arguments& a) {
 
 TEST(Checker, CountsBankConflictsAndSectorsForEachLine) {
   const Kernels kernels{kCounted, {"accesses"}};
-  Call call = call_of("accesses", 0);
+  Call call = planted_call("accesses", 0);
   call.threads = 32;
   call.cluster = 1;
   const std::vector<std::pair<std::string, sim::Counts>> of_one_block = {
@@ -321,9 +275,9 @@ TEST(Checker, CountsBankConflictsAndSectorsForEachLine) {
       {"strided", {0, 0, 1, 32, 4}},
       {"by halves", {0, 0, 2, 4, 4}},
       {"copy", {1, 4, 1, 16, 16}},
-      {"half a box", {0, 0, 1, 8, 8}},
   };
-  std::map<std::string, std::string> expected;
+  std::map<std::string, std::string> expected = {
+      {kernels.line_with("// half a box"), to_string(sim::Counts{0, 0, 1, 8, 8})}};
   for (auto [comment, counts] : of_one_block) {
     expected[kernels.line_with("// " + comment + "\n")] = to_string(counts += sim::Counts(counts));
   }

@@ -5,10 +5,12 @@
 namespace kachel::detail::test {
 namespace {
 
-constexpr int kLineOfRun = __LINE__ + 7;
+constexpr int kLineOfRun = __LINE__ + 9;
 
 struct Transpose {
   using Arguments = bool;
+  static constexpr int kThreads = 64;
+  static constexpr int kBlocksPerSm = 1;
   using Stage = SharedView<Type::fp32, Layout::strided(8, 8, 8)>;
   static constexpr Distribution kRows = Distribution{}.spread(Axis::col, 8).spread(Axis::row, 8);
 

@@ -164,6 +164,8 @@ KACHEL_DEVICE void store(BufferAddress address, const Packet<Bytes>& packet, boo
   if constexpr (Bytes == 1) __builtin_amdgcn_raw_buffer_store_b8(value, buffer, offset, 0, 0);
 }
 
+KACHEL_DEVICE u32 load_stale(const char* address) { return load<4>(address, true).words[0]; }
+
 KACHEL_DEVICE void atomic_min(u64* address, u64 value) {
   __hip_atomic_fetch_min(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }

@@ -58,6 +58,7 @@
 
 #include "kachel/sim/amd.hpp"
 #include "kachel/sim/sm90.hpp"
+#include "kachel/sim/words.hpp"
 
 #define KACHEL_EXPECT(condition, otherwise) ::kachel::detail::arch::expect(condition, otherwise)
 
@@ -71,6 +72,7 @@
   extern "C" __attribute__((visibility("default"))) void name(::kachel::detail::sim::Machine* machine, \
                                                               const void* arguments) {                 \
     ::kachel::detail::sim::current_machine = machine;                                                  \
+    machine->set_launch_bounds(Kernel::kThreads, Kernel::kBlocksPerSm);                                \
     Kernel::run(*static_cast<const Kernel::Arguments*>(arguments));                                    \
   }
 

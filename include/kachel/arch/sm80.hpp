@@ -146,6 +146,9 @@ KACHEL_DEVICE void store(char* address, const Packet<Bytes>& packet, bool valid)
   }
 }
 
+/// Loads a word that atomics may be changing. It gives any of the values that the word has had in this launch.
+KACHEL_DEVICE u32 load_stale(const char* address) { return load<4>(address, true).words[0]; }
+
 KACHEL_DEVICE void atomic_min(u64* address, u64 value) {
   asm volatile("red.global.min.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }

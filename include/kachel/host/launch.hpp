@@ -93,6 +93,7 @@ KACHEL_HIP_ENTRY(enter, Kernel)
 template <class Kernel>
 void simulate(sim::Machine* machine, const void* arguments) {
   sim::current_machine = machine;
+  machine->set_launch_bounds(Kernel::kThreads, Kernel::kBlocksPerSm);
   Kernel::run(*static_cast<const typename Kernel::Arguments*>(arguments));
 }
 

@@ -123,8 +123,9 @@ struct PackKernel : WeightOrder<P> {
   }
 
   static KACHEL_DEVICE void raise(const StridedArray& reaches, Coord where, float reach) {
-    if (!(reach > reach_at(reaches, where))) return;  // spares most of the atomics
     void* address = GlobalView<Type::int32>(reaches).locate(where);
+    // This spares most of the atomics. A stale reach is too small, and only costs one.
+    if (!(reach > bit_cast<float>(~arch::load_stale(static_cast<const char*>(address))))) return;
     arch::atomic_min(static_cast<u64*>(address), ~u64{bit_cast<u32>(reach)});
   }
 

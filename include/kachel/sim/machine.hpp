@@ -10,6 +10,10 @@ namespace kachel::detail::sim {
 /// Hopper instructions that change no value in a machine that runs one thread of one kernel at a time.
 enum class Hint : u8 { let_next_kernel_start, fence_barrier_init, fence_async_proxy, prefetch_map };
 
+/// What the checker puts in the place of a sum that wgmma is computing. It is a signalling NaN, which all arithmetic
+/// changes. Its upper half is NaN in fp16 and bf16 too, and no conversion makes it.
+inline constexpr u32 kRunningSum = 0x7f95a3c7;
+
 /// Where a TMA box starts, in elements.
 struct BoxOrigin {
   int rank = 0;
@@ -47,6 +51,15 @@ class Machine {
   Machine& operator=(Machine&&) = delete;
   virtual ~Machine() = default;
 
+  /// The kernel's kThreads and kBlocksPerSm, from which its threads' registers follow.
+  virtual void set_launch_bounds(int threads, int blocks_per_sm) = 0;
+
+  // ---- What a tile tells the checker: see words.hpp
+
+  virtual void use_running_sum(const void* sum) = 0;
+  virtual void lend_operand(const void* tile) = 0;
+  virtual void overwrite_operand(const void* tile) = 0;
+
   // ---- sm80
 
   virtual int thread_index() = 0;
@@ -56,12 +69,14 @@ class Machine {
   virtual void fail_expectation(const char* text) = 0;
 
   virtual void sync_threads(int id, int threads, bool waits) = 0;
+  virtual void sync_shared(int id, int threads) = 0;
   virtual void sync_warp() = 0;
   virtual u32 shuffle(u32 value, int source) = 0;
   virtual u32 ballot(bool vote) = 0;
 
   virtual void load_global(u32* words, const char* address, int bytes, bool valid) = 0;
   virtual void store_global(char* address, const u32* words, int bytes, bool valid) = 0;
+  virtual u32 load_stale(const char* address) = 0;
   virtual void atomic_min(u64* address, u64 value) = 0;
   virtual void load_shared(u32* words, SharedAddress address, int bytes) = 0;
   virtual void store_shared(SharedAddress address, const u32* words, int bytes) = 0;
@@ -87,7 +102,7 @@ class Machine {
   virtual void prefetch(const char* first, int bytes) = 0;
   virtual void wait_for_previous_kernel() = 0;
   virtual bool elect_lane() = 0;
-  virtual void set_register_count() = 0;
+  virtual void set_register_count(int registers, bool grows) = 0;
   virtual void store_matrices(SharedAddress row, const u32* words, bool transpose) = 0;
   virtual u32 round_to_fp8_pair(Type type, float first, float second) = 0;
   virtual u32 widen_fp8_pair(u32 codes) = 0;

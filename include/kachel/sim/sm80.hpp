@@ -19,7 +19,7 @@ inline void expect(bool condition, const char* otherwise) {
 // ---- Between threads
 
 inline void sync_threads(int id, int threads) { sim::current_machine->sync_threads(id, threads, true); }
-inline void sync_shared(int id, int threads) { sync_threads(id, threads); }
+inline void sync_shared(int id, int threads) { sim::current_machine->sync_shared(id, threads); }
 inline void pass_threads(int id, int threads) { sim::current_machine->sync_threads(id, threads, false); }
 inline int opaque(int value) { return value; }
 inline char* opaque(char* value) { return value; }
@@ -45,6 +45,7 @@ void store(char* address, const Packet<Bytes>& packet, bool valid) {
   sim::current_machine->store_global(address, packet.words, Bytes, valid);
 }
 
+inline u32 load_stale(const char* address) { return sim::current_machine->load_stale(address); }
 inline void atomic_min(u64* address, u64 value) { sim::current_machine->atomic_min(address, value); }
 
 // ---- Shared memory

@@ -15,16 +15,25 @@ inline void wait_for_previous_kernel() { sim::current_machine->wait_for_previous
 
 inline bool elect_lane() { return sim::current_machine->elect_lane(); }
 
+namespace helper {
+
 template <int Registers>
-void shrink_registers() {
+void set_register_count(bool grows) {
   static_assert(Registers >= 24 && Registers <= 256 && Registers % 8 == 0,
                 "setmaxnreg takes a multiple of 8 from 24 to 256");
-  sim::current_machine->set_register_count();
+  sim::current_machine->set_register_count(Registers, grows);
+}
+
+}  // namespace helper
+
+template <int Registers>
+void shrink_registers() {
+  helper::set_register_count<Registers>(false);
 }
 
 template <int Registers>
 void grow_registers() {
-  shrink_registers<Registers>();  // the simulator does not count registers, so the direction makes no difference
+  helper::set_register_count<Registers>(true);
 }
 
 template <bool Transpose>

@@ -4,6 +4,14 @@
 #include "kachel/tile/async.hpp"
 
 namespace kachel {
+namespace detail {
+
+KACHEL_DEVICE bool lies_inside(Coord origin, Coord extent, Coord whole) {
+  return origin.row >= 0 && origin.col >= 0 && origin.row + extent.row <= whole.row &&
+         origin.col + extent.col <= whole.col;
+}
+
+}  // namespace detail
 
 /// An operand that wgmma reads from shared memory: the part of a view from `origin` on. The origin is the calling
 /// warpgroup's own: a multiple of the layout's swizzle_width along the view's contiguous axis, and of 8 along the
@@ -17,12 +25,17 @@ class SharedOperand {
   static constexpr bool kMnMajor = !Panels::kAlongCols;
   static_assert(detail::is_half(T) || !kMnMajor, "wgmma needs K to be contiguous, except for fp16 and bf16");
 
-  KACHEL_DEVICE SharedOperand(const SharedView<T, L>& view, Coord origin) {
+  KACHEL_DEVICE SharedOperand(const SharedView<T, L>& view, Coord origin) : origin_(origin) {
     KACHEL_EXPECT(view.start.value % (8 * Panels::kLineBytes) == 0 && Panels::in_memory(origin).row % 8 == 0 &&
                       Panels::in_memory(origin).col % Panels::kWidth == 0,
                   "a wgmma operand must start at a whole swizzle pattern");
     // In a cluster, the bits above 18 name the block.
     first_ = ((view.start + offset(origin)).value & 0x3ffffU) / 16;
+  }
+
+  /// Whether the view has so many rows and columns from the origin on.
+  KACHEL_DEVICE bool covers(Coord extent) const {
+    return detail::lies_inside(origin_, extent, {L.dims[0].extent, L.dims[1].extent});
   }
 
   /// wgmma's descriptor for the instruction at `step` from the origin. The hardware applies the swizzle itself.
@@ -48,6 +61,7 @@ class SharedOperand {
     return static_cast<int>(panel * Panels::kPanelBytes + lying.row * Panels::kLineBytes + in_line);
   }
 
+  Coord origin_;  ///< only the simulator reads it
   u32 first_;
 };
 
@@ -69,8 +83,10 @@ inline constexpr bool kIsMnMajor<SharedOperand<T, L>> = SharedOperand<T, L>::kMn
 
 template <Type T, Distribution D>
 KACHEL_DEVICE void pin(Tile<T, D>& tile) {
-  KACHEL_UNROLL
-  for (int i = 0; i < Tile<T, D>::kWords; ++i) arch::pin(tile.words[i]);
+  if constexpr (!kSimulated) {  // the checker would take this for a use
+    KACHEL_UNROLL
+    for (int i = 0; i < Tile<T, D>::kWords; ++i) arch::pin(tile.words[i]);
+  }
 }
 
 /// The A operand of one instruction, as the instruction function takes it.
@@ -87,6 +103,8 @@ KACHEL_DEVICE const auto* a_operand(const Tile<T, D>& a, int m, int k) {
 template <TiledMma M, class InSharedMemory>
 KACHEL_DEVICE u64 a_operand(const InSharedMemory& a, int m, int k) {
   constexpr int kCols = M.instruction.a_cols();
+  KACHEL_EXPECT(a.covers({(m + 1) * M.instruction.shape.m, (k + 1) * kCols}),
+                "mma reads outside the view of its A operand, which needs M rows and K columns from its origin");
   return a.descriptor({m * M.instruction.shape.m, k * kCols});
 }
 
@@ -119,14 +137,18 @@ KACHEL_DEVICE const auto* b_operand(const Tile<T, D>& b, int n, int k) {
 
 template <TiledMma M, class InSharedMemory>
 KACHEL_DEVICE u64 b_operand(const InSharedMemory& b, int n, int k) {
+  KACHEL_EXPECT(b.covers({(n + 1) * M.instruction.shape.n, (k + 1) * M.instruction.shape.k}),
+                "mma reads outside the view of its B operand, which needs N rows and K columns from its origin");
   return b.descriptor({n * M.instruction.shape.n, k * M.instruction.shape.k});
 }
 
 /// Has the compiler finish computing an operand's registers before the fence, and not between two wgmmas.
 template <Type T, Distribution D>
-KACHEL_DEVICE Tile<T, D> settled(Tile<T, D> tile) {
-  pin(tile);
-  return tile;
+KACHEL_DEVICE Tile<T, D> settled(const Tile<T, D>& tile) {
+  if constexpr (requires { tile.words.watch.lend(); }) tile.words.watch.lend();  // for the checker
+  Tile<T, D> copy = tile;
+  pin(copy);
+  return copy;
 }
 
 template <class InSharedMemory>
@@ -135,7 +157,7 @@ KACHEL_DEVICE InSharedMemory settled(InSharedMemory operand) {
 }
 
 template <class Values, class Metadata>
-KACHEL_DEVICE SparseOperand<Values, Metadata> settled(SparseOperand<Values, Metadata> operand) {
+KACHEL_DEVICE SparseOperand<Values, Metadata> settled(const SparseOperand<Values, Metadata>& operand) {
   return {settled(operand.values), settled(operand.metadata)};
 }
 
@@ -281,7 +303,10 @@ class PackedOperand {
   static constexpr Type kType = T;
   static_assert(Unit == core_matrix_unit(T, Unit.shape().col), "wgmma reads a packed matrix only in core_matrix_unit");
 
-  KACHEL_DEVICE PackedOperand(const View& view, Coord origin) : first_((view.locate(origin).value & 0x3ffffU) / 16) {}
+  KACHEL_DEVICE PackedOperand(const View& view, Coord origin)
+      : origin_(origin), first_((view.locate(origin).value & 0x3ffffU) / 16) {}
+
+  KACHEL_DEVICE bool covers(Coord extent) const { return lies_inside(origin_, extent, Extent); }
 
   KACHEL_DEVICE u64 descriptor(Coord step) const {
     constexpr u64 kToNextEightRows = u64{View::kUnits * View::kUnitBytes / 16} << 32;
@@ -290,6 +315,7 @@ class PackedOperand {
   }
 
  private:
+  Coord origin_;  ///< only the simulator reads it
   u32 first_;
 };
 

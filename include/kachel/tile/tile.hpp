@@ -17,7 +17,11 @@ struct Tile {
   static constexpr int kWords = ceil_div(kElements * kBits, 32);
   using Word = detail::Conditional<T == Type::fp32, float, u32>;
 
+#if defined(KACHEL_SIMULATED)
+  detail::sim::TileWords<Word, kWords, T, kArch == Arch::sm90 && D.threads() >= 128> words = {};
+#else
   Word words[kWords] = {};
+#endif
 
   KACHEL_DEVICE u32 code(int element) const {
     return (detail::bit_cast<u32>(words[element * kBits / 32]) >> (element * kBits % 32)) & kMask;

@@ -5,9 +5,10 @@
 #include <optional>
 
 #include "sim/check/counter.hpp"
+#include "sim/check/global_races.hpp"
 #include "sim/check/order.hpp"
-#include "sim/check/races.hpp"
 #include "sim/check/registers.hpp"
+#include "sim/check/shared_races.hpp"
 #include "sim/check/sites.hpp"
 
 namespace kachel::detail::sim {
@@ -23,7 +24,9 @@ struct Checker {
   Checker(const Scheduler& scheduler, const CheckOptions& options, const MemoryGeometry& geometry, u32 end_address)
       : sites(options.debug_build),
         order(scheduler),
-        races(scheduler, order, sites, end_address),
+        histories(scheduler, order, sites),
+        shared(scheduler, order, histories, sites, end_address),
+        global(scheduler, histories, sites),
         registers(scheduler, sites) {
     if (options.counts) counter.emplace(scheduler, geometry);
   }
@@ -32,13 +35,15 @@ struct Checker {
 
   void start_cluster() {
     order.restart();
-    races.restart();
+    histories.restart();
+    shared.restart();
     registers.restart();
   }
 
   void end_cluster() {
     if (counter) counter->flush();
-    races.end_cluster();
+    histories.end_cluster();
+    global.end_cluster();
   }
 
   /// All lanes are at one instruction, which orders their accesses.
@@ -49,12 +54,14 @@ struct Checker {
 
   void end_thread(const Thread& thread) {
     registers.end_thread(thread);
-    races.end_thread(thread);
+    shared.end_thread(thread);
   }
 
   Sites sites;
   Order order;
-  Races races;
+  Histories histories;
+  SharedRaces shared;
+  GlobalRaces global;
   Registers registers;
   std::optional<Counter> counter;
 };

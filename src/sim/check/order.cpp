@@ -8,14 +8,20 @@ void Clock::raise(const Stamp& stamp, Reach up_to) {
   const std::size_t first = kReaches * stamp.slot;
   if (times_.size() <= first) times_.resize(first + kReaches);
   for (std::size_t i = first; i <= first + static_cast<std::size_t>(up_to); ++i) {
-    times_[i] = std::max(times_[i], stamp.time);
+    if (i != first + static_cast<std::size_t>(Reach::fenced)) times_[i] = std::max(times_[i], stamp.time);
   }
+}
+
+void Clock::raise_fenced(const Stamp& stamp) {
+  raise(stamp, Reach::visible);
+  Time& fenced = times_[(kReaches * stamp.slot) + static_cast<std::size_t>(Reach::fenced)];
+  fenced = std::max(fenced, stamp.time);
 }
 
 void Clock::join(const Clock& other, Reach up_to) {
   const std::size_t size = other.times_.size();
   if (times_.size() < size) times_.resize(size);
-  if (up_to == Reach::fenced) {
+  if (up_to == Reach::global) {
     for (std::size_t i = 0; i < size; ++i) times_[i] = greater(times_[i], other.times_[i]);
     return;
   }
@@ -94,7 +100,7 @@ void Order::unite(const Warp& warp) {
   };
   if (std::ranges::all_of(warp.lanes, agrees)) return;
   Signal all;
-  for (const Thread& lane : warp.lanes) add_view(lane, all, Reach::fenced);
+  for (const Thread& lane : warp.lanes) add_view(lane, all, Reach::global);
   const Snapshot united = std::make_shared<const Clock>(std::move(all.gathered_));
   for (const Thread& lane : warp.lanes) {
     threads_[lane.id].known = united;
@@ -110,13 +116,13 @@ void Order::add_view(const Thread& thread, Signal& signal, Reach up_to) const {
     signal.joined_ = view.known;
     signal.joined_up_to_ = up_to;
   }
-  if (!view.fence.known || up_to != Reach::fenced) return;
+  if (!view.fence.known || up_to < Reach::fenced) return;
   if (signal.joined_fence_ != view.fence.known) {
     signal.gathered_.join_fenced(*view.fence.known);
     signal.joined_fence_ = view.fence.known;
   }
-  signal.gathered_.raise({slot_of_warp(thread.warp->id), view.fence.met}, Reach::fenced);
-  signal.gathered_.raise({thread.id, view.fence.time}, Reach::fenced);
+  signal.gathered_.raise_fenced({slot_of_warp(thread.warp->id), view.fence.met});
+  signal.gathered_.raise_fenced({thread.id, view.fence.time});
 }
 
 /// Sets what the thread does from now on apart from what it has just passed on.
@@ -127,10 +133,10 @@ void Order::tick(const Thread& thread) {
 }
 
 void Order::arrive(const Thread& thread, Signal& signal, Reach up_to) {
-  add_view(thread, signal, up_to);
-  const Reach unfenced = std::min(up_to, Reach::visible);
-  signal.gathered_.raise({slot_of_warp(thread.warp->id), met(*thread.warp)}, unfenced);
-  signal.gathered_.raise({thread.id, time_of(thread)}, unfenced);
+  // Writes to global memory that an earlier barrier has published stay so, whatever this one orders.
+  add_view(thread, signal, up_to == Reach::ended ? up_to : Reach::global);
+  signal.gathered_.raise({slot_of_warp(thread.warp->id), met(*thread.warp)}, up_to);
+  signal.gathered_.raise({thread.id, time_of(thread)}, up_to);
   tick(thread);
 }
 
@@ -139,7 +145,7 @@ void Order::pass(const Thread& thread, const Signal& signal) {
   if (!signal.passed_) return;
   if (last_join_.own != known || last_join_.passed != signal.passed_) {
     auto joined = std::make_shared<Clock>(*signal.passed_);
-    joined->join(*known, Reach::fenced);
+    joined->join(*known, Reach::global);
     last_join_ = {known, signal.passed_, std::move(joined)};
   }
   known = last_join_.result;
@@ -168,8 +174,15 @@ Ticket Order::start() {
   return static_cast<Ticket>(tickets_.size() - 1);
 }
 
-Ticket Order::start_copy(const Thread& thread) {
+bool Order::is_same_copy(Ticket one, Ticket other) const {
+  const Operation& first = tickets_[static_cast<std::size_t>(one)];
+  const Operation& second = tickets_[static_cast<std::size_t>(other)];
+  return first.batch != 0 && second.batch != 0 && first.source == second.source && first.copier != second.copier;
+}
+
+Ticket Order::start_copy(const Thread& thread, const void* source) {
   const Ticket ticket = start();
+  tickets_.back().source = source;
   tickets_.back().copier = static_cast<u32>(thread.id);
   tickets_.back().batch = threads_[thread.id].copies.time + 1;
   return ticket;
@@ -185,7 +198,7 @@ Stamp Order::close_copies(const Thread& thread) {
 void Order::finish(Ticket ticket, Signal& signal) {
   if (signal.slot_ == 0) signal.slot_ = slots_++;
   stamp(ticket) = {signal.slot_, ++signal.copies_};
-  signal.gathered_.raise(stamp(ticket), Reach::fenced);
+  signal.gathered_.raise_fenced(stamp(ticket));
 }
 
 }  // namespace kachel::detail::sim

@@ -18,11 +18,12 @@ namespace kachel::detail::sim {
 
 using Time = std::int32_t;
 
-/// How much is known of an access. Each includes the ones before it.
+/// How much is known of an access. An arrival that passes one on passes on those before it too.
 enum class Reach : std::uint8_t {
   ended,    ///< enough to overwrite what it read
-  visible,  ///< what it wrote can be read
+  visible,  ///< what it wrote to shared memory can be read
   fenced,   ///< also by units that use another proxy
+  global,   ///< what it wrote to global memory can be read in its block
 };
 
 /// When a thread made an access, or when an asynchronous one was seen to finish.
@@ -42,7 +43,9 @@ class Clock {
     return index < times_.size() ? times_[index] : 0;
   }
 
+  /// Leaves out Reach::fenced, which only a fence gives.
   void raise(const Stamp& stamp, Reach up_to);
+  void raise_fenced(const Stamp& stamp);
   void join(const Clock& other, Reach up_to);
   /// What is visible in `other` becomes fenced here.
   void join_fenced(const Clock& other);
@@ -50,7 +53,7 @@ class Clock {
   bool empty() const { return times_.empty(); }
 
  private:
-  static constexpr std::size_t kReaches = 3;
+  static constexpr std::size_t kReaches = 4;
 
   std::vector<Time> times_;
 };
@@ -95,8 +98,8 @@ class Order {
 
   /// All lanes are at one instruction.
   void meet(const Warp& warp);
-  /// An arrival that is relaxed passes on Reach::ended alone.
-  void arrive(const Thread& thread, Signal& signal, Reach up_to = Reach::fenced);
+  /// An arrival that is relaxed passes on Reach::ended alone, and one for shared memory up to Reach::fenced.
+  void arrive(const Thread& thread, Signal& signal, Reach up_to = Reach::global);
   /// The thread has waited for the last phase that ended.
   void pass(const Thread& thread, const Signal& signal);
   /// Ends the phase for these warps alone. Others may use the barrier next, and learn nothing from that.
@@ -105,7 +108,9 @@ class Order {
 
   Ticket start();
   /// A copy of the thread's own, of which others can also learn through close_copies.
-  Ticket start_copy(const Thread& thread);
+  Ticket start_copy(const Thread& thread, const void* source);
+  /// Whether two threads copy from the same source.
+  bool is_same_copy(Ticket one, Ticket other) const;
   /// The stamp stands for all the copies that the thread has started, and for nothing else that it did.
   Stamp close_copies(const Thread& thread);
   static void publish(const Stamp& copies, Signal& signal) { signal.gathered_.raise(copies, Reach::visible); }
@@ -118,6 +123,7 @@ class Order {
  private:
   struct Operation {
     Stamp finish;
+    const void* source = nullptr;
     u32 copier = 0;
     Time batch = 0;  ///< which of the copier's calls of close_copies is the first to cover it; 0 if none can
   };

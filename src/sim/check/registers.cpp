@@ -5,15 +5,16 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
+#include "kachel/sim/machine.hpp"
 #include "sim/finding.hpp"
 
 namespace kachel::detail::sim {
 namespace {
 
-// A quiet NaN, whose upper half is NaN in fp16 and bf16 too. No conversion makes it.
-constexpr u32 kMark = 0x7fd5a3c7;
-constexpr u32 kAllButSign = 0x7fffffff;
+// Arithmetic keeps all of a NaN but its sign and its quiet bit.
+constexpr u32 kKeptByArithmetic = 0x7fbfffff;
 
 u32 word_at(const void* words, std::size_t index) {
   u32 word = 0;
@@ -40,7 +41,7 @@ void* Registers::start(const Thread& thread, void* sums, std::size_t count, bool
     return first < other_first + (sizeof(u32) * other.values.size()) && other_first < first + (sizeof(u32) * count);
   });
   if (owned == lane.sums.end()) {
-    std::vector<u32> values(count, kMark);
+    std::vector<u32> values(count, kRunningSum);
     std::swap_ranges(values.begin(), values.end(), static_cast<u32*>(sums));
     if (reads_sums && is_marked(thread, values)) report_marked(thread);
     owned = lane.sums.insert(owned, {sums, std::move(values)});
@@ -48,7 +49,7 @@ void* Registers::start(const Thread& thread, void* sums, std::size_t count, bool
     report(thread, lane.last_site, "starts on sums that a running operation of another shape owns");
   }
   ++owned->operations;
-  lane.running.push_back({sums, thread.site, operand, hash_of(operand)});
+  lane.running.push_back({sums, thread.site, operand, hash_of(operand), std::exchange(lane.lent, {})});
   lane.last_site = thread.site;
   return owned->values.data();
 }
@@ -71,7 +72,7 @@ void Registers::finish_oldest(const Thread& thread) {
 
 void Registers::expect_untouched(const Thread& thread, const Sums& sums) const {
   for (std::size_t i = 0; i < sums.values.size(); ++i) {
-    if (word_at(sums.place, i) == kMark) continue;
+    if (word_at(sums.place, i) == kRunningSum) continue;
     report(thread, lanes_[thread.id].running.front().site,
            fmt::format("comes too late: sum {} was overwritten while it was being computed", i));
   }
@@ -79,11 +80,40 @@ void Registers::expect_untouched(const Thread& thread, const Sums& sums) const {
 
 bool Registers::is_marked(const Thread& thread, std::span<const u32> words) const {
   return lanes_[thread.id].last_site != 0 &&
-         std::ranges::any_of(words, [](u32 word) { return (word & kAllButSign) == kMark; });
+         std::ranges::any_of(words, [](u32 word) { return (word & kKeptByArithmetic) == kRunningSum; });
 }
 
 void Registers::report_marked(const Thread& thread) const {
   report(thread, lanes_[thread.id].last_site, "takes a value that was read from sums before the wait for them");
+}
+
+void Registers::report_use(const Thread& thread, const void* sum) const {
+  const Lane& lane = lanes_[thread.id];
+  for (const Sums& sums : lane.sums) {
+    const std::size_t index = (std::bit_cast<std::uintptr_t>(sum) - std::bit_cast<std::uintptr_t>(sums.place)) / 4;
+    if (index >= sums.values.size()) continue;
+    report(thread, std::ranges::find(lane.running, sums.place, &Operation::sums)->site,
+           "reads or writes a sum before the wait for it");
+  }
+  report_marked(thread);  // the tile is a copy of the sums
+}
+
+void Registers::lend(const Thread& thread, const void* tile) {
+  Tiles& lent = lanes_[thread.id].lent;
+  lent = {tile, lent[0]};
+}
+
+const Registers::Operation* Registers::borrower(const Thread& thread, const void* tile) const {
+  for (const Operation& operation : lanes_[thread.id].running) {
+    if (operation.lent[0] == tile || operation.lent[1] == tile) return &operation;
+  }
+  return nullptr;
+}
+
+bool Registers::is_lent(const Thread& thread, const void* tile) const { return borrower(thread, tile) != nullptr; }
+
+void Registers::report_lent(const Thread& thread, const void* tile) const {
+  report(thread, borrower(thread, tile)->site, "writes an operand's registers before the wait for their reader");
 }
 
 void Registers::end_thread(const Thread& thread) const {
