@@ -1,4 +1,4 @@
-// Step 1: a copy. Views, distributions, windows and tiles.
+// Step 1 copies a matrix, and introduces views, distributions, windows and tiles.
 #include "support.hpp"
 
 using namespace kachel;
@@ -12,9 +12,9 @@ struct Copy {
   static constexpr int kBlocksPerSm = 1;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    // Who holds what of a 32 x 64 tile: runs of 8 elements, with neighbouring threads on neighbouring runs.
+    // The threads hold a 32 x 64 tile in runs of 8 elements, with neighbouring threads on neighbouring runs.
     constexpr Distribution kRuns = coalesced({32, 64}, 8, kThreads);
-    // A promise that rows start at multiples of 16 bytes and are made of such pieces, so that a run is one access.
+    // The view promises that rows are aligned to 16 bytes and made of such pieces, so that a run is one access.
     using View = GlobalView<Type::bf16, Access{.vector_bytes = 16}>;
 
     const int across = ceil_div(arguments.from.cols, 64);

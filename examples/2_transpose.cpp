@@ -1,4 +1,4 @@
-// Step 2: a transpose. Shared memory, its layout, and a barrier.
+// Step 2 transposes a matrix, and introduces shared memory, its layout and a barrier.
 #include "kachel/tile/sync.hpp"
 #include "support.hpp"
 
@@ -12,8 +12,8 @@ struct Transpose {
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerSm = 1;
 
-  // Rows of 64, with the 16-byte pieces of each row XORed with the row's number over 8. The threads that read down a
-  // column together are 8 rows apart, and this puts them in different banks.
+  // The layout has rows of 64, with the 16-byte pieces of each row XORed with the row's number over 8. The threads that
+  // read down a column together are 8 rows apart, and this swizzle puts them in different banks.
   using Stage = SharedView<Type::bf16, Layout::linear(64 * 64).swizzle(0, 3, 3, 6).unmerge(0, 64)>;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {

@@ -1,4 +1,4 @@
-// Step 3: C = A * B^T on the tensor cores, with the operands straight from global memory.
+// Step 3 computes C = A * B^T on the tensor cores, with the fragments straight from global memory.
 #include "kachel/tile/mma.hpp"
 #include "support.hpp"
 
@@ -7,7 +7,7 @@ using namespace tutorial;
 
 struct Gemm {
   struct Arguments {
-    StridedArray a, b, c;  // [M, K], [N, K] and [M, N]
+    StridedArray a, b, c;  // They are [M, K], [N, K] and [M, N].
   };
   static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksPerSm = 1;

@@ -1,4 +1,4 @@
-// Step 4: the same product, with a ring of stages in shared memory that asynchronous copies keep full.
+// Step 4 computes the same product in a multistage loop, whose asynchronous copies keep a ring of stages full.
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/sync.hpp"
 #include "support.hpp"
@@ -8,7 +8,7 @@ using namespace tutorial;
 
 struct StagedGemm {
   struct Arguments {
-    StridedArray a, b, c;  // [M, K], [N, K] and [M, N]
+    StridedArray a, b, c;  // They are [M, K], [N, K] and [M, N].
   };
   static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksPerSm = 2;
@@ -46,12 +46,12 @@ struct StagedGemm {
 
     Tile<Type::fp32, kMma.c()> sums;
     for (int step = 0; step < steps; ++step) {
-      wait_async_loads<kStages - 2>();  // this thread's copies for this step have landed
-      sync_threads(kThreads);           // so have everyone's, and no one still reads the previous step's stage
-      fetch(step + kStages - 1);        // into that stage
+      wait_async_loads<kStages - 2>();  // This thread's copies for this step have landed.
+      sync_threads(kThreads);  // Everyone's have landed, and nobody still reads the previous step's stage.
+      fetch(step + kStages - 1);  // This refills the previous step's stage.
       Tile<Type::bf16, kMma.a()> a_tile;
       Tile<Type::bf16, kMma.b()> b_tile;
-      load_tile(a_tile, make_window<kMma.a()>(a_stage(step)));  // on NVIDIA by ldmatrix
+      load_tile(a_tile, make_window<kMma.a()>(a_stage(step)));  // On NVIDIA this is ldmatrix.
       load_tile(b_tile, make_window<kMma.b()>(b_stage(step)));
       mma<kMma>(sums, a_tile, b_tile);
     }

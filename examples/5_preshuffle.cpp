@@ -1,4 +1,4 @@
-// Step 5: out = residual + silu(x * weight^T) for few tokens, where the time goes into reading the weight.
+// Step 5 computes out = residual + silu(x * weight^T) for few tokens, where the time goes into reading the weight.
 #include "kachel/tile/activation.hpp"
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/sync.hpp"
@@ -30,18 +30,18 @@ struct Preshuffle {
 // A block has 32 rows of the weight and 16 tokens. Each of its warps takes 32 columns of every step along K.
 struct Linear {
   struct Arguments {
-    PackedArray weight;             // [N, K]
-    StridedArray x, residual, out;  // [M, K] with K a multiple of 8, and twice [M, N]
+    PackedArray weight;  // It is [N, K].
+    StridedArray x, residual, out;  // x is [M, K] with K a multiple of 8, and the others are [M, N].
   };
   static constexpr int kWarps = 8, kThreads = kLanes * kWarps, kStep = 32 * kWarps, kStages = 4;
-  static constexpr int kBlocksPerSm = 2;  // room for a block of the next launch
+  static constexpr int kBlocksPerSm = 2;  // This leaves room for a block of the next launch.
   using Stage = SharedView<Type::bf16, operand_layout(kArch, Type::bf16, {16, kStep})>;
   using Partials = SharedView<Type::fp32, Layout::strided(16 * kWarps, 32, 36)>;
   static constexpr int kSharedBytes = kStages * Stage::kBytes + Partials::kBytes;
   static KACHEL_DEVICE Stage stage(int slot) { return Stage(shared_memory() + slot % kStages * Stage::kBytes); }
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr TiledMma kMma{.instruction = kOne, .repeats = {2, 16 / kOne.shape.n, 32 / kDepth}};  // weight * x^T
+    constexpr TiledMma kMma{.instruction = kOne, .repeats = {2, 16 / kOne.shape.n, 32 / kDepth}};  // The weight is A.
     constexpr Distribution kRuns = coalesced({16, kStep}, 8, kThreads), kPairs = coalesced({16, 32}, 2, kThreads);
     const int across = ceil_div(arguments.out.cols, 32), warp = warp_index();
     const Coord corner{block_index() / across * 16, block_index() % across * 32};
@@ -52,7 +52,7 @@ struct Linear {
       commit_async_loads();
     };
 
-    Tile<Type::bf16, kMma.a()> ring[kStages];  // 64 KiB a block in flight, from before the previous kernel has ended
+    Tile<Type::bf16, kMma.a()> ring[kStages];  // A block has 64 KiB in flight before the previous kernel has ended.
     KACHEL_UNROLL
     for (int slot = 0; slot < kStages; ++slot) load_tile(ring[slot], weight.moved({0, slot * kStep}));
     wait_for_previous_kernel();
@@ -63,7 +63,7 @@ struct Linear {
 
     Tile<Type::fp32, kMma.c()> sums;
     for (int k = 0; k < arguments.x.cols;) {
-      KACHEL_UNROLL  // so that the ring's index is a constant, and the ring stays in registers
+      KACHEL_UNROLL  // The ring's index must be a constant, so that the ring stays in registers.
       for (int slot = 0; slot < kStages && k < arguments.x.cols; ++slot, k += kStep) {
         wait_async_loads<kStages - 2>();
         sync_threads(kThreads);
@@ -79,7 +79,7 @@ struct Linear {
     store_tile(make_window<kMma.c().transposed()>(partials, {16 * warp, 0}), transposed(sums));
     sync_threads(kThreads);
 
-    Tile<Type::fp32, kPairs> sum, part;  // The epilogue: each thread adds up two elements of the warps' partial sums.
+    Tile<Type::fp32, kPairs> sum, part;  // In the epilogue each thread adds up two elements of the warps' sums.
     for (int other = 0; other < kWarps; ++other) {
       load_tile(part, make_window<kPairs>(partials, {16 * other, 0}));
       for (int e = 0; e < 2; ++e) sum.set(e, sum.get(e) + part.get(e));
@@ -94,7 +94,7 @@ Layer make_layer(const Array& weight) {
   const Array padded{16 * slabs, kDepth * units};
   const PackedArray packed{padded.buffer.data(), slabs, units};
   launch<Preshuffle>(kernel_device(), {.blocks = slabs * units}, {weight.strided(), packed});
-  synchronize(kernel_device());  // what is read early must be complete
+  synchronize(kernel_device());  // What is read early must be complete.
   return [packed, owner = padded](const Array& x, const Array& residual, const Array& out, Stream stream) {
     LaunchOptions options{
         .shared_bytes = Linear::kSharedBytes, .stream = stream, .overlap = true, .read_early = {packed.data}};

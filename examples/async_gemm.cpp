@@ -1,5 +1,6 @@
-// C = x * weight^T for gfx950. The tokens go by buffer loads straight into shared memory, and the preshuffled weight
-// straight into a ring of registers. A wave's loads all end in order on one counter, so one wait serves both.
+// Computes C = x * weight^T on gfx950. The tokens go by buffer loads straight into shared memory, and the preshuffled
+// weight straight into a ring of registers. A wave's loads all complete in order on one counter, so one wait serves
+// both.
 #include "kachel/tile/mma.hpp"
 #include "kachel/tile/sync.hpp"
 #include "support.hpp"
@@ -39,8 +40,8 @@ struct Preshuffle {
 
 struct AsyncGemm {
   struct Arguments {
-    PackedArray weight;  // [N, K]
-    StridedArray x, c;   // [M, K] with K a multiple of 8, and [M, N]
+    PackedArray weight;  // It is [N, K].
+    StridedArray x, c;  // x is [M, K] with K a multiple of 8, and c is [M, N].
   };
   static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksPerSm = 2;
@@ -70,7 +71,7 @@ struct AsyncGemm {
       weight.move({0, kStep});
     };
 
-    // From here on refills and fetches take turns. So when a stage is needed, this many loads have followed its fetch.
+    // From here on refills and fetches alternate. So when a stage is needed, this many loads have followed its fetch.
     constexpr int kLaterLoads = (kStages - 1) * kLoadsOf<Weight, kMma.a()> + (kStages - 2) * kLoadsOf<Tokens, kCopy>;
     refill(0);
     KACHEL_UNROLL
@@ -79,14 +80,15 @@ struct AsyncGemm {
       refill(slot);
     }
 
-    // Only whole rounds, with zeros beyond K. At a way out in mid-round the compiler would wait for all loads, and in
-    // steps after the loop it would drop the refills that nothing reads, which the count relies on.
+    // The loop runs whole rounds, with zeros beyond K. At an exit in mid-round the compiler would wait for all loads,
+    // and in steps after the loop it would drop the refills that nothing reads, which the count relies on.
     Tile<Type::fp32, kMma.c()> sums;
     KACHEL_NO_UNROLL
     for (int round = ceil_div(arguments.x.cols, kStages * kStep); round > 0; --round) {
       KACHEL_UNROLL
       for (int slot = 0; slot < kStages; ++slot) {
-        wait_async_loads<kStages - 2, kLaterLoads>();  // before the barrier: a wave can wait only for its own loads
+        // A wave can wait only for its own loads, so the barrier follows.
+        wait_async_loads<kStages - 2, kLaterLoads>();
         sync_shared(kThreads);
         fetch(slot + kStages - 1);
         Tile<Type::bf16, kMma.b()> tokens;
@@ -95,7 +97,7 @@ struct AsyncGemm {
         refill(slot);
       }
     }
-    wait_async_loads<0>();  // nothing may land in the shared memory of a block that has ended
+    wait_async_loads<0>();  // Nothing may land in the shared memory of a block that has ended.
     finish_mma<kMma>(sums);
     const GlobalView<Type::bf16> c(arguments.c);
     convert_and_store_tile(make_window<kMma.c().transposed()>(c, corner), transposed(sums));

@@ -1,4 +1,4 @@
-// What the tutorial's steps share: bf16 matrices on the kernels' device, and a check of a result.
+// The tutorial's steps share these bf16 matrices on the kernels' device, and this check of a result.
 #pragma once
 
 #include <bit>
@@ -15,7 +15,7 @@
 
 namespace tutorial {
 
-/// A matrix in host memory.
+/// Holds a matrix in host memory.
 struct Values {
   int cols = 0;
   std::vector<float> all;
@@ -23,13 +23,13 @@ struct Values {
   double operator()(int row, int col) const { return all[static_cast<std::size_t>(row) * cols + col]; }
 };
 
-/// A row-major bf16 matrix in a Buffer.
+/// Holds a row-major bf16 matrix in a Buffer.
 struct Array {
   int rows;
   int cols;
   kachel::Buffer buffer{kachel::kernel_device(), sizeof(std::uint16_t) * rows * cols};
 
-  /// As a kernel takes it.
+  /// Returns the matrix as a kernel takes it.
   kachel::StridedArray strided() const { return {buffer.data(), rows, cols, cols}; }
 
   Values download() const {
@@ -41,7 +41,7 @@ struct Array {
   }
 };
 
-/// Multiples of 1/128 from -1 to 1, which bf16 holds exactly.
+/// Returns multiples of 1/128 from -1 to 1, which bf16 holds exactly.
 inline Array random_array(int rows, int cols) {
   static std::minstd_rand random;
   Array array{rows, cols};
@@ -51,7 +51,7 @@ inline Array random_array(int rows, int cols) {
   return array;
 }
 
-/// The elements of a * b^T.
+/// Returns a function that gives the elements of a * b^T.
 inline auto product(const Array& a, const Array& b) {
   return [left = a.download(), right = b.download()](int row, int col) {
     double sum = 0;

@@ -44,7 +44,7 @@ Owned<Handle> make_owned(const Create& create, cudaError_t (*destroy)(Handle)) {
   return {handle, destroy};
 }
 
-/// One side of the race: a graph of launches, and how long its replays took.
+/// Holds a graph of launches, and the times of its replays.
 class Entrant {
  public:
   explicit Entrant(const std::function<void(kachel::Stream)>& enqueue) {

@@ -1,5 +1,5 @@
-// What AMD's GPUs have in common: one thin function for each instruction. Those that arch/sm80.hpp has too are
-// described there. sim/amd.hpp has the others, for the simulator.
+// AMD's GPUs have these instructions in common, with one thin function each. Those that arch/sm80.hpp has too are
+// described there. sim/amd.hpp models the others.
 #pragma once
 
 #include "kachel/arch/missing.hpp"
@@ -11,7 +11,7 @@ namespace helper {
 template <class T, int Count>
 using Vector = T __attribute__((ext_vector_type(Count)));
 
-/// As the compiler's loads and stores take so many bytes.
+/// The compiler's loads and stores take this type for Bytes bytes.
 template <int Bytes>
 using Unit = Conditional<Bytes == 1, u8,
                          Conditional<Bytes == 2, u16, Conditional<Bytes == 4, u32, Vector<u32, (Bytes + 3) / 4>>>>;
@@ -46,7 +46,7 @@ KACHEL_DEVICE Unit<Bytes> as_unit(const Packet<Bytes>& packet) {
   }
 }
 
-/// Registers as a matrix instruction's builtin takes them.
+/// Returns registers as the vector that a matrix instruction's builtin takes.
 template <class T, class Word>
 KACHEL_DEVICE T gathered(const Word* words) {
   T value;
@@ -54,7 +54,7 @@ KACHEL_DEVICE T gathered(const Word* words) {
   return value;
 }
 
-/// The last word of a descriptor: a raw buffer of 32-bit data, whose bounds are checked by the offset alone.
+/// This last word of a buffer descriptor means raw 32-bit data, whose bounds are checked by the offset alone.
 #if defined(__GFX12__)
 inline constexpr u32 kBufferFlags = 0x31004000;
 #else
@@ -125,7 +125,7 @@ KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) { return shuffle(value, t
 
 KACHEL_DEVICE u32 shuffle_in_quad(u32 value, int source) { return shuffle(value, (thread_index() & ~3) + source); }
 
-/// Like shuffle, for a source that is the same in all lanes. The result is in a scalar register.
+/// This is shuffle for a source that is the same in all lanes. The result is in a scalar register.
 KACHEL_DEVICE u32 broadcast(u32 value, int source) { return __builtin_amdgcn_readlane(value, source); }
 
 // ---- Global memory
@@ -140,7 +140,7 @@ KACHEL_DEVICE void store(char* address, const Packet<Bytes>& packet, bool valid)
   if (valid) *helper::pointer_to<helper::Unit<Bytes>>(address) = helper::as_unit(packet);
 }
 
-/// One instruction whether or not any lane is valid, so that wait_loads can count it.
+/// It is one instruction whether or not any lane is valid, so that wait_loads can count it.
 template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE Packet<Bytes> load(BufferAddress address, bool valid) {
   const auto buffer = helper::descriptor(address);
@@ -245,7 +245,7 @@ KACHEL_DEVICE void pin(Word& value) {
   asm volatile("" : "+v"(value));
 }
 
-/// Asks for so many instructions of a kind next. Calls that follow each other make a pattern.
+/// Asks for Count instructions of a kind next. Calls that follow each other make a pattern.
 template <Issue Kind, int Count>
 KACHEL_DEVICE void schedule_next() {
   constexpr int kMask = Kind == Issue::product ? 0x8 : Kind == Issue::global_load ? 0x20 : 0x100;

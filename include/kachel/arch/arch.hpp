@@ -16,7 +16,7 @@
 #if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define KACHEL_ARCH sm80
 #else
-#define KACHEL_ARCH sm90  // also in nvcc's pass over the host code, which must accept every kernel
+#define KACHEL_ARCH sm90  // This includes nvcc's host pass, which must accept every kernel.
 #endif
 
 #define KACHEL_EXPORT_KERNEL(name, Kernel)                                                             \
@@ -80,7 +80,7 @@
 
 namespace kachel {
 
-/// The instruction set that this code is being compiled for.
+/// This code is being compiled for this instruction set.
 inline constexpr Arch kArch = Arch::KACHEL_ARCH;
 inline constexpr int kLanes = detail::traits_of(kArch).lanes;
 

@@ -1,4 +1,4 @@
-// The instructions of RDNA 4 (gfx1201), with waves of 32 lanes.
+// These are the instructions of RDNA 4 (gfx1201), whose waves have 32 lanes.
 #pragma once
 
 #include "kachel/arch/amd.hpp"
@@ -31,8 +31,8 @@ KACHEL_DEVICE Packet<Bits> load_transposed(const char* address, bool valid) {
     sums = __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12(left, right, sums);                       \
   }
 
-/// One WMMA or SWMMAC of 16 x 16: c += a x b. Lane l holds row l % 16 of a and of b, and the same half of K of each.
-/// A sparse a is as on gfx9.
+/// Issues one WMMA or SWMMAC of 16 x 16: c += a x b. Lane l holds row l % 16 of a and of b, and the same half of K of
+/// each. A sparse a is as on gfx9.
 template <WaveMmaForm F, class Sum>
 KACHEL_DEVICE void wave_mma(Sum* c, const u32* a, const u32* b, [[maybe_unused]] u32 places) {
   static_assert(F.side == 16 && F.a != Type::fp32, "WMMA has a side of 16, and no fp32");

@@ -1,11 +1,11 @@
-// The instructions of CDNA 3 and 4 (gfx942 and gfx950), whose waves have 64 lanes.
+// These are the instructions of CDNA 3 and 4 (gfx942 and gfx950), whose waves have 64 lanes.
 #pragma once
 
 #include "kachel/arch/amd.hpp"
 
 namespace kachel::detail::arch {
 
-// ---- Loads that pass by the registers
+// ---- Loads that bypass the registers
 
 /// Lane l's bytes, or zeros unless it is valid, go to lane 0's `to` + l * Bytes. Bytes is 4, or on gfx950 also 16.
 /// It is assembly because the compiler would wait for its own such loads before every read of shared memory.
@@ -34,13 +34,14 @@ KACHEL_DEVICE void load_to_shared(SharedAddress to, BufferAddress from, bool val
 template <int InFlight>
 KACHEL_DEVICE void wait_loads() {
   constexpr int kOnlyLoads = 0x0f70;
-  // Assembly, which the compiler cannot drop. But of a wait for all it should know, or it would add more.
+  // The compiler cannot drop assembly. It must also be told of a wait for all loads, or it would add more.
   asm volatile("s_waitcnt vmcnt(%0)" ::"n"(InFlight) : "memory");
   if constexpr (InFlight == 0) __builtin_amdgcn_s_waitcnt(kOnlyLoads);
 }
 
-/// gfx950 only. Each 16 lanes address a block of 16 columns, and lane l gets column l. Of 16 bits it has 4 lines, and
-/// lane l addresses line l / 4 from column 4 (l % 4). Of 8 bits it has 8, and that is line l / 2 from column 8 (l % 2).
+/// Only gfx950 has it. Each 16 lanes address a block of 16 columns, and lane l gets column l. With 16 bits it has 4
+/// lines, and lane l addresses line l / 4 from column 4 (l % 4). With 8 bits it has 8, and lane l addresses line l / 2
+/// from column 8 (l % 2).
 template <int Bits>
 KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
   if constexpr (Bits == 16) {
@@ -72,8 +73,8 @@ KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
     KACHEL_MFMA(small, large, _bf8_bf8, __VA_ARGS__); \
   }
 
-/// One MFMA or SMFMAC: c += a x b. Lane l holds row l % side of a and of b, and part l / side of their K. Of a sparse a
-/// it holds the two kept values of every four, and `places` has a nibble for each such four, as for mma.sp.
+/// Issues one MFMA or SMFMAC: c += a x b. Lane l holds row l % side of a and of b, and range l / side of their K. Of a
+/// sparse a it holds the two kept values of every four, and `places` has a nibble for each such four, as for mma.sp.
 /// The 8-bit floats are FNUZ on gfx942 and OCP on gfx950.
 template <WaveMmaForm F, class Sum, class Word>
 KACHEL_DEVICE void wave_mma(Sum* c, const Word* a, const Word* b, [[maybe_unused]] u32 places) {
@@ -83,7 +84,7 @@ KACHEL_DEVICE void wave_mma(Sum* c, const Word* a, const Word* b, [[maybe_unused
   using Words4 = helper::Vector<int, 4>;
   constexpr bool kE4m3A = format_of(F.a).exponent_bits == 4;
   constexpr bool kE4m3B = format_of(F.b).exponent_bits == 4;
-  constexpr bool kWide = F.side * F.k * bits_of(F.a) / 64 == 128;  // gfx950's shapes, of 16 bytes a lane
+  constexpr bool kWide = F.side * F.k * bits_of(F.a) / 64 == 128;  // gfx950's shapes take 16 bytes a lane.
   auto sums = helper::gathered<helper::Vector<Conditional<F.a == Type::int8, int, float>, F.side * F.side / 64>>(c);
   if constexpr (F.sparse && F.a == Type::fp16) {
     KACHEL_MFMA(smfmac_f32_16x16x32, smfmac_f32_32x32x16, _f16, Halves4, Halves8, places);

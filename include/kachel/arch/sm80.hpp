@@ -1,4 +1,4 @@
-// The instructions of NVIDIA GPUs from Ampere on: one thin function each. sim/sm80.hpp has the same functions.
+// NVIDIA's GPUs have these instructions from Ampere on, with one thin function each. sim/sm80.hpp models them.
 #pragma once
 
 #include "kachel/arch/missing.hpp"
@@ -19,7 +19,7 @@ KACHEL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 KACHEL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 #endif
 
-/// The start of the block's shared memory, which is aligned to 1024 bytes.
+/// Returns the start of the block's shared memory, which is aligned to 1024 bytes.
 KACHEL_DEVICE SharedAddress shared_memory() {
   extern __attribute__((shared, aligned(1024))) char kachel_shared_memory[];
 #if defined(__clang__)
@@ -29,8 +29,8 @@ KACHEL_DEVICE SharedAddress shared_memory() {
 #endif
 }
 
-/// No instruction: hides where a value came from. The optimiser would otherwise take an address apart, and work it out
-/// anew in every pass of a loop to save a register.
+/// Hides where a value came from, and emits no instruction. The optimiser would otherwise take an address apart, and
+/// recompute it in every pass of a loop to save a register.
 KACHEL_DEVICE int opaque(int value) {
   asm("" : "+r"(value));
   return value;
@@ -51,31 +51,31 @@ KACHEL_DEVICE void sync_threads(int id, int threads) {
 /// There is no cheaper barrier for shared memory alone.
 KACHEL_DEVICE void sync_shared(int id, int threads) { sync_threads(id, threads); }
 
-/// Counts this warp at that barrier, and goes on.
+/// Arrives at a named barrier without waiting.
 KACHEL_DEVICE void pass_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 KACHEL_DEVICE void sync_warp() { asm volatile("bar.warp.sync 0xffffffff;" ::: "memory"); }
 
-/// The value that lane `source` passes.
+/// Returns the value that lane `source` passes.
 KACHEL_DEVICE u32 shuffle(u32 value, int source) {
   u32 result = 0;
   asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(result) : "r"(value), "r"(source));
   return result;
 }
 
-/// The same, for a source that is the same in all lanes.
+/// This is shuffle for a source that is the same in all lanes.
 KACHEL_DEVICE u32 broadcast(u32 value, int source) { return shuffle(value, source); }
 
-/// The value that lane (this one ^ `distance`) passes. A constant distance takes no register.
+/// Returns the value that lane (this one ^ `distance`) passes. A constant distance takes no register.
 KACHEL_DEVICE u32 shuffle_xor(u32 value, int distance) {
   u32 result = 0;
   asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(result) : "r"(value), "r"(distance));
   return result;
 }
 
-/// As shuffle, with `source` counted from the first of this lane's four. A constant one takes no register.
+/// This is shuffle with `source` counted within this lane's quad. A constant source takes no register.
 KACHEL_DEVICE u32 shuffle_in_quad(u32 value, int source) {
   u32 result = 0;
   asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x1c1f, 0xffffffff;" : "=r"(result) : "r"(value), "r"(source));
@@ -93,15 +93,16 @@ KACHEL_DEVICE u32 ballot(bool vote) {
 
 // ---- Global memory
 
-/// Has the L2 give these lines up first, so that a stream of weights does not push out what will be needed again.
+/// Returns the cache policy that evicts lines first, so that a stream of weights does not push reused data out of the
+/// L2.
 KACHEL_DEVICE u64 evict_first() {
   u64 policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-/// Gives zeros, and reads nothing, unless `valid`. ReadOnce is for 16 bytes that no running kernel writes and that
-/// will not be needed again: they pass by the L1, and leave the L2 first.
+/// Gives zeros, and reads nothing, unless `valid`. ReadOnce is for 16 bytes that no running kernel writes and that will
+/// not be needed again: they bypass the L1, and leave the L2 first.
 template <int Bytes, bool ReadOnce = false>
 KACHEL_DEVICE Packet<Bytes> load(const char* address, bool valid) {
   Packet<Bytes> packet{};
@@ -184,7 +185,7 @@ KACHEL_DEVICE void store(SharedAddress address, const Packet<Bytes>& packet) {
   }
 }
 
-/// ldmatrix: four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+/// ldmatrix loads four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool Transpose>
 KACHEL_DEVICE Packet<16> load_matrices(SharedAddress row) {
   Packet<16> packet{};
@@ -201,10 +202,10 @@ KACHEL_DEVICE Packet<16> load_matrices(SharedAddress row) {
   return packet;
 }
 
-// ---- Copies from global to shared memory that pass by the registers (cp.async)
+// ---- Copies from global to shared memory that bypass the registers (cp.async)
 
-/// Writes zeros, and reads nothing, unless `valid`. It takes no hint for the L2: where a part of `to` is the same in
-/// all lanes, ptxas 13.0 makes an illegal instruction of that for sm_90.
+/// Writes zeros, and reads nothing, unless `valid`. It takes no hint for the L2: where a term of `to` is warp-uniform,
+/// ptxas 13.0 makes an illegal instruction of that for sm_90.
 template <int Bytes>
 KACHEL_DEVICE void copy_async(SharedAddress to, const char* from, bool valid) {
   const int read = valid ? Bytes : 0;
@@ -226,7 +227,7 @@ KACHEL_DEVICE void wait_copies() {
 
 // ---- Arithmetic on pairs of fp16 or bf16, the first in the low half of a word
 
-/// (value & mask) | bits in one instruction. The compiler makes two of it when both are constants.
+/// Computes (value & mask) | bits in one instruction. The compiler makes two of it when both are constants.
 KACHEL_DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
   u32 result = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
@@ -241,7 +242,7 @@ KACHEL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
-/// One half of a word in both. Arithmetic on pairs does that to an operand for nothing.
+/// Copies one half of a word into both. Arithmetic on pairs does that to an operand at no cost.
 KACHEL_DEVICE u32 double_half(u32 word, bool high) {
   u32 result = 0;
   if (high) {
@@ -288,14 +289,14 @@ KACHEL_DEVICE float exp2(float value) {
   return result;
 }
 
-/// exp2 in one instruction instead of four. A result below 2^-126 becomes zero.
+/// This is exp2 in one instruction instead of four. A result below 2^-126 becomes zero.
 KACHEL_DEVICE float exp2_flushed(float value) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
 
-/// The greater, with +0 above -0, or NaN if either is NaN.
+/// Returns the greater, with +0 above -0, or NaN if either is NaN.
 KACHEL_DEVICE float max_or_nan(float a, float b) {
   float result = 0;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -349,8 +350,8 @@ KACHEL_DEVICE float reciprocal_root(float value) {
       : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-/// mma.sync of 16 x 8 over 32 bytes of K: c[0..3] += a[0..3] x b[0..1]. T is fp16, bf16, int8 (whose sums are the bits
-/// of an int32, and wrap) or fp32 (as tf32: the low 13 bits of each operand are ignored).
+/// Issues an mma.sync of 16 x 8 over 32 bytes of K: c[0..3] += a[0..3] x b[0..1]. T is fp16, bf16, int8 (whose sums are
+/// the bits of an int32, and wrap) or fp32 (as tf32: the low 13 bits of each operand are ignored).
 template <Type T, class Sum>
 KACHEL_DEVICE void warp_mma(Sum* c, const u32* a, const u32* b) {
   if constexpr (T == Type::fp16) {
@@ -381,7 +382,7 @@ KACHEL_DEVICE void warp_mma(Sum* c, const u32* a, const u32* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(metadata), \
         "n"(Selector))
 
-/// mma.sp of 16 x 8 x 32 in fp16 or bf16. a[0..3] has the two kept values of every four along K, laid out as
+/// Issues an mma.sp of 16 x 8 x 32 in fp16 or bf16. a[0..3] has the two kept values of every four along K, laid out as
 /// warp_mma's A, and b[0..3] is two of warp_mma's B. A nibble of `metadata` has the places of the two among their four,
 /// the lesser in its low bits. Lane 4 g + 2 Selector + h gives the four nibbles from k = 16 h: of row g in the low half
 /// of the word, and of row g + 8 in the high half. The other lanes' metadata is ignored.

@@ -1,11 +1,11 @@
-// The instructions that Hopper adds, but for wgmma itself. sim/sm90.hpp has the same functions.
+// Hopper adds these instructions, and those of arch/wgmma.hpp. sim/sm90.hpp models them.
 #pragma once
 
 #include "kachel/arch/sm80.hpp"
 
 namespace kachel::detail::arch {
 
-// ---- Overlapped (programmatic dependent) launch. Both do nothing in an ordinary launch.
+// ---- Programmatic dependent launch. Both functions do nothing in an ordinary launch.
 
 /// Lets the next kernel of the stream start, once every block has called this or ended.
 KACHEL_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -15,7 +15,7 @@ KACHEL_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wai
 
 // ---- Warps and warpgroups
 
-/// True in one lane. The whole warp must call it.
+/// Returns true in one lane. The whole warp must call it.
 KACHEL_DEVICE bool elect_lane() {
   u32 elected = 0;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
@@ -32,7 +32,7 @@ KACHEL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-/// stmatrix, the reverse of load_matrices.
+/// stmatrix is the reverse of load_matrices.
 template <bool Transpose>
 KACHEL_DEVICE void store_matrices(SharedAddress row, const Packet<16>& packet) {
   const u32* w = packet.words;
@@ -72,7 +72,7 @@ KACHEL_DEVICE u32 round_to_fp8_pair(float first, float second) {
   return result;
 }
 
-/// Two fp8 (e4m3) as a pair of fp16, exactly. The upper half of `codes` is ignored.
+/// Returns two fp8 (e4m3) as a pair of fp16, exactly. The upper half of `codes` is ignored.
 KACHEL_DEVICE u32 widen_fp8_pair(u32 codes) {
   u32 result = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<u16>(codes)));
@@ -81,8 +81,8 @@ KACHEL_DEVICE u32 widen_fp8_pair(u32 codes) {
 
 // ---- Clusters. Block b of the grid has rank b % (cluster size).
 
-/// The two halves of a barrier over all threads of the cluster that have not ended. It orders their accesses to shared
-/// memory. Where the toolkit can say just that, it spares the arrival a wait for all writes to global memory.
+/// These are the two halves of a barrier over all threads of the cluster that have not ended. It orders their accesses
+/// to shared memory. Where the toolkit can say just that, it spares the arrival a wait for all writes to global memory.
 KACHEL_DEVICE void cluster_arrive() {
 #if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -93,10 +93,10 @@ KACHEL_DEVICE void cluster_arrive() {
 
 KACHEL_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-/// An arrival that does not wait for this thread's earlier writes to be seen.
+/// Arrives without waiting for this thread's earlier writes to be seen.
 KACHEL_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-/// The same place in the shared memory of the block with this rank.
+/// Returns the same place in the shared memory of the block with this rank.
 KACHEL_DEVICE ClusterAddress in_block(SharedAddress address, int rank) {
   u32 result = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address.value), "r"(rank));
@@ -157,7 +157,7 @@ KACHEL_DEVICE void barrier_wait(SharedAddress barrier, int parity) {
 
 // ---- Prefetches
 
-/// Into the L2. Both are multiples of 16 bytes. ReadOnce is as for load.
+/// Prefetches into the L2. The address and the size are multiples of 16 bytes. ReadOnce is as for load.
 template <bool ReadOnce>
 KACHEL_DEVICE void prefetch_bytes(const char* first, int bytes) {
   if constexpr (ReadOnce) {
@@ -215,7 +215,7 @@ KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, const i
              "r"(to.value), "r"(barrier.value), "h"(static_cast<u16>(ranks)))
 }
 
-/// Writes the part of a box that lies inside the array, with each row's end rounded up to 16 bytes.
+/// Writes as much of a box as lies inside the array, with each row's end rounded up to 16 bytes.
 template <int Rank>
 KACHEL_DEVICE void store_box(const TensorMap& map, const int (&corner)[Rank], SharedAddress from){
     KACHEL_BOX("global.shared::cta.bulk_group ", ", [%6];", "r"(from.value))}
@@ -245,7 +245,7 @@ KACHEL_DEVICE void warpgroup_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(InFlight) : "memory");
 }
 
-/// No instruction: keeps the compiler from moving a register's reads and writes across the functions above.
+/// Keeps the compiler from moving a register's reads and writes across the functions above. It emits no instruction.
 KACHEL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 KACHEL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 

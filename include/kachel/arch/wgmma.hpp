@@ -1,4 +1,4 @@
-// wgmma m64nN. Inline assembly cannot loop over operands, so macros spell out the N / 2 accumulators of each width.
+// Inline assembly cannot loop over operands, so macros spell out the N / 2 accumulators of each wgmma m64nN.
 #pragma once
 
 #include "kachel/arch/sm90.hpp"

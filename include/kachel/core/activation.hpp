@@ -1,4 +1,4 @@
-// The functions that a GEMM can apply to each element of its result.
+// A GEMM's epilogue can apply one of these functions to each element of its result.
 #pragma once
 
 #include "kachel/core/base.hpp"
@@ -12,7 +12,7 @@ enum class Activation : detail::u8 {
   gelu,
   gelu_tanh,
   silu,
-  swiglu,  ///< silu(gate) * up, of a gated weight's two halves
+  swiglu,  ///< Computes silu(gate) * up from a gated weight's two halves.
 };
 
 namespace detail {

@@ -1,4 +1,4 @@
-// Arrays in global memory as a kernel's arguments describe them, and the order of packed ones.
+// A kernel's arguments describe arrays in global memory as strided or as packed.
 #pragma once
 
 #include "kachel/core/distribution.hpp"
@@ -15,17 +15,17 @@ struct StridedArray {
   detail::i64 col_stride = 1;
 };
 
-/// A matrix stored in the order of a one-warp distribution, the *unit*: lane after lane, each lane's elements as they
-/// lie in its registers. Units follow each other along a row of units, a *slab*, and slab follows slab. So a warp loads
-/// a unit with one coalesced instruction and has nothing to rearrange.
+/// A packed matrix is stored in the order of a one-warp distribution, the *unit*: lane after lane, each lane's elements
+/// as they lie in its registers. Units follow each other along a row of units, a *slab*, and slab follows slab. So a
+/// warp loads a unit with one coalesced instruction and has nothing to rearrange.
 struct PackedArray {
   void* data = nullptr;
   int slabs = 0;
-  int units = 0;  ///< in a slab
+  int units = 0;  ///< Each slab has this many units.
 };
 
-/// The order of 4-bit codes that widens fastest into `wide`, a distribution of 16-bit pairs. Of each eight elements the
-/// even ones come first, so that the two of a pair lie 16 bits apart and one mask takes out both.
+/// Returns the order of 4-bit codes that widens fastest into `wide`, a distribution of 16-bit pairs. Of each eight
+/// elements the even ones come first, so that the two of a pair lie 16 bits apart and one mask extracts both.
 KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
   if (!wide.element.splits_at(8)) detail::refuse("interleaved needs elements that come in eights");
   Distribution result{.thread = wide.thread};
@@ -43,7 +43,7 @@ KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
 
 namespace detail {
 
-/// Matrix `index` of a batch whose matrices lie `stride` elements apart.
+/// Returns matrix `index` of a batch whose matrices lie `stride` elements apart.
 template <Type T>
 KACHEL_HOST_DEVICE StridedArray in_batch(StridedArray first, i64 stride, int index) {
   constexpr int kBytes = bits_of(T) / 8;
@@ -51,7 +51,7 @@ KACHEL_HOST_DEVICE StridedArray in_batch(StridedArray first, i64 stride, int ind
   return first;
 }
 
-/// From an element's position in a stored unit to its place. Lanes that hold the same elements share their storage.
+/// Maps an element's index in a stored unit to its coordinates. Lanes that hold the same elements share their storage.
 KACHEL_CONSTEXPR Digits storage_order(const Distribution& unit) {
   Digits order = unit.element;
   for (int i = 0; i < unit.thread.count; ++i) {
@@ -65,7 +65,7 @@ KACHEL_CONSTEXPR int unit_bytes(Type type, const Distribution& unit) {
   return greater(storage_order(unit).size() * bits_of(type) / 8, 16);
 }
 
-/// `wanted` with each thread's elements in the order in which such units store them, which gives the widest loads.
+/// Returns `wanted` with each thread's elements in the order in which such units store them, for the widest loads.
 KACHEL_CONSTEXPR Distribution as_stored(const Distribution& wanted, const Distribution& unit) {
   const Digits order = storage_order(unit);
   Distribution result{.thread = wanted.thread};

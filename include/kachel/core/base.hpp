@@ -1,5 +1,5 @@
-// The few things that device code would otherwise take from the standard library, whose headers cost NVRTC over a
-// second for each kernel.
+// Device code takes these few things from here, because the standard library's headers cost NVRTC over a second for
+// each kernel.
 #pragma once
 
 #if defined(__HIP__)
@@ -28,7 +28,7 @@ namespace kachel {
 
 using u32 = unsigned int;
 
-/// For a >= 0. Does not overflow, however close a is to the top of its type.
+/// `a` must not be negative. It does not overflow, however close `a` is to the top of its type.
 template <class T>
 KACHEL_CONSTEXPR T ceil_div(T a, T b) {
   return a / b + (a % b != 0 ? 1 : 0);
@@ -73,7 +73,7 @@ KACHEL_CONSTEXPR T common_divisor(T a, T b) {
 
 KACHEL_CONSTEXPR bool is_power_of_two(i64 value) { return value > 0 && (value & (value - 1)) == 0; }
 
-/// An integer that is still a constant after it has been passed to a function.
+/// This integer is still a constant after it has been passed to a function.
 template <int Value>
 struct Constant {
   static constexpr int kValue = Value;
@@ -90,7 +90,7 @@ KACHEL_DEVICE void static_for(const Body& body) {
   }
 }
 
-/// Not constexpr, so that a constant that reaches it fails to compile, and the error shows the line with the reason.
+/// This is not constexpr, so a constant that reaches it fails to compile, and the error shows the line with the reason.
 KACHEL_HOST_DEVICE void refuse(const char* /*reason*/) {}
 
 template <bool Condition, class IfTrue, class IfFalse>

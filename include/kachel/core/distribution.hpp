@@ -29,8 +29,8 @@ KACHEL_CONSTEXPR Coord toward(Axis axis, int distance) {
   return axis == Axis::row ? Coord{distance, 0} : Coord{0, distance};
 }
 
-/// One digit of a mixed-radix index. Each count moves `step` through the tile, along one axis. A step of zero makes
-/// copies: several indices then stand for one element.
+/// This is one digit of a mixed-radix index, like a mode of a CuTe layout. Each count moves `step` through the tile,
+/// along one axis. A step of zero makes copies: several indices then stand for one element.
 struct Digit {
   int extent = 0;
   Coord step = {};
@@ -39,14 +39,14 @@ struct Digit {
   KACHEL_CONSTEXPR bool operator==(const Digit& other) const { return extent == other.extent && step == other.step; }
 };
 
-/// A map from an index to a place in a tile. The fastest digit comes first.
+/// Maps an index to a place in a tile. The fastest digit comes first.
 struct Digits {
   static constexpr int kCapacity = 8;
 
   int count = 0;
   Digit at[kCapacity] = {};
 
-  /// With a slower digit added. Digits that continue each other fuse, so equal maps compare equal.
+  /// Returns the map with a slower digit added. Digits that continue each other fuse, so equal maps compare equal.
   KACHEL_CONSTEXPR Digits then(int extent, Coord step) const {
     Digits result = *this;
     if (extent == 1) return result;
@@ -77,7 +77,7 @@ struct Digits {
     return sum;
   }
 
-  /// The lowest index that goes with a place. The parts of the place that other digits own are ignored.
+  /// Returns the lowest index that goes with a place. It ignores what other digits contribute to the place.
   KACHEL_CONSTEXPR int index_at(Coord where) const {
     int index = 0;
     for (int i = count - 1; i >= 0; --i) {
@@ -108,7 +108,7 @@ struct Digits {
     return block == 1;
   }
 
-  /// The bits that some digit sets in a place.
+  /// Returns the bits that some digit sets in a place.
   KACHEL_CONSTEXPR Coord bits() const {
     Coord all;
     for (int i = 0; i < count; ++i) {
@@ -118,8 +118,8 @@ struct Digits {
     return all;
   }
 
-  /// The map to the blocks in which the places lie. A block's sides must be powers of two. The digits that stay inside
-  /// one make copies, or with `keep_size` off are left out.
+  /// Returns the map to the blocks in which the places lie. A block's sides must be powers of two. The digits that stay
+  /// inside one make copies, or with `keep_size` off are left out.
   KACHEL_CONSTEXPR Digits coarsened(Coord block, bool keep_size) const {
     Digits result;
     for (int i = 0; i < count; ++i) {
@@ -135,7 +135,7 @@ struct Digits {
   KACHEL_CONSTEXPR bool operator==(const Digits& other) const { return size() == other.size() && starts_with(other); }
 };
 
-/// Digits::place as straight-line code, for an index that is only known at run time or after unrolling.
+/// This is Digits::place as straight-line code, for an index that is only known at run time or after unrolling.
 template <Digits D, int First = 0>
 KACHEL_CONSTEXPR Coord place(int index) {
   if constexpr (First == D.count) {
@@ -148,7 +148,7 @@ KACHEL_CONSTEXPR Coord place(int index) {
   }
 }
 
-/// Digits::index_at, likewise.
+/// This is Digits::index_at as straight-line code.
 template <Digits D, int First = 0>
 KACHEL_CONSTEXPR int index_at(Coord where) {
   if constexpr (First == D.count) {
@@ -169,7 +169,7 @@ KACHEL_CONSTEXPR int index_at(Coord where) {
 struct Owner {
   int warp = 0;
   int lane = 0;
-  int element = 0;  ///< counted through the thread's registers, from the low end of the first
+  int element = 0;  ///< It counts through the thread's registers, from the low end of the first.
 };
 
 }  // namespace detail
@@ -185,13 +185,13 @@ struct Distribution {
     return element.place(elements() - 1) + thread.place(threads() - 1) + Coord{1, 1};
   }
 
-  /// Of an element that several threads hold, the first.
+  /// Returns the thread that holds an element, or the first if several do.
   KACHEL_CONSTEXPR detail::Owner owner(Coord where, int lanes) const {
     const int index = thread.index_at(where);
     return {index / lanes, index % lanes, element.index_at(where)};
   }
 
-  /// The longest power of two such that a thread's elements come in aligned runs of that length along the axis.
+  /// Returns the longest power of two such that a thread's elements come in aligned runs of that length along the axis.
   KACHEL_CONSTEXPR int run(Axis axis) const {
     if (element.count == 0 || !(element.at[0].step == detail::toward(axis, 1))) return 1;
     int length = element.at[0].extent & -element.at[0].extent;
@@ -200,17 +200,17 @@ struct Distribution {
     return length;
   }
 
-  /// `count` such tiles side by side, in the same threads.
+  /// Lays `count` such tiles side by side, in the same threads.
   KACHEL_CONSTEXPR Distribution repeat(Axis axis, int count) const {
     return {element.then(count, detail::toward(axis, shape().along(axis))), thread};
   }
 
-  /// `count` such tiles side by side, each in threads of its own.
+  /// Lays `count` such tiles side by side, each in threads of its own.
   KACHEL_CONSTEXPR Distribution spread(Axis axis, int count) const {
     return {element, thread.then(count, detail::toward(axis, shape().along(axis)))};
   }
 
-  /// The same tile in `count` times as many threads.
+  /// Puts the same tile in `count` times as many threads.
   KACHEL_CONSTEXPR Distribution replicate(int count) const { return {element, thread.then(count, {})}; }
 
   KACHEL_CONSTEXPR Distribution transposed() const {
@@ -220,7 +220,7 @@ struct Distribution {
     return result;
   }
 
-  /// A single column, in which each thread holds the rows that it has a part of here: for a value that goes with a row.
+  /// Returns a single column, for a value that goes with each row. A thread holds the rows in which it has elements.
   KACHEL_CONSTEXPR Distribution one_per_row() const {
     Distribution result;
     for (int i = 0; i < element.count; ++i) {
@@ -237,7 +237,7 @@ struct Distribution {
     return axis == Axis::row ? one_per_row() : transposed().one_per_row().transposed();
   }
 
-  /// One element for each block, in the threads that have a part of that block here.
+  /// Returns one element for each block, in the threads that have elements of that block.
   KACHEL_CONSTEXPR Distribution one_per(Coord block) const {
     return {element.coarsened(block, false), thread.coarsened(block, true)};
   }
@@ -247,9 +247,9 @@ struct Distribution {
   }
 };
 
-/// A distribution for copying a tile: runs of `run` elements along a row, with neighbouring threads on neighbouring
-/// runs. It uses a power of two of the `threads`, as many as divide the shape. Where there are enough, they cover eight
-/// rows at once: all of a thread's runs then have the same swizzle, and so need one address.
+/// Returns a distribution for copying a tile: runs of `run` elements along a row, with neighbouring threads on
+/// neighbouring runs. It uses a power of two of the `threads`, as many as divide the shape. Where there are enough,
+/// they cover eight rows at once: all of a thread's runs then have the same swizzle, and so need one address.
 KACHEL_CONSTEXPR Distribution coalesced(Coord shape, int run, int threads) {
   if (shape.col % run != 0) detail::refuse("coalesced needs a run that divides the columns");
   int usable = 1;
@@ -266,9 +266,9 @@ KACHEL_CONSTEXPR Distribution coalesced(Coord shape, int run, int threads) {
 
 namespace detail {
 
-/// For a tile that is read in runs of 4 along its rows' axis and written in runs of `run` along the other: each thread
-/// holds blocks of 4 x run, with `first` the faster. Eight neighbouring lanes lie on two blocks by four, which in a
-/// swizzled layout are in different banks. The shape must be a multiple of 32 x (4 * run).
+/// Returns a distribution for a tile that is read in runs of 4 along its rows' axis and written in runs of `run` along
+/// the other. Each thread holds blocks of 4 x run, with `first` the faster. Eight neighbouring lanes lie on two blocks
+/// by four, which in a swizzled layout are in different banks. The shape must be a multiple of 32 x (4 * run).
 KACHEL_CONSTEXPR Distribution transposing_blocks(Coord shape, int run, int threads, Axis first) {
   if (shape.row % 32 != 0 || shape.col % (4 * run) != 0) refuse("transposing_blocks needs whole 32 x (4 * run) pieces");
   const Distribution block = first == Axis::row ? Distribution{}.repeat(Axis::row, 4).repeat(Axis::col, run)

@@ -1,20 +1,20 @@
-// Plain data that the host, the instruction functions and the simulator all speak of.
+// The host, the instruction functions and the simulator all share this plain data.
 #pragma once
 
 #include "kachel/core/number.hpp"
 
 namespace kachel {
 
-/// An instruction set. sm80 also serves every later NVIDIA GPU that is not a Hopper.
+/// Names an instruction set. sm80 also serves every later NVIDIA GPU that is not a Hopper.
 enum class Arch : detail::u8 { sm80, sm90, gfx942, gfx950, gfx1201 };
 
-/// A byte in this block's shared memory.
+/// Addresses a byte in this block's shared memory.
 struct SharedAddress {
   u32 value = 0;
   KACHEL_CONSTEXPR SharedAddress operator+(int bytes) const { return {value + static_cast<u32>(bytes)}; }
 };
 
-/// Tells the copy engine (TMA) about an array in global memory, and the box that one copy moves. The target fills it.
+/// Tells TMA about an array in global memory, and the box that one copy moves (CUtensorMap). The target fills it.
 struct alignas(64) TensorMap {
   detail::u64 opaque[16];
 };
@@ -30,12 +30,12 @@ KACHEL_CONSTEXPR bool is_amd(Arch arch) { return is_gfx9(arch) || arch == Arch::
 
 struct ArchTraits {
   const char* name = "";
-  int lanes = 0;            ///< threads in a warp
-  int shared_bytes = 0;     ///< the most that one block can have on the largest chip of this kind
-  int max_cluster = 1;      ///< blocks that can reach each other's shared memory
-  bool warpgroups = false;  ///< has wgmma, TMA, mbarriers and stmatrix
+  int lanes = 0;  ///< A warp has this many threads.
+  int shared_bytes = 0;  ///< One block can have this much on the largest chip of this kind.
+  int max_cluster = 1;  ///< This many blocks can reach each other's shared memory.
+  bool warpgroups = false;  ///< It has wgmma, TMA, mbarriers and stmatrix.
   bool fp8_conversions = false;
-  int async_bytes = 0;  ///< the most that a lane can load straight to shared memory
+  int async_bytes = 0;  ///< A lane can load up to this much straight to shared memory.
 };
 
 KACHEL_CONSTEXPR ArchTraits traits_of(Arch arch) {
@@ -48,22 +48,22 @@ KACHEL_CONSTEXPR ArchTraits traits_of(Arch arch) {
   }
 }
 
-/// A byte in the shared memory of any block of this cluster.
+/// Addresses a byte in the shared memory of any block of this cluster (distributed shared memory).
 struct ClusterAddress {
   u32 value = 0;
   KACHEL_CONSTEXPR ClusterAddress operator+(int bytes) const { return {value + static_cast<u32>(bytes)}; }
 };
 
-/// A byte in global memory, as AMD's buffer instructions take it. `start` moves with the window, so an array may be
-/// of any size.
+/// Addresses a byte in global memory, as AMD's buffer instructions do. `start` moves with the window, so an array may
+/// be of any size.
 struct BufferAddress {
   static constexpr u32 kReach = 1U << 31;
 
-  char* start = nullptr;  ///< the same in all lanes of a wave
-  u32 offset = 0;         ///< below kReach
+  char* start = nullptr;  ///< It is the same in all lanes of a wave.
+  u32 offset = 0;  ///< It is below kReach.
 };
 
-/// What one load or store moves. Fewer than four bytes lie in the low end of the word, with zeros above.
+/// Holds what one load or store moves. Fewer than four bytes lie in the low end of the word, with zeros above.
 template <int Bytes>
 struct Packet {
   static_assert(Bytes == 1 || Bytes == 2 || Bytes == 4 || Bytes == 8 || Bytes == 16,
@@ -71,21 +71,21 @@ struct Packet {
   u32 words[(Bytes + 3) / 4];
 };
 
-/// The widths that arch/wgmma.hpp spells out.
+/// Only these widths are spelled out in arch/wgmma.hpp.
 KACHEL_CONSTEXPR bool is_wgmma_width(int n) { return n == 8 || (n > 0 && n <= 256 && n % (n <= 128 ? 16 : 32) == 0); }
 
-/// Which wgmma. The types are the same, or each is fp8 or bf8; fp32 stands for tf32.
+/// Selects a wgmma. The types are the same, or each is fp8 or bf8. fp32 stands for tf32.
 struct WgmmaForm {
   int n = 8;
   Type a = Type::bf16;
   Type b = a;
-  bool a_mn_major = false;  ///< in shared memory, M (or N) is the contiguous dimension and not K. Only for 16-bit types
+  bool a_mn_major = false;  ///< M (or N) is contiguous in shared memory, and not K. It needs a 16-bit type.
   bool b_mn_major = false;
-  bool sparse = false;  ///< A holds two of every four values along K, and K is twice as long
-  int selector = 0;     ///< of a sparse 16-bit A: whether lanes 0 and 1, or 2 and 3, of every four give the metadata
+  bool sparse = false;  ///< A holds two of every four values along K, and K is twice as long.
+  int selector = 0;  ///< A sparse 16-bit A takes its metadata from lanes 0 and 1 (0), or 2 and 3 (1), of each quad.
 };
 
-/// Which of AMD's matrix instructions: side x side x k.
+/// Selects one of AMD's matrix instructions, of shape side x side x k.
 struct WaveMmaForm {
   Type a = Type::bf16;
   Type b = a;
@@ -94,7 +94,7 @@ struct WaveMmaForm {
   int k = 16;
 };
 
-/// Kinds of instructions, for a hint at their order.
+/// A scheduling hint names these kinds of instructions.
 enum class Issue : u8 { product, shared_load, global_load };
 
 }  // namespace detail

@@ -1,5 +1,5 @@
-// Matrix instructions as data: their shapes, types and operand distributions, and the memory orders that follow.
-// Every instruction computes C[m, n] += A[m, k] * B[n, k], so K runs along the columns of both operands.
+// Describes matrix instructions as data: their shapes, types and fragments, and the memory orders that follow. Every
+// instruction computes C[m, n] += A[m, k] * B[n, k], so K runs along the columns of both operands.
 #pragma once
 
 #include "kachel/core/distribution.hpp"
@@ -19,7 +19,7 @@ struct Shape {
 
 namespace detail {
 
-/// How NVIDIA's tensor cores hold 8 rows of 16 bytes: one register a lane, four lanes a row.
+/// NVIDIA's tensor cores hold a core matrix of 8 rows by 16 bytes in one register a lane, with four lanes a row.
 KACHEL_CONSTEXPR Distribution core_matrix(Type type = Type::bf16) {
   return Distribution{}.repeat(Axis::col, 32 / bits_of(type)).spread(Axis::col, 4).spread(Axis::row, 8);
 }
@@ -28,19 +28,19 @@ KACHEL_CONSTEXPR Distribution core_matrix(Type type = Type::bf16) {
 
 struct Instruction {
   enum class Kind : detail::u8 {
-    warp,       ///< mma.sync: both operands in registers
-    warpgroup,  ///< wgmma: B in shared memory, A there or in registers; finishes asynchronously
-    scalar,     ///< multiply-adds in true fp32, outside the tensor cores. Each lane holds all that its sums need
-    /// MFMA and WMMA, both operands in registers. A lane holds 16 bytes of one row of A, which one load brings. Where
-    /// the hardware takes less, mma issues several instructions: K then has another order, but the same in A and B.
+    warp,  ///< mma.sync takes both operands from registers.
+    warpgroup,  ///< wgmma is asynchronous. It takes B from shared memory, and A from there or from registers.
+    scalar,  ///< Plain multiply-adds work in true fp32. Each lane holds all that its sums need.
+    /// MFMA and WMMA take both operands from registers. A lane holds 16 bytes of one row of A, which one load brings.
+    /// Where the hardware takes less, mma issues several instructions, which permutes K alike in A and B.
     mfma,
     wmma,
   };
 
   Kind kind = Kind::warp;
-  Type type = Type::bf16;  ///< of A. On NVIDIA's tensor cores fp32 stands for tf32
-  Type b_type = type;      ///< differs only between fp8 and bf8
-  bool sparse = false;     ///< A holds two of each four values along K, so it has half as many columns
+  Type type = Type::bf16;  ///< This is A's type. On NVIDIA's tensor cores fp32 stands for tf32.
+  Type b_type = type;  ///< It may differ from A's only between fp8 and bf8.
+  bool sparse = false;  ///< A holds two of each four values along K, so it has half as many columns.
   Shape shape = {};
 
   KACHEL_CONSTEXPR bool is_amd() const { return kind == Kind::mfma || kind == Kind::wmma; }
@@ -60,15 +60,15 @@ struct Instruction {
     return kind == Kind::scalar ? whole_k(c().one_per_row()) : sixteen_rows(detail::core_matrix(type), a_cols());
   }
 
-  /// Not for Kind::warpgroup.
+  /// Kind::warpgroup has no B fragment.
   KACHEL_CONSTEXPR Distribution b() const {
     if (is_amd()) return along_rows((sparse ? 256 : 128) / bits_of(type));
     if (kind == Kind::scalar) return whole_k(c().transposed().one_per_row());
     return detail::core_matrix(type).repeat(Axis::col, sparse ? 4 : 2);
   }
 
-  /// Where a sparse A's values belong, as a matrix of bytes. A nibble is for four values along K, and holds the places
-  /// of the two that are kept, the lower in its low bits.
+  /// Returns the distribution of a sparse A's metadata, as a matrix of bytes. A nibble is for four values along K, and
+  /// holds the places of the two that are kept, the lower in its low bits.
   KACHEL_CONSTEXPR Distribution metadata() const {
     if (is_amd()) return along_rows(32 / bits_of(type));
     if (detail::is_half(type)) {
@@ -80,11 +80,11 @@ struct Instruction {
     return warp.spread(Axis::row, warps());
   }
 
-  /// How much of K that covers: one instruction, or for mma.sp and a 16-bit wgmma two.
+  /// Returns how much of K the metadata covers: one instruction, or for mma.sp and a 16-bit wgmma two.
   KACHEL_CONSTEXPR int metadata_k() const { return 8 * metadata().shape().col; }
 
  private:
-  /// A lane for each row, with a run of it. The wave's further lanes have the runs that follow.
+  /// Gives each row a lane, which holds a run of it. The wave's further lanes have the runs that follow.
   KACHEL_CONSTEXPR Distribution along_rows(int run) const {
     const int lanes = kind == Kind::mfma ? 64 : 32;
     return Distribution{}.repeat(Axis::col, run).spread(Axis::row, shape.m).spread(Axis::col, lanes / shape.m);
@@ -94,7 +94,7 @@ struct Instruction {
     return core.repeat(Axis::row, 2).repeat(Axis::col, cols / core.shape().col).spread(Axis::row, warps());
   }
 
-  /// All of K for each of two rows, K the faster.
+  /// Gives a thread all of K for each of two rows, with K the faster.
   KACHEL_CONSTEXPR Distribution whole_k(const Distribution& rows) const {
     return {detail::Digits{}.then(shape.k, {0, 1}).then(2, rows.element.place(1)), rows.thread};
   }
@@ -111,23 +111,23 @@ KACHEL_CONSTEXPR Instruction wgmma(Type a, Type b, int n) {
 }
 KACHEL_CONSTEXPR Instruction wgmma(Type type, int n) { return wgmma(type, type, n); }
 
-/// gfx942 and gfx950, with a side of 16 or 32. fp32 is true fp32. gfx942's 8-bit floats are the FNUZ ones.
+/// gfx942 and gfx950 have it, with a side of 16 or 32. fp32 is true fp32. gfx942's 8-bit floats are the FNUZ ones.
 KACHEL_CONSTEXPR Instruction mfma(Type a, Type b, int side = 16) {
   return {Instruction::Kind::mfma, a, b, false, {side, side, 64 / side * 128 / bits_of(a)}};
 }
 
-/// gfx1201. It has no fp32.
+/// gfx1201 has it, for every type but fp32.
 KACHEL_CONSTEXPR Instruction wmma(Type a, Type b) {
   return {Instruction::Kind::wmma, a, b, false, {16, 16, 256 / bits_of(a)}};
 }
 
-/// The one that a single warp of this target runs, with 16 rows of A: for a kernel that is written for all targets.
+/// Returns the instruction that a single warp of this target runs, with 16 rows of A, for portable kernels.
 KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type a, Type b) {
   return detail::is_gfx9(arch) ? mfma(a, b) : detail::is_amd(arch) ? wmma(a, b) : mma_sync(a, b);
 }
 KACHEL_CONSTEXPR Instruction warp_instruction(Arch arch, Type type) { return warp_instruction(arch, type, type); }
 
-/// The 2:4 form: of mma_sync for fp16 and bf16, of wgmma also for fp8 and bf8, and on AMD for all but fp32.
+/// Returns the 2:4 form. mma_sync has one for fp16 and bf16, wgmma also for fp8 and bf8, and AMD for all but fp32.
 KACHEL_CONSTEXPR Instruction sparse(Instruction dense) {
   dense.shape.k *= 2;
   dense.sparse = true;
@@ -138,8 +138,8 @@ KACHEL_CONSTEXPR Instruction scalar_fma() {
   return {.kind = Instruction::Kind::scalar, .type = Type::fp32, .shape = {16, 8, 4}};
 }
 
-/// A larger product made of one instruction. Each group of threads (a warp or a warpgroup) repeats it along m, n and k,
-/// and the groups lie side by side along m, then n.
+/// Builds a larger product from one instruction. Each group of threads (a warp or a warpgroup) repeats it along m, n
+/// and k, and the groups lie side by side along m, then n.
 struct TiledMma {
   Instruction instruction = {};
   Shape repeats = {1, 1, 1};
@@ -170,7 +170,7 @@ struct TiledMma {
 
 namespace detail {
 
-/// What AMD's hardware takes at a time of such an instruction.
+/// Returns the hardware instruction that AMD issues, once or several times, for an Instruction.
 KACHEL_CONSTEXPR WaveMmaForm hardware_form(Arch arch, const Instruction& whole) {
   const bool takes_all =
       arch == Arch::gfx950 ? !whole.sparse && !is_fp8(whole.type) : !is_gfx9(arch) && is_half(whole.type);
@@ -184,19 +184,19 @@ KACHEL_CONSTEXPR bool can_multiply(Type a, Type b) {
          (a == b && (is_half(a) || a == Type::fp32 || a == Type::int8));
 }
 
-/// Some of a TiledMma's repeats.
+/// Selects some of a TiledMma's repeats.
 struct Repeats {
   Shape first = {};
   Shape count = {};
 };
 
-/// The product that they make by themselves.
+/// Returns the product that those repeats make by themselves.
 KACHEL_CONSTEXPR TiledMma only(TiledMma whole, const Repeats& some) {
   whole.repeats = some.count;
   return whole;
 }
 
-/// The order in which wgmma reads an operand that is not swizzled: core matrices that follow each other along K.
+/// Returns the order in which wgmma reads an unswizzled operand: core matrices that follow each other along K.
 KACHEL_CONSTEXPR Distribution core_matrix_unit(Type type, int cols) {
   const int width = core_matrix(type).shape().col;
   return Distribution{}.repeat(Axis::col, width).spread(Axis::row, 8).spread(Axis::col, cols / width);

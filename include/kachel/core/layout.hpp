@@ -16,7 +16,7 @@ struct Transform {
 
   Kind kind = Kind::embed;
   int dim = 0;
-  int first = 0;  ///< what these two mean is in undo
+  int first = 0;  ///< undo() shows what these two mean for each kind.
   int second = 0;
 };
 
@@ -34,12 +34,12 @@ struct Dimension {
 struct Layout {
   static constexpr int kMaxTransforms = 8;
 
-  int size = 0;  ///< elements of memory
+  int size = 0;  ///< The layout spans this many elements of memory.
   int rank = 0;
   detail::Dimension dims[detail::kMaxLayoutRank] = {};
   bool padded = false;
   int depth = 0;
-  detail::Transform transforms[kMaxTransforms] = {};  ///< the one nearest to memory first
+  detail::Transform transforms[kMaxTransforms] = {};  ///< The one nearest to memory comes first.
 
   static KACHEL_CONSTEXPR Layout linear(int size) {
     Layout line;
@@ -87,7 +87,7 @@ struct Layout {
     return result;
   }
 
-  /// Takes the last transform back if that is the same swap, so that a layout at its limit can still be turned.
+  /// Undoes the last transform if that is the same swap, so that a layout at its limit can still be transposed.
   KACHEL_CONSTEXPR Layout swap(int dim, int other) const {
     if (other < 0 || other >= rank) detail::refuse("the layout has no such dimension");
     const detail::Transform last = transforms[detail::greater(depth - 1, 0)];
@@ -170,10 +170,10 @@ struct Layout {
 
 namespace detail {
 
-/// Coordinates on their way down through the transforms. At the end, at[0] is the offset.
+/// Holds coordinates on their way down through the transforms. At the end, at[0] is the offset.
 struct Index {
   int at[kMaxLayoutRank] = {};
-  bool valid = true;  ///< false in padding
+  bool valid = true;  ///< It is false in padding.
 };
 
 template <int Dim>
@@ -192,7 +192,7 @@ KACHEL_CONSTEXPR void open_gap(Index& index) {
   }
 }
 
-/// From the coordinates that a transform offers to those of the layout beneath it.
+/// Maps the coordinates that a transform offers to those of the layout beneath it.
 template <Transform T>
 KACHEL_CONSTEXPR void undo(Index& index) {
   using Kind = Transform::Kind;

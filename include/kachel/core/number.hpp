@@ -1,4 +1,4 @@
-// Number formats, and their conversion to and from fp32 in plain integer arithmetic.
+// Defines the number formats, and converts them to and from fp32 in plain integer arithmetic.
 #pragma once
 
 #include "kachel/core/base.hpp"
@@ -10,15 +10,15 @@ enum class Type : detail::u8 {
   fp32,
   fp16,
   bf16,
-  fp8,       ///< OCP e4m3: no infinity, largest value 448
-  bf8,       ///< OCP e5m2
-  fp8_fnuz,  ///< e4m3 with bias 8: no infinity and no -0, 0x80 is the one NaN
-  bf8_fnuz,  ///< e5m2 with bias 16, otherwise like fp8_fnuz
+  fp8,  ///< This is OCP's e4m3, which has no infinity. Its largest value is 448.
+  bf8,  ///< This is OCP's e5m2.
+  fp8_fnuz,  ///< This is e4m3 with bias 8. It has no infinity and no -0, and 0x80 is its one NaN.
+  bf8_fnuz,  ///< This is e5m2 with bias 16, and otherwise like fp8_fnuz.
   int8,
   uint8,
-  int4,  ///< a code from 0 to 15 that stands for code - 8; two to a byte, the first in the low half
-  fp4,   ///< e2m1; two to a byte, the first in the low half
-  e8m0,  ///< 2^(code - 127); 0xff is NaN
+  int4,  ///< A code from 0 to 15 stands for code - 8. A byte holds two, the first in its low half.
+  fp4,  ///< This is e2m1. A byte holds two, the first in its low half.
+  e8m0,  ///< A code stands for 2^(code - 127), and 0xff is NaN.
   int32,
 };
 
@@ -26,20 +26,20 @@ namespace detail {
 
 inline constexpr int kTypeCount = static_cast<int>(Type::int32) + 1;
 
-/// Which codes of a format are not finite numbers.
+/// Says which codes of a format are not finite numbers.
 enum class Specials : u8 {
-  ieee,     ///< the top exponent holds the infinities and the NaNs
-  top_nan,  ///< the largest magnitude is NaN
-  fnuz,     ///< the code of -0 is NaN
+  ieee,  ///< The top exponent holds the infinities and the NaNs.
+  top_nan,  ///< The largest magnitude is NaN.
+  fnuz,  ///< The code of -0 is NaN.
   none,
 };
 
 struct NumberFormat {
   const char* name = "";
   int bits = 0;
-  int exponent_bits = 0;  ///< 0 for an integer
+  int exponent_bits = 0;  ///< It is 0 for an integer.
   int mantissa_bits = 0;
-  int bias = 0;  ///< of the exponent, or of an integer's code
+  int bias = 0;  ///< It offsets the exponent, or an integer's code.
   Specials specials = Specials::none;
 };
 
@@ -74,7 +74,7 @@ KACHEL_CONSTEXPR bool is_fp8(Type type) { return type == Type::fp8 || type == Ty
 KACHEL_CONSTEXPR bool is_fnuz(Type type) { return format_of(type).specials == Specials::fnuz; }
 KACHEL_CONSTEXPR bool is_integer(Type type) { return format_of(type).exponent_bits == 0; }
 
-/// The types of quantised values, all of which fp16 and bf16 hold exactly.
+/// Quantised values have these types, all of which fp16 and bf16 hold exactly.
 KACHEL_CONSTEXPR bool is_narrow(Type type) { return is_fp8(type) || type == Type::int8 || bits_of(type) == 4; }
 
 inline constexpr u32 kFloatSign = 0x80000000U;
@@ -89,7 +89,7 @@ KACHEL_CONSTEXPR u32 largest_finite_code(const NumberFormat& format) {
   return format.specials == Specials::top_nan ? top - 1 : top;
 }
 
-/// For the signed formats whose exponent is narrower than fp32's, so that all their values are normal in fp32.
+/// The format must be signed, with a narrower exponent than fp32's, so that all its values are normal in fp32.
 KACHEL_CONSTEXPR float decode_narrow_float(const NumberFormat& format, u32 code) {
   const u32 magnitude = code & (sign_bit(format) - 1);
   const u32 sign = (code & sign_bit(format)) != 0 ? kFloatSign : 0;
@@ -111,7 +111,7 @@ KACHEL_CONSTEXPR u32 shift_right_to_even(u32 value, int shift) {
   return (value + (1U << (shift - 1)) - 1 + ((value >> shift) & 1)) >> shift;
 }
 
-/// The code nearest to a magnitude given as fp32 bits, as if the format's exponent had no upper end.
+/// Returns the code nearest to a magnitude given as fp32 bits, as if the format's exponent had no upper end.
 KACHEL_CONSTEXPR u32 nearest_code(const NumberFormat& format, u32 magnitude) {
   const int dropped = 23 - format.mantissa_bits;
   const int rebias = 127 - format.bias;
@@ -163,8 +163,7 @@ KACHEL_CONSTEXPR u32 encode_e8m0(float value) {
   return lesser((magnitude + (1U << 22)) >> 23, 0xfeU);
 }
 
-/// The value of a code, which must have no bits beyond the type's own. Exact, except that
-/// int32 is rounded.
+/// Returns the value of a code, which must have no bits beyond the type's own. Only int32 is rounded.
 KACHEL_CONSTEXPR float decode(Type type, u32 code) {
   switch (type) {
     case Type::fp32: return bit_cast<float>(code);
@@ -178,8 +177,8 @@ KACHEL_CONSTEXPR float decode(Type type, u32 code) {
   }
 }
 
-/// The nearest code, ties to even. fp16 and bf16 overflow to infinity; the narrower types stop at their largest
-/// finite value. NaN becomes zero in a type that has none. e8m0 ignores the sign and rounds ties up.
+/// Returns the nearest code, with ties to even. fp16 and bf16 overflow to infinity, and the narrower types saturate.
+/// NaN becomes zero in a type that has none. e8m0 ignores the sign and rounds ties up.
 KACHEL_CONSTEXPR u32 encode(Type type, float value) {
   switch (type) {
     case Type::fp32: return bit_cast<u32>(value);
@@ -192,7 +191,7 @@ KACHEL_CONSTEXPR u32 encode(Type type, float value) {
   }
 }
 
-/// The largest finite value of a narrow type.
+/// Returns the largest finite value of a narrow type.
 KACHEL_CONSTEXPR float largest_value(Type type) { return decode(type, encode(type, 0x1p30F)); }
 
 KACHEL_CONSTEXPR bool is_finite(float value) { return (bit_cast<u32>(value) & ~kFloatSign) < kFloatInfinity; }

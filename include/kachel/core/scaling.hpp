@@ -1,4 +1,4 @@
-// Which scales can be multiplied into narrow codes, as dequantize_tile and dequantize_tile_finely do.
+// Says which scales dequantize_tile and dequantize_tile_finely can multiply into narrow codes.
 #pragma once
 
 #include "kachel/core/number.hpp"

@@ -1,15 +1,15 @@
-// fp4 codes whose bits lie in their word so that few instructions move them to where bf16 has them.
+// Packed fp4 has its bits spread over each word, so that few instructions move them to where bf16 has them.
 #pragma once
 
 #include "kachel/core/base.hpp"
 
 namespace kachel::detail {
 
-/// Where bf16 has a code's sign, and its other three bits.
+/// A bf16 pair has the sign and the other three bits of two fp4 codes in these places.
 inline constexpr u32 kFp4InBf16 = 0x81c081c0U;
 
-/// The new place of a bit in its half word. The first three codes are in bf16's form, each three bits further down,
-/// and the last takes the gaps.
+/// Returns the new place of a bit in its half word. The first three codes are in bf16's form, each three bits further
+/// down, and the last takes the gaps.
 KACHEL_CONSTEXPR int spread_place(int bit) {
   const int code = bit / 4;
   if (code < 3) return (bit % 4 == 3 ? 15 : 6 + bit % 4) - 3 * code;
@@ -28,7 +28,7 @@ KACHEL_CONSTEXPR u32 gather_fp4(u32 spread) {
   return nibbles;
 }
 
-/// Codes `index` and `index` + 4 in the bits of kFp4InBf16. The other bits may hold anything.
+/// Returns codes `index` and `index` + 4 in the bits of kFp4InBf16. The other bits may hold anything.
 KACHEL_CONSTEXPR u32 spread_pair_in_place(u32 spread, int index) {
   // The product has three copies that do not overlap, and each puts some of the bits in place.
   return index < 3 ? spread << (3 * index) : (spread >> 10 & 0x001b001bU) * 0x4108U;

@@ -1,4 +1,4 @@
-// The layouts of a matrix instruction's operands in shared memory.
+// Swizzled layouts keep a matrix instruction's operands in shared memory free of bank conflicts.
 #pragma once
 
 #include "kachel/core/distribution.hpp"
@@ -19,7 +19,7 @@ KACHEL_CONSTEXPR int swizzle_width(Type type, int swizzle_bytes = detail::kSwizz
 
 namespace detail {
 
-/// The number of the lowest bit of an element's index that tells a row's 16-byte pieces apart.
+/// Returns the lowest bit of an element's index that tells a row's 16-byte pieces apart.
 KACHEL_CONSTEXPR int piece_bit(Type type) {
   int bit = 0;
   while (8 << bit < swizzle_width(type)) ++bit;
@@ -53,9 +53,9 @@ KACHEL_CONSTEXPR Layout swizzled_layout(Type type, Coord shape, Axis contiguous 
   return contiguous == Axis::col ? panels : panels.swap(0, 1);
 }
 
-/// The layout from which this target reads an operand, rows by K, without bank conflicts. It is swizzled_layout except
-/// on gfx950, whose 64 banks span two lines: there the pieces are XORed with higher bits of the line's number, and
-/// the lines must be a multiple of 16, or of 32 for 8 bits that are not K-major.
+/// Returns the layout from which this target reads an operand, rows by K, without bank conflicts. It is swizzled_layout
+/// except on gfx950, whose 64 banks span two lines: there the pieces are XORed with higher bits of the line's number,
+/// and the lines must be a multiple of 16, or of 32 for 8 bits that are not K-major.
 KACHEL_CONSTEXPR Layout operand_layout(Arch arch, Type type, Coord shape, Axis contiguous = Axis::col) {
   if (arch != Arch::gfx950) return swizzled_layout(type, shape, contiguous);
   const int piece = detail::piece_bit(type);
@@ -70,8 +70,8 @@ KACHEL_CONSTEXPR Layout operand_layout(Arch arch, Type type, Coord shape, Axis c
   return detail::in_panels(line, type, shape.col).swap(0, 1);
 }
 
-/// A distribution for copying into such a layout, lines by their length, in which neighbouring threads fill one line
-/// of a panel and then the next. AMD's loads to shared memory need that order.
+/// Returns a distribution for copying into an operand_layout, lines by their length, in which neighbouring threads fill
+/// one line of a panel and then the next. AMD's loads to shared memory need that order.
 KACHEL_CONSTEXPR Distribution line_after_line(Type type, Coord shape, int bytes, int threads) {
   const int across = detail::kSwizzleBytes / bytes;
   const int panels = shape.col / swizzle_width(type);

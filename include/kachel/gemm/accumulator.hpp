@@ -1,4 +1,4 @@
-// A thread's sums: its share of the transposed tile of C.
+// The accumulator holds a thread's fragment of the transposed tile of C, and applies the scales that vary along K.
 #pragma once
 
 #include "kachel/core/scaling.hpp"
@@ -13,7 +13,7 @@ class Accumulator {
  public:
   static constexpr Type kType = kPartialK > 0 ? Type::fp32 : kMma<C>.instruction.sum_type();
   static constexpr Distribution kDistribution = kMma<C>.c();
-  /// What the sums must be multiplied by to give the product.
+  /// The epilogue must multiply the sums by this to get the product.
   static constexpr float kFactor = dequantizes(C) ? dequantize_shortfall(C.a) : halves_fp8(C) ? 4.0F : 1.0F;
 
   using Sums = Tile<kType, kDistribution>;
@@ -26,7 +26,7 @@ class Accumulator {
     }
   }
 
-  /// Adds one slice of a step. With wgmma it may still be running afterwards. Where a partial sum is deferred,
+  /// Accumulates one slice of a step. With wgmma it may still be running afterwards. Where a partial sum is deferred,
   /// last_step_done() is called as soon as wgmma has finished with the step before.
   template <class B, class A, class ScalesOfB, class ScalesOfA, class Done>
   KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a,
@@ -116,7 +116,7 @@ class Accumulator {
       const float scale = value_at(row_scales_, where) * value_at(col_scales_, where);
       sums_.words[index_at<kDistribution.element>(kCorner + where)] += partial_.get(e) * scale;
     }
-    // AMD's compiler would put off the sums of several steps until the last, and keep all their partial sums till then.
+    // AMD's compiler would delay the additions of several steps to the last, and keep all their partial sums live.
     if constexpr (is_amd(C.arch)) pin(sums_);
   }
 
@@ -124,7 +124,7 @@ class Accumulator {
   Sums sums_;
   Tile<kMma<C>.instruction.sum_type(), kPartial> partial_;
   Tile<Type::fp32, kRows> row_scales_;
-  Tile<Type::fp32, kCols> col_scales_;  ///< often all equal, and then the compiler keeps one
+  Tile<Type::fp32, kCols> col_scales_;  ///< These are often all equal, and then the compiler keeps only one.
 };
 
 }  // namespace kachel::detail

@@ -1,4 +1,4 @@
-// What one block of a GEMM works with: its arguments, its tiles, and for each tile the operands' views and feeds.
+// A Block gives one block of a GEMM its arguments, its tiles, and for each tile the operands' views and feeds.
 #pragma once
 
 #include "kachel/gemm/matrix_feed.hpp"
@@ -19,7 +19,7 @@ struct Forms {
 /// F is a Fusion.
 template <Config C, class F, Forms Of>
 struct Block {
-  /// A feed then reads a table as soon as it is made, so the wait for the previous kernel must come first.
+  /// A gathering feed reads its indices when it is made, so the wait for the previous kernel must come first.
   static constexpr bool kGathers = Of.a.gathers || Of.b.gathers;
 
   const GemmArguments& arguments;

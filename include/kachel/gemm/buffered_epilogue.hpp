@@ -1,19 +1,20 @@
-// From the sums to C, through small buffers that leave the stages to the producers.
+// This epilogue writes C through small buffers, so that the producers can already fill the stages for the next tile.
 #pragma once
 
 #include "kachel/gemm/output.hpp"
 
 namespace kachel::detail {
 
-/// What a warpgroup holds of one piece of C. Of a gate's slab, a thread has a row and the one that it goes with.
+/// Returns a warpgroup's fragment of one piece of C. With a gated weight, a thread holds both a gate's row and the row
+/// that it gates.
 KACHEL_CONSTEXPR Distribution piece_of_c(const Config& c) {
   const int cols = store_piece(c).col;
   if (!c.traits.gated) return wgmma(Type::bf16, cols).c();
   return core_matrix().repeat(Axis::col, cols / 8).spread(Axis::row, 4);
 }
 
-/// Each warpgroup sends its part of C piece by piece, and goes on to the next tile while the stores drain.
-/// It reads no matrix: beta must be 0, and Function has no further inputs.
+/// Each warpgroup stores its share of C piece by piece, and goes on to the next tile while the stores drain. It reads
+/// no matrix: beta must be 0, and Function has no further inputs.
 template <Config C, class Function>
 class BufferedEpilogue {
   using Sums = typename Accumulator<C>::Sums;
@@ -64,11 +65,11 @@ class BufferedEpilogue {
   static constexpr int kPiecesAlongN = C.tile.n / sharing_groups(C) / kPieceN;
   static constexpr int kPieces = kPiecesAlongN * kPiecesAlongM;
   static constexpr Distribution kPiece = piece_of_c(C);
-  /// Along M a thread's share of the terms may be too long to hold at once.
+  /// A wide tile's scales and biases along M would take too many registers, so they are loaded piece by piece.
   static constexpr bool kAllCols = C.tile.m <= 192 && !C.traits.bias_along_m;
 
   using Values = Tile<Type::fp32, kPiece>;
-  /// A gate's lines are too short for the swizzle, and have spare words instead.
+  /// A gated output's lines are too short for the swizzle, and are padded against bank conflicts instead.
   using Buffer = SharedView<C.c, kHalves == 1 ? swizzled_layout(C.c, store_piece(C), c_axis(C))
                                               : Layout::strided(kPieceN / 2, kPieceM, 1, kPieceN / 2 + 8)>;
 
@@ -77,7 +78,7 @@ class BufferedEpilogue {
     LineTerms<C, kAllCols ? Accumulator<C>::kDistribution : kPiece, Axis::col> cols;
   };
 
-  /// In the sums. Where pieces do not divide the tile, the last one repeats some of its neighbour.
+  /// Returns a piece's origin in the accumulator. Where pieces do not divide the tile, the last overlaps its neighbour.
   static KACHEL_CONSTEXPR Coord corner_of(int piece) {
     return {piece / kPiecesAlongM * kPieceN, lesser(piece % kPiecesAlongM * kPieceM, C.tile.m - kPieceM)};
   }
@@ -100,14 +101,14 @@ class BufferedEpilogue {
 
   static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
 
-  /// `corner` is the piece's in the tile of C.
+  /// Stores a piece through the next buffer. `corner` is its origin in the tile of C.
   template <class Sink>
   KACHEL_DEVICE void send(const Sink& sink, const Tile<C.c, kPiece>& piece, const Work& work, Coord corner) {
     const int group = role_.wave_group();
     const auto buffer = stage_at<Buffer, kShared<C>.stores>(group * kBuffers + next_);
     next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
     if (kByTma && leads()) wait_async_stores<kBuffers - 1>();
-    // Threads have emptied one buffer when they meet to empty another.
+    // With several buffers and no TMA, the barrier of the previous piece has already freed this buffer.
     if constexpr (kByTma || kBuffers == 1) sync_shared(kGroupThreads, 1 + group);
     store_tile(make_window<kPiece>(buffer), piece);
     if constexpr (kByTma) publish_to_async_units();

@@ -1,6 +1,5 @@
-// One value that is a GEMM kernel's template argument, the planner's result, the cache key and the text that the
-// command line prints. The product is C[M, N] = A[M, K] * B[N, K]^T, with A the activations and B the weight, if there
-// is one.
+// A Config is a GEMM kernel's template argument, the planner's result, the cache key and the text that the command line
+// prints. The product is C[M, N] = A[M, K] * B[N, K]^T, with A the activations and B the weight, if there is one.
 #pragma once
 
 #include "kachel/core/activation.hpp"
@@ -12,20 +11,21 @@ namespace detail {
 enum class Side : u8 { a, b };
 
 enum class Loop : u8 {
-  warp,         ///< every warp loads and multiplies (mma.sync, MFMA, WMMA)
-  specialised,  ///< producer warps load, and consumer warpgroups multiply (wgmma)
+  warp,  ///< Every warp loads and multiplies, in a multistage loop (mma.sync, MFMA, WMMA).
+  specialised,  ///< Producer warps load, and consumer warpgroups multiply (warp specialisation, wgmma).
 };
 
-/// How the scales of a packed weight's groups are applied. Each way takes all the weights that those before it take.
+/// Says where the scales of a packed weight's groups are applied. Each mode accepts all the weights that those before
+/// it accept.
 enum class Scaling : u8 {
-  early,  ///< to the codes, by dequantize_tile
-  fine,   ///< to the codes, by dequantize_tile_finely
-  late,   ///< to fp32 partial sums, for which the codes are widened exactly
+  early,  ///< dequantize_tile applies them to the codes.
+  fine,  ///< dequantize_tile_finely applies them to the codes.
+  late,  ///< The codes are widened exactly, and the scales are applied to fp32 partial sums.
 };
 
-/// The facts of a call that its kernel is compiled for, apart from the types. Every member is one byte.
+/// A kernel is compiled for these facts of a call, besides its types. Every member is one byte.
 struct ProblemTraits {
-  Type scale = Type::bf16;    ///< The type in which the scales of B's groups are stored.
+  Type scale = Type::bf16;  ///< The scales of B's groups are stored in this type.
   u8 scale_group = 128;       ///< So many values along K share a stored scale: 16, 32, 64 or 128, or 0 without groups.
   u8 scale_rows = 1;          ///< So many rows share a stored scale: 1, 16, 32, 64 or 128.
   bool zeros = false;         ///< B's groups have zero points.
@@ -57,13 +57,14 @@ struct Config {
   /// These fields may change or go in any release.
   struct Unstable {
     detail::Loop loop = detail::Loop::warp;
-    int k_groups = 1;        ///< The wave groups exist so many times, each copy with its own part of a stage's K.
-    bool ping_pong = false;  ///< Each wave group has whole tiles, and writes one while another group multiplies.
-    int multicast = 1;       ///< So many blocks along N fetch a tile of A together.
-    int store_buffers = 0;   ///< If it is not 0, C leaves piece by piece through so many buffers a wave group.
-    int blocks_per_sm = 1;   ///< So many blocks must fit on an SM, which limits registers and shared memory.
-    bool stream_k = false;   ///< Parts of K meet in the workspace, and a second launch adds them up.
-    bool overlap = true;     ///< It is a programmatic dependent launch. This is not part of the compiled kernel.
+    /// The wave groups exist this many times, each copy with its own range of a stage's K (sliced-K).
+    int k_groups = 1;
+    bool ping_pong = false;  ///< Each wave group has whole tiles, and runs its epilogue while another multiplies.
+    int multicast = 1;  ///< This many blocks along N share a tile of A by TMA multicast.
+    int store_buffers = 0;  ///< If it is not 0, the epilogue stores C through this many buffers a wave group.
+    int blocks_per_sm = 1;  ///< This occupancy must be possible, which limits registers and shared memory.
+    bool stream_k = false;  ///< Partial tiles go into the workspace, and a second launch adds them up.
+    bool overlap = true;  ///< It is a programmatic dependent launch. This is not compiled into the kernel.
     bool transposing_loads = true;  ///< An operand that is not K-major takes the target's transposing loads.
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands.
     bool may_spill = false;         ///< The warp loop may need more registers than there are, which is slow.
@@ -77,8 +78,8 @@ struct Config {
   Type b = Type::bf16;
   Type c = Type::bf16;
   detail::ProblemTraits traits = {};
-  Shape tile = {16, 64, 128};  ///< M and N are one block's part of C, and K is that of one stage.
-  int split_k = 1;             ///< So many blocks share a tile. This is not part of the compiled kernel.
+  Shape tile = {16, 64, 128};  ///< M and N are one block's share of C, and K is that of one stage.
+  int split_k = 1;  ///< This many blocks split a tile's K. It is not compiled into the kernel.
   bool pad_m = true;           ///< Accesses along M are predicated. If not, the tile must divide the dimension.
   bool pad_n = true;
   bool pad_k = true;
@@ -113,7 +114,7 @@ KACHEL_CONSTEXPR ProblemTraits transposed(ProblemTraits traits) {
   return traits;
 }
 
-/// The Config of the same kernel for the transposed problem, C^T = B * A^T.
+/// Returns the Config of the same kernel for the transposed problem, C^T = B * A^T.
 KACHEL_CONSTEXPR Config transposed(Config c) {
   exchange(c.a, c.b);
   exchange(c.tile.m, c.tile.n);

@@ -1,16 +1,16 @@
-// Why a Config is invalid. One function serves the compile error and the run-time error.
+// Finds why a Config is invalid. One function serves both the compile error and the run-time error.
 #pragma once
 
 #include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
 
-/// Reads as "<subject> is <value>, but <rule>".
+/// The message reads "<subject> is <value>, but <rule>".
 struct ConfigError {
   const char* subject = nullptr;
   int value = 0;
   const char* rule = nullptr;
-  bool of_resources = false;  ///< all else is in order, and fewer stages or blocks may mend it
+  bool of_resources = false;  ///< Only resources are short, so fewer stages or a lower occupancy may mend it.
 
   KACHEL_CONSTEXPR bool found() const { return rule != nullptr; }
 };
@@ -91,7 +91,7 @@ KACHEL_CONSTEXPR ConfigError error_in_ranges(const Config& c) {
   return {};
 }
 
-/// Whole panels of shared memory. And a scale's group never straddles two steps or two k groups.
+/// K must be whole panels of shared memory, and a group of scales must not straddle two steps or two k groups.
 KACHEL_CONSTEXPR bool suits_k(const Config& c, int k) {
   const int panel = greater(swizzle_width(c.a), c.preshuffle ? 0 : swizzle_width(c.b));
   return k > 0 && k % panel == 0 && (!c.preshuffle || k == kSliceK || k % 128 == 0);
@@ -137,7 +137,7 @@ KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
   return {};
 }
 
-/// The most lines that one of the kernel's TMA loads of an unpacked operand would have.
+/// Returns the most lines that one of the kernel's TMA loads of an unpacked operand would have.
 KACHEL_CONSTEXPR int tallest_box(const Config& c) {
   const int of_a = operand_of(c, Side::a).lines() / greater(c.unstable.multicast, 1);
   return greater(of_a, operand_of(c, Side::b).lines());
@@ -154,7 +154,8 @@ KACHEL_CONSTEXPR bool is_reworked(const Config& c) {
   return has_load_path(c, LoadPath::transposed_in_registers) || c.traits.a_inputs > 0 || c.traits.b_inputs > 0;
 }
 
-/// gfx9's loads to shared memory: every wave must make as many, and keep its place in the swizzle from one to the next.
+/// gfx9's loads to shared memory require that every wave makes equally many, and that each keeps its position in the
+/// swizzle from one load to the next.
 KACHEL_CONSTEXPR bool fills_line_after_line(const Config& c, Side side) {
   if (is_packed(c, side)) return true;
   const Operand operand = operand_of(c, side);
@@ -295,7 +296,7 @@ inline constexpr bool kIsRefused = requires { sizeof(Refusal<InvalidConfig<find_
 
 #else
 
-/// A string as a template argument, which g++ prints as text.
+/// Holds a string as a template argument, which g++ prints as text.
 struct Text {
   char is[128] = {};
 

@@ -9,11 +9,11 @@ namespace kachel::detail {
 struct ExpertRows {
   int expert = 0;
   int first = 0;
-  int count = 0;  ///< 0 for a tile that no expert needs
+  int count = 0;  ///< It is 0 for a tile that no expert needs.
 };
 
-/// Each expert's rows are cut into tiles of TileRows, which are numbered through. Each lane has a run of the experts,
-/// so a whole warp makes every call. Whatever the offsets hold, the results lie within `rows`.
+/// Each expert's rows are cut into tiles of TileRows, which are numbered across all experts. Each lane scans a run of
+/// the experts, so a whole warp makes every call. Whatever the offsets hold, the results lie within `rows`.
 template <int TileRows>
 class ExpertTiles {
  public:
@@ -68,7 +68,7 @@ class ExpertTiles {
 
   const StridedArray& offsets_;
   int rows_;
-  int first_row_ = 0;  ///< of this lane's experts
+  int first_row_ = 0;  ///< This lane's experts start at this row, and at the tile below.
   int first_tile_ = 0;
   int count_ = 0;
   int end_of_rows_ = 0;

@@ -10,9 +10,9 @@
 
 namespace kachel::detail {
 
-/// scales(slot) returns this if there are none to apply to the sums. Where there are, along<Line>(first, k) takes the
-/// ones at `k` of the step for the operand's rows from `first` on, which the threads hold as in Line. at() counts from
-/// this thread's first of them.
+/// A feed's scales(slot) returns this if the accumulator has no scales to apply. Otherwise it returns an object whose
+/// along<Line>(first, k) selects the scales at the step's `k`, for the operand's rows from `first` on, in the
+/// distribution Line. at() then counts rows from this thread's first.
 struct Unscaled {
   template <Distribution Line>
   static KACHEL_DEVICE Unscaled along(int /*first*/, int /*k*/) {

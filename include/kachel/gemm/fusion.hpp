@@ -1,4 +1,4 @@
-// A caller's elementwise functions: the prologues that make A and B, and the epilogue that makes C.
+// A caller can fuse elementwise functions into a GEMM: prologues that make A and B, and an epilogue that makes C.
 #pragma once
 
 #include "kachel/gemm/arguments.hpp"
@@ -6,7 +6,7 @@
 
 namespace kachel::detail {
 
-/// One further input of such a function, and how it lies in memory.
+/// Describes a further input of a fused function, and how it lies in memory.
 struct Input {
   int index = 0;
   Type type = Type::fp32;
@@ -48,7 +48,7 @@ struct Unfused {
   static constexpr bool kExists = false;
 };
 
-/// For the oriented() Config.
+/// A and B are those of the oriented() Config.
 template <class OfA = Unfused, class OfB = Unfused, class OfC = Unfused>
 struct Fusion {
   using A = OfA;
@@ -57,7 +57,7 @@ struct Fusion {
   using Arguments = Conditional<A::kExists || B::kExists || C::kExists, FusedArguments, GemmArguments>;
 };
 
-/// For a kernel whose Fusion has a function.
+/// Only a kernel whose Fusion has a function may call this.
 KACHEL_DEVICE const FusedArguments& with_inputs(const GemmArguments& arguments) {
   return static_cast<const FusedArguments&>(arguments);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast)
 }

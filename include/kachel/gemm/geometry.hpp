@@ -1,5 +1,5 @@
-// What a Config multiplies, and how: types, instructions and the operands' shapes. The host and the kernel both use it.
-// All of it needs an oriented() Config.
+// Derives the types, the matrix instruction and the operands' shapes from an oriented() Config. The host and the kernel
+// both use it.
 #pragma once
 
 #include "kachel/gemm/config.hpp"
@@ -26,7 +26,7 @@ KACHEL_CONSTEXPR bool has_descriptors(const Config& c) {
   return c.traits.a_has_descriptor || c.traits.b_has_descriptor || c.traits.c_has_descriptor;
 }
 
-/// Where there is a packed weight: its side, and the activations'.
+/// These two name the sides of the packed weight and of the activations, where there is a packed weight.
 KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.traits.a_is_packed ? Side::a : Side::b; }
 KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.traits.a_is_packed ? Side::b : Side::a; }
 KACHEL_CONSTEXPR bool is_packed(const Config& c, Side side) { return c.preshuffle && side == weight_side(c); }
@@ -52,14 +52,14 @@ KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
 /// Whether a product with fp8 or bf8 activations goes through fp16.
 KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
   if (!is_fp8(c.a)) return false;
-  if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);    // mma.sync has no fp8
-  const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // which FNUZ lacks
+  if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);  // mma.sync has no fp8.
+  const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // FNUZ has no infinities.
   const ProblemTraits& traits = c.traits;
   const bool has_short_groups = c.preshuffle && (traits.scale_group == 16 || (c.sparse && traits.a_scale_group == 32));
   return bits_of(c.b) == 4 || has_short_groups || (c.arch == Arch::gfx942 && has_infinities);
 }
 
-/// The type in which an operand enters the matrix instruction.
+/// Returns the type in which an operand enters the matrix instruction.
 KACHEL_CONSTEXPR Type multiplied_type(const Config& c, Side side) {
   if (is_half(c.a)) return c.a;
   if (is_half(c.b)) return c.b;
@@ -69,7 +69,7 @@ KACHEL_CONSTEXPR Type multiplied_type(const Config& c, Side side) {
 
 KACHEL_CONSTEXPR bool is_converted(const Config& c, Side side) { return multiplied_type(c, side) != type_of(c, side); }
 
-/// Whether both operands then go through halved_into_fnuz, so that the sums are a quarter of the product.
+/// Whether both operands go through halved_into_fnuz, so that the sums are a quarter of the product.
 KACHEL_CONSTEXPR bool halves_fp8(const Config& c) {
   return c.arch == Arch::gfx942 && multiplied_type(c, Side::a) == Type::fp8;
 }
@@ -88,30 +88,30 @@ KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
 
 KACHEL_CONSTEXPR bool has_groups(const Config& c) { return c.preshuffle && packing_of(c).has_groups(); }
 
-/// Whether B's codes go through dequantize_tile or its fine twin, with their groups' scales if they have any.
+/// Whether B's codes go through dequantize_tile or dequantize_tile_finely, with their groups' scales if they have any.
 KACHEL_CONSTEXPR bool dequantizes(const Config& c) {
   return c.preshuffle && is_narrow(c.b) && is_half(c.a) && c.unstable.scaling != Scaling::late;
 }
 
 KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !dequantizes(c); }
 
-/// The part of a stage's K that one k group multiplies.
+/// Returns how much of a stage's K one k group multiplies.
 KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
 
-/// Whether the four lanes that hold a row each load and widen a quarter of a step's scales, and pass them on. nvfp4 has
-/// so many that they would otherwise take the registers of a step in flight. Only a quarter that is a power of two lies
-/// alike in its units for every lane.
+/// Whether the four lanes that hold a row each load and widen a quarter of a step's scales, and exchange them by
+/// shuffles. nvfp4 has so many scales that they would otherwise take the registers of a step in flight. The quarter
+/// must be a power of two, so that it has the same layout in the packed units for every lane.
 KACHEL_CONSTEXPR bool shares_scales(const Config& c) {
   const bool is_nvfp4 = c.b == Type::fp4 && has_groups(c) && c.traits.scale == Type::fp8;
   return is_nvfp4 && !is_amd(c.arch) && c.a == Type::bf16 && c.unstable.scaling == Scaling::early &&
          is_power_of_two(group_k(c));
 }
 
-/// The K of one call of mma. Outside the tensor cores each lane holds whole rows, so that it must be short.
+/// Returns the K of one call of mma. Without tensor cores each lane holds whole rows, so a slice must be short.
 KACHEL_CONSTEXPR int slice_k(const Config& c) { return is_scalar(c) ? 4 : swizzle_width(multiplied_type(c, Side::a)); }
 
-/// How much of K goes into one partial sum, or 0 without them. Products go there first to be scaled, or because fp8
-/// wgmma keeps only about 14 bits.
+/// Returns how much of K goes into one partial sum, or 0 if there are none. A partial sum is a second accumulator,
+/// which is needed to apply scales, or to promote fp8 sums, of which wgmma keeps only about 14 bits.
 KACHEL_CONSTEXPR int partial_k(const Config& c) {
   const ProblemTraits& traits = c.traits;
   constexpr int kLongest = 128;
@@ -121,7 +121,7 @@ KACHEL_CONSTEXPR int partial_k(const Config& c) {
   return lesser(lesser(of_b, traits.a_scale_group > 0 ? traits.a_scale_group : kLongest), group_k(c));
 }
 
-/// A partial sum that is complete within a slice need not be of the whole tile, which saves registers.
+/// A partial sum that is complete within a slice can cover a piece of the tile at a time, which saves registers.
 KACHEL_CONSTEXPR bool sums_in_pieces(const Config& c) { return partial_k(c) > 0 && partial_k(c) <= slice_k(c); }
 
 KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
@@ -136,10 +136,10 @@ KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
   return c.sparse ? sparse(dense) : dense;
 }
 
-/// The wave groups that lie side by side in a tile.
+/// Returns how many wave groups share a tile.
 KACHEL_CONSTEXPR int sharing_groups(const Config& c) { return c.unstable.ping_pong ? 1 : c.wave_groups; }
 
-/// One slice of the product, transposed: rows of B by rows of A. Every k group runs its own.
+/// Returns the TiledMma for one slice of the transposed product, B's rows by A's. Every k group runs its own.
 KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
   const Instruction instruction = instruction_of(c);
   const Shape one = instruction.shape;
@@ -147,25 +147,26 @@ KACHEL_CONSTEXPR TiledMma mma_of(const Config& c) {
   return {instruction, {c.tile.n / (groups * one.m), c.tile.m / one.n, slice_k(c) / one.k}, groups};
 }
 
-/// How many of a wave group's rows of the weight are known to have the same scales.
+/// Returns how many of a wave group's rows of the weight are known to have the same scales.
 KACHEL_CONSTEXPR int rows_with_one_scale(const Config& c) {
   const int own_rows = is_packed(c, Side::a) ? c.tile.m : c.tile.n / sharing_groups(c);
   return common_divisor<int>(c.traits.scale_rows, own_rows);
 }
 
-/// How many of its repeats one call of mma adds to a partial sum.
+/// Returns how many of the TiledMma's repeats one call of mma adds to a partial sum.
 KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
   const TiledMma whole = mma_of(c);
   if (!sums_in_pieces(c)) return whole.repeats;
   return {1, is_specialised(c) ? 1 : whole.repeats.n, partial_k(c) / whole.instruction.shape.k};
 }
 
-/// Beside TMA two warps of their own copy the activations' scales. Otherwise the activations' copiers do.
+/// Where TMA loads both operands, two producer warps of their own copy the activations' scales. Otherwise the threads
+/// that copy the activations do.
 KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) { return c.traits.a_scale_group > 0 && all_by_tma(c); }
 
-/// Whether a step's last partial sum is added in the next step. The wait for that step's stage, and its addresses, then
-/// cost nothing while the tensor cores are idle. The two wave groups also take turns at those, so that one adds while
-/// the other multiplies: left alone they fall into step. It takes operands that are not in registers, and few scales.
+/// Whether a step's last partial sum is added in the next step, which hides the wait for that step's stage and its
+/// address arithmetic behind wgmma. The two wave groups then also ping-pong, so that one adds while the other
+/// multiplies. It needs both operands in shared memory, and few scales.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
   const ProblemTraits& traits = c.traits;
   return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 && sharing_groups(c) == 2 &&
@@ -177,10 +178,10 @@ KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) {
   return (partial_k(c) > 0 && !defers_partial_sum(c)) || c.stages == 1;
 }
 
-/// The contiguous axis of the transposed C.
+/// Returns the contiguous axis of the transposed C.
 KACHEL_CONSTEXPR Axis c_axis(const Config& c) { return c.traits.c_row_major ? Axis::row : Axis::col; }
 
-// For device code, where it is worked out once.
+// Device code uses this variable, so that the compiler evaluates the function only once.
 template <Config C>
 inline constexpr TiledMma kMma = mma_of(C);
 

@@ -1,4 +1,4 @@
-// The GEMM kernel: a scheduler, a main loop and an epilogue.
+// The GEMM kernel joins a tile scheduler, a main loop and an epilogue.
 #pragma once
 
 #include "kachel/gemm/buffered_epilogue.hpp"
@@ -31,7 +31,7 @@ struct OrientedKernel {
 
  private:
   using OwnBlock = Block<C, F, Of>;
-  /// Both transpose the tile in shared memory, so that the stores to global memory are wide.
+  /// Both epilogues transpose the tile in shared memory, so that the stores to global memory are wide.
   using Epilogue = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C, typename F::C>,
                                BufferedEpilogue<C, typename F::C>>;
 
@@ -57,7 +57,7 @@ struct OrientedKernel {
       Accumulator<C> sum(block.role);
       warp_loop<C>(a, b, sum, work.steps);
       write(block, work, epilogue, sum);
-      if constexpr (C.persistent) sync_shared(kThreads);  // The next tile's stages replace these, and the sums.
+      if constexpr (C.persistent) sync_shared(kThreads);  // The next tile's stages overwrite the epilogue's sums.
     });
     epilogue.finish();
   }
@@ -98,7 +98,7 @@ struct OrientedKernel {
   }
 };
 
-/// Each block finds the product that it belongs to, and then is like any other.
+/// Each block finds the product that it belongs to, and then runs the ordinary kernel on it.
 template <Config C>
 struct GroupedKernel : OrientedKernel<C, Fusion<>, Forms{}> {
   using Arguments = GroupedArguments;

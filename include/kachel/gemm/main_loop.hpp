@@ -1,4 +1,4 @@
-// The two main loops. Types, predication and the operands' paths are the feeds' business.
+// The GEMM has two main loops. The feeds take care of types, predication and the operands' load paths.
 #pragma once
 
 #include "kachel/gemm/accumulator.hpp"
@@ -26,7 +26,7 @@ KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Sl
   }
 }
 
-/// Asks AMD's compiler to spread the loads of the step that has just been issued between its products.
+/// Asks AMD's compiler to interleave the loads of the step that has just been issued with its matrix instructions.
 template <Config C, class A, class B>
 KACHEL_DEVICE void interleave_step() {
   if constexpr (interleaves(C)) {

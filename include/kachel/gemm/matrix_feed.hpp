@@ -6,7 +6,7 @@
 
 namespace kachel::detail {
 
-/// The stages as the warps that multiply see them.
+/// This is the side of the stages that the multiplying warps read.
 template <Config C, Side S>
 class MatrixStages : public Feed {
  public:
@@ -14,7 +14,7 @@ class MatrixStages : public Feed {
 
   KACHEL_DEVICE auto scales(Slot slot) const { return ScaleFeed::scales(slot.shared, role_.first_k()); }
 
-  /// Returns one slice of this k group's part of a stage. The scales are applied to the sums, and not here.
+  /// Returns one slice of this k group's share of a stage. The accumulator applies the scales.
   template <class Scales>
   KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& /*scales*/) const {
     const int k = slice * kSlice;
@@ -91,7 +91,7 @@ class MatrixFeed : public MatrixStages<C, S> {
   static constexpr Distribution kLoad = copy_distribution(C, S, kCopiers, false);
   static constexpr Distribution kStore = copy_distribution(C, S, kCopiers, true);
 
-  /// The further arrays of the prologue.
+  /// Gives the prologue its further arrays.
   struct Inputs {
     const GemmArguments& arguments;
     int batch;
@@ -128,7 +128,7 @@ class TmaFeed : public MatrixStages<C, S> {
     return map_for(arguments, rows_at(arguments, 0));
   }
 
-  /// All of the block calls it, before the ring is set up.
+  /// All the block's threads call it, before the ring is set up.
   static KACHEL_DEVICE void prepare_stages(const GemmArguments& arguments) {
     if (arguments.input(S).array.rows % kRows == 0) return;
     allow_any_contents(Stages::stage(0).start, C.stages * kRows * kRowBytes, kThreads<C>.all);
@@ -148,7 +148,7 @@ class TmaFeed : public MatrixStages<C, S> {
   static constexpr int kRows = rows_of(C, S);
   static constexpr int kRowBytes = Stages::Stage::kBytes / kRows;
 
-  /// Returns how many rows TMA brings of the tile that starts there.
+  /// Returns how many rows TMA loads of the tile that starts at row `first`.
   static KACHEL_DEVICE int rows_at([[maybe_unused]] const GemmArguments& arguments, [[maybe_unused]] int first) {
     if constexpr (has_edge_map(C, S)) {
       const int left = arguments.input(S).array.rows - first;

@@ -1,4 +1,4 @@
-// The ways of an unpacked operand from global memory to the matrix instruction. It needs an oriented() Config.
+// Describes an unpacked operand's path from global memory to the matrix instruction. It needs an oriented() Config.
 #pragma once
 
 #include "kachel/gemm/geometry.hpp"
@@ -6,22 +6,22 @@
 namespace kachel::detail {
 
 enum class LoadPath : u8 {
-  staged,                   ///< into a stage. If it is not K-major, a transposing load reads it from there
-  transposed_in_registers,  ///< transposed in registers, on its way to a stage
-  direct,                   ///< by transposing loads from global memory, each warp for itself
+  staged,  ///< It is copied into a stage. If it is not K-major, a transposing load reads it from there.
+  transposed_in_registers,  ///< It is transposed in registers on its way to a stage.
+  direct,  ///< Each warp loads its own fragments, by transposing loads from global memory.
 };
 
 struct Operand {
   Arch arch = Arch::sm90;
   Type type = Type::bf16;
-  Coord shape = {};  ///< rows by K, of a step
+  Coord shape = {};  ///< One step has this many rows by this much of K.
   Axis contiguous = Axis::col;
   LoadPath path = LoadPath::staged;
   bool guard_rows = true;
 
-  /// How many stretches along the contiguous axis it has: the height of TMA's box.
+  /// Returns the number of contiguous lines, which is the height of TMA's box.
   KACHEL_CONSTEXPR int lines() const { return shape.along(other(contiguous)); }
-  /// Of a stage.
+  /// Returns the size of one stage.
   KACHEL_CONSTEXPR int bytes() const {
     return path == LoadPath::direct ? 0 : shape.row * shape.col * bits_of(type) / 8;
   }
@@ -39,7 +39,7 @@ KACHEL_CONSTEXPR LoadPath path_across_k(const Config& c, Side side) {
   const bool has_prologue = (side == Side::a ? c.traits.a_inputs : c.traits.b_inputs) > 0;
   return c.vector_bytes >= bits && !has_prologue && !has_descriptor(c, side)
              ? LoadPath::direct
-             : LoadPath::transposed_in_registers;  // a lane addresses 8 elements
+             : LoadPath::transposed_in_registers;  // A lane addresses 8 elements.
 }
 
 KACHEL_CONSTEXPR Operand operand_of(const Config& c, Side side) {
@@ -57,7 +57,7 @@ KACHEL_CONSTEXPR bool has_load_path(const Config& c, LoadPath path) {
 }
 
 /// TMA takes ten times as long to fill a line with zeros as to load one, so a tile that hangs over the last row loads
-/// only the rows that there are. What the stage has in the others reaches only parts of C that are never written.
+/// only the rows that exist. The rest of the stage reaches only elements of C that are never written.
 KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
   const Operand operand = operand_of(c, side);
   return by_tma(c, side) && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
@@ -68,12 +68,14 @@ KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
 /// zeros or what is not needed.
 KACHEL_CONSTEXPR bool loads_in_every_step(const Config& c) { return is_amd(c.arch); }
 
-/// Whether AMD's compiler is asked to put a step's loads between its products, of which a small tile has too few.
+/// Whether AMD's compiler is asked to interleave a step's loads with its matrix instructions. A small tile has too few
+/// of those.
 KACHEL_CONSTEXPR bool interleaves(const Config& c) { return is_amd(c.arch) && c.tile.m >= 64; }
 
 KACHEL_CONSTEXPR bool guards_k(const Config& c) { return c.pad_k || loads_in_every_step(c); }
 
-/// How threads share the loads of a stage, or with `storing` its stores. The two differ where it turns in registers.
+/// Returns how threads share the loads of a stage, or with `storing` its stores. The two differ where the operand is
+/// transposed in registers.
 KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int threads, bool storing) {
   const Operand operand = operand_of(c, side);
   const int bits = bits_of(operand.type);
@@ -88,9 +90,8 @@ KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int 
   return operand.contiguous == Axis::col ? copy : copy.transposed();
 }
 
-/// Steps of an operand that a thread holds in registers, which is also how often the main loop is unrolled. The
-/// specialised loop needs an even number of slices in all, as two sets of registers take turns at being wgmma's
-/// operand.
+/// Returns how many steps of an operand a thread holds in registers, which is also the main loop's unroll factor. The
+/// specialised loop needs an even number of slices in all, because it double-buffers wgmma's register operand.
 KACHEL_CONSTEXPR int register_stages(const Config& c) {
   const bool direct = c.preshuffle && !stages_weights(c);
   if (!is_specialised(c)) return direct || has_load_path(c, LoadPath::direct) ? c.stages : 1;

@@ -1,4 +1,5 @@
-// What each element of C is made of its sum. All tiles here are of the transposed C: its rows are B's, its columns A's.
+// Both epilogues share this arithmetic from an accumulator to C. All tiles here are of the transposed C: its rows are
+// B's, and its columns A's.
 #pragma once
 
 #include "kachel/gemm/accumulator.hpp"
@@ -8,7 +9,7 @@
 
 namespace kachel::detail {
 
-/// The scale and the bias that go with each row, or each column, of a tile in D.
+/// Holds the scale and the bias of each row, or each column, of a tile in D.
 template <Config C, Distribution D, Axis A>
 class LineTerms {
  public:
@@ -49,7 +50,7 @@ class LineTerms {
   Tile<Type::fp32, kLine> bias_;
 };
 
-/// Scaled, and with the bias. The tile starts at `corner` of what the terms cover.
+/// Returns the sums with their scales and bias applied. The tile starts at `corner` of what the terms cover.
 template <Config C, Type Sum, Distribution D, class Rows, class Cols>
 KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum, D>& sums, const Rows& rows,
                                  const Cols& cols, Coord corner = {}) {
@@ -58,14 +59,14 @@ KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum,
   KACHEL_UNROLL
   for (int e = 0; e < Tile<Sum, D>::kElements; ++e) {
     const Coord where = corner + place<D.element>(e);
-    // The two scales meet first, as one may be huge and the other tiny.
+    // The two scales are multiplied first, as one may be huge and the other tiny.
     values.words[e] =
         sums.get(e) * factor * (rows.scale(where) * cols.scale(where)) + (rows.bias(where) + cols.bias(where));
   }
   return values;
 }
 
-/// The activation of values_of(0), and for swiglu its product with values_of(1).
+/// Returns the activation of values_of(0), and for swiglu its product with values_of(1).
 template <Config C, class ValuesOf>
 KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
   constexpr Activation kActivation = C.traits.activation;
@@ -80,7 +81,7 @@ KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
   return values;
 }
 
-/// The part of C, and of the epilogue's inputs, that a piece of work may touch. A gated weight's halves each have one.
+/// A Work may touch this region of C and of the epilogue's inputs. Each half of a gated weight has its own.
 template <Config C>
 struct OutputPart {
   static constexpr ProblemTraits kTraits = C.traits;
@@ -89,7 +90,7 @@ struct OutputPart {
   const Work& work;
   int half = 0;
 
-  /// The tile's, in this part.
+  /// Returns the tile's origin in this region.
   KACHEL_DEVICE Coord corner() const { return {kTraits.gated ? work.n / 2 : work.n, work.m - work.first_row}; }
 
   template <class View>

@@ -1,4 +1,4 @@
-// Feeds a packed weight: makes the matrix instruction's operand of its codes, scales, zeros and metadata.
+// Feeds a packed weight, and builds the matrix instruction's operand from its codes, scales, zeros and metadata.
 #pragma once
 
 #include "kachel/gemm/packed_part.hpp"
@@ -10,7 +10,7 @@ template <Config C>
 class PackedFeed : public Feed {
   static constexpr ProblemTraits kTraits = C.traits;
   static constexpr bool kHasZeros = has_groups(C) && kTraits.zeros;
-  /// How much of K one column of the codes stands for.
+  /// One column of the codes stands for this much of K.
   static constexpr int kSpread = C.sparse ? 2 : 1;
   static constexpr Coord kBlock{packing_of(C).scale_rows, kTraits.scale_group / kSpread};
 
@@ -25,7 +25,7 @@ class PackedFeed : public Feed {
   static constexpr bool kDirect = !stages_weights(C);
   static constexpr bool kMayStartEarly = true;
 
-  /// Of this k group's part of a step.
+  /// These are the scales and zeros of this k group's share of a step.
   struct Scales {
     typename ScalePart::Piece scales;
     typename ZeroPart::Piece zeros;
@@ -41,7 +41,7 @@ class PackedFeed : public Feed {
       }
     };
 
-    /// As in Unscaled.
+    /// See Unscaled for what this returns.
     template <Distribution /*Line*/>
     KACHEL_DEVICE auto along([[maybe_unused]] int first, [[maybe_unused]] int k) const {
       if constexpr (scales_late(C)) {
@@ -56,7 +56,7 @@ class PackedFeed : public Feed {
       : PackedFeed(arguments, work.first(weight_side(C)) + (kTraits.experts ? work.batch * arguments.packed_rows : 0),
                    work, role) {}
 
-  /// The compiler may join or drop the small loads of the other parts.
+  /// Only the codes' loads count, since the compiler may merge or drop the small loads of the other parts.
   static KACHEL_CONSTEXPR LoadCounts loads() { return {.refill = CodePart::refill_loads()}; }
 
   /// Starts the loads of the next step, if there is one, into a slot whose last contents have been used.
@@ -98,7 +98,7 @@ class PackedFeed : public Feed {
 
   KACHEL_DEVICE Scales scales(Slot slot) const { return {scales_.piece(slot, 0), zeros_.piece(slot, 0)}; }
 
-  /// One slice as mma takes it: with its scales multiplied in, unless they are to be applied late.
+  /// Returns one slice as mma takes it, with its scales applied unless they are applied late.
   KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& step_scales) const {
     auto kept = values(slot, slice, step_scales);
     if constexpr (C.sparse) {
@@ -128,7 +128,7 @@ class PackedFeed : public Feed {
     if constexpr (C.sparse) body(self.metadata_);
   }
 
-  /// A step's scales or zeros, for the codes from `k` on.
+  /// Returns a step's scales or zeros, for the codes from `k` on.
   template <class Piece>
   static KACHEL_DEVICE auto from(const Piece& piece, [[maybe_unused]] int k) {
     if constexpr (kIsAbsent<Piece>) {
@@ -138,7 +138,7 @@ class PackedFeed : public Feed {
     }
   }
 
-  /// For dequantize_tile, of the slice from `k` on.
+  /// Returns the scales that dequantize_tile needs for the slice from `k` on.
   static KACHEL_DEVICE auto early_scales(const Scales& step, int k) {
     if constexpr (shares_scales(C)) {
       constexpr Distribution kOfSlice = groups_in(C, Part::scales, slice_k(C));

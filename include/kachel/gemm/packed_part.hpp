@@ -1,5 +1,5 @@
-// Brings one array of a packed weight to the threads that multiply it: straight into a ring of registers, or through
-// the ring of shared-memory stages.
+// Brings one part of a packed weight to the threads that multiply it: straight into a ring of registers, or through the
+// ring of shared-memory stages.
 #pragma once
 
 #include "kachel/gemm/feed.hpp"
@@ -7,7 +7,7 @@
 
 namespace kachel::detail {
 
-/// The scales or zeros that a thread needs for so much of K.
+/// Returns the distribution of the scales or zeros that the threads need for `k` columns.
 KACHEL_CONSTEXPR Distribution groups_in(const Config& c, Part part, int k) {
   const PackedForm form = packing_of(c).form(part);
   const TiledMma whole = mma_of(c);
@@ -17,7 +17,7 @@ KACHEL_CONSTEXPR Distribution groups_in(const Config& c, Part part, int k) {
   return as_stored(rows.repeat(Axis::col, ceil_div(k, form.block.col)), form.unit);
 }
 
-/// What a thread takes of a part at a time: a slice of codes or metadata, or the scales or zeros of a whole step.
+/// Returns the distribution of one piece of a part: a slice of codes or metadata, or a whole step's scales or zeros.
 KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
   const PackedForm form = packing_of(c).form(part);
   const TiledMma whole = mma_of(c);
@@ -25,7 +25,7 @@ KACHEL_CONSTEXPR Distribution piece_of(const Config& c, Part part) {
   if (part == Part::annex && c.sparse) return whole.metadata();
   if (!shares_scales(c)) return groups_in(c, part, group_k(c));
   Distribution quarter = groups_in(c, part, group_k(c) / 4);
-  quarter.thread.at[0].step = {0, quarter.shape().col};  // the lanes that would hold copies
+  quarter.thread.at[0].step = {0, quarter.shape().col};  // The lanes that would hold copies take a quarter each.
   return quarter;
 }
 
@@ -49,7 +49,7 @@ class PackedPart {
 
   static constexpr int kStageBytes = Stage::kBytes;
 
-  /// `row` is the tile's first in the whole array.
+  /// `row` is the tile's first row in the whole array.
   KACHEL_DEVICE PackedPart(const GemmArguments& arguments, int row, int k, int first_k)
       : arguments_(arguments),
         row_(static_cast<int>(static_cast<u32>(row) / kBlockRows)),
@@ -65,7 +65,7 @@ class PackedPart {
     source_.move({0, (kEven ? kUnits : unit_at(step + 1, 0) - unit_at(step, 0)) * kUnitCols});
   }
 
-  /// As in StageCopy.
+  /// Starts a step's copy into a stage, which deliver() completes.
   KACHEL_DEVICE void fetch(int slot, int step) {
     const PackedArray& array = arguments_.packed[kIndex];
     const Words words({array.data, array.slabs, array.units * kUnitWords, array.units * kUnitWords});
@@ -75,7 +75,7 @@ class PackedPart {
 
   KACHEL_DEVICE void deliver(int slot) const { copy_.deliver(StageWords(stage(slot).start)); }
 
-  /// Has the L2 fetch the first steps. A whole warp calls it.
+  /// Prefetches the first steps into the L2. A whole warp calls it.
   KACHEL_DEVICE void prefetch(int steps) const {
     constexpr int kSlabs = kForm.slabs(rows_of(C, weight_side(C)));
     const Source whole(arguments_.packed[kIndex]);
@@ -89,13 +89,13 @@ class PackedPart {
     }
   }
 
-  /// By TMA.
+  /// Fills a stage by TMA.
   KACHEL_DEVICE void produce(int slot, int step, SharedAddress barrier) const {
     async_load_tile(stage(slot), arguments_.packed_maps[kIndex], {row_, unit_at(step, 0) * kUnitCols}, barrier,
                     arguments_.weight_is_read_once);
   }
 
-  /// Of this k group's part of a step.
+  /// Returns a piece of this k group's share of a step.
   KACHEL_DEVICE Piece piece(Slot slot, int index) const {
     if constexpr (!kDirect) {
       return loaded<kPiece>(make_window<kPiece>(stage(slot.shared), {0, first_col()}).moved({0, index * kPieceCols}));
@@ -106,7 +106,7 @@ class PackedPart {
     }
   }
 
-  /// The same where it lies, for a warpgroup whose rows start at `row`.
+  /// Returns that piece as a wgmma operand in shared memory, for a warpgroup whose rows start at `row`.
   KACHEL_DEVICE auto piece_in_stage(Slot slot, int index, int row) const {
     return PackedOperand(stage(slot.shared), {row, first_col() + index * kPieceCols});
   }
@@ -114,8 +114,8 @@ class PackedPart {
  private:
   static constexpr bool kEven = C.tile.k % kUnitK == 0;
   static constexpr Distribution kStep = kPiece.repeat(Axis::col, ceil_div(group_k(C), kPieceCols* kForm.block.col));
-  // A tile for so few tokens is mostly the only one along M. But a warp wants only some bytes of the smaller parts
-  // at a time, and finds the next steps' in the same line of the L1.
+  // A tile for so few tokens is usually the only one along M, so its codes are read once. The smaller parts stay
+  // cached, because a warp finds the next steps' bytes in the same line of the L1.
   static constexpr bool kReadOnce = P == Part::codes && C.tile.m <= 32;
   using Source = PackedView<
       kType, kUnit,
@@ -148,7 +148,7 @@ class PackedPart {
   Copy copy_{thread_index()};
 };
 
-/// In place of a part that a weight does not have.
+/// Stands in for a part that a weight does not have.
 struct NoPart {
   using Piece = Absent;
 

@@ -1,4 +1,4 @@
-// The order of a packed weight. It follows from the matrix instructions' first operand, and serves all of a target's
+// The order of a packed weight follows from the matrix instructions' first operand. One order serves all of a target's
 // instructions, with 16-bit and with 8-bit activations.
 #pragma once
 
@@ -11,11 +11,11 @@ namespace kachel::detail {
 inline constexpr int kSliceK = 64;
 inline constexpr int kSlabRows = 16;
 
-/// The PackedArrays of a weight.
+/// A packed weight has up to three parts, each of which is a PackedArray.
 enum class Part : u8 {
-  codes,   ///< each word of fp4 is stored as spread_fp4 gives it
-  scales,  ///< of groups
-  annex,   ///< the groups' zero points or, of a sparse weight, the metadata
+  codes,  ///< These are the weight's codes. Each word of fp4 is stored as spread_fp4 gives it.
+  scales,  ///< These are the groups' scales.
+  annex,  ///< These are the groups' zero points, or a sparse weight's metadata.
 };
 
 inline constexpr int kPartCount = 3;
@@ -23,21 +23,21 @@ inline constexpr int kPartCount = 3;
 /// Each byte of metadata is stored XORed with this, so that the zeros which are read beyond an edge are valid.
 inline constexpr u32 kMetadataMask = 0x44;
 
-/// How one of them is stored.
+/// Says how one part is stored.
 struct PackedForm {
   bool exists = false;
   Type type = Type::uint8;
   Distribution unit = {};
-  Coord block = {1, 1};  ///< of the weight, that one element goes with
+  Coord block = {1, 1};  ///< One element of the part belongs to a block of the weight with this shape.
 
-  /// How much of the weight goes with one unit.
+  /// Returns how much of the weight one unit covers.
   KACHEL_CONSTEXPR Coord cover() const { return {unit.shape().row * block.row, unit.shape().col * block.col}; }
   KACHEL_CONSTEXPR int bytes() const { return unit_bytes(type, unit); }
   KACHEL_CONSTEXPR int slabs(int rows) const { return exists ? rows / cover().row : 0; }
   KACHEL_CONSTEXPR int units(i64 k) const { return static_cast<int>(ceil_div(k, i64{cover().col})); }
 };
 
-/// The members are those of ProblemTraits and Config, but that each slab has scales of its own.
+/// The members mean what they do in ProblemTraits and Config, except that `scale_rows` is at most a slab.
 struct Packing {
   Type codes = Type::bf16;
   Type scale = Type::bf16;
@@ -61,7 +61,7 @@ struct Packing {
   }
 
  private:
-  /// fp16 has the same operands.
+  /// bf16 stands for both 16-bit types, whose fragments are alike.
   KACHEL_CONSTEXPR Instruction wide() const { return warp_instruction(arch, Type::bf16); }
 
   KACHEL_CONSTEXPR Distribution metadata_unit() const {
@@ -69,7 +69,7 @@ struct Packing {
     return instruction.metadata().repeat(Axis::col, kSliceK / instruction.metadata_k());
   }
 
-  /// For 8 bits it is that of the 8-bit instructions, from which a lane can also take the eight that it widens.
+  /// An 8-bit unit is the fragment of the 8-bit instructions, from which a lane can also take eight codes to widen.
   KACHEL_CONSTEXPR Distribution narrow_unit_on_amd() const {
     if (bits_of(codes) == 4) return interleaved(wide().a().repeat(Axis::col, kSliceK / wide().shape.k));
     const Distribution piece = Distribution{}.repeat(Axis::col, 16).spread(Axis::row, kSlabRows);

@@ -1,4 +1,4 @@
-// Stream-K's sums in the workspace. They lie as the threads hold them, and are added up in the order of K.
+// Stream-K keeps accumulators in the workspace as the threads hold them, and adds them up in the order of K.
 #pragma once
 
 #include "kachel/gemm/accumulator.hpp"

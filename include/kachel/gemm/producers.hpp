@@ -1,4 +1,4 @@
-// What the producer warps of the specialised loop do.
+// The producer warps of the specialised loop fill the ring of stages, by TMA, by cp.async or through registers.
 #pragma once
 
 #include "kachel/gemm/block.hpp"

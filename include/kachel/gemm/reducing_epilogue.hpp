@@ -1,11 +1,11 @@
-// From the sums to C, by way of the whole tile in shared memory.
+// This epilogue puts the whole tile into shared memory, where it can reduce split-K before it writes C.
 #pragma once
 
 #include "kachel/gemm/output.hpp"
 
 namespace kachel::detail {
 
-/// How the threads that write C share some of its lines. A line runs along C's contiguous axis.
+/// Returns how the threads share the lines of C that they write in one pass. A line runs along C's contiguous axis.
 KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   const Axis along = c_axis(c);
   const Coord tile{c.traits.gated ? c.tile.n / 2 : c.tile.n, c.tile.m};
@@ -15,7 +15,7 @@ KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
   while (across > threads) across /= 2;
   int lines_at_once = threads / across;
   while (tile.along(other(along)) % lines_at_once != 0) --lines_at_once;
-  // Several loads in flight hide the way to another block, but there must be passes enough to share out.
+  // Several loads in flight hide the latency of another block's memory, but there must be enough passes to share out.
   const int rounds = tile.along(other(along)) / lines_at_once;
   const int repeats = common_divisor(rounds, lesser(greater(rounds / 8, 1), 8));
   const Distribution line = Distribution{}.repeat(along, run).spread(along, across);
@@ -42,7 +42,7 @@ class ReducingEpilogue {
   KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work, const Sink& sink) const {
     Terms terms;
     terms.template load<kAlong>(arguments_, work, 0);
-    sync_shared(kConsumers);  // the stages, or the last tile's sums, are no longer being read
+    sync_shared(kConsumers);  // Nobody reads the stages, or the last tile's sums, after this.
     store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sums);
     if constexpr (kHasClusters) {
       if (split()) sync_cluster();
@@ -74,7 +74,7 @@ class ReducingEpilogue {
   static constexpr bool kSwiglu = C.traits.activation == Activation::swiglu;
 
   using Sums = SharedView<Accumulator<C>::kType, sums_layout(C)>;
-  /// Of a gated weight, each slab's first eight rows.
+  /// With a gated weight, this views eight of each slab's sixteen rows.
   using Half = SharedView<Accumulator<C>::kType,
                           kHalves == 1 ? sums_layout(C) : sums_layout(C).unmerge(0, kSlabRows).slice(1, 0, 8).merge(0)>;
   using Pass = Tile<Accumulator<C>::kType, kPass>;
@@ -84,7 +84,7 @@ class ReducingEpilogue {
     LineTerms<C, kPass, Axis::row> rows[kHalves];
     LineTerms<C, kPass, Axis::col> cols;
 
-    /// For the pass that starts so far into the tile.
+    /// Loads the terms for the pass that starts at line `first` of the tile.
     template <Axis A>
     KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
       if constexpr (A == Axis::col) {
@@ -104,7 +104,7 @@ class ReducingEpilogue {
 
   static KACHEL_DEVICE Half half_of(int k_group, int half) { return Half(sums_of(k_group).start + half * 8 * 4); }
 
-  /// The blocks that split K take turns at the passes.
+  /// The blocks that split K share the passes round robin.
   template <class Sink>
   KACHEL_DEVICE void write_passes(const Sink& sink, const OutputPart<C>& part, Terms terms) const {
     const Sink output = part.of(sink);

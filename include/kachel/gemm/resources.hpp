@@ -1,5 +1,5 @@
-// What a Config takes of an SM: threads, registers and shared memory. The host and the kernel both use it. Only
-// threads_of and shared_plan_of take any Config. The rest needs an oriented() one.
+// Works out a Config's threads, registers and shared memory, for the host and the kernel alike. Only threads_of and
+// shared_plan_of take any Config. The rest needs an oriented() one.
 #pragma once
 
 #include "kachel/gemm/operand.hpp"
@@ -8,18 +8,18 @@
 
 namespace kachel::detail {
 
-/// The consumers come k group after k group.
+/// The consumers are ordered by k group, and then by wave group.
 struct Threads : WarpSplit {
   int wave_group = 0;
   int k_group = 0;
   int needed_registers = 0;  ///< This is an estimate.
 };
 
-/// A producer needs so many to start TMA's loads, and so many to keep the addresses of its own copies.
+/// A producer needs the first number of registers to issue TMA loads, and the second to make copies of its own.
 inline constexpr int kFewestProducerRegisters = 32;
 inline constexpr int kCopyingProducerRegisters = 56;
 
-/// Of a packed weight's part, in one stage or in one k group's share of it.
+/// Returns the bytes that one part of a packed weight has in a tile's rows and `k` columns.
 KACHEL_CONSTEXPR int packed_bytes(const Config& c, Part part, int k) {
   const PackedForm form = c.preshuffle ? packing_of(c).form(part) : PackedForm{};
   return form.slabs(rows_of(c, weight_side(c))) * form.units(k) * form.bytes();
@@ -38,7 +38,8 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
   return register_stages(c) * slabs * (codes + scales);
 }
 
-/// By a stage on its way to shared memory, over all threads. A narrow load takes a whole one.
+/// Returns the registers, over all threads, that a stage takes on its way to shared memory. A load of less than four
+/// bytes still takes a whole register.
 KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
   const ProblemTraits& traits = c.traits;
   const int a = greater<int>(traits.a_inputs, 1) * operand_of(c, Side::a).bytes();
@@ -59,7 +60,7 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
     const auto side = static_cast<Side>(i);
     const bool has_ring = is_packed(c, side) || operand_of(c, side).path == LoadPath::direct;
     if (has_ring) held += c.stages * group_k(c) / slice_k(c) * words(side, type_of(c, side));
-    // A step's transposing loads, of eight elements each, have their addresses and guards worked out together.
+    // The addresses and predicates of a step's transposing loads, of eight elements each, are all live at once.
     if (operand_of(c, side).path == LoadPath::direct)
       held += 4 * group_k(c) / slice_k(c) * words(side, Type::int32) / 8;
     if (!has_ring) held += words(side, multiplied_type(c, side)) / 2;
@@ -76,7 +77,8 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   return kAddressesAndCounters + temporaries + held + passing + loads * (c.unstable.buffers ? 1 : 2);
 }
 
-/// In the warp loop. Widening fp4 takes temporaries, and so does sm80's want of a bf16 multiply.
+/// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
+/// multiply.
 KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
   const bool on_sm80 = c.arch == Arch::sm80;
   if (c.b == Type::fp4) return 4 * slabs + (on_sm80 ? 32 : 0);
@@ -97,7 +99,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   const int passing = c.async ? 0 : registers_passed_through(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
-    // A piece of C on its way out, with a scale for each of its columns.
+    // The epilogue holds a piece of C, and a scale for each of its columns.
     const int storing =
         traits.a_is_packed && traits.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
     const int producing = c.preshuffle ? passing / 128 * 5 / 4 : passing / 128 + 32;
@@ -109,10 +111,10 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
   const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
                      (has_load_path(c, LoadPath::transposed_in_registers) ? (is_scalar(c) ? 44 : 24) : 0);
-  // Room for a step's 16-bit scales in fp32, without which sm80 spills where the groups are short.
+  // sm80 needs room for a step's 16-bit scales in fp32, or it spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(traits.scale);
   const int scales = widens_scales ? 2 * slabs * ceil_div<int>(group_k(c), traits.scale_group) : 0;
-  // With fewer, ptxas fills them all with fp4 that it widens early, and then spills an expert's rows.
+  // With fewer registers, ptxas fills them all with fp4 that it widens early, and then spills an expert's rows.
   const int least = c.b == Type::fp4 && traits.experts ? (slabs > 1 ? 176 : 104) : 0;
   return greater(least, kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales +
                             passing / consumers);
@@ -136,12 +138,12 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
 
 struct SharedPlan {
   SharedBuffers a = {};
-  SharedBuffers b = {};       ///< if it is not packed
-  SharedBuffers stores = {};  ///< pieces of C on their way out
+  SharedBuffers b = {};  ///< A packed B uses `packed` instead.
+  SharedBuffers stores = {};  ///< These are the buffered epilogue's.
   SharedBuffers packed[kPartCount] = {};
   SharedBuffers a_scales = {};
-  SharedBuffers sums = {};  ///< each k group's tile, without store buffers
-  int ring = 0;             ///< where its barriers are
+  SharedBuffers sums = {};  ///< The reducing epilogue has a tile for each k group.
+  int ring = 0;  ///< This is the offset of the ring's mbarriers.
   int bytes = 0;
 };
 
@@ -151,13 +153,13 @@ KACHEL_CONSTEXPR bool stores_by_tma(const Config& c) {
   return c.unstable.store_buffers > 0 && !c.traits.experts && !c.traits.gated && !c.traits.c_has_descriptor;
 }
 
-/// The piece of the transposed sums that goes through a store buffer.
+/// Returns the shape of the piece of the transposed accumulator that goes through a store buffer.
 KACHEL_CONSTEXPR Coord store_piece(const Config& c) {
   return {64, c.traits.c_row_major ? common_divisor(c.tile.m, 64) : 64};
 }
 
-/// The transposed tile of C, contiguous as C is. The spare words of each line put a fragment's lanes in different
-/// banks.
+/// Returns the layout of the transposed tile of C, contiguous as C is. The padding of each line puts a fragment's lanes
+/// in different banks.
 KACHEL_CONSTEXPR Layout sums_layout(const Config& c) {
   return c.traits.c_row_major ? Layout::strided(c.tile.n, c.tile.m, 1, c.tile.n + 4)
                               : Layout::strided(c.tile.n, c.tile.m, c.tile.m | 8, 1);
@@ -186,7 +188,7 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
   return plan;
 }
 
-// For device code, where each is worked out once.
+// Device code uses these variables, so that the compiler evaluates each function only once.
 template <Config C>
 inline constexpr Threads kThreads = threads_of(C);
 template <Config C>

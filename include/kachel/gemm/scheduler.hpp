@@ -1,4 +1,4 @@
-// Says which tiles of C, and which steps along K, are this block's.
+// The tile scheduler says which tiles of C, and which steps along K, are this block's.
 #pragma once
 
 #include "kachel/gemm/arguments.hpp"
@@ -8,14 +8,14 @@
 
 namespace kachel::detail {
 
-/// A tile of C by its first row and column, and a range along K.
+/// A Work is a tile of C, given by its first row and column, and a range along K.
 struct Work {
   int m = 0;
   int n = 0;
   int k = 0;
   int steps = 0;
-  int batch = 0;      ///< or expert
-  int first_row = 0;  ///< of those that an expert's tile writes
+  int batch = 0;  ///< With experts, this is the expert.
+  int first_row = 0;  ///< An expert's tile writes only `rows` rows, from this one on.
   int rows = 0;
   int first_partial = -1;  ///< Under stream-K the sums go into this partial tile, or it is the first to add up.
   int partials = 0;        ///< So many partial tiles are to be added up.
@@ -23,7 +23,7 @@ struct Work {
   KACHEL_DEVICE bool is_partial() const { return first_partial >= 0 && partials == 0; }
   KACHEL_DEVICE int first(Side side) const { return side == Side::a ? m : n; }
 
-  /// Whether an expert has any of so many rows of the tile.
+  /// Whether the expert owns any of `count` rows, from the tile's row `from` on.
   KACHEL_DEVICE bool writes_any(int from, int count) const {
     return m + from < first_row + rows && m + from + count > first_row;
   }
@@ -37,13 +37,13 @@ struct Work {
   KACHEL_DEVICE int index_in(const StridedBatch& matrices) const { return matrices.batch_stride == 0 ? 0 : batch; }
 };
 
-/// A cluster is split x multicast blocks, the multicast's the faster.
+/// A cluster has split x multicast blocks, and the blocks of one multicast have neighbouring ranks.
 template <Config C>
 class Scheduler {
  public:
   static constexpr int kMulticast = C.unstable.multicast;
 
-  /// Whole warps must make it.
+  /// Whole warps must construct it.
   KACHEL_DEVICE explicit Scheduler(const GemmArguments& arguments)
       : schedule_(arguments.schedule), stream_(arguments.stream) {
     if constexpr (kExperts) {
@@ -53,29 +53,30 @@ class Scheduler {
     }
   }
 
-  /// The grid has blocks for the most tiles that the experts could need. All of a cluster get the same answer.
+  /// The grid has blocks for the most tiles that the experts could need, so some have none. All blocks of a cluster get
+  /// the same answer.
   KACHEL_DEVICE bool idle() const { return kExperts && first_work().rows == 0; }
 
   /// Returns the row of A at which the last expert's rows end.
   KACHEL_DEVICE int end_of_rows() const { return end_of_rows_; }
 
   KACHEL_DEVICE int splits() const { return kCanSplit ? schedule_.split : 1; }
-  /// Which part of K this block sums.
+  /// Returns which split of K this block sums.
   KACHEL_DEVICE int split_index() const { return static_cast<int>(block() / kMulticast % splits()); }
-  /// The block that has this part of the same tile.
+  /// Returns the cluster rank of the block that has the given split of the same tile.
   KACHEL_DEVICE int rank_of(int split) const { return split * kMulticast + static_cast<int>(block() % kMulticast); }
 
   KACHEL_DEVICE Multicast<kMulticast> sharers() const {
     return {split_index() * kMulticast, static_cast<int>(block() % kMulticast)};
   }
 
-  /// Not for stream-K.
+  /// Stream-K kernels must not call this.
   KACHEL_DEVICE Work first_work() const {
     if constexpr (kExperts) return with_steps(C.persistent ? in_lane(found_, 0) : found_);
     return work_of(cluster());
   }
 
-  /// Whole warps call it.
+  /// Calls body(work) for each of this block's tiles. Whole warps call it.
   template <class Body>
   KACHEL_DEVICE void for_each_work(const Body& body) const {
     if constexpr (C.unstable.stream_k) {
@@ -98,7 +99,7 @@ class Scheduler {
     }
   }
 
-  /// The same, but only one lane calls first() and then the body.
+  /// This is for_each_work, but only one lane calls first() and then the body.
   template <class First, class Body>
   KACHEL_DEVICE void for_each_work_in_one_lane(const First& first, const Body& body) const {
     if constexpr (kExperts && C.persistent) {
@@ -122,7 +123,7 @@ class Scheduler {
   static KACHEL_DEVICE u32 clusters() { return static_cast<u32>(block_count()) / kMulticast; }
   KACHEL_DEVICE u32 jobs() const { return schedule_.jobs_along * schedule_.jobs_across * schedule_.batches; }
 
-  /// With no steps.
+  /// Returns a job's tile, with no steps yet.
   KACHEL_DEVICE Work tile_of(u32 job) const { return tile_of(job, schedule_.jobs_along); }
 
   KACHEL_DEVICE Work tile_of(u32 job, u32 jobs_along) const {
@@ -148,17 +149,17 @@ class Scheduler {
     return work;
   }
 
-  /// The tile of this cluster's job, which has no rows if the experts need fewer jobs. In a persistent kernel, each
-  /// lane finds one of the cluster's jobs.
+  /// Returns the tile of this cluster's job, which has no rows if the experts need fewer jobs. In a persistent kernel,
+  /// each lane finds one of the cluster's jobs.
   KACHEL_DEVICE Work find_experts(const GemmArguments& arguments) {
     const ExpertTiles<C.tile.m> tiles(arguments.offsets, arguments.c.array.cols);
     end_of_rows_ = tiles.end_of_rows();
     const u32 job = cluster() + (C.persistent ? lane_index() % kMostExpertJobs * clusters() : 0);
     const bool needed = job < static_cast<u32>(tiles.count() * schedule_.jobs_across);
     const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
-    // Without sign, as unfilled tiles can take tile.m past 2^31.
+    // The division is unsigned, as partly filled tiles can take tile.m past 2^31.
     const ExpertRows rows = tiles.find(static_cast<int>(static_cast<u32>(tile.m) / C.tile.m));
-    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),  // so that it ends where the rows in use do
+    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),  // It loads no row past the last offset.
             .n = tile.n,
             .batch = rows.expert,
             .first_row = rows.first,
@@ -190,21 +191,21 @@ class Scheduler {
   int end_of_rows_ = 0;
 };
 
-/// A thread's role in its block, the same in all lanes of a warp.
+/// Says where a thread's warp stands in its block.
 template <Config C>
 struct Role {
   int warp = warp_index();
 
   KACHEL_DEVICE int k_group() const { return C.unstable.k_groups == 1 ? 0 : warp / (kThreads<C>.k_group / kLanes); }
-  /// Where the k group's part of a stage starts.
+  /// Returns where the k group's share of a stage starts along K.
   KACHEL_DEVICE int first_k() const { return k_group() * (C.tile.k / C.unstable.k_groups); }
   KACHEL_DEVICE int wave_group() const {
     const int group = warp / (kThreads<C>.wave_group / kLanes);
     return C.unstable.k_groups == 1 ? group : group % C.wave_groups;
   }
-  /// Where the wave group's rows of B start in a tile.
+  /// Returns where the wave group's rows of B start in a tile.
   KACHEL_DEVICE int first_row() const { return C.unstable.ping_pong ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
-  /// At whole tiles, or at partial sums. It does nothing where the wave groups do neither.
+  /// The wave groups ping-pong either on whole tiles or on partial sums. Otherwise this does nothing.
   KACHEL_DEVICE auto ping_pong() const {
     constexpr int kGroups = C.unstable.ping_pong || defers_partial_sum(C) ? C.wave_groups : 1;
     return PingPong<kGroups, kThreads<C>.wave_group>(wave_group());

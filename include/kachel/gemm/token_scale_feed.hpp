@@ -17,7 +17,7 @@ class TokenScaleFeed {
   using Stage = SharedPackedView<Type::fp32, kUnit, Coord{kGroups, kTokens}>;
 
  public:
-  /// Of a k group's part of a step, as in Unscaled.
+  /// These are the scales of a k group's share of a step. See Unscaled for the interface.
   struct Scales {
     Stage stage;
     int first_k = 0;
@@ -42,7 +42,7 @@ class TokenScaleFeed {
         source_(make_window<kLine>(Source(arguments.a_scales), {work.k / group_size_, work.first(token_side(C))},
                                    copier)) {}
 
-  /// As in StageCopy, for the next step.
+  /// Starts the next step's copy into a stage, which deliver() completes.
   KACHEL_DEVICE void fetch(int slot, int in_registers = 0) {
     if (!kAllCopy && copier_ >= kCopiers) return;
     KACHEL_UNROLL
@@ -65,7 +65,7 @@ class TokenScaleFeed {
     for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[in_registers][group]);
   }
 
-  /// All the steps, for warps that do nothing else. A load takes longer than a step, so several are in flight.
+  /// Runs all the steps, in warps that do nothing else. A load takes longer than a step, so several are in flight.
   template <class Ring>
   KACHEL_DEVICE void produce(Ring& ring, int steps) {
     KACHEL_UNROLL

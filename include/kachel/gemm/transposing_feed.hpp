@@ -39,7 +39,7 @@ class TransposingFeed : public Feed {
   static constexpr int kSlices = group_k(C) / kSlice;
   static constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();
 
-  /// K by rows, as it lies in memory.
+  /// The view is K by rows, as the matrix lies in memory.
   using Source = GlobalView<kType, Access{.vector_bytes = static_cast<u8>(C.vector_bytes),
                                           .guard_cols = operand_of(C, S).guard_rows}>;
 

@@ -1,4 +1,4 @@
-// What the aligning copy learns at run time.
+// These are the run-time arguments of the aligning copy.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -7,13 +7,13 @@ namespace kachel::detail {
 
 struct AlignArguments {
   static constexpr int kThreads = 256;
-  static constexpr Coord kTile{16, 256};  ///< of one block
+  static constexpr Coord kTile{16, 256};  ///< One block copies this much.
 
   StridedArray from = {};
   StridedArray to = {};
-  StridedArray columns = {};  ///< for a gather: a row of int32 with the column that each comes from, or -1 for zeros
-  StridedArray offsets = {};  ///< for a gather, of experts if there are any: the rows past their last are not read
-  i64 from_stride = 0;        ///< between the matrices of a batch
+  StridedArray columns = {};  ///< A gather has a row of int32 here, with each column's source, or -1 for zeros.
+  StridedArray offsets = {};  ///< A gather for experts reads no rows past the last of these offsets.
+  i64 from_stride = 0;  ///< The matrices of a batch lie this many elements apart.
   i64 to_stride = 0;
 };
 

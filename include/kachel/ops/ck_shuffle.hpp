@@ -31,7 +31,7 @@ struct CkShuffleKernel {
  private:
   static constexpr int kRun = 8 * Arguments::kRunBytes / bits_of(T);
 
-  /// The order is: along a run, down the 16 rows, to the next runs, to the next 16 rows.
+  /// The shuffled order goes along a run, down 16 rows, on to the next runs, and then to the next 16 rows.
   static KACHEL_DEVICE Coord plain_place(i64 index, int cols) {
     const i64 block = index / (kRun * Arguments::kRows);
     const int runs = cols / kRun;

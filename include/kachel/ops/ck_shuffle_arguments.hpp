@@ -1,4 +1,4 @@
-// What the kernel for CK's weight shuffle learns at run time.
+// These are the run-time arguments of the kernel for CK's weight shuffle.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -12,7 +12,7 @@ struct CkShuffleArguments {
 
   StridedArray x = {};
   StridedArray out = {};
-  bool shuffles = true;  ///< x is the plain one
+  bool shuffles = true;  ///< If true, x is plain and out is shuffled. Otherwise it is the reverse.
 };
 
 }  // namespace kachel::detail

@@ -1,4 +1,4 @@
-// The kernel that checks a weight, quantises it, and puts it into the packed order.
+// This kernel checks a weight, quantises it, and puts it into the packed order.
 #pragma once
 
 #include "kachel/core/scaling.hpp"
@@ -75,7 +75,7 @@ struct PackKernel : WeightOrder<P> {
     return (bits & 1) != 0 ? 0 : (bits & 2) != 0 ? 1 : (bits & 4) != 0 ? 2 : 3;
   }
 
-  /// The nibble of metadata for a pattern. The lowest free places make up for those that it lacks.
+  /// Returns the nibble of metadata for a pattern. With fewer than two values, the lowest free places fill it up.
   static KACHEL_DEVICE u32 kept_places(u32 pattern) {
     while (without_lowest(pattern) == 0) pattern |= pattern + 1;
     return lowest_place(pattern) | lowest_place(without_lowest(pattern)) << 2;
@@ -98,7 +98,7 @@ struct PackKernel : WeightOrder<P> {
     });
   }
 
-  /// Returns how far the codes must reach for it.
+  /// Checks one value, and returns the magnitude that its scale must cover.
   static KACHEL_DEVICE float survey_value(const PackArguments& arguments, PlainRow plain, int col,
                                           PackFindings& found) {
     const Coord where = Order::in_values(arguments.shape, plain, col);
@@ -148,9 +148,9 @@ struct PackKernel : WeightOrder<P> {
     }
   }
 
-  /// Up, so that no value is clipped. A group's wide scale goes to bf16's precision, which fp16 holds too, and for an
-  /// fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise integers
-  /// early.
+  /// Rounds up, so that no value is clipped. A group's wide scale goes to bf16's precision, which fp16 holds too, and
+  /// for an fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise
+  /// integers early.
   static KACHEL_DEVICE float round_scale_up(float scale) {
     if constexpr (bits_of(P.scale) == 8) {
       if (P.scale == Type::e8m0 && scale == 0) return 1;
@@ -170,7 +170,7 @@ struct PackKernel : WeightOrder<P> {
     return arguments.zeros.data == nullptr ? 8 : load_element(GlobalView<Type::uint8>(arguments.zeros), where).code(0);
   }
 
-  /// Quantisers give such a group of mxfp4 the least scale there is, which should not slow the whole weight down.
+  /// Quantisers give an all-zero group of mxfp4 the least scale there is, which should not slow the whole weight down.
   static KACHEL_DEVICE bool holds_only_zeros(const PackArguments& arguments, Coord group) {
     const WeightShape& shape = arguments.shape;
     if (!kTraitsCodes || shape.group_of.data != nullptr) return false;

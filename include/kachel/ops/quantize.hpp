@@ -1,11 +1,11 @@
-// Turns a row's values into 8-bit codes and scales.
+// Quantises a row's values into 8-bit codes and scales.
 #pragma once
 
 #include "kachel/ops/row.hpp"
 
 namespace kachel::detail {
 
-/// Magnitudes are in the order of their bits, with NaN on top, so the largest of these passes a NaN on.
+/// Magnitudes sort as their bits do, with NaN on top, so a maximum of these propagates NaN.
 KACHEL_DEVICE u32 magnitude_bits(float value) { return bit_cast<u32>(value) & ~kFloatSign; }
 
 struct Greater {
@@ -15,7 +15,7 @@ struct Greater {
   }
 };
 
-/// At least the smallest normal float, whose inverse is still finite. NaN for a group with a NaN or an infinity.
+/// Returns at least the smallest normal float, whose inverse is still finite, or NaN if the group is not finite.
 template <Type Code>
 KACHEL_DEVICE float scale_for(u32 largest_magnitude) {
   constexpr float kLargestCode = Code == Type::int8 ? 127 : decode(Code, largest_finite_code(format_of(Code)));
@@ -23,7 +23,7 @@ KACHEL_DEVICE float scale_for(u32 largest_magnitude) {
   return largest_magnitude < kFloatInfinity ? scale : bit_cast<float>(kFloatNan);
 }
 
-/// The nearest codes to values / scale.
+/// Returns the codes nearest to values / scale.
 template <Type Code, Distribution D>
 KACHEL_DEVICE auto codes_for(Tile<Type::fp32, D> values, float scale) {
   constexpr int kElements = D.elements();
@@ -42,7 +42,7 @@ KACHEL_DEVICE auto codes_for(Tile<Type::fp32, D> values, float scale) {
   return codes;
 }
 
-/// With one scale for the whole span, which goes to column `group` of the scales.
+/// Quantises the whole span with one scale, which goes to column `group` of the scales.
 template <RowConfig C, class Value>
 KACHEL_DEVICE void quantize_span(const RowArguments& arguments, Row<C>& row, int group, const Value& value) {
   const auto magnitude = [&](Element e) KACHEL_INLINE_LAMBDA { return magnitude_bits(value(e)); };
@@ -53,7 +53,7 @@ KACHEL_DEVICE void quantize_span(const RowArguments& arguments, Row<C>& row, int
   if (row.team().member() == 0) store_value<Type::fp32>(arguments.notes, {row.span().row, group}, scale);
 }
 
-/// With a scale for every C.group columns, which are one run in each of a few neighbouring lanes.
+/// Quantises with a scale for every C.group columns, which are one run in each of a few neighbouring lanes.
 template <RowConfig C, class Value>
 KACHEL_DEVICE void quantize_groups(const RowArguments& arguments, Row<C>& row, const Value& value) {
   constexpr int kSharers = C.group / C.run;
@@ -72,7 +72,7 @@ KACHEL_DEVICE void quantize_groups(const RowArguments& arguments, Row<C>& row, c
       codes.set_packet(first, codes_for<C.out>(values, scale).template packet<C.run>(0));
       const bool writes = lane_index() % kSharers == 0 && piece.contains(first);
       const int group = static_cast<int>(static_cast<u32>(piece.at(first).col) / C.group);
-      store_value<Type::fp32>(arguments.notes, {writes ? row.span().row : -1, group}, scale);  // row -1 drops it
+      store_value<Type::fp32>(arguments.notes, {writes ? row.span().row : -1, group}, scale);  // Row -1 drops it.
     }
     store_tile(piece.template window<C.out>(arguments.out), codes);
   });

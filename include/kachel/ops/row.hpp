@@ -1,4 +1,4 @@
-// The skeleton of the row-wise kernels: a team of threads holds a row, sweeps over it, and folds it to one value.
+// In every row-wise kernel a team of threads holds a row, sweeps over it, and folds it to one value.
 #pragma once
 
 #include "kachel/ops/row_arguments.hpp"
@@ -8,16 +8,16 @@
 
 namespace kachel::detail {
 
-/// Columns of one row.
+/// A span is a range of columns in one row.
 struct Span {
   int row = 0;
   int first = 0;
   int length = 0;
 };
 
-/// What an operator sees of one column.
+/// An operator sees this of one column.
 struct Element {
-  float x = 0;  ///< with the residual added
+  float x = 0;  ///< The residual has been added.
   float weight = 1;
   float bias = 0;
   int col = 0;
@@ -36,8 +36,8 @@ KACHEL_DEVICE void store_value(const StridedArray& array, Coord where, float val
   store_tile(window_at<T>(array, where), tile);
 }
 
-/// The threads that share a segment: some lanes of a warp, or whole warps of a block or a cluster. The number of warps
-/// is not compiled in, so one kernel serves all but the shortest rows.
+/// A team is the threads that share a segment: some lanes of a warp, or whole warps of a block or a cluster. The number
+/// of warps is not compiled in, so one kernel serves all but the shortest rows.
 template <int Lanes>
 class Team {
  public:
@@ -83,7 +83,7 @@ class Team {
   int size_ = Lanes;
 };
 
-/// One thread's registers for a stretch of a span, from column `origin` of the span on.
+/// Holds one thread's registers for a stretch of a span, from column `origin` of the span on.
 template <RowConfig C, Distribution D, bool Vectors>
 class Piece {
  public:
@@ -96,7 +96,7 @@ class Piece {
     load_tile(x_, window<C.x>(arguments.x));
     Tile<C.x, D> residual;
     if constexpr (C.op == RowOp::add_norm_quantize) load_tile(residual, window<C.x>(arguments.residual));
-    // It is not needed until after a reduction, which hides its way from memory.
+    // The weight is not needed until after a reduction, which hides the load's latency.
     if constexpr (C.weighted && !C.writes_by_vector()) load_tile(weight_, weights<C.weight>(arguments.weight));
     if constexpr (C.op == RowOp::add_norm_quantize) {
       Values sums;
@@ -106,7 +106,7 @@ class Piece {
     }
   }
 
-  /// What only the last sweep needs, and there are too few registers to hold through a reduction.
+  /// Loads what only the last sweep needs, where there are too few registers to hold it through a reduction.
   KACHEL_DEVICE void load_rest(const RowArguments& arguments) {
     if constexpr (C.weighted && C.writes_by_vector()) load_tile(weight_, weights<C.weight>(arguments.weight));
     if constexpr (C.biased) load_tile(bias_, weights<C.bias>(arguments.bias));
@@ -148,7 +148,7 @@ class Piece {
   /// Combines term(element) of this thread's elements inside the span.
   template <class Value, class Term, class Combine>
   KACHEL_DEVICE Value fold(Value total, const Term& term, const Combine& combine) const {
-    constexpr int kTogether = Vectors ? C.run : 1;  // a vector is all inside or all outside
+    constexpr int kTogether = Vectors ? C.run : 1;  // A vector is all inside or all outside.
     KACHEL_UNROLL
     for (int first = 0; first < kElements; first += kTogether) {
       Value part = term(at(first));
@@ -174,7 +174,7 @@ class Piece {
     return make_window<D>(GlobalView<T, kAccess>(line<T>(array)), {0, origin_});
   }
 
-  /// Has the L2 fetch what this warp would load of another array like x.
+  /// Prefetches into the L2 what this warp would load of another array like x.
   KACHEL_DEVICE void prefetch(const StridedArray& array) const {
     constexpr int kCols = D.shape().col;
     const int count = lesser(span_.length - origin_, kCols);
@@ -199,14 +199,14 @@ class Piece {
   template <Type T>
   KACHEL_DEVICE auto weights(const StridedArray& array) const {
     if constexpr (Vectors && C.fit == RowFit::ragged) {
-      constexpr int kUnit = 8;  // wider loads take more instructions to shift, and narrower ones more of the L1's time
+      constexpr int kUnit = 8;  // Wider loads take more instructions to shift, and narrower ones more of the L1's time.
       return make_window<D>(StraddlingView<T, kVectorBytes<T>, kUnit>(line<T>(array)), {0, origin_});
     } else {
       return window<T>(array);
     }
   }
 
-  /// Unsigned, as a piece can hang over the end of a row of nearly 2^31.
+  /// The offset is unsigned, as a piece can hang over the end of a row of nearly 2^31.
   KACHEL_DEVICE u32 offset_of(int e) const {
     return static_cast<u32>(origin_) + place<D.thread>(thread_index()).col + place<D.element>(e).col;
   }
@@ -218,11 +218,11 @@ class Piece {
   Tile<C.bias, D> bias_;
 };
 
-/// A span in the hands of a team. Unless it is streamed it is read once, when this is made.
+/// Gives a team its span. Unless the row is streamed, the constructor reads it once into registers.
 template <RowConfig C>
 class Row {
  public:
-  /// What the lanes that share a row hold at one time.
+  /// The lanes that share a row hold this much of it at a time.
   static constexpr Distribution kShare =
       Distribution{}.repeat(Axis::col, C.run).spread(Axis::col, C.lanes).repeat(Axis::col, C.elements / C.run);
 
@@ -258,7 +258,7 @@ class Row {
         visit(piece);
       }
     } else {
-      if constexpr (C.elements > 32) keep_narrow();  // as floats they would take all the registers
+      if constexpr (C.elements > 32) keep_narrow();  // As floats they would take all the registers.
       visit(held_);
     }
     if constexpr (kRagged) visit(end_);
@@ -270,7 +270,7 @@ class Row {
     Value total = neutral;
     sweep([&](const auto& piece) KACHEL_INLINE_LAMBDA {
       if constexpr (C.streamed) {
-        total = combine(total, piece.fold(neutral, term, combine));  // a long chain of sums would lose digits
+        total = combine(total, piece.fold(neutral, term, combine));  // A long chain of sums would lose digits.
       } else {
         total = piece.fold(total, term, combine);
       }
@@ -278,7 +278,7 @@ class Row {
     return team_.reduce(total, neutral, combine);
   }
 
-  /// out = function(element).
+  /// Writes function(element) to the output.
   template <class Function>
   KACHEL_DEVICE void write(const Function& function) {
     const auto write_part = [&](auto& part) KACHEL_INLINE_LAMBDA {
@@ -297,7 +297,7 @@ class Row {
     return static_cast<int>(static_cast<u32>(team_.member()) / C.lanes * (C.lanes * C.elements));
   }
 
-  /// A team makes no loads while it folds and writes. With this, the memory has work all the same.
+  /// A team makes no loads while it folds and writes, so this prefetch keeps the memory busy.
   KACHEL_DEVICE void prefetch_later_row() const {
     if (arguments_.rows_ahead == 0 || span_.row >= arguments_.x.rows - arguments_.rows_ahead) return;
     const Body later(body_of({span_.row + arguments_.rows_ahead, span_.first, span_.length}), first_origin());
@@ -305,7 +305,7 @@ class Row {
     if constexpr (C.op == RowOp::add_norm_quantize) later.prefetch(arguments_.residual);
   }
 
-  /// Of a ragged span, the whole vectors. The loads of weights reach one further on either side.
+  /// Returns the whole vectors of a ragged span. The loads of weights reach one further on either side.
   KACHEL_DEVICE Span body_of(Span span) const {
     if constexpr (kRagged) {
       const u64 start = bit_cast<u64>(arguments_.x.data) / (bits_of(C.x) / 8) + span.row * arguments_.x.row_stride;

@@ -1,4 +1,4 @@
-// What a row-wise kernel is compiled for, and what it learns at run time.
+// A row-wise kernel is compiled for a RowConfig, and takes RowArguments at run time.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -7,18 +7,18 @@ namespace kachel::detail {
 
 enum class RowOp : u8 { quantize, sum, mean, max, min, softmax, topk_softmax, layer_norm, rms_norm, add_norm_quantize };
 
-/// How the rows of a call's arrays lie in memory.
+/// Says how the rows of a call's arrays lie in memory.
 enum class RowFit : u8 {
-  aligned,  ///< each is whole vectors
-  ragged,   ///< each is whole vectors between two ends, which are equally long in all but the weights
-  strided,  ///< any way
+  aligned,  ///< Each row consists of whole vectors.
+  ragged,  ///< Each row has whole vectors between two ends, which are equally long in all arrays but the weights.
+  strided,  ///< Rows may have any strides.
 };
 
 inline constexpr int kRowVectorBytes = 16;
 inline constexpr int kRowMaxThreads = 1024;
 inline constexpr int kRowSharedBytes = 528;
 
-/// RowConfig::group for a row whose groups are taken one after another.
+/// This value of RowConfig::group makes a team quantise a row's groups one after another.
 inline constexpr int kGroupsInTurn = -1;
 
 struct RowConfig {
@@ -30,11 +30,11 @@ struct RowConfig {
   bool weighted = false;
   bool biased = false;
   RowFit fit = RowFit::aligned;
-  int lanes = 0;          ///< of a warp that share a row
-  int run = 0;            ///< neighbouring elements in a thread
-  int elements = 0;       ///< that a thread holds
-  bool streamed = false;  ///< the row is too long for the registers, and each sweep reads it anew
-  /// The columns that share a scale: 0 for all, a power of two that lies across a warp's lanes, or kGroupsInTurn.
+  int lanes = 0;  ///< This many lanes of a warp share a row.
+  int run = 0;  ///< A thread holds runs of this many neighbouring elements.
+  int elements = 0;  ///< A thread holds this many elements in all.
+  bool streamed = false;  ///< The row is too long for the registers, so each sweep reads it anew.
+  /// This many columns share a scale: 0 for all, a power of two that lies across a warp's lanes, or kGroupsInTurn.
   int group = 0;
 
   /// Whether a norm loads its weights for one vector at a time, as it writes. That saves registers, and takes longer.
@@ -46,21 +46,21 @@ struct RowConfig {
   bool operator==(const RowConfig&) const = default;
 };
 
-/// A *segment* is what is reduced together: a row, or for quantize a part of one. A *team* of threads works on it.
+/// A *segment* is what is reduced together: a row, or for quantize a range of one. A *team* of threads works on it.
 struct RowArguments {
   StridedArray x = {};
   StridedArray residual = {};
-  StridedArray weight = {};  ///< one row, with a row stride of 0
+  StridedArray weight = {};  ///< It is one row, with a row stride of 0.
   StridedArray bias = {};
   StridedArray out = {};
   StridedArray new_residual = {};
-  StridedArray notes = {};  ///< the scales, or the indices of the top k
+  StridedArray notes = {};  ///< This second output holds the scales, or the indices of the top k.
   int segment_cols = 0;
-  int segments = 1;    ///< in a row
-  int threads = 0;     ///< in a block
-  int warps = 1;       ///< of a team in one block. With more than one, the block is all one team
-  int blocks = 1;      ///< of a team, which are a cluster
-  int rows_ahead = 0;  ///< if not 0, a team has the L2 fetch the row so much further on
+  int segments = 1;  ///< A row has this many segments.
+  int threads = 0;  ///< A block has this many threads.
+  int warps = 1;  ///< A team has this many warps in a block. With more than one, the whole block is one team.
+  int blocks = 1;  ///< A team has this many blocks, which are a cluster.
+  int rows_ahead = 0;  ///< If it is not 0, a team prefetches the row this far ahead into the L2.
   int group_size = 0;
   float epsilon = 0;
   bool renormalize = false;

@@ -1,4 +1,4 @@
-// The row-wise operators, each as a few folds and a write.
+// Each row-wise operator is a few folds and a write.
 #pragma once
 
 #include "kachel/ops/quantize.hpp"
@@ -33,7 +33,7 @@ KACHEL_DEVICE void reduce_row(const RowArguments& arguments, Row<C>& row) {
   if (row.team().member() == 0) store_value<C.out>(arguments.out, {row.span().row, 0}, result);
 }
 
-/// A row's softmax as a function. A NaN, +inf or a row of -inf makes the sum NaN, and with it every result.
+/// Maps an element to its softmax. A NaN, +inf or a row of -inf makes the sum NaN, and with it every result.
 struct Softmax {
   template <RowConfig C>
   KACHEL_DEVICE explicit Softmax(Row<C>& row) : top(row.fold(-infinity(), Itself{}, Maximum{})) {
@@ -48,7 +48,7 @@ struct Softmax {
   float factor = 0;
 };
 
-/// A number that orders a row's elements: by value, with NaN on top, and among equals the first column on top.
+/// Returns a key that orders a row's elements by value, with NaN on top, and among equals the first column on top.
 KACHEL_DEVICE u64 rank_of(Element e) {
   const u32 magnitude = magnitude_bits(e.x);
   const u32 value = magnitude > kFloatInfinity ? ~0U : e.x < 0 ? kFloatSign - magnitude : kFloatSign + magnitude;
@@ -91,7 +91,7 @@ KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) 
   }
 }
 
-/// The means of the distances from some centre, and of their squares.
+/// Holds the means of the distances from some centre, and of their squares.
 struct Moments {
   float first;
   float second;
@@ -128,7 +128,7 @@ KACHEL_DEVICE void layer_norm_row(const RowArguments& arguments, Row<C>& row) {
                 KACHEL_INLINE_LAMBDA { return (e.x - centre - moments.first) * factor * e.weight + e.bias; });
 }
 
-/// A row's RMS norm as a function.
+/// Maps an element to its RMS norm.
 struct RmsNorm {
   template <RowConfig C>
   KACHEL_DEVICE RmsNorm(const RowArguments& arguments, Row<C>& row) {
@@ -157,7 +157,7 @@ KACHEL_DEVICE void add_norm_quantize_row(const RowArguments& arguments, Row<C>& 
 template <RowConfig C>
 struct RowKernel {
   using Arguments = RowArguments;
-  static constexpr int kThreads = kRowMaxThreads;  // at most
+  static constexpr int kThreads = kRowMaxThreads;  // A launch may have fewer.
   static constexpr int kBlocksPerSm = 1;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {

@@ -1,4 +1,4 @@
-// The kernel that takes a packed weight's values, or its codes, scales and zeros, out again.
+// This kernel reads a packed weight's values, or its codes, scales and zeros, back in the plain order.
 #pragma once
 
 #include "kachel/ops/weight_order.hpp"

@@ -1,5 +1,5 @@
-// Between the places of a plain weight and those of a packed one. Packing is rare, so its kernels go element by
-// element.
+// Maps between the coordinates of a plain weight and those of a packed one. Packing is rare, so its kernels go element
+// by element.
 #pragma once
 
 #include "kachel/ops/pack_arguments.hpp"
@@ -9,7 +9,7 @@ namespace kachel::detail {
 
 struct PlainRow {
   int expert = 0;
-  int row = -1;  ///< in the expert, or -1 for padding
+  int row = -1;  ///< It counts within the expert, and is -1 for padding.
 };
 
 template <Packing P>
@@ -50,7 +50,7 @@ struct WeightOrder {
            (shape.gated ? in_half / 8 * kSlabRows + half * 8 + in_half % 8 : in_half);
   }
 
-  /// -1 for padding.
+  /// Returns -1 for padding.
   static KACHEL_DEVICE int plain_col(const WeightShape& shape, int packed_col) {
     if (shape.column_of.data != nullptr) return entry(shape.column_of, packed_col);
     return packed_col < shape.k ? packed_col : -1;
@@ -85,7 +85,7 @@ struct WeightOrder {
           {static_cast<u32*>(array.data) + i64{slab} * array.units * kUnitWords + in_slab, 1, 1});
     }
 
-    /// The element that goes with a place in the packed weight.
+    /// Returns the element that goes with a place in the packed weight.
     static KACHEL_DEVICE u32 read(const PackArguments& arguments, Coord where) {
       const int index = index_at<kOrder>({where.row / kBlockRows, where.col / kBlockCols});
       const i64 in_slab = i64{where.col / kCoverCols} * kUnitWords + index / kInWord;

@@ -12,13 +12,13 @@ struct Slot {
   int shared = 0;
 };
 
-/// A wave is sure to issue so many load instructions in a feed's fetch() and refill(). AMD's waits count them.
+/// A wave always issues this many load instructions in a feed's fetch() and refill(). AMD's waits count them.
 struct LoadCounts {
   int fetch = 0;
   int refill = 0;
 };
 
-/// A feed hides the calls of the ring that it has, and leaves the others empty.
+/// A feed overrides the calls for its kind of ring, and inherits the others as no-ops.
 struct Feed {
   /// The feed reads only what no running kernel writes, so its loads may precede the wait for the previous kernel.
   static constexpr bool kMayStartEarly = false;
@@ -34,8 +34,9 @@ struct Feed {
   static KACHEL_DEVICE void refill(int /*slot*/, int /*step*/) {}
 };
 
-/// Ends the part of a kernel that may only read packed weights. The next kernel starts no sooner: with three in flight,
-/// the blocks of the third crowd onto the few SMs that have room, and then run at half speed.
+/// Ends the prologue of a programmatic dependent launch, in which a kernel may only read packed weights. The next
+/// kernel starts no sooner: with three in flight, the blocks of the third crowd onto the few SMs that have room, and
+/// then run at half speed.
 KACHEL_DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -55,8 +56,8 @@ KACHEL_DEVICE void for_each_step(int steps, const Body& body) {
   }
 }
 
-/// One thread's share of a copy from global memory to a stage, among Threads threads. Load and Store differ where the
-/// data is transposed in registers.
+/// This is one thread's share of a copy that Threads threads make from global memory to a stage. Load and Store differ
+/// where the data is transposed in registers.
 template <bool Async, int Threads, Type T, Distribution Load, Distribution Store>
 class StageCopy {
  public:

@@ -1,5 +1,5 @@
-// The multistage loop, in which every warp both loads and computes. It runs on all targets. The way to wait for a stage
-// is a policy, since NVIDIA's GPUs wait for commit groups and AMD's count loads.
+// All warps both load and compute in the multistage loop, which runs on every target. How it waits for a stage is a
+// policy, since NVIDIA's GPUs wait for commit groups and AMD's count loads.
 #pragma once
 
 #include "kachel/pipeline/feed.hpp"
@@ -9,13 +9,13 @@ namespace kachel::detail {
 
 struct Multistage {
   bool async = true;           ///< The feeds copy straight to shared memory, and not through registers.
-  bool one_at_a_time = false;  ///< Registers are short, so a single stage's two operands pass through them in turn.
+  bool one_at_a_time = false;  ///< Registers are short, so a single stage's two operands pass through them one by one.
   int stages = 2;
-  int register_stages = 1;  ///< The loop is unrolled so often.
+  int register_stages = 1;  ///< This is also the loop's unroll factor.
   int threads = 0;
 };
 
-/// Two feeds that go through their steps together. Only the second may start early.
+/// These two feeds advance together. Only the second may load before the previous kernel has ended.
 template <Multistage M, class A, class B>
 struct FeedPair {
   A& a;
@@ -54,7 +54,7 @@ struct FeedPair {
   }
 };
 
-/// Each step's copies are a commit group, and a step past the end loads nothing.
+/// On NVIDIA each step's copies are a commit group, and a step past the end loads nothing.
 template <Multistage M, class A, class B>
 struct CommitGroups {
   static constexpr bool kLoadsPastTheEnd = false;
@@ -82,8 +82,8 @@ struct CommitGroups {
   }
 };
 
-/// A wave's loads end in order, and a wait says how many may remain. So that the count always holds, every step makes
-/// the same loads, also before the loop and past the end, where they bring zeros.
+/// On AMD a wave's loads complete in order, and a wait says how many may remain. So that the count always holds, every
+/// step makes the same loads, also before the loop and past the end, where they bring zeros.
 template <Multistage M, class A, class B>
 struct CountedLoads {
   static constexpr bool kLoadsPastTheEnd = true;

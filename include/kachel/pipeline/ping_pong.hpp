@@ -1,13 +1,13 @@
-// Ping-pong: groups of warps use the tensor cores one after the other, so that one multiplies while another does the
-// rest. Left alone they would fall into step.
+// In ping-pong, groups of warps take turns at the tensor cores, so that one multiplies while another does its other
+// work. Without the barriers they would drift into lockstep.
 #pragma once
 
 #include "kachel/tile/sync.hpp"
 
 namespace kachel {
 
-/// Groups of so many threads enter a section one at a time, round and round. It uses the barriers from id 8 on, which
-/// only NVIDIA's GPUs have. With one group it does nothing.
+/// Lets groups of Threads threads into a section one at a time, round robin. It uses the named barriers from id 8 on,
+/// which only NVIDIA's GPUs have. With one group it does nothing.
 template <int Groups, int Threads>
 class PingPong {
  public:

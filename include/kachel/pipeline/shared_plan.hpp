@@ -7,7 +7,7 @@ namespace kachel {
 
 struct SharedBuffers {
   int offset = 0;
-  int bytes = 0;  ///< Each buffer has so many.
+  int bytes = 0;  ///< This is the size of one buffer.
   int count = 1;
 
   KACHEL_CONSTEXPR int end() const { return offset + bytes * count; }

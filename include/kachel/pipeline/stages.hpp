@@ -1,4 +1,4 @@
-// Stages are buffers in shared memory that take turns at holding a step's tile.
+// Stages are buffers in shared memory that hold the tiles of successive steps, in rotation.
 #pragma once
 
 #include "kachel/pipeline/shared_plan.hpp"
@@ -14,7 +14,7 @@ KACHEL_DEVICE View stage_at(int slot) {
   return View(shared_memory() + kBuffers.at(slot));
 }
 
-/// A StageRing that owns its stages, for a stream of tiles of one kind. It needs sm90.
+/// This StageRing owns its stages, and carries a stream of tiles of one kind. It needs sm90.
 template <class View, SharedBuffers Stages, int Blocks = 1>
 class TileRing : public StageRing<Stages.count, Blocks> {
  public:

@@ -1,4 +1,4 @@
-// The order in which blocks take tiles (rasterisation), and how they share the steps of one. The host uses it too.
+// Rasterisation orders the tiles among the blocks, and stream-K shares the steps of one. The host uses both too.
 #pragma once
 
 #include "kachel/core/distribution.hpp"
@@ -20,14 +20,14 @@ namespace detail {
 /// Stream-K lays the jobs that are left after the whole ones end to end, `pitch` steps each, and cuts that line into
 /// one share for each cluster. Cluster c's sums for the line's job j go into the workspace as partial tile c + j.
 struct StreamSchedule {
-  int whole_jobs = 0;  ///< It is a multiple of the clusters.
+  int whole_jobs = 0;  ///< This many jobs are not split. It is a multiple of the number of clusters.
   int pitch = 0;
-  int share = 0;           ///< It is at most the pitch.
-  bool finishing = false;  ///< This is the second launch, which has a cluster for each job of the line.
+  int share = 0;  ///< Each cluster takes this many steps of the line, at most `pitch`.
+  bool finishing = false;  ///< This is the second (fix-up) launch, which has a cluster for each job of the line.
   void* parts = nullptr;
 };
 
-/// Some of a job's steps, or in the finishing launch the partial tiles to add up for it.
+/// A piece is a range of one job's steps or, in the finishing launch, the partial tiles to add up for that job.
 struct StreamPiece {
   u32 job = 0;
   int first_step = 0;
@@ -36,7 +36,7 @@ struct StreamPiece {
   int partials = 0;
 };
 
-/// One cluster's share of the line, for `jobs` jobs in all that have `steps` steps each.
+/// Cuts one cluster's share of the line into pieces. There are `jobs` jobs in all, of `steps` steps each.
 struct StreamShare {
   const StreamSchedule& line;
   u32 cluster;

@@ -24,9 +24,9 @@ KACHEL_DEVICE void specialise_warps(const Produce& produce, const Consume& consu
 
 namespace detail {
 
-/// Calls fill(step) for each step, when the ring's current stage is empty. A producer that starts before the previous
-/// kernel has ended would put another's first loads behind a whole ring of its own. With HoldsBack it lets those pass,
-/// which pays where the consumers take longer than the loads.
+/// Calls fill(step) for each step, once the ring's current stage is empty. A producer that starts before the previous
+/// kernel has ended would queue a whole ring of loads ahead of the other producer's first. With HoldsBack it pauses
+/// after three steps until the first stage is full, which pays where the consumers take longer than the loads.
 template <bool HoldsBack, int Stages, int Blocks, class Fill>
 KACHEL_DEVICE void producer_loop(StageRing<Stages, Blocks>& ring, int steps, const Fill& fill) {
   constexpr int kHeadStart = 3;

@@ -1,4 +1,4 @@
-// How a block's threads and registers are split between consumers and producers. The host uses it too.
+// Splits a block's threads and registers between consumers and producers. The host uses it too.
 #pragma once
 
 #include "kachel/core/hardware.hpp"
@@ -10,8 +10,8 @@ struct WarpSplit {
   int consumers = 0;  ///< This and the next two count threads.
   int producers = 0;
   int all = 0;
-  int registers = 0;           ///< Every thread starts with at most so many.
-  int consumer_registers = 0;  ///< These are more than that if the producers hand theirs over.
+  int registers = 0;  ///< Every thread starts with at most this many registers.
+  int consumer_registers = 0;  ///< This exceeds `registers` if the producers hand theirs over by setmaxnreg.
   int producer_registers = 0;
 };
 
@@ -19,7 +19,8 @@ namespace detail {
 
 inline constexpr int kMostRegisters = 248;
 
-/// An SM has four schedulers, each with 512 registers a lane (on gfx1201 1536), which it gives out in eights.
+/// Returns the register limit at this occupancy. An SM has four schedulers, each with 512 registers a lane (on gfx1201
+/// 1536), which it allocates in eights.
 KACHEL_CONSTEXPR int registers_for(Arch arch, int threads, int blocks_per_sm) {
   const int warps = ceil_div(threads / traits_of(arch).lanes * blocks_per_sm, 4);
   return lesser((arch == Arch::gfx1201 ? 1536 : 512) / warps / 8 * 8, int{kMostRegisters});
@@ -27,8 +28,8 @@ KACHEL_CONSTEXPR int registers_for(Arch arch, int threads, int blocks_per_sm) {
 
 }  // namespace detail
 
-/// With `producer_registers` the producers keep at least so many, and the consumers get the rest. That needs sm90, and
-/// whole warpgroups of both. With 0, all threads keep what they start with.
+/// With `producer_registers` the producers keep at least that many, and the consumers get the rest. That needs sm90,
+/// and whole warpgroups of both. With 0, all threads keep what they start with.
 KACHEL_CONSTEXPR WarpSplit split_warps(Arch arch, int consumers, int producers, int blocks_per_sm,
                                        int producer_registers = 0) {
   const int all = consumers + producers;

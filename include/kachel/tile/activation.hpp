@@ -1,4 +1,4 @@
-// The activation functions, in fp32 and without a maths library.
+// The activation functions work in fp32, and need no maths library.
 #pragma once
 
 #include "kachel/arch/arch.hpp"
@@ -12,7 +12,7 @@ KACHEL_DEVICE float exponential(float x) { return arch::exp2(x * 1.442695041F); 
 
 KACHEL_DEVICE float sigmoid(float x) { return arch::reciprocal(1 + exponential(-x)); }
 
-/// For x >= 0. A Chebyshev fit whose error is relative, about 1e-7, so that gelu's negative tail keeps its digits.
+/// This is a Chebyshev fit for x >= 0. Its error of about 1e-7 is relative, so gelu's negative tail keeps its digits.
 KACHEL_DEVICE float erfc_of_positive(float x) {
   const float t = arch::reciprocal(1 + x / 2);
   const float high = 0.27886807F + t * (-1.13520398F + t * (1.48851587F + t * (-0.82215223F + t * 0.17087277F)));

@@ -1,11 +1,11 @@
-// Copies between global and shared memory that pass by the registers and finish later.
+// Asynchronous copies move data between global and shared memory, and bypass the registers.
 #pragma once
 
 #include "kachel/tile/load_store.hpp"
 
 namespace kachel {
 
-// ---- By each thread (cp.async, or AMD's buffer loads to shared memory)
+// ---- Copies by each thread (cp.async, or AMD's buffer loads to shared memory)
 
 /// Starts a copy, with zeros for what lies outside the source. It has landed for the calling thread after
 /// commit_async_loads() and a wait_async_loads() that covers it, and for others after a barrier that follows.
@@ -37,9 +37,9 @@ KACHEL_DEVICE void async_load_tile(const Window<To, D>& to, const Window<From, C
   }
 }
 
-/// As which thread of a line_after_line distribution this one makes both windows of async_load_tile. gfx9 cannot
-/// swizzle where it writes, so a lane fetches what belongs in its place. The threads must cover a period of the
-/// layout's lines.
+/// Returns the thread index with which to make both windows of an async_load_tile in a line_after_line distribution.
+/// gfx9 cannot swizzle where it writes, so a lane fetches what belongs in its place. The threads must cover a period of
+/// the layout's lines.
 template <Distribution D, Type T, Layout L>
 KACHEL_DEVICE int async_copier(const SharedView<T, L>& /*to*/, int thread = thread_index()) {
   if constexpr (detail::is_gfx9(kArch)) {
@@ -64,13 +64,13 @@ KACHEL_DEVICE void wait_async_loads() {
   if constexpr (detail::is_gfx9(kArch)) detail::arch::wait_loads<detail::lesser(Loads, kLargestCount)>();
 }
 
-/// How many of those a load_tile or async_load_tile from such a window is, if its view is buffered.
+/// A load_tile or async_load_tile from a buffered view is this many load instructions.
 template <class View, Distribution D>
 inline constexpr int kLoadsOf = D.elements() / View::template run<D>();
 
-// ---- By the copy engine (TMA). One thread calls these. A load counts the view's kBytes at the barrier.
+// ---- Copies by TMA. One thread issues each. A load counts the view's kBytes at the mbarrier.
 
-/// One matrix of a tensor map that has Outer more dimensions. It may stand wherever a TensorMap is taken below.
+/// Selects one matrix of a tensor map that has Outer more dimensions. It may stand in for a TensorMap below.
 template <int Outer>
 struct MapMatrix {
   const TensorMap& map;
@@ -83,11 +83,11 @@ KACHEL_DEVICE auto matrix_of(const TensorMap& map, Indices... indices) {
   return MapMatrix<sizeof...(Indices)>{map, {indices...}};
 }
 
-/// The blocks of a cluster that want the same tile. Each fetches its share of the lines, for all of them.
+/// These blocks of a cluster want the same tile. Each fetches its share of the lines, for all of them.
 template <int Blocks>
 struct Multicast {
   int first_rank = 0;
-  int index = 0;  ///< This block's place among them.
+  int index = 0;  ///< This is the calling block's index among them.
 };
 
 namespace detail {
@@ -103,7 +103,7 @@ KACHEL_CONSTEXPR int swizzle_of(Type type, const Layout& layout, Axis contiguous
   return 0;
 }
 
-/// A swizzled view as it lies in memory: panels of kLines lines, whichever axis those run along.
+/// In memory a swizzled view consists of panels of kLines lines, whichever axis those run along.
 template <Type T, Layout L>
 struct Panels {
   static constexpr Axis kAxis = SharedView<T, L>::kVectorAxis;
@@ -120,7 +120,7 @@ struct Panels {
   static KACHEL_DEVICE Coord in_memory(Coord where) { return kAlongCols ? where : Coord{where.col, where.row}; }
 };
 
-/// A box's place, as the instructions take it.
+/// Holds a box's coordinates in the order in which the instructions take them.
 template <int Rank>
 struct Box {
   const TensorMap& map;
@@ -172,7 +172,8 @@ KACHEL_DEVICE void async_load_tile(const SharedPackedView<T, Unit, Extent>& to, 
   }
 }
 
-/// Goes between a thread's stores to shared memory and the barrier after which TMA or wgmma reads them.
+/// This proxy fence goes between a thread's stores to shared memory and the barrier after which TMA or wgmma reads
+/// them.
 KACHEL_DEVICE void publish_to_async_units() { detail::arch::fence_async_proxy(); }
 
 /// Starts a store of what lies inside the map's array, as a group of its own. The box is as for a load. TMA
@@ -194,13 +195,13 @@ KACHEL_DEVICE void wait_async_stores() {
   detail::arch::wait_box_stores<InFlight>();
 }
 
-/// Shortens the first copy that uses the map.
+/// Prefetches the tensor map, which shortens the first copy that uses it.
 KACHEL_DEVICE void prefetch_tensor_map(const TensorMap& map) { detail::arch::prefetch_map(map); }
 
 namespace detail {
 
-/// For shared memory that will be read although nothing may have written it, to no effect on any result. A GPU does
-/// nothing here. The simulator writes NaN, which tests that claim. So many threads call it, before a barrier.
+/// Marks shared memory that may be read unwritten, with no effect on any result. A GPU does nothing here. The simulator
+/// writes NaN, which tests that claim. `threads` threads call it, before a barrier.
 KACHEL_DEVICE void allow_any_contents([[maybe_unused]] SharedAddress start, [[maybe_unused]] int bytes,
                                       [[maybe_unused]] int threads) {
   if constexpr (kSimulated) {

@@ -1,4 +1,4 @@
-// Conversions between tiles in registers.
+// Converts between tiles in registers.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -15,7 +15,7 @@ KACHEL_CONSTEXPR u32 pair_of(float value) {
 
 template <Type T>
 KACHEL_DEVICE u32 multiply_pairs(u32 a, u32 b) {
-  return arch::fma_pairs<T>(a, b, 0x80008000U);  // adding -0 changes nothing, not even a zero's sign
+  return arch::fma_pairs<T>(a, b, 0x80008000U);  // Adding -0 changes nothing, not even a zero's sign.
 }
 
 template <Type T>
@@ -28,12 +28,12 @@ KACHEL_DEVICE u32 add_pairs(u32 a, u32 b) {
 template <Distribution D>
 struct SpreadFp4Tile : Tile<Type::fp4, D> {};
 
-/// Two codes that become one register of 16-bit values. 8-bit codes are the word's two low bytes. 4-bit codes are
-/// nibbles `index` and `index` + 4, so that one mask takes out both.
+/// These two codes become one register of 16-bit values. 8-bit codes are the word's two low bytes. 4-bit codes are
+/// nibbles `index` and `index` + 4, so that one mask extracts both.
 struct CodePair {
   u32 word = 0;
   int index = 0;
-  bool spread = false;  ///< the word is of a SpreadFp4Tile
+  bool spread = false;  ///< The word comes from a SpreadFp4Tile.
 };
 
 /// Whether the neighbours of `wide` lie in `codes` as CodePair wants them.
@@ -42,7 +42,7 @@ KACHEL_CONSTEXPR bool holds_pairs(Type type, const Distribution& codes, const Di
          codes.element.index_at(wide.element.place(1)) == (bits_of(type) == 4 ? 4 : 1);
 }
 
-/// The codes for one register of a tile in the distribution Wide.
+/// Returns the codes for one register of a tile in the distribution Wide.
 template <Distribution Wide, Type T, Distribution D>
 KACHEL_DEVICE CodePair code_pair(const Tile<T, D>& codes, int word) {
   const int first = index_at<D.element>(place<Wide.element>(2 * word));
@@ -60,16 +60,16 @@ KACHEL_DEVICE CodePair code_pair(const SpreadFp4Tile<D>& codes, int word) {
   return pair;
 }
 
-/// As tiny_bf16_pair, of either half of a word.
+/// This is tiny_bf16_pair for the two 8-bit floats in either half of a word.
 template <Type From>
 KACHEL_DEVICE u32 tiny_fp8_pair(u32 word, bool upper) {
   constexpr int kShift = 7 - format_of(From).mantissa_bits;
   return (arch::pick_bytes(word, 0, upper ? 0xb3a2 : 0x9180) << kShift) & ((0x8000U | 0x7fU << kShift) * 0x10001U);
 }
 
-/// The bf16 pair whose bits are the codes', each where it counts as in its own format. That makes the values too small
-/// by 2^tiny_exponent, with no rounding, as bf16 has subnormals. An integer comes without its sign: plus half its
-/// range. NaN and infinity come out as numbers.
+/// Returns the codes' bits, shifted into the matching fields of a bf16 pair. That makes the values too small by
+/// 2^tiny_exponent, with no rounding, as bf16 has subnormals. An integer comes out unsigned, offset by half its range.
+/// NaN and infinity come out as numbers.
 template <Type From>
 KACHEL_DEVICE u32 tiny_bf16_pair(CodePair codes) {
   const bool high = codes.index % 2 == 1;
@@ -86,7 +86,7 @@ KACHEL_DEVICE u32 tiny_bf16_pair(CodePair codes) {
   }
 }
 
-/// For int4 that of a byte's low nibble. Its high one's is 4 less.
+/// For int4 this is the exponent of a byte's low nibble. That of the high nibble is 4 less.
 KACHEL_CONSTEXPR int tiny_exponent(Type from) { return is_integer(from) ? 133 : 127 - format_of(from).bias; }
 
 KACHEL_CONSTEXPR float power_of_two(int exponent) { return bit_cast<float>(static_cast<u32>(127 + exponent) << 23); }
@@ -120,19 +120,19 @@ KACHEL_DEVICE u32 widen_to_fp16_pair(CodePair codes) {
     constexpr u32 kOffset = pair_of<kTo>(-1024 - 128);
     return add_pairs<kTo>(arch::pick_bytes(codes.word, 0x64, 0x4140) ^ 0x00800080U, kOffset);
   } else if constexpr (From == Type::bf8) {
-    return arch::pick_bytes(codes.word, 0, 0x1404);  // bf8 is the high byte of an fp16
+    return arch::pick_bytes(codes.word, 0, 0x1404);  // bf8 is the high byte of an fp16.
   } else if constexpr (traits_of(kArch).fp8_conversions) {
     return arch::widen_fp8_pair(codes.word);
   } else {
     constexpr u32 kRebias = pair_of<kTo>(256);
     const u32 high_bytes = arch::pick_bytes(codes.word, 0, 0x1404);
     const u32 magnitudes = (high_bytes >> 1) & 0x3f803f80U;
-    const u32 nans = (magnitudes + 0x00800080U) & 0x40004000U;  // only the NaN's code carries, and fills the exponent
+    const u32 nans = (magnitudes + 0x00800080U) & 0x40004000U;  // Only NaN's code carries into the exponent's top bit.
     return multiply_pairs<kTo>(magnitudes | nans | (high_bytes & 0x80008000U), kRebias);
   }
 }
 
-/// Exact for every code.
+/// The conversion is exact for every code.
 template <Type To, Type From>
 KACHEL_DEVICE u32 widen_pair(CodePair codes) {
   if constexpr (From == Type::int4) {
@@ -146,13 +146,13 @@ KACHEL_DEVICE u32 widen_pair(CodePair codes) {
     const u32 halves = widen_to_fp16_pair<From>(codes);
     const float first = arch::widen_fp16(halves & 0xffffU);
     const float second = arch::widen_fp16(halves >> 16);
-    // There is nothing to round off, and most of AMD's GPUs would take five instructions for each value to try.
+    // The values are exact in bf16, and most of AMD's GPUs would take five instructions to round each.
     if constexpr (is_amd(kArch)) return arch::pick_bytes(bit_cast<u32>(first), bit_cast<u32>(second), 0x7632);
     return arch::round_to_pair<To>(first, second);
   }
 }
 
-/// Elements `first` and `first` + 1 as fp8 or bf8, in the low half of a word.
+/// Returns elements `first` and `first` + 1 as fp8 or bf8, in the low half of a word.
 template <Type To, Type From, Distribution D>
 KACHEL_DEVICE u32 narrow_pair(const Tile<From, D>& from, int first) {
   if constexpr (From == Type::fp16) {
@@ -164,8 +164,8 @@ KACHEL_DEVICE u32 narrow_pair(const Tile<From, D>& from, int first) {
 
 }  // namespace detail
 
-/// Rounds to nearest. Each thread must hold the same elements of both tiles, in any order. 4-bit codes are much the
-/// faster on their way to a 16-bit type if they are in interleaved() order.
+/// Rounds to nearest. Each thread must hold the same elements of both tiles, in any order. 4-bit codes widen to a
+/// 16-bit type much faster if they are in interleaved() order.
 template <Type To, Distribution D, Type From, Distribution Source>
 KACHEL_DEVICE void convert_tile(Tile<To, D>& to, const Tile<From, Source>& from) {
   static_assert(D.thread == Source.thread && D.shape() == Source.shape(),
@@ -194,8 +194,8 @@ KACHEL_DEVICE void convert_tile(Tile<To, D>& to, const Tile<From, Source>& from)
   }
 }
 
-/// Half of each value, exactly, as gfx942 multiplies it. With its greater bias a code means that as it is, but for -0,
-/// which is FNUZ's NaN, and for the NaNs.
+/// Returns half of each value, exactly, in the format that gfx942 multiplies. FNUZ's bias is greater by one, so the
+/// bits stay as they are, except for the NaNs and for -0, which is FNUZ's NaN.
 template <Distribution D>
 KACHEL_DEVICE auto halved_into_fnuz(const Tile<Type::fp8, D>& tile) {
   constexpr u32 kSigns = 0x80808080U;

@@ -1,4 +1,4 @@
-// From narrow codes, with their scales and zero points, to 16-bit values in the fewest instructions.
+// Converts narrow codes, with their scales and zero points, to 16-bit values in the fewest instructions.
 #pragma once
 
 #include "kachel/core/scaling.hpp"
@@ -7,7 +7,7 @@
 namespace kachel {
 namespace detail {
 
-/// One value for each Block of a tile of codes. The tile's first column is column `first_col` of what `values` covers.
+/// Holds one value for each Block of a tile of codes. That tile starts at column `first_col` of what `values` covers.
 template <Coord Block, Type T, Distribution D>
 struct PerBlock {
   static constexpr Type kType = T;
@@ -16,9 +16,9 @@ struct PerBlock {
 
   Tile<T, D> values;
   int first_col = 0;
-  bool are_multipliers = false;  ///< they come from fp4_multipliers
+  bool are_multipliers = false;  ///< The values come from fp4_multipliers.
 
-  /// Which element goes with a place that is counted from this thread's first code.
+  /// Returns the element for a position that is counted from this thread's first code.
   KACHEL_DEVICE int index_for(Coord where) const {
     return index_at<D.element>({where.row / kRows, (first_col + where.col) / kCols});
   }
@@ -42,7 +42,7 @@ KACHEL_DEVICE auto per_block(const Tile<T, D>& values, int first_col = 0) {
   return detail::PerBlock<Block, T, D>{values, first_col};
 }
 
-/// In place of scales or zeros that a format does not have.
+/// Stands in for scales or zeros that a format does not have.
 struct Absent {
   template <Distribution Codes>
   KACHEL_DEVICE void check() const {}
@@ -55,7 +55,7 @@ inline constexpr bool kIsAbsent = false;
 template <>
 inline constexpr bool kIsAbsent<Absent> = true;
 
-/// The register that holds this element and its neighbour, as 16-bit values. For what passes can_dequantize_with.
+/// Returns this element and its neighbour as a pair of 16-bit values. They must pass can_dequantize_with.
 template <Type To, Type From, Distribution D>
 KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
   constexpr bool kInPairs = Tile<From, D>::kElements % 2 == 0;
@@ -65,7 +65,7 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
   } else if constexpr (From == Type::e8m0 && To == Type::bf16 && kInPairs) {
     return arch::pick_bytes(tile.words[first / 4], 0, first % 4 == 0 ? 0x4140 : 0x4342) << 7;
   } else if constexpr (From == Type::uint8 && kInPairs) {
-    // As widen_int4_pair does it.
+    // This is the trick of widen_int4_pair.
     constexpr float kBase = To == Type::fp16 ? 1024 : 128;
     constexpr u32 kBaseBits = pair_of<To>(kBase);
     constexpr u32 kOffset = pair_of<To>(-kBase);
@@ -80,7 +80,7 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
   }
 }
 
-/// The value for a place, times a factor unless that is 1, in both halves of a word.
+/// Returns the value for a position, times Factor, in both halves of a word.
 template <Type To, u32 Factor = pair_of<To>(1), class Values>
 KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
   if constexpr (kIsAbsent<Values>) {
@@ -90,13 +90,13 @@ KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
     const bool upper = element % 2 == 1;
     u32 word = word_as<To>(blocks.values, element);
     if (Factor != pair_of<To>(1) && !blocks.are_multipliers) word = multiply_pairs<To>(word, Factor);
-    // For a long group one instruction is nothing, and ptxas then needs fewer registers.
+    // A long group amortises the extra instruction, and ptxas then needs fewer registers.
     if constexpr (Values::kCols > 32) return arch::pick_bytes(word, 0, upper ? 0x3232 : 0x1010);
     return arch::double_half(word, upper);
   }
 }
 
-/// code - zero, exactly.
+/// Returns code - zero, exactly.
 template <Type To, Type From, class Zeros>
 KACHEL_DEVICE u32 centred_pair(CodePair codes, const Zeros& zeros, Coord where) {
   const u32 wide = widen_pair<To, From>(codes);
@@ -108,12 +108,12 @@ KACHEL_DEVICE u32 centred_pair(CodePair codes, const Zeros& zeros, Coord where) 
   }
 }
 
-/// What takes a tiny pair to its size, but for the shortfall.
+/// Returns the factor that brings a tiny pair to its true size, divided by the shortfall.
 KACHEL_CONSTEXPR u32 gain_for(int exponent) {
   return pair_of<Type::bf16>(power_of_two(exponent - 64) / dequantize_shortfall(Type::bf16) * 0x1p64F);
 }
 
-/// Scales as scale_tiny_pair multiplies fp4 by them, for a lane that prepares them for others.
+/// Returns the multipliers that scale_tiny_pair applies to fp4, so that one lane can prepare them for others.
 template <Type T, Distribution D>
 KACHEL_DEVICE auto fp4_multipliers(const Tile<T, D>& scales) {
   constexpr u32 kGain = gain_for(tiny_exponent(Type::fp4));
@@ -157,7 +157,7 @@ KACHEL_DEVICE u32 dequantize_pair(CodePair codes, const Scales& scales, const Ze
   }
 }
 
-/// A bf16 pair of From's values, times a scale of type Scale.
+/// Multiplies a bf16 pair of From's values by a scale of type Scale.
 template <Type From, Type Scale>
 KACHEL_DEVICE u32 scale_pair_finely(u32 pair, float scale) {
   constexpr Type kTo = Type::bf16;
@@ -185,7 +185,7 @@ KACHEL_DEVICE void for_each_pair(Tile<To, D>& to, const Codes& codes, const Zero
 
 }  // namespace detail
 
-/// to = (codes - zeros) * scales / dequantize_shortfall(To), for finite codes and for scales that pass
+/// Computes to = (codes - zeros) * scales / dequantize_shortfall(To), for finite codes and for scales that pass
 /// can_dequantize_with. Scales and zeros are each a PerBlock or Absent. Zeros are uint8 up to 16, in place of int4's 8.
 template <Type To, Distribution D, class Codes, class Scales = Absent, class Zeros = Absent>
 KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Codes& codes, const Scales& scales = {},
@@ -196,8 +196,8 @@ KACHEL_DEVICE void dequantize_tile(Tile<To, D>& to, const Codes& codes, const Sc
   });
 }
 
-/// The same in two or three times the instructions, for scales that bf16 need not hold. They must pass
-/// can_dequantize_finely_with. What is rounded to bf16 is the product as fp32 holds it.
+/// This is dequantize_tile for scales that bf16 need not hold, in two or three times the instructions. They must pass
+/// can_dequantize_finely_with. The product is formed in fp32's precision, and then rounded to bf16.
 template <Distribution D, class Codes, class Scales, class Zeros = Absent>
 KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Codes& codes, const Scales& scales,
                                           const Zeros& zeros = {}) {
@@ -208,7 +208,7 @@ KACHEL_DEVICE void dequantize_tile_finely(Tile<Type::bf16, D>& to, const Codes& 
   });
 }
 
-/// to = codes - zeros, exactly: for scales that are applied to the sums.
+/// Computes to = codes - zeros exactly, for a caller that applies the scales to its accumulator.
 template <Type To, Distribution D, class Codes, class Zeros>
 KACHEL_DEVICE void centre_tile(Tile<To, D>& to, const Codes& codes, const Zeros& zeros) {
   if constexpr (detail::is_fp8(To)) {

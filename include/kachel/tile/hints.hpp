@@ -1,17 +1,16 @@
-// Hints at the order of a main loop's instructions, for AMD's compiler and waves. They change no result, and on other
-// targets they are empty.
+// These scheduling hints order a main loop's instructions on AMD. They change no result, and are empty elsewhere.
 #pragma once
 
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
 
-/// No instruction moves across it. Else the compiler may use a load long before it has to, and wait for it there.
+/// No instruction moves across it. Otherwise the compiler may use a load long before it has to, and wait for it there.
 KACHEL_DEVICE void keep_apart() {
   if constexpr (is_amd(kArch)) arch::schedule_fence();
 }
 
-/// Ends a stretch of straight code with so many matrix instructions, and has its loads spread out between them.
+/// Ends a basic block that has Products matrix instructions, and has the compiler interleave its loads with them.
 template <int Products, int SharedLoads, int GlobalLoads>
 KACHEL_DEVICE void interleave_with_products() {
   if constexpr (is_amd(kArch)) {

@@ -1,4 +1,4 @@
-// Values that pass between the lanes of a warp, all of which must make each call.
+// These shuffles pass values between the lanes of a warp, all of which must make each call.
 #pragma once
 
 #include "kachel/tile/tile.hpp"
@@ -9,7 +9,7 @@ KACHEL_DEVICE int from_lane(int value, int lane) {
   return static_cast<int>(detail::arch::shuffle(static_cast<u32>(value), lane));
 }
 
-/// The values of lanes 0 up to this one, combined in that order.
+/// Returns an inclusive scan: the values of lanes 0 up to this one, combined in that order.
 template <class Combine>
 KACHEL_DEVICE int scan_lanes(int value, const Combine& combine) {
   const int lane = lane_index();
@@ -23,12 +23,12 @@ KACHEL_DEVICE int scan_lanes(int value, const Combine& combine) {
 
 namespace detail {
 
-/// from_lane where all lanes name one, which lets AMD's compiler keep the result in a scalar register.
+/// This is from_lane where all lanes name the same one, so AMD's compiler can keep the result in a scalar register.
 KACHEL_DEVICE int from_one_lane(int value, int lane) {
   return static_cast<int>(arch::broadcast(static_cast<u32>(value), lane));
 }
 
-/// The part of a tile from a constant column on, in each of the four lanes over which the tile's columns are spread.
+/// A tile's columns are spread over the four lanes of a quad. Gives all four the subtile from a constant column on.
 template <Distribution Part, Type T, Distribution D>
 KACHEL_DEVICE auto gathered_in_quads(const Tile<T, D>& tile, int first_col) {
   static_assert(is_half(T) && Part.element.place(1) == D.element.place(1), "a register must hold the same pair");

@@ -1,4 +1,5 @@
-// Moves between windows and tiles. Each picks the widest instruction that the view and the distribution both allow.
+// Loads and stores move data between windows and tiles. Each picks the widest instruction that the view and the
+// distribution both allow.
 #pragma once
 
 #include "kachel/core/instruction.hpp"
@@ -23,8 +24,8 @@ KACHEL_CONSTEXPR bool is_core_matrices(const Distribution& d, Type type) {
          d.element.splits_at(4 * core.elements());
 }
 
-/// ldmatrix and stmatrix, where each lane addresses one 16-byte line of the four matrices. Only 16-bit elements can be
-/// transposed on the way.
+/// Accesses a fragment by ldmatrix or stmatrix, where each lane addresses one 16-byte line of the four matrices. Only
+/// 16-bit elements can be transposed on the way.
 template <class View, Distribution D>
 struct MatrixAccess {
   static constexpr int kPerRegister = 32 / bits_of(View::kType);
@@ -43,7 +44,7 @@ struct MatrixAccess {
     return kAcross;
   }
 
-  /// The address that this lane gives for the four registers from element `first` on.
+  /// Returns the address that this lane gives for the four registers from element `first` on.
   static KACHEL_DEVICE SharedAddress line(const Window<View, D>& window, int first) {
     const int lane = lane_index();
     const Coord own = place<D.thread>(lane);
@@ -54,7 +55,7 @@ struct MatrixAccess {
   }
 
  private:
-  /// The distribution with the view's contiguous axis as its columns, or as its rows.
+  /// Returns the distribution with the view's contiguous axis as its columns, or with `across` as its rows.
   static KACHEL_CONSTEXPR Distribution lying(bool across) {
     constexpr Distribution kOwn = D;
     return (View::kVectorAxis == Axis::col) != across ? kOwn : kOwn.transposed();
@@ -105,7 +106,7 @@ KACHEL_DEVICE void store_tile(const Window<View, Covered>& window, const Tile<T,
   }
 }
 
-/// tile = the window's transpose. So the window has the tile's distribution, transposed. Operands of mma come by one
+/// Loads the window's transpose, so the window has the tile's distribution, transposed. Fragments of mma come by one
 /// transposing load where there is one: from shared memory by ldmatrix.trans (16 bits) or on gfx950 (8 and 16), and on
 /// gfx1201 from global memory (8 and 16), where the whole wave must call it.
 template <Type T, Distribution D, class View, Distribution Covered>
@@ -145,7 +146,7 @@ KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
 
 }  // namespace detail
 
-/// tile = combine(each window's element, as a float), rounded to the tile's type. Where all the windows are outside
+/// Sets the tile to combine(each window's element, as a float), rounded to its type. Where all the windows are outside
 /// their views it is zero, whatever combine makes of zeros, so that an edge adds nothing to a product.
 template <Type T, Distribution D, class Combine, class... Windows>
 KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& combine, const Windows&... windows) {
@@ -159,7 +160,7 @@ KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& c
   convert_tile(tile, values);
 }
 
-/// A tile of the one element at `where`, for accesses that follow no pattern.
+/// Returns the element at `where` as a tile, for accesses that follow no pattern.
 template <class View>
 KACHEL_DEVICE Tile<View::kType, Distribution{}> load_element(const View& view, Coord where) {
   return detail::loaded<Distribution{}>(make_window<Distribution{}>(view, where, 0));
@@ -179,8 +180,8 @@ KACHEL_DEVICE void convert_and_store_tile(const Window<View, Covered>& window, c
 
 namespace detail {
 
-/// A tile from global memory that is not needed for a while. AMD's compiler would join or widen loads of less than a
-/// register early, and wait for them there, so these stay as they are until tile().
+/// Holds a tile that is loaded from global memory long before its use. AMD's compiler would merge or widen loads of
+/// less than a register early, and wait for them there, so each keeps a register of its own until tile().
 template <class View, Distribution D>
 class ArrivingTile {
  public:

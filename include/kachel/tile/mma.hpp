@@ -1,4 +1,4 @@
-// Matrix products of tiles.
+// Multiplies tiles on the tensor cores.
 #pragma once
 
 #include "kachel/tile/async.hpp"
@@ -13,9 +13,9 @@ KACHEL_DEVICE bool lies_inside(Coord origin, Coord extent, Coord whole) {
 
 }  // namespace detail
 
-/// An operand that wgmma reads from shared memory: the part of a view from `origin` on. The origin is the calling
-/// warpgroup's own: a multiple of the layout's swizzle_width along the view's contiguous axis, and of 8 along the
-/// other. A view of a 16-bit type may be contiguous along its rows' axis (MN-major).
+/// wgmma reads this operand from shared memory, from `origin` of a view on. The origin is the calling warpgroup's own:
+/// a multiple of the layout's swizzle_width along the view's contiguous axis, and of 8 along the other. A view of a
+/// 16-bit type may be contiguous along its rows' axis (MN-major).
 template <Type T, Layout L>
 class SharedOperand {
   using Panels = detail::Panels<T, L>;
@@ -33,12 +33,12 @@ class SharedOperand {
     first_ = ((view.start + offset(origin)).value & 0x3ffffU) / 16;
   }
 
-  /// Whether the view has so many rows and columns from the origin on.
+  /// Whether the view has `extent` rows and columns from the origin on.
   KACHEL_DEVICE bool covers(Coord extent) const {
     return detail::lies_inside(origin_, extent, {L.dims[0].extent, L.dims[1].extent});
   }
 
-  /// wgmma's descriptor for the instruction at `step` from the origin. The hardware applies the swizzle itself.
+  /// Returns wgmma's matrix descriptor for the instruction at `step` from the origin. The hardware applies the swizzle.
   KACHEL_DEVICE detail::u64 descriptor(Coord step) const {
     KACHEL_EXPECT(!kMnMajor || step.row % Panels::kWidth == 0, "an MN-major wgmma must start at a whole panel");
     // The modes are 1 for 128 bytes, 2 for 64 and 3 for 32.
@@ -61,11 +61,11 @@ class SharedOperand {
     return static_cast<int>(panel * Panels::kPanelBytes + lying.row * Panels::kLineBytes + in_line);
   }
 
-  Coord origin_;  ///< only the simulator reads it
+  Coord origin_;  ///< Only the simulator reads it.
   u32 first_;
 };
 
-/// The first operand of a sparse() instruction: the values that are kept, and a uint8 tile in TiledMma::metadata().
+/// A sparse() instruction's first operand has the kept values, and a uint8 tile in TiledMma::metadata().
 template <class Values, class Metadata>
 struct SparseOperand {
   static constexpr Type kType = Values::kType;
@@ -83,13 +83,13 @@ inline constexpr bool kIsMnMajor<SharedOperand<T, L>> = SharedOperand<T, L>::kMn
 
 template <Type T, Distribution D>
 KACHEL_DEVICE void pin(Tile<T, D>& tile) {
-  if constexpr (!kSimulated) {  // the checker would take this for a use
+  if constexpr (!kSimulated) {  // The checker would take this for a use.
     KACHEL_UNROLL
     for (int i = 0; i < Tile<T, D>::kWords; ++i) arch::pin(tile.words[i]);
   }
 }
 
-/// The A operand of one instruction, as the instruction function takes it.
+/// Returns the A fragment of one instruction, as the function in arch/ takes it.
 template <TiledMma M, Type T, Distribution D>
 KACHEL_DEVICE const auto* a_operand(const Tile<T, D>& a, int m, int k) {
   static_assert(D == M.a(), "mma needs an A tile in the distribution TiledMma::a()");
@@ -145,7 +145,7 @@ KACHEL_DEVICE u64 b_operand(const InSharedMemory& b, int n, int k) {
 /// Has the compiler finish computing an operand's registers before the fence, and not between two wgmmas.
 template <Type T, Distribution D>
 KACHEL_DEVICE Tile<T, D> settled(const Tile<T, D>& tile) {
-  if constexpr (requires { tile.words.watch.lend(); }) tile.words.watch.lend();  // for the checker
+  if constexpr (requires { tile.words.watch.lend(); }) tile.words.watch.lend();  // The checker watches it from here.
   Tile<T, D> copy = tile;
   pin(copy);
   return copy;
@@ -161,7 +161,7 @@ KACHEL_DEVICE SparseOperand<Values, Metadata> settled(const SparseOperand<Values
   return {settled(operand.values), settled(operand.metadata)};
 }
 
-/// One instruction whose operands are both in registers.
+/// Issues one instruction whose operands are both in registers.
 template <Instruction I, class Sum, class Word>
 KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
   if constexpr (I.kind == Instruction::Kind::scalar) {
@@ -170,13 +170,13 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
       const int k = i / 4;
       c[i % 4] += a[i % 4 / 2 * I.shape.k + k] * b[i % 2 * I.shape.k + k];
     }
-    // AMD's compiler would put off the sums until they are needed, and keep all their operands until then.
+    // AMD's compiler would delay the sums until they are needed, and keep all their operands live until then.
     if constexpr (is_amd(kArch)) {
       KACHEL_UNROLL
       for (int i = 0; i < 4; ++i) c[i] = bit_cast<float>(arch::opaque(bit_cast<int>(c[i])));
     }
   } else if constexpr (is_fp8(I.type)) {
-    // Two fp16 products. K gets another order than that instruction's, but the same in both operands.
+    // This is emulated by two fp16 products. That permutes K, but in the same way for both operands.
     KACHEL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32* rows = a + 2 * half;
@@ -194,7 +194,7 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
   }
 }
 
-/// The hardware's instructions that make one of MFMA or WMMA.
+/// Issues the hardware instructions that make up one MFMA or WMMA Instruction.
 template <Instruction I, class Sum, class Word>
 KACHEL_DEVICE void multiply_in_parts(Sum* c, const Word* a, const Word* b, u32 metadata) {
   static_assert(is_amd(kArch) && (I.kind == Instruction::Kind::mfma) == is_gfx9(kArch),
@@ -213,7 +213,7 @@ KACHEL_DEVICE void multiply_in_parts(Sum* c, const Word* a, const Word* b, u32 m
   }
 }
 
-/// Where two instructions share a register of metadata, Selector says whose lanes' it is.
+/// Where two instructions share a register of metadata, Selector says which lanes supply it.
 template <TiledMma M, int Selector, class A, class B, class Sum>
 KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool add) {
   constexpr Instruction kOne = M.instruction;
@@ -254,9 +254,9 @@ KACHEL_DEVICE void issue_mma(Sums& c, const A& a, const B& b, bool add) {
 
 }  // namespace detail
 
-/// c = a * b^T + (add ? c : 0). With only some of the repeats, c is that of only(M, R). An operand is a tile or, for
-/// wgmma, one in shared memory. wgmma only starts here: until wait_mma or finish_mma, leave c and both operands alone.
-/// That goes for the tile that `a` is a copy of, too, as the compiler may give both the same registers.
+/// Computes c = a * b^T + (add ? c : 0). With only some of the repeats, c is the accumulator of only(M, R). An operand
+/// is a tile or, for wgmma, one in shared memory. wgmma is asynchronous: until wait_mma or finish_mma, leave c and both
+/// operands alone. That goes for the tile that `a` is a copy of, too, as the compiler may give both the same registers.
 template <TiledMma M, detail::Repeats R = detail::Repeats{{}, M.repeats}, Type Sum, Distribution D, class A, class B>
 KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true) {
   constexpr bool kAsync = M.instruction.kind == Instruction::Kind::warpgroup;
@@ -285,7 +285,7 @@ KACHEL_DEVICE void wait_mma() {
   if constexpr (M.instruction.kind == Instruction::Kind::warpgroup) detail::arch::warpgroup_wait<InFlight>();
 }
 
-/// Waits for all calls of mma but the newest InFlight, none of which may have c as its sums. Then c may be read.
+/// Waits for all calls of mma but the newest InFlight, none of which may accumulate into c. Then c may be read.
 template <TiledMma M, int InFlight = 0, Type Sum, Distribution D>
 KACHEL_DEVICE void finish_mma(Tile<Sum, D>& c) {
   wait_mma<M, InFlight>();
@@ -294,7 +294,7 @@ KACHEL_DEVICE void finish_mma(Tile<Sum, D>& c) {
 
 namespace detail {
 
-/// As SharedOperand, for a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
+/// This is SharedOperand for a packed matrix whose unit is core_matrix_unit. The origin is at whole units.
 template <Type T, Distribution Unit, Coord Extent>
 class PackedOperand {
   using View = SharedPackedView<T, Unit, Extent>;
@@ -315,7 +315,7 @@ class PackedOperand {
   }
 
  private:
-  Coord origin_;  ///< only the simulator reads it
+  Coord origin_;  ///< Only the simulator reads it.
   u32 first_;
 };
 

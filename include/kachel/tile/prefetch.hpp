@@ -5,7 +5,7 @@
 
 namespace kachel::detail {
 
-/// Into the L2, for one thread to call. Both are multiples of 16 bytes. ReadOnce is as in Access.
+/// One thread prefetches into the L2. The address and the size are multiples of 16 bytes. ReadOnce is as in Access.
 template <bool ReadOnce = false>
 KACHEL_DEVICE void prefetch_bytes([[maybe_unused]] const char* first, [[maybe_unused]] int bytes) {
   if constexpr (kArch == Arch::sm90) {

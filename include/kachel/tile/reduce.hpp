@@ -1,4 +1,4 @@
-// Reductions across the lanes of a warp, the warps of a block and the blocks of a cluster.
+// Reduces values across the lanes of a warp, the warps of a block and the blocks of a cluster.
 #pragma once
 
 #include "kachel/tile/sync.hpp"
@@ -73,11 +73,11 @@ KACHEL_DEVICE Value reduce_lanes(Value value, const Combine& combine) {
 class BlockReducer {
   static constexpr int kMaxBlocks = detail::traits_of(kArch).max_cluster;
   static constexpr int kValueBytes = 8;
-  static constexpr int kTotalOffset = 32 * kValueBytes;  ///< the block's total lies behind its warps'
+  static constexpr int kTotalOffset = 32 * kValueBytes;  ///< The block's total follows those of its warps.
   static constexpr int kSlotBytes = kTotalOffset + kValueBytes;
 
  public:
-  /// Two slots take turns, so that the barrier which publishes one reduction's parts also frees those of the last.
+  /// Two slots alternate, so that the barrier which publishes one reduction's values also frees those of the last.
   static constexpr int kBytes = 2 * kSlotBytes;
 
   /// `scratch` is kBytes at a multiple of 8, the block has `warps` warps, and the cluster has `blocks` blocks.
@@ -116,7 +116,7 @@ class BlockReducer {
     warps_ > 1 ? sync_shared(warps_ * kLanes) : sync_warp();
   }
 
-  /// Comes before the kernel's end, since other blocks may still be reading this one's scratch.
+  /// Every thread calls this before it ends, since other blocks may still be reading this one's scratch.
   KACHEL_DEVICE void finish() const {
     if constexpr (kMaxBlocks > 1) {
       if (blocks_ == 1) return;

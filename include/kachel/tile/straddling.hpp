@@ -1,11 +1,12 @@
-// Wide accesses to rows that start anywhere: a vector that is not aligned straddles some that are.
+// Rows that start anywhere can still have wide loads, since an unaligned vector straddles some aligned ones.
 #pragma once
 
 #include "kachel/tile/load_store.hpp"
 
 namespace kachel::detail {
 
-/// So many bytes, from `first` on, of what read(offset) gives in packets of Unit bytes. `first` is less than Unit.
+/// Returns Bytes bytes, from `first` on, of what read(offset) gives in packets of Unit bytes. `first` is less than
+/// Unit.
 template <int Bytes, int Unit, class Read>
 KACHEL_DEVICE Packet<Bytes> straddled(u32 first, const Read& read) {
   static_assert(Unit >= 4 && Bytes >= Unit, "only whole words can be straddled");
@@ -36,8 +37,8 @@ KACHEL_DEVICE Packet<Bytes> straddled(u32 first, const Read& read) {
   return result;
 }
 
-/// For loads from a matrix whose rows are contiguous. They are made of aligned ones of Unit bytes, and so reach as much
-/// further on either side.
+/// This view loads from contiguous rows of any alignment. Its loads are made of aligned ones of Unit bytes, and so
+/// reach up to that much further on either side.
 template <Type T, int VectorBytes, int Unit = VectorBytes>
 struct StraddlingView : GlobalView<T, Access{.vector_bytes = VectorBytes}> {
   using GlobalView<T, Access{.vector_bytes = VectorBytes}>::GlobalView;

@@ -1,35 +1,35 @@
-// How threads, blocks and kernels wait for each other.
+// Threads, blocks and kernels wait for each other through these barriers.
 #pragma once
 
 #include "kachel/tile/async.hpp"
 
 namespace kachel {
 
-/// A barrier for `threads` threads, in whole warps. Groups that wait at the same time need different ids, from 0 to 15.
+/// Waits for `threads` threads, in whole warps. Groups that wait at the same time need different ids, from 0 to 15.
 KACHEL_DEVICE void sync_threads(int threads, int id = 0) { detail::arch::sync_threads(id, threads); }
 
-/// The same barrier, but it orders accesses to shared memory only. On AMD, loads and stores stay in flight across it.
+/// This barrier is like sync_threads, but orders only shared memory. On AMD, loads and stores stay in flight across it.
 KACHEL_DEVICE void sync_shared(int threads, int id = 0) { detail::arch::sync_shared(id, threads); }
 
 KACHEL_DEVICE void sync_warp() { detail::arch::sync_warp(); }
 
 namespace detail {
 
-/// A barrier over the cluster's threads that have not ended. It orders accesses to shared memory, not to global.
+/// Waits for the cluster's threads that have not ended. It orders accesses to shared memory, but not to global.
 KACHEL_DEVICE void sync_cluster() {
   arch::cluster_arrive();
   arch::cluster_wait();
 }
 
-/// sync_cluster in two halves, for a block that must not end while others still use its shared memory. It orders no
-/// writes, and so does not wait for them.
+/// These two halves of a cluster barrier keep a block alive while others still use its shared memory. They order no
+/// writes, and so do not wait for them.
 KACHEL_DEVICE void done_with_other_blocks() { arch::cluster_arrive_relaxed(); }
 KACHEL_DEVICE void wait_until_others_are_done() { arch::cluster_wait(); }
 
 }  // namespace detail
 
-/// In an overlapped launch, a thread calls wait_for_previous_kernel before it writes global memory, or reads what an
-/// earlier kernel may be writing. On targets without such launches both functions are empty.
+/// Under programmatic dependent launch, a thread calls wait_for_previous_kernel before it writes global memory, or
+/// reads what an earlier kernel may be writing. On targets without such launches both functions are empty.
 KACHEL_DEVICE void let_next_kernel_start() {
   if constexpr (kArch == Arch::sm90) detail::arch::let_next_kernel_start();
 }
@@ -38,12 +38,12 @@ KACHEL_DEVICE void wait_for_previous_kernel() {
   if constexpr (kArch == Arch::sm90) detail::arch::wait_for_previous_kernel();
 }
 
-/// True in one lane of the warp, all of which must call it.
+/// Returns true in one lane of the warp, all of which must call it.
 KACHEL_DEVICE bool elect_lane() { return detail::arch::elect_lane(); }
 
-/// One thread's place in a ring of shared-memory stages that producers fill and consumer warps drain. Each stage has a
-/// `full` and an `empty` mbarrier. With a multicast, a stage is empty once all the blocks that share it have drained
-/// it.
+/// Tracks one thread's position in a ring of shared-memory stages that producers fill and consumer warps drain. Each
+/// stage has a `full` and an `empty` mbarrier. With a multicast, a stage is empty once all the blocks that share it
+/// have drained it.
 template <int Stages, int Blocks = 1>
 class StageRing {
  public:
@@ -76,7 +76,7 @@ class StageRing {
     }
   }
 
-  /// Passes over stages that others drain. It must not then wait for one that is more than a lap ahead of them.
+  /// Skips stages that others drain. The caller must not then wait for one that is more than a phase ahead of them.
   KACHEL_DEVICE void skip(int stages) {
     const u32 ahead = slot_ + stages;
     slot_ = static_cast<int>(ahead % Stages);
@@ -97,7 +97,7 @@ class StageRing {
     detail::arch::barrier_arrive(full(slot_));
   }
 
-  /// The same for stores that neither TMA nor wgmma will read.
+  /// This is filled() without the proxy fence, for stores that neither TMA nor wgmma will read.
   KACHEL_DEVICE void filled_for_threads() const { detail::arch::barrier_arrive(full(slot_)); }
 
   /// Arrives when this thread's earlier copies by cp.async have landed. A consumer calls publish_to_async_units()
@@ -130,7 +130,7 @@ class StageRing {
 
 namespace detail {
 
-/// A warpgroup gives up all but so many registers a thread, so that others of its block can claim more.
+/// A warpgroup gives up all but Registers registers a thread (setmaxnreg), so that others of its block can claim more.
 template <int Registers>
 KACHEL_DEVICE void keep_registers() {
   arch::shrink_registers<Registers>();

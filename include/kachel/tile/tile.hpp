@@ -1,4 +1,4 @@
-// A tile in registers, spread over threads by a distribution.
+// A tile lies in registers, spread over threads by a distribution.
 #pragma once
 
 #include "kachel/arch/arch.hpp"
@@ -7,7 +7,7 @@
 
 namespace kachel {
 
-/// One thread's share. Index it only with constants, or in KACHEL_UNROLL loops: else it moves to local memory.
+/// Holds one thread's fragment. Index it only with constants or in KACHEL_UNROLL loops, or it moves to local memory.
 template <Type T, Distribution D>
 struct Tile {
   static constexpr Type kType = T;
@@ -34,7 +34,7 @@ struct Tile {
       return detail::arch::widen_fp16(code(element));
     } else if constexpr (T == Type::bf16) {
       return detail::bit_cast<float>(code(element)
-                                     << 16);  // decode() would leave the compiler all other formats to prune
+                                     << 16);  // decode() would be slower to compile.
     } else if constexpr (T == Type::int32) {
       return static_cast<float>(static_cast<int>(words[element]));
     } else {
@@ -61,7 +61,7 @@ struct Tile {
     }
   }
 
-  /// The elements from `first` on, as one access moves them.
+  /// Returns the elements from `first` on, as one access moves them.
   template <int Bytes>
   KACHEL_DEVICE detail::Packet<Bytes> packet(int first) const {
     detail::Packet<Bytes> result{};
@@ -95,7 +95,7 @@ struct Tile {
   }
 };
 
-/// The same registers, read as the transposed matrix. It moves nothing.
+/// Returns the same registers, read as the transposed matrix. It moves nothing.
 template <Type T, Distribution D>
 KACHEL_DEVICE auto transposed(const Tile<T, D>& tile) {
   Tile<T, D.transposed()> result;
@@ -104,7 +104,7 @@ KACHEL_DEVICE auto transposed(const Tile<T, D>& tile) {
   return result;
 }
 
-/// The same matrix with each thread's elements in another order: a transpose in registers.
+/// Returns the same matrix with each thread's elements in another order, which is a transpose in registers.
 template <Distribution To, Type T, Distribution D>
 KACHEL_DEVICE auto rearranged(const Tile<T, D>& tile) {
   static_assert(To.thread == D.thread && To.shape() == D.shape(), "rearranged cannot move elements between threads");
@@ -119,7 +119,7 @@ KACHEL_DEVICE auto rearranged(const Tile<T, D>& tile) {
   }
 }
 
-/// The piece of a tile that starts at `origin`, which must be a constant. Each thread must hold its share already.
+/// Returns the subtile that starts at `origin`, which must be a constant. Each thread must hold its share already.
 template <Distribution Part, Type T, Distribution D>
 KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
   static_assert(D.element.starts_with(Part.element), "part_of needs a part that the tile repeats");
@@ -140,10 +140,10 @@ KACHEL_DEVICE int thread_index() { return detail::arch::thread_index(); }
 KACHEL_DEVICE int block_index() { return detail::arch::block_index(); }
 KACHEL_DEVICE int block_count() { return detail::arch::block_count(); }
 
-/// The start of the block's shared memory, which is aligned to 1024 bytes.
+/// Returns the start of the block's shared memory, which is aligned to 1024 bytes.
 KACHEL_DEVICE SharedAddress shared_memory() { return detail::arch::shared_memory(); }
 
-/// This thread's warp in the block, in a form that the compiler knows to be the same in all lanes.
+/// Returns this thread's warp in the block, in a form that the compiler knows to be warp-uniform.
 KACHEL_DEVICE int warp_index() {
   return static_cast<int>(detail::arch::broadcast(static_cast<u32>(detail::arch::thread_index()) / kLanes, 0));
 }
@@ -152,7 +152,7 @@ KACHEL_DEVICE int lane_index() { return static_cast<int>(static_cast<u32>(detail
 
 namespace detail {
 
-/// The value at `where`, counted from this thread's first element.
+/// Returns the value at `where`, counted from this thread's first element.
 template <Type T, Distribution D>
 KACHEL_DEVICE float value_at(const Tile<T, D>& tile, Coord where) {
   return tile.get(index_at<D.element>(where));

@@ -1,11 +1,11 @@
-// AMD's transposing loads: from shared memory on gfx950, and from global memory on gfx1201.
+// AMD has transposing loads from shared memory on gfx950, and from global memory on gfx1201.
 #pragma once
 
 #include "kachel/tile/window.hpp"
 
 namespace kachel::detail {
 
-/// What each 16 lanes address of a block of lines by 16 columns. Lane l receives column l.
+/// Returns what each 16 lanes address of a block of lines by 16 columns. Lane l receives column l.
 KACHEL_CONSTEXPR Distribution addressed_by_transposing_load(bool global, int bits) {
   const Distribution eight = Distribution{}.repeat(Axis::col, 8);
   if (global && bits == 16) return eight.spread(Axis::row, 8).spread(Axis::col, 2);

@@ -13,15 +13,15 @@
 
 namespace kachel {
 
-/// What a kernel promises about an array in global memory, and which of its edges need a guard.
+/// Says what a kernel promises about an array in global memory, and which of its edges need predication.
 struct Access {
-  /// If more than one element: the array is contiguous along `vector_axis`, and its address, its other stride, its
-  /// length along that axis and every window's origin are multiples of this. Otherwise any strides will do.
+  /// If this is more than one element, the array is contiguous along `vector_axis`, and its address, its other stride,
+  /// its length along that axis and every window's origin are multiples of this. Otherwise any strides will do.
   detail::u8 vector_bytes = 0;
   Axis vector_axis = Axis::col;
   bool guard_rows = true;
   bool guard_cols = true;
-  bool read_once = false;  ///< no running kernel writes it, and it is not worth a place in the caches
+  bool read_once = false;  ///< No running kernel writes the array, and it is not worth a place in the caches.
   /// No stride is negative, a window spans less than 2 GiB, and its origin is the same in all lanes of a warp. AMD's
   /// GPUs then use buffer instructions, whose bounds the hardware checks.
   bool buffered = false;
@@ -81,14 +81,14 @@ inline constexpr bool kIsLocal = false;
 template <>
 inline constexpr bool kIsLocal<SharedAddress> = true;
 
-/// For how many indices two maps agree, as a power of two.
+/// Returns for how many indices two maps agree, as a power of two.
 KACHEL_CONSTEXPR int common_run(const Digits& a, const Digits& b, int most) {
   int run = 1;
   while (run < most && a.size() % (2 * run) == 0 && run < b.size() && a.place(run) == b.place(run)) run *= 2;
   return run;
 }
 
-/// Addresses in a matrix that is stored as PackedArray describes.
+/// Computes addresses in a matrix that is stored as PackedArray describes.
 template <Type T, Distribution Unit>
 struct PackedOrder {
   static constexpr Type kType = T;
@@ -120,7 +120,7 @@ struct PackedOrder {
 
 }  // namespace detail
 
-/// A strided matrix in global memory. Offsets are 64-bit.
+/// Views a strided matrix in global memory. Offsets are 64-bit.
 template <Type T, Access A = Access{}>
 struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
   static constexpr Type kType = T;
@@ -135,7 +135,7 @@ struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
       detail::i64& unit_stride = kAlongCols ? array.col_stride : array.row_stride;
       KACHEL_EXPECT(unit_stride == 1 && (kAlongCols ? array.cols : array.rows) % kVector == 0,
                     "a view with vector_bytes needs a contiguous axis whose length is a multiple of the vector");
-      unit_stride = 1;  // now the compiler knows it
+      unit_stride = 1;  // The compiler now knows it.
     }
   }
 
@@ -147,7 +147,7 @@ struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
 
   KACHEL_DEVICE Coord shape() const { return {array.rows, array.cols}; }
 
-  /// Returns the view of a part of the matrix, whose edges are then the guarded ones.
+  /// Returns the view of a submatrix, whose edges are then the predicated ones.
   KACHEL_DEVICE GlobalView slice(Coord origin, Coord shape) const {
     return GlobalView({locate(origin), shape.row, shape.col, array.row_stride, array.col_stride});
   }
@@ -164,7 +164,7 @@ struct GlobalView : detail::InGlobalMemory<A.read_once, A.buffered> {
   }
 };
 
-/// A matrix in shared memory, in any layout of two dimensions. Only the layout's padding is guarded. With a
+/// Views a matrix in shared memory, in any layout of two dimensions. Only the layout's padding is predicated. With a
 /// ClusterAddress it can be read from another block.
 template <Type T, Layout L, class Where = SharedAddress>
 struct SharedView : detail::InSharedMemory<Where> {
@@ -172,7 +172,7 @@ struct SharedView : detail::InSharedMemory<Where> {
 
   static constexpr Type kType = T;
   static constexpr int kBytes = detail::bytes_for<T>(L.size);
-  /// The axis along which 16-byte accesses may be possible.
+  /// Only along this axis may 16-byte accesses be possible.
   static constexpr Axis kVectorAxis = L.dims[0].run > L.dims[1].run ? Axis::row : Axis::col;
   static constexpr int kVector = detail::lesser(detail::greater(L.dims[0].run, L.dims[1].run), 128 / bits_of(T));
   static constexpr bool kHasMatrixAccess =
@@ -191,8 +191,8 @@ struct SharedView : detail::InSharedMemory<Where> {
   /// A swizzled address is of no use for finding its neighbours', so reach() starts from the position.
   KACHEL_DEVICE Where locate(Coord /*position*/) const { return start; }
 
-  /// Of a constant step, all but the rest within one period becomes a constant offset. The few different rests give
-  /// common subexpressions, which the compiler hoists out of loops.
+  /// The whole periods of a constant step become an immediate offset. The few different remainders give common
+  /// subexpressions, which the compiler hoists out of loops.
   KACHEL_DEVICE Where reach(Where /*base*/, Coord position, Coord step) const {
     KACHEL_EXPECT(detail::below(position.row + step.row, L.dims[0].extent) &&
                       detail::below(position.col + step.col, L.dims[1].extent),
@@ -213,8 +213,8 @@ struct SharedView : detail::InSharedMemory<Where> {
     }
   }
 
-  /// The rest of the matrix from a corner at whole periods of the layout. Windows at one origin in several such views
-  /// share their address arithmetic.
+  /// Returns the rest of the matrix, from a corner at whole periods of the layout. Windows at one origin in several
+  /// such views share their address arithmetic.
   KACHEL_DEVICE SharedView from(Coord corner) const {
     static_assert(!L.padded, "a padded view cannot be shifted");
     KACHEL_EXPECT(corner.row % kRowPeriod == 0 && corner.col % kColPeriod == 0,
@@ -222,7 +222,7 @@ struct SharedView : detail::InSharedMemory<Where> {
     return SharedView(start + whole_periods(corner));
   }
 
-  /// The same matrix in the block of the cluster that has this rank.
+  /// Returns the same matrix in the block of the cluster that has this rank.
   KACHEL_DEVICE auto in_block(int rank) const {
     return SharedView<T, L, detail::ClusterAddress>(detail::arch::in_block(start, rank));
   }
@@ -242,7 +242,7 @@ struct SharedView : detail::InSharedMemory<Where> {
   }
 };
 
-/// A packed matrix in global memory. Coordinates are the matrix's own, and windows move by whole units.
+/// Views a packed matrix in global memory. Coordinates are the matrix's own, and windows move by whole units.
 template <Type T, Distribution Unit, Access A = Access{}>
 struct PackedView : detail::InGlobalMemory<A.read_once, A.buffered>, detail::PackedOrder<T, Unit> {
   using Order = detail::PackedOrder<T, Unit>;
@@ -264,7 +264,7 @@ struct PackedView : detail::InGlobalMemory<A.read_once, A.buffered>, detail::Pac
   }
 };
 
-/// A piece of a packed matrix in shared memory, in the same order.
+/// Views a piece of a packed matrix in shared memory, in the same order.
 template <Type T, Distribution Unit, Coord Extent>
 struct SharedPackedView : detail::InSharedMemory<SharedAddress>, detail::PackedOrder<T, Unit> {
   using Order = detail::PackedOrder<T, Unit>;

@@ -1,4 +1,4 @@
-// A window is the part of a view that a distribution covers, as one thread sees it.
+// A window is the region of a view that a distribution covers, as one thread sees it.
 #pragma once
 
 #include "kachel/tile/tile.hpp"
@@ -14,11 +14,11 @@ KACHEL_DEVICE void check_step([[maybe_unused]] Coord step) {
   }
 }
 
-/// Such a view has a Window of its own, in descriptor_view.hpp.
+/// A view through a descriptor has a Window of its own, in descriptor_view.hpp.
 template <class View>
 inline constexpr bool kHasCursors = requires { View::kForm; };
 
-/// The bytes from any place in a buffered view to the one a step further.
+/// Returns the distance in bytes that a step covers in a buffered view.
 template <class View>
 KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
   const i64 bytes = view.locate(step) - view.locate({});
@@ -29,17 +29,17 @@ KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
 
 }  // namespace detail
 
-/// It works out one address when it is made. Every element is a step from there that unrolling makes a constant.
+/// A window computes one address when it is made. Every element is a step from there that unrolling makes a constant.
 template <class ViewType, Distribution D>
 struct Window {
   using View = ViewType;
   using Address = typename View::Address;
 
   View view;
-  Coord position;  ///< of this thread's first element, in the view
+  Coord position;  ///< This thread's first element lies here in the view.
   Address base;
 
-  /// Where this thread's element lies in the view.
+  /// Returns where one of this thread's elements lies in the view.
   KACHEL_DEVICE Coord position_of(int element) const { return position + detail::place<D.element>(element); }
   KACHEL_DEVICE bool contains(int element) const { return view.contains(position_of(element)); }
 

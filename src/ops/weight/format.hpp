@@ -1,4 +1,4 @@
-// What each Format is made of.
+// Says what each Format is made of.
 #pragma once
 
 #include <optional>
@@ -12,8 +12,8 @@ struct FormatTraits {
   Format format;
   const char* name;
   Type codes;
-  std::int64_t group_size = 0;     ///< the default. 0 without scales
-  std::optional<Type> scale = {};  ///< where the format prescribes it, and then the group size too
+  std::int64_t group_size = 0;  ///< This is the default, and 0 for a format without scales.
+  std::optional<Type> scale = {};  ///< A format that prescribes its scales' type also fixes the group size.
 };
 
 std::span<const FormatTraits> all_formats();

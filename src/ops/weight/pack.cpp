@@ -1,4 +1,4 @@
-// pack() and PackedWeight::update().
+// Implements pack() and PackedWeight::update().
 #include <fmt/format.h>
 
 #include <array>
@@ -131,10 +131,10 @@ class Writer {
   void write() {
     if (looks_at_values_) accept(survey());
     run(Phase::write);
-    // An overlapped launch may start reading the weight before the writes of the kernel ahead of it can be seen. So
+    // A programmatic dependent launch may read the weight before the writes of the kernel ahead of it can be seen. So
     // that kernel is an empty one, which itself starts only when the weight is complete.
     run(Phase::nothing);
-    if (reaches_) read_findings();  // waits, as the allocator may hand the scratch to another stream next
+    if (reaches_) read_findings();  // This waits, as the allocator may hand the scratch to another stream next.
   }
 
  private:
@@ -179,7 +179,7 @@ class Writer {
     return findings;
   }
 
-  /// With the expert first, if there are any.
+  /// Names an element for a message, with its expert first if there are any.
   std::string element(std::string_view name, u64 index, std::int64_t rows, std::int64_t cols) const {
     const u64 row = index / cols;
     const std::string expert = weight_.info.experts ? fmt::format("{}, ", row / rows) : "";
@@ -224,7 +224,7 @@ class Writer {
     weight_.for_fp16.earliest = fp16.earliest;
   }
 
-  /// The earliest way that the new values can take, and the element that rules out those before it.
+  /// Holds the earliest Scaling that the new values allow, and the element that rules out those before it.
   struct Need {
     Scaling earliest = Scaling::early;
     std::string cause = {};

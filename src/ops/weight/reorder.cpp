@@ -55,7 +55,7 @@ void reorder_part(const std::vector<char>& memory, const PartOrder& from, std::v
   }
 }
 
-/// Only whole nibbles can be moved, and those of stored fp4 are not codes.
+/// The reordering moves whole nibbles, so spread fp4 must be gathered before it and spread again afterwards.
 void change_fp4_words(std::vector<char>& memory, const WeightPlan& plan, u32 (*change)(u32)) {
   if (plan.packing.codes != Type::fp4) return;
   const auto codes = static_cast<int>(Part::codes);

@@ -1,4 +1,4 @@
-// Weight, and the members of PackedWeight that only read it.
+// Implements Weight, and the members of PackedWeight that only read it.
 #include "ops/weight/weight.hpp"
 
 #include <fmt/format.h>
@@ -83,7 +83,7 @@ PackArguments Weight::pack_arguments() const {
 void Weight::launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
                     Stream stream) const {
   if (target->is_capturing(stream)) captured = true;
-  // Enough blocks to fill the GPU. Their threads loop over the rest.
+  // The grid just fills the GPU, and its threads loop over the rest.
   const bool one_block = arguments.phase == PackArguments::Phase::nothing || target->device() == Device::cpu();
   const auto wanted = static_cast<std::int64_t>(offsets.end / 4 / kPackThreads);
   const std::int64_t blocks =
@@ -135,7 +135,7 @@ PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);
   if (copy->packing.arch != plan.packing.arch) staged = detail::reordered(std::move(staged), plan, *copy);
-  copy->target->synchronize();  // a caching allocator's memory may still be in use on the stream that it came from
+  copy->target->synchronize();  // A caching allocator's memory may still be in use on the stream that it came from.
   copy->target->upload(copy->memory.get(), staged.data(), staged.size(), nullptr);
   return PackedWeight(copy);
 }

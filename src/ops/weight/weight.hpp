@@ -1,4 +1,4 @@
-// What stands behind a PackedWeight.
+// A Weight is the state behind a PackedWeight.
 #pragma once
 
 #include <atomic>
@@ -9,10 +9,10 @@
 
 namespace kachel::detail {
 
-/// The ways that a weight's scales can take, and must go on taking, with one type of activations.
+/// Says which Scaling modes a weight allows, and must go on allowing, with one type of activations.
 struct ScalingWays {
   Scaling earliest = Scaling::early;
-  /// The earliest that a captured launch takes, as it will with whatever update() brings.
+  /// This is the earliest mode of any captured launch. A graph keeps it, whatever values update() brings.
   std::atomic<Scaling> in_a_graph = Scaling::late;
 };
 
@@ -47,14 +47,14 @@ struct Weight : WeightPlan {
   }
   Region region(bool writable) const { return {memory.get(), offsets.end, writable, true}; }
 
-  /// All of them but the phase and the plain arrays.
+  /// Fills in everything but the plain arrays. The phase starts as `write`.
   PackArguments pack_arguments() const;
-  /// Of a pack or unpack kernel.
+  /// Launches a pack or unpack kernel.
   void launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
               Stream stream) const;
 };
 
-/// From the caller's allocator, if there is one.
+/// Takes the memory from the caller's allocator, if there is one.
 std::shared_ptr<void> allocate(Target& target, const Allocator& allocator, std::size_t bytes);
 
 /// `source` is the plain weight's type: uint8 where codes are given.
