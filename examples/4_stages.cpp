@@ -47,8 +47,8 @@ struct StagedGemm {
     Tile<Type::fp32, kMma.c()> sums;
     for (int step = 0; step < steps; ++step) {
       wait_async_loads<kStages - 2>();  // This thread's copies for this step have landed.
-      sync_threads(kThreads);  // Everyone's have landed, and nobody still reads the previous step's stage.
-      fetch(step + kStages - 1);  // This refills the previous step's stage.
+      sync_threads(kThreads);           // Everyone's have landed, and nobody still reads the previous step's stage.
+      fetch(step + kStages - 1);        // This refills the previous step's stage.
       Tile<Type::bf16, kMma.a()> a_tile;
       Tile<Type::bf16, kMma.b()> b_tile;
       load_tile(a_tile, make_window<kMma.a()>(a_stage(step)));  // On NVIDIA this is ldmatrix.

@@ -30,7 +30,7 @@ struct Preshuffle {
 // A block has 32 rows of the weight and 16 tokens. Each of its warps takes 32 columns of every step along K.
 struct Linear {
   struct Arguments {
-    PackedArray weight;  // It is [N, K].
+    PackedArray weight;             // It is [N, K].
     StridedArray x, residual, out;  // x is [M, K] with K a multiple of 8, and the others are [M, N].
   };
   static constexpr int kWarps = 8, kThreads = kLanes * kWarps, kStep = 32 * kWarps, kStages = 4;
@@ -79,10 +79,10 @@ struct Linear {
     store_tile(make_window<kMma.c().transposed()>(partials, {16 * warp, 0}), transposed(sums));
     sync_threads(kThreads);
 
-    Tile<Type::fp32, kPairs> sum, part;  // In the epilogue each thread adds up two elements of the warps' sums.
+    Tile<Type::fp32, kPairs> sum, term;  // In the epilogue each thread adds up two elements of the warps' sums.
     for (int other = 0; other < kWarps; ++other) {
-      load_tile(part, make_window<kPairs>(partials, {16 * other, 0}));
-      for (int e = 0; e < 2; ++e) sum.set(e, sum.get(e) + part.get(e));
+      load_tile(term, make_window<kPairs>(partials, {16 * other, 0}));
+      for (int e = 0; e < 2; ++e) sum.set(e, sum.get(e) + term.get(e));
     }
     for (int e = 0; e < 2; ++e) sum.set(e, residual.get(e) + activate<Activation::silu>(sum.get(e)));
     convert_and_store_tile(make_window<kPairs>(GlobalView<Type::bf16>(arguments.out), corner), sum);

@@ -41,7 +41,7 @@ struct Preshuffle {
 struct AsyncGemm {
   struct Arguments {
     PackedArray weight;  // It is [N, K].
-    StridedArray x, c;  // x is [M, K] with K a multiple of 8, and c is [M, N].
+    StridedArray x, c;   // x is [M, K] with K a multiple of 8, and c is [M, N].
   };
   static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksPerSm = 2;

@@ -56,7 +56,7 @@ class Entrant {
                         cudaGraphExecDestroy);
   }
 
-  void take_turn() {
+  void time_round() {
     constexpr int kReplays = 5;
     const auto create = [](cudaEvent_t* to) { return cudaEventCreate(to); };
     const auto start = make_owned(create, cudaEventDestroy);
@@ -97,7 +97,7 @@ inline Values library_sums(const Array& x, const kachel::PackedWeight& weight, i
 
 /// Returns the layer's speed as a share of the library's.
 inline double race(MakeLayer make_layer, int m, int n, int k) {
-  constexpr int kTurns = 21;
+  constexpr int kRounds = 21;
   const Array x = random_array(m, k), weight = random_array(n, k), residual = random_array(m, n);
   const Array own_out{m, n}, library_out{m, n};
   // With fewer copies, launches would find their weight in the L2.
@@ -118,9 +118,9 @@ inline double race(MakeLayer make_layer, int m, int n, int k) {
   });
   std::array entrants{&own, &library};
   std::minstd_rand random;
-  for (int turn = 0; turn < kTurns; ++turn) {
+  for (int round = 0; round < kRounds; ++round) {
     std::shuffle(entrants.begin(), entrants.end(), random);
-    for (Entrant* entrant : entrants) entrant->take_turn();
+    for (Entrant* entrant : entrants) entrant->time_round();
   }
   check_layer(own_out, sums, residual);
   check(library_out, sums, kAsBf16Rounds);

@@ -30,9 +30,9 @@ KACHEL_CONSTEXPR bool is_amd(Arch arch) { return is_gfx9(arch) || arch == Arch::
 
 struct ArchTraits {
   const char* name = "";
-  int lanes = 0;  ///< A warp has this many threads.
-  int shared_bytes = 0;  ///< One block can have this much on the largest chip of this kind.
-  int max_cluster = 1;  ///< This many blocks can reach each other's shared memory.
+  int lanes = 0;            ///< A warp has this many threads.
+  int shared_bytes = 0;     ///< One block can have this much on the largest chip of this kind.
+  int max_cluster = 1;      ///< This many blocks can reach each other's shared memory.
   bool warpgroups = false;  ///< It has wgmma, TMA, mbarriers and stmatrix.
   bool fp8_conversions = false;
   int async_bytes = 0;  ///< A lane can load up to this much straight to shared memory.
@@ -60,7 +60,7 @@ struct BufferAddress {
   static constexpr u32 kReach = 1U << 31;
 
   char* start = nullptr;  ///< It is the same in all lanes of a wave.
-  u32 offset = 0;  ///< It is below kReach.
+  u32 offset = 0;         ///< It is below kReach.
 };
 
 /// Holds what one load or store moves. Fewer than four bytes lie in the low end of the word, with zeros above.
@@ -82,7 +82,7 @@ struct WgmmaForm {
   bool a_mn_major = false;  ///< M (or N) is contiguous in shared memory, and not K. It needs a 16-bit type.
   bool b_mn_major = false;
   bool sparse = false;  ///< A holds two of every four values along K, and K is twice as long.
-  int selector = 0;  ///< A sparse 16-bit A takes its metadata from lanes 0 and 1 (0), or 2 and 3 (1), of each quad.
+  int selector = 0;     ///< A sparse 16-bit A takes its metadata from lanes 0 and 1 (0), or 2 and 3 (1), of each quad.
 };
 
 /// Selects one of AMD's matrix instructions, of shape side x side x k.

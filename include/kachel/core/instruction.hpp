@@ -28,9 +28,9 @@ KACHEL_CONSTEXPR Distribution core_matrix(Type type = Type::bf16) {
 
 struct Instruction {
   enum class Kind : detail::u8 {
-    warp,  ///< mma.sync takes both operands from registers.
+    warp,       ///< mma.sync takes both operands from registers.
     warpgroup,  ///< wgmma is asynchronous. It takes B from shared memory, and A from there or from registers.
-    scalar,  ///< Plain multiply-adds work in true fp32. Each lane holds all that its sums need.
+    scalar,     ///< Plain multiply-adds work in true fp32. Each lane holds all that its sums need.
     /// MFMA and WMMA take both operands from registers. A lane holds 16 bytes of one row of A, which one load brings.
     /// Where the hardware takes less, mma issues several instructions, which permutes K alike in A and B.
     mfma,
@@ -39,8 +39,8 @@ struct Instruction {
 
   Kind kind = Kind::warp;
   Type type = Type::bf16;  ///< This is A's type. On NVIDIA's tensor cores fp32 stands for tf32.
-  Type b_type = type;  ///< It may differ from A's only between fp8 and bf8.
-  bool sparse = false;  ///< A holds two of each four values along K, so it has half as many columns.
+  Type b_type = type;      ///< It may differ from A's only between fp8 and bf8.
+  bool sparse = false;     ///< A holds two of each four values along K, so it has half as many columns.
   Shape shape = {};
 
   KACHEL_CONSTEXPR bool is_amd() const { return kind == Kind::mfma || kind == Kind::wmma; }
@@ -174,8 +174,8 @@ namespace detail {
 KACHEL_CONSTEXPR WaveMmaForm hardware_form(Arch arch, const Instruction& whole) {
   const bool takes_all =
       arch == Arch::gfx950 ? !whole.sparse && !is_fp8(whole.type) : !is_gfx9(arch) && is_half(whole.type);
-  const int parts = whole.type == Type::fp32 ? 4 : takes_all ? 1 : 2;
-  return {whole.type, whole.b_type, whole.sparse, whole.shape.m, whole.shape.k / parts};
+  const int issues = whole.type == Type::fp32 ? 4 : takes_all ? 1 : 2;
+  return {whole.type, whole.b_type, whole.sparse, whole.shape.m, whole.shape.k / issues};
 }
 
 /// Whether the tensor cores multiply these two.

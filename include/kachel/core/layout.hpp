@@ -58,13 +58,13 @@ struct Layout {
     if ((outer - 1) * outer_stride + (inner - 1) * inner_stride >= old.extent) {
       detail::refuse("embed or unmerge reaches past the end of the dimension");
     }
-    const auto part = [&old](int extent, int stride, int other_stride) {
+    const auto derived = [&old](int extent, int stride, int other_stride) {
       return detail::Dimension{extent, stride == 1 ? detail::common_divisor(old.run, other_stride) : 1,
                                old.period / detail::common_divisor(old.period, stride)};
     };
     Layout result = with({Kind::embed, dim, outer_stride, inner_stride});
-    result.dims[dim] = part(outer, outer_stride, inner_stride);
-    result.insert(dim + 1, part(inner, inner_stride, outer_stride));
+    result.dims[dim] = derived(outer, outer_stride, inner_stride);
+    result.insert(dim + 1, derived(inner, inner_stride, outer_stride));
     return result;
   }
 

@@ -10,14 +10,14 @@ enum class Type : detail::u8 {
   fp32,
   fp16,
   bf16,
-  fp8,  ///< This is OCP's e4m3, which has no infinity. Its largest value is 448.
-  bf8,  ///< This is OCP's e5m2.
+  fp8,       ///< This is OCP's e4m3, which has no infinity. Its largest value is 448.
+  bf8,       ///< This is OCP's e5m2.
   fp8_fnuz,  ///< This is e4m3 with bias 8. It has no infinity and no -0, and 0x80 is its one NaN.
   bf8_fnuz,  ///< This is e5m2 with bias 16, and otherwise like fp8_fnuz.
   int8,
   uint8,
   int4,  ///< A code from 0 to 15 stands for code - 8. A byte holds two, the first in its low half.
-  fp4,  ///< This is e2m1. A byte holds two, the first in its low half.
+  fp4,   ///< This is e2m1. A byte holds two, the first in its low half.
   e8m0,  ///< A code stands for 2^(code - 127), and 0xff is NaN.
   int32,
 };
@@ -28,9 +28,9 @@ inline constexpr int kTypeCount = static_cast<int>(Type::int32) + 1;
 
 /// Says which codes of a format are not finite numbers.
 enum class Specials : u8 {
-  ieee,  ///< The top exponent holds the infinities and the NaNs.
+  ieee,     ///< The top exponent holds the infinities and the NaNs.
   top_nan,  ///< The largest magnitude is NaN.
-  fnuz,  ///< The code of -0 is NaN.
+  fnuz,     ///< The code of -0 is NaN.
   none,
 };
 

@@ -22,35 +22,35 @@ class Accumulator {
     if constexpr (kPartialK == 0) clear_for_mma<kMma<C>>(sums_);
     if constexpr (kDefers) {
       clear_for_mma<kMma<C>>(partial_);
-      note_scales({}, Unscaled{}, Unscaled{});
+      save_scales({}, Unscaled{}, Unscaled{});
     }
   }
 
   /// Accumulates one slice of a step. With wgmma it may still be running afterwards. Where a partial sum is deferred,
   /// last_step_done() is called as soon as wgmma has finished with the step before.
   template <class B, class A, class ScalesOfB, class ScalesOfA, class Done>
-  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& of_b, const ScalesOfA& of_a,
+  KACHEL_DEVICE void add(int slice, const B& b, const A& a, const ScalesOfB& b_scales, const ScalesOfA& a_scales,
                          const Done& last_step_done) {
     if constexpr (kPartialK == 0) {
       mma<kMma<C>>(sums_, as_multiplied(b), as_multiplied(a));
     } else {
       static_for<kCount>([&](auto index) KACHEL_INLINE_LAMBDA {
         constexpr int kIndex = decltype(index)::kValue;
-        constexpr Repeats kSome = piece(kIndex);
-        const int k = slice * kSlice + kSome.first.k * kOne.k;
+        constexpr Repeats kRepeats = piece(kIndex);
+        const int k = slice * kSlice + kRepeats.first.k * kInstruction.k;
         constexpr Coord kCorner = corner_of(kIndex);
-        const auto rows = of_b.template along<kDistribution.one_per_row().transposed()>(0, k);
-        const auto cols = of_a.template along<kCols>(kCorner.col, k);
+        const auto rows = b_scales.template along<kDistribution.one_per_row().transposed()>(0, k);
+        const auto cols = a_scales.template along<kCols>(kCorner.col, k);
         if constexpr (kDefers) {
           wait_mma<kMma<C>, 0>();
           if (kIndex == 0 && slice == 0) last_step_done();
           add_partial<(kIndex + kCount - 1) % kCount>();
           role_.ping_pong().wait();
         }
-        mma<kMma<C>, kSome>(partial_, as_multiplied(b), as_multiplied(a), k % kPartialK != 0);
+        mma<kMma<C>, kRepeats>(partial_, as_multiplied(b), as_multiplied(a), k % kPartialK != 0);
         if constexpr (kDefers) role_.ping_pong().pass_on();
-        note_scales(kCorner, rows, cols);
-        if (!kDefers && (k + kSome.count.k * kOne.k) % kPartialK == 0) add_partial<kIndex>();
+        save_scales(kCorner, rows, cols);
+        if (!kDefers && (k + kRepeats.count.k * kInstruction.k) % kPartialK == 0) add_partial<kIndex>();
       });
     }
   }
@@ -64,13 +64,14 @@ class Accumulator {
 
  private:
   static constexpr int kSlice = slice_k(C);
-  static constexpr Shape kOne = kMma<C>.instruction.shape;
-  static constexpr Shape kAll = kMma<C>.repeats;
-  static constexpr Shape kEach = partial_repeats(C);
-  static constexpr Shape kPieces{kAll.m / kEach.m, kAll.n / kEach.n, kAll.k / kEach.k};
+  static constexpr Shape kInstruction = kMma<C>.instruction.shape;
+  static constexpr Shape kAllRepeats = kMma<C>.repeats;
+  static constexpr Shape kPieceRepeats = partial_repeats(C);
+  static constexpr Shape kPieces{kAllRepeats.m / kPieceRepeats.m, kAllRepeats.n / kPieceRepeats.n,
+                                 kAllRepeats.k / kPieceRepeats.k};
   static constexpr int kCount = kPieces.m * kPieces.n * kPieces.k;
   static constexpr bool kDefers = defers_partial_sum(C);
-  static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kEach}).c() : Distribution{};
+  static constexpr Distribution kPartial = kPartialK > 0 ? only(kMma<C>, {{}, kPieceRepeats}).c() : Distribution{};
   static constexpr Distribution kRows = kPartial.one_per(Axis::row);
   static constexpr Distribution kCols = kPartial.one_per(Axis::col);
 
@@ -88,15 +89,17 @@ class Accumulator {
 
   static KACHEL_CONSTEXPR Repeats piece(int index) {
     const int place = index / kPieces.k;
-    return {{place / kPieces.n * kEach.m, place % kPieces.n * kEach.n, index % kPieces.k * kEach.k}, kEach};
+    return {
+        {place / kPieces.n * kPieceRepeats.m, place % kPieces.n * kPieceRepeats.n, index % kPieces.k * kPieceRepeats.k},
+        kPieceRepeats};
   }
 
   static KACHEL_CONSTEXPR Coord corner_of(int index) {
-    return {piece(index).first.m * kOne.m, piece(index).first.n * kOne.n};
+    return {piece(index).first.m * kInstruction.m, piece(index).first.n * kInstruction.n};
   }
 
   template <class Rows, class Cols>
-  KACHEL_DEVICE void note_scales(Coord corner, const Rows& rows, const Cols& cols) {
+  KACHEL_DEVICE void save_scales(Coord corner, const Rows& rows, const Cols& cols) {
     KACHEL_UNROLL
     for (int e = 0; e < decltype(row_scales_)::kElements; ++e) {
       row_scales_.words[e] = rows.at(corner.row + place<kRows.element>(e).row);

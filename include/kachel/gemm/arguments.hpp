@@ -15,11 +15,11 @@ struct Schedule {
   int jobs_across = 0;
   bool along_n = false;  ///< Only the specialised loop can rasterise along N.
   int batches = 1;
-  int band = 1;  ///< Jobs are rasterised in bands of this length, so that those which run together share data.
+  int band = 1;         ///< Jobs are rasterised in bands of this length, so that those which run together share data.
   int first_block = 0;  ///< In a grouped launch, this product's blocks start at this index.
   int split = 1;
-  int steps_each = 0;  ///< Each split of K has at least this many steps.
-  int longer_parts = 0;  ///< The first this many splits have one step more.
+  int steps_each = 0;        ///< Each split of K has at least this many steps.
+  int longer_parts = 0;      ///< The first this many splits have one step more.
   int prefetched_steps = 0;  ///< A block first prefetches this many steps of a packed weight into the L2.
 };
 
@@ -42,21 +42,21 @@ struct InputArguments : MatrixArguments {
 /// The arguments belong to the oriented() Config, and only those that its switches need are filled in. An expert counts
 /// as one matrix of a batch.
 struct GemmArguments {
-  InputArguments a = {};  ///< A is [M, K].
-  InputArguments b = {};  ///< B is [N, K].
+  InputArguments a = {};   ///< A is [M, K].
+  InputArguments b = {};   ///< B is [N, K].
   MatrixArguments c = {};  ///< C is transposed, so it is [N, M].
   TensorMap packed_maps[kPartCount] = {};
   PackedArray packed[kPartCount] = {};
   int n = 0;  ///< With experts, this is the N of one.
   int a_group_size = 0;
   bool weight_is_read_once = false;
-  int packed_rows = 0;  ///< One expert has this many packed rows, padding included.
+  int packed_rows = 0;           ///< One expert has this many packed rows, padding included.
   StridedArray row_scales = {};  ///< B's row scales are [N, 1]. Those of further experts follow.
   StridedArray col_scales = {};  ///< A's row scales are [1, M].
-  StridedArray a_scales = {};  ///< The activations' group scales are [groups, tokens].
-  StridedArray offsets = {};  ///< The experts' end offsets are [1, experts].
+  StridedArray a_scales = {};    ///< The activations' group scales are [groups, tokens].
+  StridedArray offsets = {};     ///< The experts' end offsets are [1, experts].
   bool clears_rest = false;      ///< C gets zeros in the rows of A that lie past the last offset.
-  StridedBatch bias = {};  ///< The bias is [N, 1] or [1, M], or null.
+  StridedBatch bias = {};        ///< The bias is [N, 1] or [1, M], or null.
   Type bias_type = Type::fp32;
   float alpha = 1;
   float beta = 0;

@@ -38,19 +38,19 @@ class BufferedEpilogue {
     KACHEL_UNROLL
     for (int i = 0; i < kPieces; ++i) {
       const Coord corner = corner_of(i);
-      Values values = finished(sums, terms, corner);
+      Values values = final_values(sums, terms, corner);
       if (!kAllCols && i + 1 < kPieces) terms.cols.load(arguments_, work, work.m + corner_of(i + 1).col);
       if (C.traits.experts && !work.writes_any(corner.col, kPieceM)) continue;
       if constexpr (Function::kExists) Function::apply(values, {}, work);
       Tile<C.c, kPiece> piece;
       convert_tile(piece, values);
-      send(sink, piece, work, {(corner.row + role_.first_row()) / kHalves, corner.col});
+      store_piece_of_c(sink, piece, work, {(corner.row + role_.first_row()) / kHalves, corner.col});
     }
   }
 
   KACHEL_DEVICE void finish() const {
     if constexpr (C.unstable.multicast > 1) done_with_other_blocks();
-    if (kByTma && leads()) wait_async_stores<0>();
+    if (kByTma && is_leader()) wait_async_stores<0>();
     if constexpr (C.unstable.multicast > 1) wait_until_others_are_done();
   }
 
@@ -92,29 +92,30 @@ class BufferedEpilogue {
     return piece;
   }
 
-  KACHEL_DEVICE Values finished(const Sums& sums, const Terms& terms, Coord corner) const {
+  KACHEL_DEVICE Values final_values(const Sums& sums, const Terms& terms, Coord corner) const {
     return activated<C>([&](int half) KACHEL_INLINE_LAMBDA {
       return linear_values<C>(arguments_, piece_at(sums, corner + Coord{8 * half, 0}), terms.rows[half], terms.cols,
                               {corner.row / kHalves, kAllCols ? corner.col : 0});
     });
   }
 
-  static KACHEL_DEVICE bool leads() { return thread_index() % kGroupThreads == 0; }
+  static KACHEL_DEVICE bool is_leader() { return thread_index() % kGroupThreads == 0; }
 
   /// Stores a piece through the next buffer. `corner` is its origin in the tile of C.
   template <class Sink>
-  KACHEL_DEVICE void send(const Sink& sink, const Tile<C.c, kPiece>& piece, const Work& work, Coord corner) {
+  KACHEL_DEVICE void store_piece_of_c(const Sink& sink, const Tile<C.c, kPiece>& piece, const Work& work,
+                                      Coord corner) {
     const int group = role_.wave_group();
     const auto buffer = stage_at<Buffer, kShared<C>.stores>(group * kBuffers + next_);
     next_ = next_ + 1 == kBuffers ? 0 : next_ + 1;
-    if (kByTma && leads()) wait_async_stores<kBuffers - 1>();
+    if (kByTma && is_leader()) wait_async_stores<kBuffers - 1>();
     // With several buffers and no TMA, the barrier of the previous piece has already freed this buffer.
     if constexpr (kByTma || kBuffers == 1) sync_shared(kGroupThreads, 1 + group);
     store_tile(make_window<kPiece>(buffer), piece);
     if constexpr (kByTma) publish_to_async_units();
     sync_shared(kGroupThreads, 1 + group);
     if constexpr (kByTma) {
-      if (leads())
+      if (is_leader())
         async_store_tile(matrix_of(arguments_.c.map, work.index_in(arguments_.c)), Coord{work.n, work.m} + corner,
                          buffer);
     } else {
@@ -123,12 +124,13 @@ class BufferedEpilogue {
   }
 
   template <class Sink>
-  static KACHEL_DEVICE void copy_out(const Sink& sink, const Buffer& buffer, const OutputPart<C>& part, Coord corner) {
+  static KACHEL_DEVICE void copy_out(const Sink& sink, const Buffer& buffer, const OutputRegion<C>& region,
+                                     Coord corner) {
     constexpr Distribution kCopy = coalesced({kPieceM, kPieceN / kHalves}, 8, kGroupThreads).transposed();
     constexpr int kCopiers = kCopy.threads();
     const int thread = thread_index() % kGroupThreads;
     if (thread >= kCopiers) return;
-    store_tile(make_window<kCopy>(part.of(sink), part.corner() + corner, thread),
+    store_tile(make_window<kCopy>(region.of(sink), region.corner() + corner, thread),
                loaded<kCopy>(make_window<kCopy>(buffer, {}, thread)));
   }
 

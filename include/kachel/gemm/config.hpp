@@ -11,7 +11,7 @@ namespace detail {
 enum class Side : u8 { a, b };
 
 enum class Loop : u8 {
-  warp,  ///< Every warp loads and multiplies, in a multistage loop (mma.sync, MFMA, WMMA).
+  warp,         ///< Every warp loads and multiplies, in a multistage loop (mma.sync, MFMA, WMMA).
   specialised,  ///< Producer warps load, and consumer warpgroups multiply (warp specialisation, wgmma).
 };
 
@@ -19,20 +19,20 @@ enum class Loop : u8 {
 /// it accept.
 enum class Scaling : u8 {
   early,  ///< dequantize_tile applies them to the codes.
-  fine,  ///< dequantize_tile_finely applies them to the codes.
-  late,  ///< The codes are widened exactly, and the scales are applied to fp32 partial sums.
+  fine,   ///< dequantize_tile_finely applies them to the codes.
+  late,   ///< The codes are widened exactly, and the scales are applied to fp32 partial sums.
 };
 
 /// A kernel is compiled for these facts of a call, besides its types. Every member is one byte.
 struct ProblemTraits {
-  Type scale = Type::bf16;  ///< The scales of B's groups are stored in this type.
-  u8 scale_group = 128;       ///< So many values along K share a stored scale: 16, 32, 64 or 128, or 0 without groups.
-  u8 scale_rows = 1;          ///< So many rows share a stored scale: 1, 16, 32, 64 or 128.
+  Type scale = Type::bf16;    ///< The scales of B's groups are stored in this type.
+  u8 scale_group = 128;       ///< This many values along K share a scale: 16, 32, 64 or 128, or 0 without groups.
+  u8 scale_rows = 1;          ///< This many rows share a stored scale: 1, 16, 32, 64 or 128.
   bool zeros = false;         ///< B's groups have zero points.
   bool row_scales = false;    ///< B has a scale for each row, which the epilogue applies.
   bool gated = false;         ///< Each slab of B is eight rows of a gate, and the eight rows that they gate.
   bool experts = false;       ///< B is several matrices, and offsets say which rows of A each takes.
-  u8 a_scale_group = 0;       ///< So many of A's values along K share a scale: 32, 64 or 128, or 0 without groups.
+  u8 a_scale_group = 0;       ///< This many of A's values along K share a scale: 32, 64 or 128, or 0 for none.
   bool a_row_scales = false;  ///< A has a scale for each row, which the epilogue applies.
   bool a_is_packed = false;   ///< The problem is transposed, so A is the packed weight and has B's groups.
   bool a_k_major = true;      ///< A is contiguous along K, and not along M.
@@ -43,7 +43,7 @@ struct ProblemTraits {
   bool fast_math = false;
   bool grouped = false;  ///< One launch runs several products, each with arguments of its own.
   Activation activation = Activation::none;
-  u8 a_inputs = 0;  ///< The caller's function that makes A has so many arguments. It is 0 without a function.
+  u8 a_inputs = 0;  ///< The caller's function that makes A has this many arguments, or 0 if there is none.
   u8 b_inputs = 0;
   u8 c_inputs = 0;
   bool a_has_descriptor = false;  ///< A is a view through a Descriptor, which TMA cannot follow.
@@ -60,11 +60,11 @@ struct Config {
     /// The wave groups exist this many times, each copy with its own range of a stage's K (sliced-K).
     int k_groups = 1;
     bool ping_pong = false;  ///< Each wave group has whole tiles, and runs its epilogue while another multiplies.
-    int multicast = 1;  ///< This many blocks along N share a tile of A by TMA multicast.
-    int store_buffers = 0;  ///< If it is not 0, the epilogue stores C through this many buffers a wave group.
-    int blocks_per_sm = 1;  ///< This occupancy must be possible, which limits registers and shared memory.
-    bool stream_k = false;  ///< Partial tiles go into the workspace, and a second launch adds them up.
-    bool overlap = true;  ///< It is a programmatic dependent launch. This is not compiled into the kernel.
+    int multicast = 1;       ///< This many blocks along N share a tile of A by TMA multicast.
+    int store_buffers = 0;   ///< If it is not 0, the epilogue stores C through this many buffers a wave group.
+    int blocks_per_sm = 1;   ///< This occupancy must be possible, which limits registers and shared memory.
+    bool stream_k = false;   ///< Partial tiles go into the workspace, and a second launch adds them up.
+    bool overlap = true;     ///< It is a programmatic dependent launch. This is not compiled into the kernel.
     bool transposing_loads = true;  ///< An operand that is not K-major takes the target's transposing loads.
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands.
     bool may_spill = false;         ///< The warp loop may need more registers than there are, which is slow.
@@ -79,17 +79,17 @@ struct Config {
   Type c = Type::bf16;
   detail::ProblemTraits traits = {};
   Shape tile = {16, 64, 128};  ///< M and N are one block's share of C, and K is that of one stage.
-  int split_k = 1;  ///< This many blocks split a tile's K. It is not compiled into the kernel.
+  int split_k = 1;             ///< This many blocks split a tile's K. It is not compiled into the kernel.
   bool pad_m = true;           ///< Accesses along M are predicated. If not, the tile must divide the dimension.
   bool pad_n = true;
   bool pad_k = true;
   int stages = 3;
   bool transpose_c = true;  ///< B is the matrix instruction's first operand, so that M can be as small as 8.
   bool persistent = false;  ///< A fixed grid walks the tiles.
-  int wave_groups = 4;      ///< So many warps, or warpgroups in the specialised loop, lie side by side along N.
+  int wave_groups = 4;      ///< This many warps (warpgroups in the specialised loop) lie side by side along N.
   bool async = true;        ///< Unpacked operands are copied straight to shared memory, and not through registers.
   bool preshuffle = true;   ///< B is a packed weight.
-  int vector_bytes = 16;    ///< One access to an unpacked operand moves so many bytes.
+  int vector_bytes = 16;    ///< One access to an unpacked operand moves this many bytes.
   bool sparse = false;
   Unstable unstable = {};
 };

@@ -131,7 +131,7 @@ KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
     return {"a group of scales", scaled_k, "this matrix instruction takes more of K at once"};
   }
   const char* whole_lines =
-      "an operand that is not K-major needs a multiple of 128 bytes (32 rows if it turns in registers)";
+      "an operand that is not K-major needs a multiple of 128 bytes (32 rows if transposed in registers)";
   if (!has_whole_lines(operand_of(c, Side::a))) return {"tile.m", tile.m, whole_lines};
   if (!has_whole_lines(operand_of(c, Side::b))) return {"tile.n", tile.n, whole_lines};
   return {};

@@ -52,7 +52,7 @@ KACHEL_CONSTEXPR Packing packing_of(const Config& c) {
 /// Whether a product with fp8 or bf8 activations goes through fp16.
 KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
   if (!is_fp8(c.a)) return false;
-  if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);  // mma.sync has no fp8.
+  if (!is_amd(c.arch)) return c.preshuffle && !is_specialised(c);    // mma.sync has no fp8.
   const bool has_infinities = c.a == Type::bf8 || c.b == Type::bf8;  // FNUZ has no infinities.
   const ProblemTraits& traits = c.traits;
   const bool has_short_groups = c.preshuffle && (traits.scale_group == 16 || (c.sparse && traits.a_scale_group == 32));

@@ -14,11 +14,12 @@ inline constexpr int kSlices = group_k(C) / slice_k(C);
 template <Config C, class A, class B, class Done>
 KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Slot slot, const Done& last_step_done) {
   constexpr bool kDefers = defers_partial_sum(C);
-  const auto of_a = a.scales(slot);
-  const auto of_b = b.scales(slot);
+  const auto a_scales = a.scales(slot);
+  const auto b_scales = b.scales(slot);
   KACHEL_UNROLL
   for (int slice = 0; slice < kSlices<C>; ++slice) {
-    sum.add(slice, b.operand(slot, slice, of_b), a.operand(slot, slice, of_a), of_b, of_a, last_step_done);
+    sum.add(slice, b.operand(slot, slice, b_scales), a.operand(slot, slice, a_scales), b_scales, a_scales,
+            last_step_done);
     wait_mma<kMma<C>, 1>();
     if (!kDefers && slice == 0) last_step_done();
     // Left to itself, AMD's compiler reads and widens all of a step's slices first, and runs out of registers.

@@ -8,7 +8,7 @@ namespace kachel::detail {
 enum class LoadPath : u8 {
   staged,  ///< It is copied into a stage. If it is not K-major, a transposing load reads it from there.
   transposed_in_registers,  ///< It is transposed in registers on its way to a stage.
-  direct,  ///< Each warp loads its own fragments, by transposing loads from global memory.
+  direct,                   ///< Each warp loads its own fragments, by transposing loads from global memory.
 };
 
 struct Operand {
@@ -82,11 +82,11 @@ KACHEL_CONSTEXPR Distribution copy_distribution(const Config& c, Side side, int 
   if (operand.path == LoadPath::transposed_in_registers) {
     return transposing_blocks(operand.shape, 128 / bits, threads, storing ? Axis::col : Axis::row);
   }
-  const Coord lying{operand.lines(), operand.shape.along(operand.contiguous)};
+  const Coord in_memory{operand.lines(), operand.shape.along(operand.contiguous)};
   const int async_bytes = c.vector_bytes == traits_of(c.arch).async_bytes ? c.vector_bytes : 4;
   const Distribution copy = is_amd(c.arch) && c.async
-                                ? line_after_line(operand.type, lying, async_bytes, threads)
-                                : coalesced(lying, greater(c.vector_bytes, 4) * 8 / bits, threads);
+                                ? line_after_line(operand.type, in_memory, async_bytes, threads)
+                                : coalesced(in_memory, greater(c.vector_bytes, 4) * 8 / bits, threads);
   return operand.contiguous == Axis::col ? copy : copy.transposed();
 }
 

@@ -83,7 +83,7 @@ KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
 
 /// A Work may touch this region of C and of the epilogue's inputs. Each half of a gated weight has its own.
 template <Config C>
-struct OutputPart {
+struct OutputRegion {
   static constexpr ProblemTraits kTraits = C.traits;
 
   const GemmArguments& arguments;

@@ -13,9 +13,9 @@ inline constexpr int kSlabRows = 16;
 
 /// A packed weight has up to three parts, each of which is a PackedArray.
 enum class Part : u8 {
-  codes,  ///< These are the weight's codes. Each word of fp4 is stored as spread_fp4 gives it.
+  codes,   ///< These are the weight's codes. Each word of fp4 is stored as spread_fp4 gives it.
   scales,  ///< These are the groups' scales.
-  annex,  ///< These are the groups' zero points, or a sparse weight's metadata.
+  annex,   ///< These are the groups' zero points, or a sparse weight's metadata.
 };
 
 inline constexpr int kPartCount = 3;

@@ -106,31 +106,31 @@ class ReducingEpilogue {
 
   /// The blocks that split K share the passes round robin.
   template <class Sink>
-  KACHEL_DEVICE void write_passes(const Sink& sink, const OutputPart<C>& part, Terms terms) const {
-    const Sink output = part.of(sink);
+  KACHEL_DEVICE void write_passes(const Sink& sink, const OutputRegion<C>& region, Terms terms) const {
+    const Sink output = region.of(sink);
     const int own_line = place<kPass.thread>(thread_index()).along(kAcross);
-    const int end = output.shape().along(kAcross) - part.corner().along(kAcross);
+    const int end = output.shape().along(kAcross) - region.corner().along(kAcross);
     const int lines = lesser(int{kTileLines}, end);
     KACHEL_NO_UNROLL
     for (int line = scheduler_.split_index() * kPassLines; line + own_line < lines;
          line += scheduler_.splits() * kPassLines) {
-      const auto window = make_window<kPass>(output, part.corner() + toward(kAcross, line));
-      terms.template load<kAcross>(arguments_, part.work, line);
+      const auto window = make_window<kPass>(output, region.corner() + toward(kAcross, line));
+      terms.template load<kAcross>(arguments_, region.work, line);
       if constexpr (C.c == Type::int32) {
         store_tile(window, total(line, 0));
       } else {
-        convert_and_store_tile(window, finished(part, terms, line, window));
+        convert_and_store_tile(window, final_values(region, terms, line, window));
       }
     }
   }
 
   template <class Sink>
-  KACHEL_DEVICE Values finished(const OutputPart<C>& part, const Terms& terms, int line,
-                                const Window<Sink, kPass>& window) const {
+  KACHEL_DEVICE Values final_values(const OutputRegion<C>& region, const Terms& terms, int line,
+                                    const Window<Sink, kPass>& window) const {
     Tile<C.c, kPass> old;
     if (!C.preshuffle && arguments_.beta != 0) load_tile(old, window);
     Values values = activated<C>([&](int up) KACHEL_INLINE_LAMBDA {
-      const int half = part.half + up;
+      const int half = region.half + up;
       Values linear = linear_values<C>(arguments_, total(line, half), terms.rows[half], terms.cols);
       if constexpr (!C.preshuffle) {
         KACHEL_UNROLL
@@ -138,7 +138,7 @@ class ReducingEpilogue {
       }
       return linear;
     });
-    if constexpr (Function::kExists) Function::apply(values, window.position, part);
+    if constexpr (Function::kExists) Function::apply(values, window.position, region);
     return values;
   }
 

@@ -40,7 +40,7 @@ KACHEL_CONSTEXPR int registers_for_packed_weights(const Config& c, int slabs) {
 
 /// Returns the registers, over all threads, that a stage takes on its way to shared memory. A load of less than four
 /// bytes still takes a whole register.
-KACHEL_CONSTEXPR int registers_passed_through(const Config& c) {
+KACHEL_CONSTEXPR int staging_registers(const Config& c) {
   const ProblemTraits& traits = c.traits;
   const int a = greater<int>(traits.a_inputs, 1) * operand_of(c, Side::a).bytes();
   const int b = greater<int>(traits.b_inputs, 1) * operand_of(c, Side::b).bytes() +
@@ -71,10 +71,10 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
     held += c.stages * rows * ceil_div(ceil_div<int>(group_k(c), c.traits.scale_group) * bits_of(c.traits.scale), 32);
   }
   // Each load in flight has an address besides, which without buffers takes two registers.
-  const int passing = c.async ? 0 : registers_passed_through(c) / consumers;
-  const int loads = passing / greater(c.vector_bytes / 4, 1);
+  const int staging = c.async ? 0 : staging_registers(c) / consumers;
+  const int loads = staging / greater(c.vector_bytes / 4, 1);
   const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
-  return kAddressesAndCounters + temporaries + held + passing + loads * (c.unstable.buffers ? 1 : 2);
+  return kAddressesAndCounters + temporaries + held + staging + loads * (c.unstable.buffers ? 1 : 2);
 }
 
 /// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
@@ -96,13 +96,13 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                    (traits.a_scale_group == 0 ? 0
                     : traits.a_is_packed      ? 2 * slabs
                                               : partial / 4 * (c.tile.m > 192 ? 3 : 1));
-  const int passing = c.async ? 0 : registers_passed_through(c);
+  const int staging = c.async ? 0 : staging_registers(c);
   if (is_specialised(c)) {
     const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
     // The epilogue holds a piece of C, and a scale for each of its columns.
     const int storing =
         traits.a_is_packed && traits.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
-    const int producing = c.preshuffle ? passing / 128 * 5 / 4 : passing / 128 + 32;
+    const int producing = c.preshuffle ? staging / 128 * 5 / 4 : staging / 128 + 32;
     const int later_tiles = traits.experts && c.persistent ? 8 : 0;
     return kAddressesAndCounters + later_tiles + greater(greater(held + operands, storing), producing);
   }
@@ -117,7 +117,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // With fewer registers, ptxas fills them all with fp4 that it widens early, and then spills an expert's rows.
   const int least = c.b == Type::fp4 && traits.experts ? (slabs > 1 ? 176 : 104) : 0;
   return greater(least, kAddressesAndCounters + held + operands + guards + registers_to_widen(c, slabs) + scales +
-                            passing / consumers);
+                            staging / consumers);
 }
 
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
@@ -129,21 +129,21 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   // With TMA, one warp for each operand is enough, and two for A's scales. But only a whole warpgroup can hand its
   // registers over.
   const int fewest = !is_specialised(c) ? 0 : all_by_tma(c) && !scales_have_own_warps(c) ? 64 : 128;
-  const bool hands_over = is_specialised(c) && c.async && needed > registers_for(c.arch, consumers + fewest, blocks);
+  const bool reallocates = is_specialised(c) && c.async && needed > registers_for(c.arch, consumers + fewest, blocks);
   const int kept = all_by_tma(c) ? kFewestProducerRegisters : kCopyingProducerRegisters;
   return {
-      hands_over ? split_warps(c.arch, consumers, 128, blocks, kept) : split_warps(c.arch, consumers, fewest, blocks),
+      reallocates ? split_warps(c.arch, consumers, 128, blocks, kept) : split_warps(c.arch, consumers, fewest, blocks),
       wave_group, wave_group * c.wave_groups, needed};
 }
 
 struct SharedPlan {
   SharedBuffers a = {};
-  SharedBuffers b = {};  ///< A packed B uses `packed` instead.
+  SharedBuffers b = {};       ///< A packed B uses `packed` instead.
   SharedBuffers stores = {};  ///< These are the buffered epilogue's.
   SharedBuffers packed[kPartCount] = {};
   SharedBuffers a_scales = {};
   SharedBuffers sums = {};  ///< The reducing epilogue has a tile for each k group.
-  int ring = 0;  ///< This is the offset of the ring's mbarriers.
+  int ring = 0;             ///< This is the offset of the ring's mbarriers.
   int bytes = 0;
 };
 

@@ -14,11 +14,11 @@ struct Work {
   int n = 0;
   int k = 0;
   int steps = 0;
-  int batch = 0;  ///< With experts, this is the expert.
+  int batch = 0;      ///< With experts, this is the expert.
   int first_row = 0;  ///< An expert's tile writes only `rows` rows, from this one on.
   int rows = 0;
   int first_partial = -1;  ///< Under stream-K the sums go into this partial tile, or it is the first to add up.
-  int partials = 0;        ///< So many partial tiles are to be added up.
+  int partials = 0;        ///< This many partial tiles are to be added up.
 
   KACHEL_DEVICE bool is_partial() const { return first_partial >= 0 && partials == 0; }
   KACHEL_DEVICE int first(Side side) const { return side == Side::a ? m : n; }

@@ -50,7 +50,7 @@ class TokenScaleFeed {
       if constexpr (kAsync) {
         async_load_tile(line(slot, group), source_);
       } else {
-        load_tile(passing_[in_registers][group], source_);
+        load_tile(staging_[in_registers][group], source_);
       }
       in_group_ += kGroup;
       if (in_group_ < group_size_) continue;
@@ -62,7 +62,7 @@ class TokenScaleFeed {
   KACHEL_DEVICE void deliver(int slot, int in_registers = 0) const {
     if (kAsync || (!kAllCopy && copier_ >= kCopiers)) return;
     KACHEL_UNROLL
-    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), passing_[in_registers][group]);
+    for (int group = 0; group < kGroups; ++group) store_tile(line(slot, group), staging_[in_registers][group]);
   }
 
   /// Runs all the steps, in warps that do nothing else. A load takes longer than a step, so several are in flight.
@@ -105,7 +105,7 @@ class TokenScaleFeed {
   int in_group_;
   int copier_;
   Window<Source, kLine> source_;
-  Tile<Type::fp32, kLine> passing_[kRegisterStages][kGroups];
+  Tile<Type::fp32, kLine> staging_[kRegisterStages][kGroups];
 };
 
 struct NoTokenScales : Feed {

@@ -1,4 +1,4 @@
-// These are the run-time arguments of the aligning copy.
+// What the aligning copy learns at run time.
 #pragma once
 
 #include "kachel/core/array.hpp"
@@ -13,7 +13,7 @@ struct AlignArguments {
   StridedArray to = {};
   StridedArray columns = {};  ///< A gather has a row of int32 here, with each column's source, or -1 for zeros.
   StridedArray offsets = {};  ///< A gather for experts reads no rows past the last of these offsets.
-  i64 from_stride = 0;  ///< The matrices of a batch lie this many elements apart.
+  i64 from_stride = 0;        ///< The matrices of a batch lie this many elements apart.
   i64 to_stride = 0;
 };
 

@@ -1,4 +1,4 @@
-// These are the run-time arguments of the kernel for CK's weight shuffle.
+// What the kernel for CK's weight shuffle learns at run time.
 #pragma once
 
 #include "kachel/core/array.hpp"

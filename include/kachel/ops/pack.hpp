@@ -34,8 +34,8 @@ struct PackKernel : WeightOrder<P> {
   using Element = Tile<Source, Distribution{}>;
 
   static constexpr bool kNarrow = is_narrow(P.codes);
-  static constexpr bool kTraitsCodes = Source == Type::uint8;
-  static constexpr bool kQuantises = kNarrow && !kTraitsCodes;
+  static constexpr bool kGivenCodes = Source == Type::uint8;
+  static constexpr bool kQuantises = kNarrow && !kGivenCodes;
   static constexpr float kLargestCode = kNarrow ? largest_value(P.codes) : 1;
   static constexpr float kLargestFp8 = largest_value(Type::fp8);
 
@@ -54,7 +54,7 @@ struct PackKernel : WeightOrder<P> {
   }
 
   static KACHEL_DEVICE bool can_pack(float value) {
-    if constexpr (kTraitsCodes) return bits_of(P.codes) == 8 || value < 16;
+    if constexpr (kGivenCodes) return bits_of(P.codes) == 8 || value < 16;
     // Above this, the lowest code times the scale could pass the top of fp32. The comparisons also refuse NaN.
     if constexpr (kNarrow) return value > -0x1p127F && value < 0x1p127F;
     return Source == P.codes || is_finite(Order::template value_of<P.codes>(Order::template code_of<P.codes>(value)));
@@ -105,7 +105,7 @@ struct PackKernel : WeightOrder<P> {
     const Element element = element_at(arguments, plain, col);
     const float value = element.get(0);
     note(found.bad_value, !can_pack(value), where, arguments.shape.k);
-    if constexpr (kTraitsCodes && is_fp8(P.codes)) {
+    if constexpr (kGivenCodes && is_fp8(P.codes)) {
       note(found.wild_code, !is_finite(decode(P.codes, element.code(0))), where, arguments.shape.k);
     }
     if constexpr (P.sparse) {
@@ -132,7 +132,7 @@ struct PackKernel : WeightOrder<P> {
   static KACHEL_DEVICE float global_scale(const PackArguments& arguments, int expert) {
     if constexpr (!Order::kHasGlobalScale) {
       return 1;
-    } else if constexpr (kTraitsCodes) {
+    } else if constexpr (kGivenCodes) {
       if (arguments.global_scales.data == nullptr) return 1;
       return Order::template read_value<Type::fp32>(arguments.global_scales, {expert, 0});
     } else {
@@ -141,7 +141,7 @@ struct PackKernel : WeightOrder<P> {
   }
 
   static KACHEL_DEVICE float scale_at(const PackArguments& arguments, Coord where, int expert) {
-    if constexpr (kTraitsCodes) {
+    if constexpr (kGivenCodes) {
       return Order::template read_value<P.scale>(arguments.scales, where);
     } else {
       return round_scale_up(reach_at(arguments.reach, where) / kLargestCode / global_scale(arguments, expert));
@@ -173,7 +173,7 @@ struct PackKernel : WeightOrder<P> {
   /// Quantisers give an all-zero group of mxfp4 the least scale there is, which should not slow the whole weight down.
   static KACHEL_DEVICE bool holds_only_zeros(const PackArguments& arguments, Coord group) {
     const WeightShape& shape = arguments.shape;
-    if (!kTraitsCodes || shape.group_of.data != nullptr) return false;
+    if (!kGivenCodes || shape.group_of.data != nullptr) return false;
     KACHEL_NO_UNROLL
     for (int i = 0; i < shape.group_size; ++i) {
       const Coord where{group.row, group.col * shape.group_size + i};
@@ -243,7 +243,7 @@ struct PackKernel : WeightOrder<P> {
     const int col = Order::plain_col(arguments.shape, packed_col);
     if (col < 0) return 0;
     const Element element = element_at(arguments, plain, col);
-    if constexpr (kTraitsCodes || Source == P.codes) {
+    if constexpr (kGivenCodes || Source == P.codes) {
       return element.code(0);
     } else if constexpr (kQuantises) {
       const float scale = scale_at(arguments, Order::in_scales(arguments.shape, plain, packed_col), plain.expert) *

@@ -9,10 +9,10 @@ namespace kachel::detail {
 struct PackFindings {
   static constexpr u64 kNone = ~0ULL;
 
-  u64 bad_value = kNone;  ///< A value is not finite or too large for the format, or a 4-bit code is over 15.
-  u64 wild_code = kNone;  ///< A given code stands for NaN or infinity.
-  u64 too_dense = kNone;  ///< More than two of the four values from here on are not zero.
-  u64 bad_scale = kNone;  ///< A given scale is not finite.
+  u64 bad_value = kNone;   ///< A value is not finite or too large for the format, or a 4-bit code is over 15.
+  u64 wild_code = kNone;   ///< A given code stands for NaN or infinity.
+  u64 too_dense = kNone;   ///< More than two of the four values from here on are not zero.
+  u64 bad_scale = kNone;   ///< A given scale is not finite.
   u64 bad_global = kNone;  ///< A given global scale is not finite.
   u64 bad_zero = kNone;
   u64 scale_unfit_for_bf16 = kNone;  ///< A scale fails can_dequantize_with.
@@ -36,8 +36,8 @@ struct WeightShape {
   int scale_rows = 0;  ///< This and the next are the shape of the plain scales.
   int scale_cols = 0;
   // These three tables are rows of int32, and are empty where the order is the plain one.
-  StridedArray column_of = {};  ///< Gives each packed column's plain one, or -1.
-  StridedArray group_of = {};  ///< Gives each packed chunk's group.
+  StridedArray column_of = {};    ///< Gives each packed column's plain one, or -1.
+  StridedArray group_of = {};     ///< Gives each packed chunk's group.
   StridedArray first_chunk = {};  ///< Gives each group's first packed chunk, or -1.
 };
 

@@ -88,8 +88,8 @@ KACHEL_DEVICE void quantize_row(const RowArguments& arguments, Row<C>& row, int 
     for (int group = 0; group < arguments.notes.cols; ++group) {
       const int first = group * arguments.group_size;
       const int length = lesser(arguments.group_size, greater(row.span().length - first, 0));
-      Row<C> part(arguments, row.team(), {row.span().row, first, length});
-      quantize_span(arguments, part, group, value);
+      Row<C> of_group(arguments, row.team(), {row.span().row, first, length});
+      quantize_span(arguments, of_group, group, value);
     }
   } else {
     quantize_groups(arguments, row, value);

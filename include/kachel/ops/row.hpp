@@ -114,14 +114,14 @@ class Piece {
 
   /// Calls visit(piece) for each vector of x, or else for all of it.
   template <class Visit>
-  KACHEL_DEVICE void in_parts(const Visit& visit) {
+  KACHEL_DEVICE void for_each_vector(const Visit& visit) {
     if constexpr (Vectors && C.writes_by_vector()) {
       constexpr Distribution kVector = Distribution{}.repeat(Axis::col, C.run).spread(Axis::col, C.lanes);
       KACHEL_UNROLL
       for (int col = 0; col < C.elements * C.lanes; col += C.run * C.lanes) {
-        Piece<C, kVector, true> part(span_, static_cast<int>(static_cast<u32>(origin_) + col),
-                                     part_of<kVector>(x_, {0, col}));
-        visit(part);
+        Piece<C, kVector, true> vector(span_, static_cast<int>(static_cast<u32>(origin_) + col),
+                                       part_of<kVector>(x_, {0, col}));
+        visit(vector);
       }
     } else {
       visit(*this);
@@ -151,11 +151,11 @@ class Piece {
     constexpr int kTogether = Vectors ? C.run : 1;  // A vector is all inside or all outside.
     KACHEL_UNROLL
     for (int first = 0; first < kElements; first += kTogether) {
-      Value part = term(at(first));
+      Value partial = term(at(first));
       KACHEL_UNROLL
-      for (int e = 1; e < kTogether; ++e) part = combine(part, term(at(first + e)));
-      part = combine(total, part);
-      total = contains(first) ? part : total;
+      for (int e = 1; e < kTogether; ++e) partial = combine(partial, term(at(first + e)));
+      partial = combine(total, partial);
+      total = contains(first) ? partial : total;
     }
     return total;
   }
@@ -281,11 +281,11 @@ class Row {
   /// Writes function(element) to the output.
   template <class Function>
   KACHEL_DEVICE void write(const Function& function) {
-    const auto write_part = [&](auto& part) KACHEL_INLINE_LAMBDA {
-      part.load_rest(arguments_);
-      convert_and_store_tile(part.template window<C.out>(arguments_.out), part.map(function));
+    const auto write_piece = [&](auto& each) KACHEL_INLINE_LAMBDA {
+      each.load_rest(arguments_);
+      convert_and_store_tile(each.template window<C.out>(arguments_.out), each.map(function));
     };
-    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA { piece.in_parts(write_part); });
+    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA { piece.for_each_vector(write_piece); });
   }
 
  private:

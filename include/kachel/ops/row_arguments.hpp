@@ -10,7 +10,7 @@ enum class RowOp : u8 { quantize, sum, mean, max, min, softmax, topk_softmax, la
 /// Says how the rows of a call's arrays lie in memory.
 enum class RowFit : u8 {
   aligned,  ///< Each row consists of whole vectors.
-  ragged,  ///< Each row has whole vectors between two ends, which are equally long in all arrays but the weights.
+  ragged,   ///< Each row has whole vectors between two ends, which are equally long in all arrays but the weights.
   strided,  ///< Rows may have any strides.
 };
 
@@ -30,9 +30,9 @@ struct RowConfig {
   bool weighted = false;
   bool biased = false;
   RowFit fit = RowFit::aligned;
-  int lanes = 0;  ///< This many lanes of a warp share a row.
-  int run = 0;  ///< A thread holds runs of this many neighbouring elements.
-  int elements = 0;  ///< A thread holds this many elements in all.
+  int lanes = 0;          ///< This many lanes of a warp share a row.
+  int run = 0;            ///< A thread holds runs of this many neighbouring elements.
+  int elements = 0;       ///< A thread holds this many elements in all.
   bool streamed = false;  ///< The row is too long for the registers, so each sweep reads it anew.
   /// This many columns share a scale: 0 for all, a power of two that lies across a warp's lanes, or kGroupsInTurn.
   int group = 0;
@@ -56,10 +56,10 @@ struct RowArguments {
   StridedArray new_residual = {};
   StridedArray notes = {};  ///< This second output holds the scales, or the indices of the top k.
   int segment_cols = 0;
-  int segments = 1;  ///< A row has this many segments.
-  int threads = 0;  ///< A block has this many threads.
-  int warps = 1;  ///< A team has this many warps in a block. With more than one, the whole block is one team.
-  int blocks = 1;  ///< A team has this many blocks, which are a cluster.
+  int segments = 1;    ///< A row has this many segments.
+  int threads = 0;     ///< A block has this many threads.
+  int warps = 1;       ///< A team has this many warps in a block. With more than one, the whole block is one team.
+  int blocks = 1;      ///< A team has this many blocks, which are a cluster.
   int rows_ahead = 0;  ///< If it is not 0, a team prefetches the row this far ahead into the L2.
   int group_size = 0;
   float epsilon = 0;

@@ -75,7 +75,7 @@ class StageCopy {
     if constexpr (Async) {
       async_load_tile(make_window<Store>(stage, {}, thread_), from);
     } else {
-      load(passing_, from);
+      load(staging_, from);
     }
   }
 
@@ -87,17 +87,17 @@ class StageCopy {
   template <class Stage>
   KACHEL_DEVICE void deliver(const Stage& stage) const {
     if constexpr (!Async) {
-      if (copies()) store_tile(make_window<Store>(stage, {}, thread_), rearranged<Store>(passing_));
+      if (copies()) store_tile(make_window<Store>(stage, {}, thread_), rearranged<Store>(staging_));
     }
   }
 
  private:
-  static constexpr int kBusy = Load.threads();
+  static constexpr int kActiveThreads = Load.threads();
 
-  KACHEL_DEVICE bool copies() const { return kBusy == Threads || thread_ < kBusy; }
+  KACHEL_DEVICE bool copies() const { return kActiveThreads == Threads || thread_ < kActiveThreads; }
 
   int thread_;
-  Tile<T, Async ? Distribution{} : Load> passing_;
+  Tile<T, Async ? Distribution{} : Load> staging_;
 };
 
 }  // namespace kachel::detail

@@ -22,7 +22,7 @@ namespace detail {
 struct StreamSchedule {
   int whole_jobs = 0;  ///< This many jobs are not split. It is a multiple of the number of clusters.
   int pitch = 0;
-  int share = 0;  ///< Each cluster takes this many steps of the line, at most `pitch`.
+  int share = 0;           ///< Each cluster takes this many steps of the line, at most `pitch`.
   bool finishing = false;  ///< This is the second (fix-up) launch, which has a cluster for each job of the line.
   void* parts = nullptr;
 };

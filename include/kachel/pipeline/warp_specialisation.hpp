@@ -11,13 +11,13 @@ namespace kachel {
 /// the block's threads call it, as the kernel's last statement: ptxas needs each role to be one branch.
 template <WarpSplit Split, class Produce, class Consume>
 KACHEL_DEVICE void specialise_warps(const Produce& produce, const Consume& consume, int warp = warp_index()) {
-  constexpr bool kHandsOver = Split.consumer_registers > Split.registers;
+  constexpr bool kReallocates = Split.consumer_registers > Split.registers;
   const int producer_warp = warp - Split.consumers / kLanes;
   if (producer_warp >= 0) {
-    if constexpr (kHandsOver) detail::keep_registers<Split.producer_registers>();
+    if constexpr (kReallocates) detail::keep_registers<Split.producer_registers>();
     produce(producer_warp);
   } else {
-    if constexpr (kHandsOver) detail::claim_registers<Split.consumer_registers>();
+    if constexpr (kReallocates) detail::claim_registers<Split.consumer_registers>();
     consume();
   }
 }

@@ -10,7 +10,7 @@ struct WarpSplit {
   int consumers = 0;  ///< This and the next two count threads.
   int producers = 0;
   int all = 0;
-  int registers = 0;  ///< Every thread starts with at most this many registers.
+  int registers = 0;           ///< Every thread starts with at most this many registers.
   int consumer_registers = 0;  ///< This exceeds `registers` if the producers hand theirs over by setmaxnreg.
   int producer_registers = 0;
 };

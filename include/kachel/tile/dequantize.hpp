@@ -82,7 +82,7 @@ KACHEL_DEVICE u32 word_as(const Tile<From, D>& tile, int element) {
 
 /// Returns the value for a position, times Factor, in both halves of a word.
 template <Type To, u32 Factor = pair_of<To>(1), class Values>
-KACHEL_DEVICE u32 doubled(const Values& blocks, Coord where) {
+KACHEL_DEVICE u32 splat(const Values& blocks, Coord where) {
   if constexpr (kIsAbsent<Values>) {
     return Factor;
   } else {
@@ -104,7 +104,7 @@ KACHEL_DEVICE u32 centred_pair(CodePair codes, const Zeros& zeros, Coord where) 
     return wide;
   } else {
     constexpr u32 kUsualZero = pair_of<To>(8);
-    return add_pairs<To>(wide, add_pairs<To>(doubled<To, pair_of<To>(-1)>(zeros, where), kUsualZero));
+    return add_pairs<To>(wide, add_pairs<To>(splat<To, pair_of<To>(-1)>(zeros, where), kUsualZero));
   }
 }
 
@@ -133,13 +133,13 @@ KACHEL_DEVICE u32 scale_tiny_pair(u32 tiny, const Scales& scales, const Zeros& z
   constexpr float kShortfall = dequantize_shortfall(kTo);
   constexpr u32 kGain = gain_for(Exponent);
   if constexpr (!kIsAbsent<Zeros>) {
-    const u32 centred = arch::fma_pairs<kTo>(tiny, kGain, doubled<kTo, pair_of<kTo>(-1 / kShortfall)>(zeros, where));
-    return kIsAbsent<Scales> ? centred : multiply_pairs<kTo>(centred, doubled<kTo>(scales, where));
+    const u32 centred = arch::fma_pairs<kTo>(tiny, kGain, splat<kTo, pair_of<kTo>(-1 / kShortfall)>(zeros, where));
+    return kIsAbsent<Scales> ? centred : multiply_pairs<kTo>(centred, splat<kTo>(scales, where));
   } else if constexpr (is_integer(From)) {
     constexpr u32 kOffset = pair_of<kTo>(-(largest_value(From) + 1) / kShortfall);
-    return arch::fma_pairs<kTo>(tiny, doubled<kTo, kGain>(scales, where), doubled<kTo, kOffset>(scales, where));
+    return arch::fma_pairs<kTo>(tiny, splat<kTo, kGain>(scales, where), splat<kTo, kOffset>(scales, where));
   } else {
-    return multiply_pairs<kTo>(tiny, doubled<kTo, kGain>(scales, where));
+    return multiply_pairs<kTo>(tiny, splat<kTo, kGain>(scales, where));
   }
 }
 
@@ -147,7 +147,7 @@ template <Type To, Type From, class Scales, class Zeros>
 KACHEL_DEVICE u32 dequantize_pair(CodePair codes, const Scales& scales, const Zeros& zeros, Coord where) {
   if constexpr (To == Type::fp16) {
     const u32 centred = centred_pair<To, From>(codes, zeros, where);
-    return kIsAbsent<Scales> ? centred : multiply_pairs<To>(centred, doubled<To>(scales, where));
+    return kIsAbsent<Scales> ? centred : multiply_pairs<To>(centred, splat<To>(scales, where));
   } else {
     const u32 tiny = tiny_bf16_pair<From>(codes);
     if constexpr (From == Type::int4) {

@@ -29,17 +29,17 @@ KACHEL_DEVICE int from_one_lane(int value, int lane) {
 }
 
 /// A tile's columns are spread over the four lanes of a quad. Gives all four the subtile from a constant column on.
-template <Distribution Part, Type T, Distribution D>
+template <Distribution Subtile, Type T, Distribution D>
 KACHEL_DEVICE auto gathered_in_quads(const Tile<T, D>& tile, int first_col) {
-  static_assert(is_half(T) && Part.element.place(1) == D.element.place(1), "a register must hold the same pair");
-  Tile<T, Part> part;
+  static_assert(is_half(T) && Subtile.element.place(1) == D.element.place(1), "a register must hold the same pair");
+  Tile<T, Subtile> subtile;
   KACHEL_UNROLL
-  for (int i = 0; i < Tile<T, Part>::kWords; ++i) {
-    const Coord where = place<Part.element>(2 * i) + Coord{0, first_col};
+  for (int i = 0; i < Tile<T, Subtile>::kWords; ++i) {
+    const Coord where = place<Subtile.element>(2 * i) + Coord{0, first_col};
     const int lane = index_at<D.thread>({0, where.col});
-    part.words[i] = arch::shuffle_in_quad(tile.words[index_at<D.element>(where) / 2], lane);
+    subtile.words[i] = arch::shuffle_in_quad(tile.words[index_at<D.element>(where) / 2], lane);
   }
-  return part;
+  return subtile;
 }
 
 }  // namespace detail

@@ -32,7 +32,8 @@ struct MatrixAccess {
 
   static KACHEL_CONSTEXPR bool possible() {
     if constexpr (View::kHasMatrixAccess && !is_amd(kArch)) {
-      constexpr bool kFits = !transposes() || (kPerRegister == 2 && is_core_matrices(lying(true), View::kType));
+      constexpr bool kFits =
+          !transposes() || (kPerRegister == 2 && is_core_matrices(in_memory_order(true), View::kType));
       return kFits;
     } else {
       return false;
@@ -40,7 +41,7 @@ struct MatrixAccess {
   }
 
   static KACHEL_CONSTEXPR bool transposes() {
-    constexpr bool kAcross = !is_core_matrices(lying(false), View::kType);
+    constexpr bool kAcross = !is_core_matrices(in_memory_order(false), View::kType);
     return kAcross;
   }
 
@@ -56,7 +57,7 @@ struct MatrixAccess {
 
  private:
   /// Returns the distribution with the view's contiguous axis as its columns, or with `across` as its rows.
-  static KACHEL_CONSTEXPR Distribution lying(bool across) {
+  static KACHEL_CONSTEXPR Distribution in_memory_order(bool across) {
     constexpr Distribution kOwn = D;
     return (View::kVectorAxis == Axis::col) != across ? kOwn : kOwn.transposed();
   }
@@ -151,10 +152,10 @@ KACHEL_DEVICE auto loaded(const Window<View, Covered>& window) {
 template <Type T, Distribution D, class Combine, class... Windows>
 KACHEL_DEVICE void load_tile_with_elementwise(Tile<T, D>& tile, const Combine& combine, const Windows&... windows) {
   Tile<Type::fp32, D> values;
-  [&](const auto&... parts) KACHEL_INLINE_LAMBDA {
+  [&](const auto&... inputs) KACHEL_INLINE_LAMBDA {
     KACHEL_UNROLL
     for (int e = 0; e < Tile<T, D>::kElements; ++e) {
-      values.words[e] = (windows.contains(e) || ...) ? combine(parts.get(e)...) : 0.0F;
+      values.words[e] = (windows.contains(e) || ...) ? combine(inputs.get(e)...) : 0.0F;
     }
   }(detail::loaded<D>(windows)...);
   convert_tile(tile, values);
@@ -186,7 +187,7 @@ template <class View, Distribution D>
 class ArrivingTile {
  public:
   KACHEL_DEVICE void load(const Window<View, D>& window) {
-    if constexpr (kApart) {
+    if constexpr (kRegisterPerLoad) {
       KACHEL_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         held_.words[i] =
@@ -199,7 +200,7 @@ class ArrivingTile {
   }
 
   KACHEL_DEVICE decltype(auto) tile() const {
-    if constexpr (kApart) {
+    if constexpr (kRegisterPerLoad) {
       Tile<View::kType, D> whole;
       KACHEL_UNROLL
       for (int i = 0; i < kLoads; ++i) {
@@ -214,10 +215,11 @@ class ArrivingTile {
 
  private:
   using Each = Accesses<View, D>;
-  static constexpr bool kApart = is_amd(kArch) && Each::kBytes < 4;
+  static constexpr bool kRegisterPerLoad = is_amd(kArch) && Each::kBytes < 4;
   static constexpr int kLoads = D.elements() / Each::kRun;
 
-  Conditional<kApart, Tile<Type::int32, Distribution{}.repeat(Axis::col, kLoads)>, Tile<View::kType, D>> held_;
+  Conditional<kRegisterPerLoad, Tile<Type::int32, Distribution{}.repeat(Axis::col, kLoads)>, Tile<View::kType, D>>
+      held_;
 };
 
 }  // namespace detail

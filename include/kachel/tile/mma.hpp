@@ -55,10 +55,10 @@ class SharedOperand {
 
  private:
   static KACHEL_DEVICE int offset(Coord where) {
-    const Coord lying = Panels::in_memory(where);
-    const u32 panel = static_cast<u32>(lying.col) / Panels::kWidth;
-    const u32 in_line = detail::bytes_for<T>(static_cast<u32>(lying.col) % Panels::kWidth);
-    return static_cast<int>(panel * Panels::kPanelBytes + lying.row * Panels::kLineBytes + in_line);
+    const Coord stored = Panels::in_memory(where);
+    const u32 panel = static_cast<u32>(stored.col) / Panels::kWidth;
+    const u32 in_line = detail::bytes_for<T>(static_cast<u32>(stored.col) % Panels::kWidth);
+    return static_cast<int>(panel * Panels::kPanelBytes + stored.row * Panels::kLineBytes + in_line);
   }
 
   Coord origin_;  ///< Only the simulator reads it.
@@ -144,7 +144,7 @@ KACHEL_DEVICE u64 b_operand(const InSharedMemory& b, int n, int k) {
 
 /// Has the compiler finish computing an operand's registers before the fence, and not between two wgmmas.
 template <Type T, Distribution D>
-KACHEL_DEVICE Tile<T, D> settled(const Tile<T, D>& tile) {
+KACHEL_DEVICE Tile<T, D> pinned_copy(const Tile<T, D>& tile) {
   if constexpr (requires { tile.words.watch.lend(); }) tile.words.watch.lend();  // The checker watches it from here.
   Tile<T, D> copy = tile;
   pin(copy);
@@ -152,13 +152,13 @@ KACHEL_DEVICE Tile<T, D> settled(const Tile<T, D>& tile) {
 }
 
 template <class InSharedMemory>
-KACHEL_DEVICE InSharedMemory settled(InSharedMemory operand) {
+KACHEL_DEVICE InSharedMemory pinned_copy(InSharedMemory operand) {
   return operand;
 }
 
 template <class Values, class Metadata>
-KACHEL_DEVICE SparseOperand<Values, Metadata> settled(const SparseOperand<Values, Metadata>& operand) {
-  return {settled(operand.values), settled(operand.metadata)};
+KACHEL_DEVICE SparseOperand<Values, Metadata> pinned_copy(const SparseOperand<Values, Metadata>& operand) {
+  return {pinned_copy(operand.values), pinned_copy(operand.metadata)};
 }
 
 /// Issues one instruction whose operands are both in registers.
@@ -196,20 +196,20 @@ KACHEL_DEVICE void multiply_registers(Sum* c, const Word* a, const Word* b) {
 
 /// Issues the hardware instructions that make up one MFMA or WMMA Instruction.
 template <Instruction I, class Sum, class Word>
-KACHEL_DEVICE void multiply_in_parts(Sum* c, const Word* a, const Word* b, u32 metadata) {
+KACHEL_DEVICE void issue_wave_mma(Sum* c, const Word* a, const Word* b, u32 metadata) {
   static_assert(is_amd(kArch) && (I.kind == Instruction::Kind::mfma) == is_gfx9(kArch),
                 "mfma is for gfx942 and gfx950, and wmma for gfx1201: warp_instruction gives the target's own");
   static_assert(kArch == Arch::gfx942 ? !is_fp8(I.type) : !is_fnuz(I.type),
                 "gfx942 multiplies FNUZ 8-bit floats, and the other targets OCP ones");
   static_assert(I.kind == Instruction::Kind::mfma || I.type != Type::fp32, "wmma has no fp32: use scalar_fma");
   constexpr WaveMmaForm kForm = hardware_form(kArch, I);
-  constexpr int kParts = I.shape.k / kForm.k;
-  constexpr int kWords = 4 / kParts;
-  constexpr int kMetadataBits = 8 * I.metadata().elements() / kParts;
+  constexpr int kIssues = I.shape.k / kForm.k;
+  constexpr int kWords = 4 / kIssues;
+  constexpr int kMetadataBits = 8 * I.metadata().elements() / kIssues;
   KACHEL_UNROLL
-  for (int part = 0; part < kParts; ++part) {
-    arch::wave_mma<kForm>(c, a + part * kWords, b + part * kWords * (I.sparse ? 2 : 1),
-                          (metadata >> (part * kMetadataBits)) & ((1U << kMetadataBits) - 1));
+  for (int issue = 0; issue < kIssues; ++issue) {
+    arch::wave_mma<kForm>(c, a + issue * kWords, b + issue * kWords * (I.sparse ? 2 : 1),
+                          (metadata >> (issue * kMetadataBits)) & ((1U << kMetadataBits) - 1));
   }
 }
 
@@ -224,7 +224,7 @@ KACHEL_DEVICE void issue_one(Sum* c, const A& a, const B& b, Shape repeat, bool 
     constexpr WgmmaForm kForm{kOne.shape.n, A::kType, B::kType, kIsMnMajor<A>, kIsMnMajor<B>, kOne.sparse, Selector};
     arch::warpgroup_mma<kForm>(c, left, right, add, metadata);
   } else if constexpr (kOne.is_amd()) {
-    multiply_in_parts<kOne>(c, left, right, metadata);
+    issue_wave_mma<kOne>(c, left, right, metadata);
   } else if constexpr (kOne.sparse) {
     arch::warp_sparse_mma<kOne.type, Selector>(c, left, right, metadata);
   } else {
@@ -269,7 +269,7 @@ KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true)
   static_assert(A::kType == M.instruction.type && B::kType == M.instruction.b_type,
                 "mma needs operands of the instruction's type");
   if constexpr (kAsync) {
-    const A ready = detail::settled(a);
+    const A ready = detail::pinned_copy(a);
     detail::arch::warpgroup_fence();
     detail::issue_mma<M, R>(c, ready, b, add);
     detail::arch::warpgroup_commit();

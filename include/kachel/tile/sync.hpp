@@ -72,7 +72,7 @@ class StageRing {
   KACHEL_DEVICE void advance() {
     if (++slot_ == Stages) {
       slot_ = 0;
-      lap_ ^= 1;
+      phase_ ^= 1;
     }
   }
 
@@ -80,10 +80,10 @@ class StageRing {
   KACHEL_DEVICE void skip(int stages) {
     const u32 ahead = slot_ + stages;
     slot_ = static_cast<int>(ahead % Stages);
-    lap_ ^= static_cast<int>(ahead / Stages % 2);
+    phase_ ^= static_cast<int>(ahead / Stages % 2);
   }
 
-  KACHEL_DEVICE void wait_until_empty() const { detail::arch::barrier_wait(empty(slot_), lap_ ^ 1); }
+  KACHEL_DEVICE void wait_until_empty() const { detail::arch::barrier_wait(empty(slot_), phase_ ^ 1); }
 
   /// Arrives, and announces asynchronous loads of this many bytes. Returns the barrier to give them.
   KACHEL_DEVICE SharedAddress expect(int bytes) const {
@@ -104,7 +104,7 @@ class StageRing {
   /// between its wait and a wgmma that reads them.
   KACHEL_DEVICE void filled_by_async_loads() const { detail::arch::arrive_after_async_loads(full(slot_)); }
 
-  KACHEL_DEVICE void wait_until_full() const { detail::arch::barrier_wait(full(slot_), lap_); }
+  KACHEL_DEVICE void wait_until_full() const { detail::arch::barrier_wait(full(slot_), phase_); }
 
   /// Hands back the stage before the current one. The whole warp calls it, when all its lanes have read that stage.
   KACHEL_DEVICE void release_previous() const {
@@ -125,7 +125,7 @@ class StageRing {
   SharedAddress barriers_;
   int first_rank_;
   int slot_ = 0;
-  int lap_ = 0;
+  int phase_ = 0;
 };
 
 namespace detail {

@@ -33,8 +33,7 @@ struct Tile {
     } else if constexpr (T == Type::fp16) {
       return detail::arch::widen_fp16(code(element));
     } else if constexpr (T == Type::bf16) {
-      return detail::bit_cast<float>(code(element)
-                                     << 16);  // decode() would be slower to compile.
+      return detail::bit_cast<float>(code(element) << 16);  // decode() would be slower to compile.
     } else if constexpr (T == Type::int32) {
       return static_cast<float>(static_cast<int>(words[element]));
     } else {

@@ -22,7 +22,7 @@ struct TransposingLoad {
     constexpr Arch kHasIt = View::kInGlobalMemory ? Arch::gfx1201 : Arch::gfx950;
     if constexpr (kArch == kHasIt && (kBits == 8 || kBits == 16) && is_suitable_view()) {
       constexpr Distribution kReceived =
-          as_it_lies(Distribution{}.repeat(Axis::row, kElements).spread(Axis::col, kGroupLanes));
+          in_view_axes(Distribution{}.repeat(Axis::row, kElements).spread(Axis::col, kGroupLanes));
       constexpr bool kFits = D.element.starts_with(kReceived.element) && D.thread.starts_with(kReceived.thread) &&
                              View::kVector >= kElements && D.threads() >= kLanes;
       return kFits;
@@ -33,9 +33,9 @@ struct TransposingLoad {
 
   /// The whole wave calls it.
   static KACHEL_DEVICE void load(Tile<View::kType, D>& tile, const Window<View, D>& window) {
-    constexpr Distribution kLying = as_it_lies(kAddressed);
+    constexpr Distribution kInView = in_view_axes(kAddressed);
     const int lane = lane_index() % kGroupLanes;
-    const Coord shift = place<kLying.thread>(lane) + toward(View::kVectorAxis, -lane);
+    const Coord shift = place<kInView.thread>(lane) + toward(View::kVectorAxis, -lane);
     const Window<View, D> addressed = window.moved(shift);
     KACHEL_UNROLL
     for (int e = 0; e < Tile<View::kType, D>::kElements; e += kElements) {
@@ -56,7 +56,7 @@ struct TransposingLoad {
     return View::kInGlobalMemory ? !View::kBuffered && requires { View::kVectorAxis; } : View::kHasMatrixAccess;
   }
 
-  static KACHEL_CONSTEXPR Distribution as_it_lies(const Distribution& lines) {
+  static KACHEL_CONSTEXPR Distribution in_view_axes(const Distribution& lines) {
     return View::kVectorAxis == Axis::col ? lines : lines.transposed();
   }
 };

@@ -10,10 +10,10 @@
 namespace kachel::detail {
 namespace {
 
-constexpr double kPeakProducts = 2048;  ///< of 16 bits, in an SM and a cycle
-constexpr double kSchedulers = 4;       ///< in an SM
+constexpr double kPeakProducts = 2048;  ///< An SM makes this many 16-bit products a cycle.
+constexpr double kSchedulers = 4;       ///< An SM has this many warp schedulers.
 
-/// A maximum in which the lesser terms still count: limits that are close together do not hide each other fully.
+/// In this maximum the lesser terms still count, since limits that are close together do not hide each other fully.
 double soft_max(double sharpness, std::initializer_list<double> terms) {
   double sum = 0;
   for (const double term : terms) sum += std::pow(term, sharpness);
@@ -53,7 +53,7 @@ class Estimate {
     return wave.blocks * wave.steps * load_.step.loaded_bytes / (hardware_.sm_count * prices_.split_bytes_per_cycle);
   }
 
-  /// How many blocks share the SM that decides the wave's time.
+  /// Returns how many blocks share the SM that decides the wave's time.
   double resident(const Wave& wave) const {
     const int most = c_.unstable.blocks_per_sm;
     const double mean = wave.blocks * most / load_.slots;
@@ -61,7 +61,7 @@ class Estimate {
     return most > 1 && 2 * load_.tiles > load_.slots ? std::lerp(even, most, loop_.crowding) : even;
   }
 
-  /// Of a block, with so many on its SM.
+  /// Returns the time of a block's step, with `resident` blocks on its SM.
   double step(double resident) const {
     const StepCounts& s = load_.step;
     const double multiplying = s.products / kPeakProducts * loop_.tensor_cores;
@@ -87,7 +87,7 @@ class Estimate {
 
   double searching() const { return c_.traits.experts ? prices_.expert_search : 0; }
 
-  /// From a tile's sums to C.
+  /// Returns the time of a tile's epilogue.
   double writing() const {
     const double elements = c_.tile.m * c_.tile.n;
     if (c_.unstable.store_buffers > 0) return prices_.stored_element * elements;
@@ -111,7 +111,7 @@ class Estimate {
     return blocks * wave.steps * each_step / (hardware_.bytes_per_second * loop_.memory_rate) * hardware_.clock_hertz;
   }
 
-  /// The second launch, and the parts' way through the L2.
+  /// Returns the time of the second launch, and of the partial tiles' trip through the L2.
   double stream_k() const {
     if (!c_.unstable.stream_k) return 0;
     return prices_.second_launch + load_.parts * prices_.part_element * c_.tile.m * c_.tile.n * c_.unstable.k_groups;

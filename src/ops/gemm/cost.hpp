@@ -1,4 +1,4 @@
-// The planner's model of a kernel's time.
+// The cost model estimates a kernel's time for the planner.
 #pragma once
 
 #include "ops/gemm/prices.hpp"

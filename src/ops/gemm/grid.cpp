@@ -28,10 +28,10 @@ bool gains_by_pairs(const Config& config, const Problem& problem, const Grid& gr
          hardware.slots(2, 1) == hardware.sm_count;
 }
 
-/// Where the memory limits the speed, about a microsecond of its work. More is pushed out of the L2 before its turn.
+/// A memory-bound kernel prefetches about a microsecond's worth of weights. More would leave the L2 before its use.
 int steps_to_prefetch(const Config& config, const Problem& problem, const Grid& grid, const Hardware& hardware) {
   constexpr double kSeconds = 1e-6;
-  constexpr int kMostTokens = 256;  // for operands of one width
+  constexpr int kMostTokens = 256;  // This holds for operands of one width.
   if (!config.preshuffle || !is_specialised(config)) return 0;
   const Side weights = weight_side(config);
   const std::int64_t tokens = (weights == Side::a ? problem.n : problem.m) / problem.experts;
@@ -72,7 +72,7 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   grid.cluster = split * config.unstable.multicast;
   grid.slots = hardware.slots(grid.cluster, config.unstable.blocks_per_sm);
   const int concurrent_jobs = std::max(grid.slots / grid.cluster, 1);
-  // Each expert that has rows can leave one tile unfilled.
+  // Each expert that has rows can leave one tile partly filled.
   const int jobs_m = problem.traits.experts
                          ? static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m))
                          : count(problem.m, config.tile.m);
@@ -92,7 +92,7 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   // Only the tiles of one expert have a weight in common.
   const int of_one_expert = std::max(count(problem.m, problem.experts * config.tile.m), 1);
   if (problem.traits.experts) grid.schedule.band = std::min(grid.schedule.band, of_one_expert);
-  // Capped, so that a problem that is far too large is refused and does not overflow.
+  // The counts are capped, so that a problem that is far too large is refused and does not overflow.
   const std::int64_t in_product = std::min(std::int64_t{jobs_m} * jobs_n, std::int64_t{1} << 31);
   const std::int64_t jobs = std::min(in_product * problem.batches, std::int64_t{1} << 31);
   grid.tiles = jobs * grid.cluster;

@@ -1,4 +1,4 @@
-// How a Config covers a problem with blocks.
+// A Grid says how a Config covers a problem with blocks.
 #pragma once
 
 #include "kachel/gemm/arguments.hpp"
@@ -12,12 +12,12 @@ struct Grid {
   Schedule schedule;
   StreamSchedule stream;
   int cluster = 1;
-  bool paired = false;                ///< blocks that need no cluster are launched in clusters of two all the same
-  int slots = 0;                      ///< how many blocks can run at once
-  std::int64_t tiles = 0;             ///< each part of K counted. Of experts, the most that they can need
-  std::int64_t blocks = 0;            ///< fewer than the tiles in a persistent kernel
-  std::int64_t finishing_blocks = 0;  ///< of stream-K's second launch
-  std::size_t part_bytes = 0;         ///< that stream-K needs of the workspace
+  bool paired = false;                ///< Blocks that need no cluster are still launched in clusters of two.
+  int slots = 0;                      ///< This many blocks can be resident at once.
+  std::int64_t tiles = 0;             ///< Each split of K counts. With experts, it is the most that they can need.
+  std::int64_t blocks = 0;            ///< A persistent kernel may have fewer blocks than tiles.
+  std::int64_t finishing_blocks = 0;  ///< Stream-K's second launch has this many blocks.
+  std::size_t part_bytes = 0;         ///< Stream-K's partial tiles take this much of the workspace.
 
   int launched_cluster() const { return paired ? 2 : cluster; }
 };

@@ -55,7 +55,7 @@ std::vector<Config> for_four_bit_weights() {
   };
 }
 
-// From here on, designs have K as for 16 bits.
+// From here on, a design's K is that for 16-bit types, and menu() scales it for others.
 
 std::vector<Config> for_unpacked_operands() {
   return {
@@ -89,7 +89,7 @@ std::vector<Config> further_for_first_operands() {
           persistent({160, 128, 64}, 2, 1),    persistent({160, 192, 64}, 3, 1, 1),  persistent({224, 128, 64}, 2, 1)};
 }
 
-/// For the transposed problem, so that a tile's M is the weight's rows, and its N the tokens.
+/// These are for the transposed problem, so a tile's M is the weight's rows, and its N the tokens.
 std::vector<Config> for_the_weight_as_second_operand() {
   return {
       specialised({48, 64, 128}, 1, 2, 1),  specialised({64, 64, 128}, 1, 2, 1), specialised({80, 64, 64}, 1, 1, 2),
@@ -162,7 +162,7 @@ std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch) {
   for (const int side : is_gfx9(arch) ? std::vector{16, 32} : std::vector{16}) {
     // On gfx9 more warps would halve the registers of each.
     for (const int warps : is_gfx9(arch) ? std::vector{4} : std::vector{4, 8}) {
-      // An operand that turns in registers needs 32 rows.
+      // An operand that is transposed in registers needs 32 rows.
       Config& design = designs.emplace_back(warp({problem.packed ? side : 32, side * warps, k}, warps, 1, 1, 1));
       design.unstable.wave_tile = side;
       design.unstable.transposing_loads = false;

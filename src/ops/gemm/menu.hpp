@@ -1,4 +1,4 @@
-// The kernel designs that the planner starts from.
+// The planner starts from these kernel designs.
 #pragma once
 
 #include <vector>
@@ -8,14 +8,14 @@
 
 namespace kachel::detail {
 
-/// Loop, tile, groups and routes for a problem's types. `stages` is the most that is worth having. The planner fills
-/// in what depends on the problem.
+/// Returns designs for a problem's types, each with its loop, tile, groups and schedule. `stages` is the most that is
+/// worth having. The planner fills in what depends on the problem.
 std::vector<Config> menu(const Problem& problem, Arch arch);
 
-/// Small designs with one stage, for what none of the menu's has the registers for.
+/// Returns small designs with one stage, for problems that leave none of the menu's enough registers.
 std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch);
 
-/// The same, for what even those may not have the registers for.
+/// Returns those small designs with spills allowed, for problems that leave even them too few registers.
 std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch);
 
 }  // namespace kachel::detail

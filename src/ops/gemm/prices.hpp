@@ -1,48 +1,49 @@
-// The cost model's constants, in cycles of an SM's peak clock unless they are a share or a rate. bench/fit.py fits them
-// to times on an H100, with overlapped launches. They are what ranks the candidates best, and only roughly physical.
+// The cost model's constants are in cycles of an SM's peak clock, unless they are a share or a rate. bench/fit.py fits
+// them to times on an H100, with programmatic dependent launch. They are what ranks the candidates best, and only
+// roughly physical.
 #pragma once
 
 namespace kachel::detail {
 
 struct LoopPrices {
-  double tensor_cores;    ///< a product's time over that at their peak
-  double issue;           ///< a fragment's, of one of an SM's schedulers
-  double issue_widening;  ///< and for each instruction that widens it
-  double alone;           ///< the same two for a warp that has a scheduler to itself
+  double tensor_cores;    ///< A product takes this many times as long as at the tensor cores' peak.
+  double issue;           ///< A fragment occupies one of an SM's schedulers this long.
+  double issue_widening;  ///< Each instruction that widens the fragment adds this.
+  double alone;           ///< This and the next are the same for a warp that has a scheduler to itself.
   double alone_widening;
   double step;
   double load_latency;
   double block_start;
   /// A launch that fills over half the slots gets those that the last one frees first, and so fills some SMs up.
   double crowding;
-  double memory_rate;  ///< over the peak. It makes up for what the soft maximum adds, too
+  double memory_rate;  ///< This is a share of the peak bandwidth. It also makes up for what the soft maximum adds.
 };
 
 struct Prices {
   LoopPrices warp;
   LoopPrices specialised;
-  double partial_sum;   ///< for adding one register of each lane of a warp
-  double column_scale;  ///< more, where the activations' scales go with the columns
-  double wait_for_sum;  ///< the share of a partial sum's time that its warp stands still
+  double partial_sum;   ///< A warp takes this long to add one register of each lane.
+  double column_scale;  ///< This comes on top where the activations' scales go with the columns.
+  double wait_for_sum;  ///< A warp stalls for this share of a partial sum's time.
   double wait_for_deferred_sum;
   double shared_bytes_per_cycle;
-  double narrow_bytes_per_cycle;  ///< of an SM's loads
-  double split_bytes_per_cycle;   ///< of an SM's loads, where K is split and neighbours share few of them
+  double narrow_bytes_per_cycle;  ///< This limits an SM's narrow loads.
+  double split_bytes_per_cycle;   ///< This limits an SM's loads under split-K, where neighbours share few of them.
   double launch;
   double multicast_set_up;
   double expert_search;
   double empty_line;
-  double stored_element;   ///< of a tile that leaves through store buffers
-  double reduced_element;  ///< or otherwise, for each k group
-  double split;            ///< in a cluster
+  double stored_element;   ///< The buffered epilogue takes this long for an element.
+  double reduced_element;  ///< The reducing epilogue takes this long for an element of each k group.
+  double split;            ///< Split-K in a cluster costs this, and the next two for each split and element.
   double split_part;
   double split_element;
-  double second_launch;  ///< of stream-K
+  double second_launch;  ///< Stream-K costs this, and the next for each element of a partial tile.
   double part_element;
-  double misses_out_of_step;  ///< blocks at different places along K find little of each other's data in the L2
-  double crossing;            ///< a byte between the L2's halves, over one from memory
-  double fewest_sms;          ///< the share of them that can take all the memory's bytes
-  double busiest_sm;          ///< its weight: idle SMs give the others some of their power and bandwidth
+  double misses_out_of_step;  ///< Blocks at different places along K find little of each other's data in the L2.
+  double crossing;            ///< A byte between the L2's halves costs this share of one from memory.
+  double fewest_sms;          ///< This share of the SMs can saturate the memory.
+  double busiest_sm;          ///< The busiest SM has this weight, as idle SMs give it some power and bandwidth.
   double sharpness_in_sm;
   double sharpness_against_memory;
 };

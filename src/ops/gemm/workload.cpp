@@ -12,19 +12,19 @@ namespace {
 
 constexpr double kExactWidening = 14;
 
-/// About how many instructions make a fragment of B.
+/// Returns about how many instructions widen a fragment of B.
 double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
   const ProblemTraits& traits = c.traits;
   if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
-  const double of_bytes = c.b == Type::int8 ? 16 : 20;  // with their loads, which bring only a pair each
+  const double of_bytes = c.b == Type::int8 ? 16 : 20;  // This includes their loads, which bring only a pair each.
   const double early = c.b == Type::fp4 ? (traits.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : of_bytes;
   if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, traits.scale) ? 8 : 20);
   return !is_half(c.a) || traits.zeros ? kExactWidening : early;
 }
 
-/// Against the tensor cores' products of 16 bits. Those of unpacked operands are estimates, which only need to rank the
-/// two loops.
+/// Returns a product's cost, relative to one of 16 bits on the tensor cores. The costs for unpacked operands are
+/// estimates, which only need to rank the two loops.
 double product_cost(const Config& c) {
   constexpr double kWidenedFp8 = 1.5;
   constexpr double kWithoutTensorCores = 12;
@@ -33,7 +33,7 @@ double product_cost(const Config& c) {
   return bits_of(multiplied_type(c, Side::a)) / (c.sparse ? 32.0 : 16.0);
 }
 
-/// Of one row of an operand and one value along K.
+/// Returns an operand's bytes for one row and one value along K.
 double bytes_each(const Config& c, Side side) {
   constexpr int kWholeGroups = 128;
   if (!is_packed(c, side)) return bits_of(type_of(c, side)) / 8.0;
@@ -72,10 +72,10 @@ double busy_experts(const Problem& problem) {
 /// Experts get uneven numbers of rows, and the grid has idle blocks, which cost little.
 double expected_tiles(const Config& c, const Problem& problem, const Grid& grid) {
   if (!problem.traits.experts) return static_cast<double>(grid.tiles);
-  constexpr double kUnevenRouting = 0.05;  // beyond what chance gives
+  constexpr double kUnevenRouting = 0.05;  // This imbalance comes on top of what chance gives.
   const double mean = static_cast<double>(problem.m) / busy_experts(problem);
   const double deviation = std::hypot(std::sqrt(mean), kUnevenRouting * mean);
-  // An expert has so many tiles for sure, and each further one by the chance that it has more rows than fit before it.
+  // An expert has some tiles for sure, and each further one by the chance that its rows overflow the tiles before it.
   const double sure = std::max(std::floor((mean - 4 * deviation) / c.tile.m), 1.0);
   double each = sure;
   for (int more = 0; more < 16; ++more) {
@@ -133,12 +133,12 @@ void count_memory(Workload& load, const Problem& problem) {
 
 Workload::Workload(const Config& chosen, const Problem& problem, const Hardware& hardware)
     : config(oriented(chosen)), grid(grid_of(chosen, problem, hardware)), step(step_of(config)) {
-  const Problem turned = chosen.transpose_c ? problem : transposed(problem);
-  tiles = std::max(expected_tiles(config, turned, grid), 1.0);
+  const Problem oriented_problem = chosen.transpose_c ? problem : transposed(problem);
+  tiles = std::max(expected_tiles(config, oriented_problem, grid), 1.0);
   slots = grid.slots;
-  empty_lines = empty_lines_of(config, turned);
+  empty_lines = empty_lines_of(config, oriented_problem);
   count_waves(*this);
-  count_memory(*this, turned);
+  count_memory(*this, oriented_problem);
   if (config.unstable.stream_k)
     parts = 2 + (grid.finishing_blocks == 0 ? 0 : 1.0 * grid.stream.pitch / grid.stream.share);
 }

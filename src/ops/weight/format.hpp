@@ -12,7 +12,7 @@ struct FormatTraits {
   Format format;
   const char* name;
   Type codes;
-  std::int64_t group_size = 0;  ///< This is the default, and 0 for a format without scales.
+  std::int64_t group_size = 0;     ///< This is the default, and 0 for a format without scales.
   std::optional<Type> scale = {};  ///< A format that prescribes its scales' type also fixes the group size.
 };
 
