@@ -1,10 +1,24 @@
 # The tutorial. Each step is built for the five simulators and, where there are compilers, for GPUs.
 
+# The standard headers take half of a step's compile for a simulator, so they are precompiled once, with its flags.
+function(share_standard_headers kernels)
+  if(NOT TARGET standard_headers)
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    add_library(standard_headers OBJECT "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
+    target_compile_options(standard_headers PRIVATE "$<TARGET_PROPERTY:${kernels},COMPILE_OPTIONS>")
+    target_precompile_headers(standard_headers PRIVATE <algorithm> <cmath> <functional> <memory> <random>)
+  endif()
+  target_precompile_headers(${kernels} REUSE_FROM standard_headers)
+endfunction()
+
 function(add_step step suffix)
   set(program ${step}_${suffix})
   add_executable(${program})
   target_compile_options(${program} PRIVATE -Wall -Wextra)
   kachel_add_kernels(${program} FOR ${ARGN} SOURCES ${step}.cpp)
+  if(TARGET ${program}_kernels)
+    share_standard_headers(${program}_kernels)
+  endif()
   add_test(NAME examples.${program} COMMAND ${program})
   set_tests_properties(examples.${program} PROPERTIES LABELS examples SKIP_RETURN_CODE 77)
 endfunction()

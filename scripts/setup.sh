@@ -66,7 +66,7 @@ need_cpp_tools() {
   ((${#missing[@]} == 0)) || has ccache || missing+=(ccache)
   apt_install "${missing[@]}"
 
-  # Every build gets the same compiler, so that through ccache the Python package reuses the library's object files.
+  # Every build gets the same compiler, so that the Python package can link the library that the tests have built.
   CXX=${CXX:-$(command -v c++)}
   CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER:-$(command -v ccache || true)}
   export CXX CMAKE_CXX_COMPILER_LAUNCHER
@@ -102,14 +102,34 @@ offer_pytorch() {
   if ! has_pytorch "$base_python"; then
     has micromamba || return
     echo "Installing PyTorch for the CPU into build/pytorch" >&2
-    micromamba create --quiet --yes --prefix "$root/build/pytorch" --override-channels --channel conda-forge \
+    micromamba create --quiet --yes --no-pyc --prefix "$root/build/pytorch" --override-channels --channel conda-forge \
       python=3.12 pip pytorch-cpu >&2 || return
     base_python=$root/build/pytorch/bin/python
   fi
   make_venv
 }
 
-pip_install() { "$python" -m pip install --quiet --disable-pip-version-check "$@"; }
+# Python compiles the few modules that are imported when it needs them.
+pip_install() { "$python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
+
+# Tells the tests where the oldest NVRTC that Kachel supports is. It lies apart, so that nothing else finds it. Fails if
+# it cannot be had.
+offer_oldest_nvrtc() {
+  local version=12.4.99
+  local folder=$root/build/nvrtc-$version
+  local library=$folder/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+  [[ -f $library ]] || pip_install --retries 0 --no-deps --target "$folder" "nvidia-cuda-nvrtc-cu12==$version" || return
+  export KACHEL_TEST_OLDEST_NVRTC=$library
+}
+
+# Each commit samples other kernels, and a failure can be repeated with the seed that is printed.
+choose_seed() {
+  local commit
+  commit=$(git rev-parse HEAD 2>/dev/null) || commit=0
+  export KACHEL_TEST_SEED=${KACHEL_TEST_SEED:-$((16#${commit:0:7}))}
+  [[ $KACHEL_TEST_SEED =~ ^[0-9]{1,9}$ ]] || fail "KACHEL_TEST_SEED is '$KACHEL_TEST_SEED'. Give up to 9 digits."
+  echo "KACHEL_TEST_SEED=$KACHEL_TEST_SEED"
+}
 
 # Puts NVIDIA's disassembler on the PATH, from its own package if the toolkit lacks it. Fails if that cannot be had.
 offer_nvdisasm() {

@@ -72,13 +72,6 @@ std::optional<std::string> read_trusted(const fs::path& path) {
   return others_can_write(path.parent_path()) ? std::nullopt : read_private_file(path);
 }
 
-std::optional<Compilation> load(const std::string& key) {
-  const auto folder = cache_folder();
-  if (!folder) return std::nullopt;
-  const auto entry = read_trusted(path_in(*folder, key, kEntryExtension));
-  return entry ? decode(key, *entry) : std::nullopt;
-}
-
 void warn_once_of_untrusted(const fs::path& choice) {
   static std::atomic_flag warned;
   if (warned.test_and_set()) return;
@@ -127,14 +120,6 @@ void replace_file(const std::string& key, std::string_view extension, std::strin
   }
 }
 
-void store(const std::string& key, const Compilation& compilation) {
-  try {
-    replace_file(key, kEntryExtension, encode(key, compilation));
-  } catch (const Error& error) {
-    warn_once(error.what());
-  }
-}
-
 bool is_unfinished(const fs::path& path) { return path.extension() == kUnfinishedExtension; }
 
 bool is_on(Shelf shelf, const fs::path& path) {
@@ -172,12 +157,27 @@ std::string cache_key(const KernelSource& source, std::string_view compiler_vers
   return sha256(text);
 }
 
+std::optional<Compilation> load_entry(const std::string& key) {
+  const auto folder = cache_folder();
+  if (!folder) return std::nullopt;
+  const auto entry = read_trusted(path_in(*folder, key, kEntryExtension));
+  return entry ? decode(key, *entry) : std::nullopt;
+}
+
+void store_entry(const std::string& key, const Compilation& compilation) {
+  try {
+    replace_file(key, kEntryExtension, encode(key, compilation));
+  } catch (const Error& error) {
+    warn_once(error.what());
+  }
+}
+
 Compilation cached(const std::string& key, const std::function<Compilation()>& compile) {
-  if (auto entry = load(key)) return *std::move(entry);
+  if (auto entry = load_entry(key)) return *std::move(entry);
   const auto start = std::chrono::steady_clock::now();
   Compilation compilation = compile();
   compilation.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  store(key, compilation);
+  store_entry(key, compilation);
   return compilation;
 }
 

@@ -26,8 +26,14 @@ struct Compilation {
 std::string cache_key(const KernelSource& source, std::string_view compiler_version,
                       std::span<const std::string> options);
 
-/// The entry for `key`, or else what `compile` returns, timed and stored. If it cannot be stored, that costs one
-/// warning a process. What `compile` throws passes through, and nothing is stored.
+/// Nothing if there is none, or if it is damaged or not to be trusted.
+std::optional<Compilation> load_entry(const std::string& key);
+
+/// If it cannot be stored, that costs one warning a process.
+void store_entry(const std::string& key, const Compilation& compilation);
+
+/// The entry for `key`, or else what `compile` returns, timed and stored. What `compile` throws passes through,
+/// and nothing is stored.
 Compilation cached(const std::string& key, const std::function<Compilation()>& compile);
 
 /// KACHEL_CACHE_DIR, else XDG_CACHE_HOME/kachel, else HOME/.cache/kachel, else nothing. It need not exist yet.

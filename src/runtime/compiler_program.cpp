@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
 #include <iterator>
 #include <sstream>
 #include <utility>
@@ -54,10 +55,25 @@ ProcessResult ask(const Command& command, const std::string& question) {
   return answer.get([&] { return ProcessResult{true, result.output.substr(0, result.output.find('\n'))}; });
 }
 
+std::optional<int> clang_version(const CompilerProgram& compiler) {
+  constexpr std::string_view kLabel = "clang version ";
+  const std::string& text = compiler.version;
+  const std::size_t label = text.find(kLabel);
+  if (label == std::string::npos) return std::nullopt;
+  int major = 0;
+  std::from_chars(text.data() + label + kLabel.size(), text.data() + text.size(), major);
+  return major;
+}
+
 CompilerProgram identify(const Command& command, const CompilerNeed& need) {
   ProcessResult version = ask(command, "--version");
   if (!version.succeeded) need.refuse(fmt::format("'{} --version' failed", command.front()), version.output);
-  return {command, std::move(version.output)};
+  CompilerProgram compiler = {command, std::move(version.output)};
+  if (const auto major = clang_version(compiler); major && *major < need.oldest_clang) {
+    need.refuse(fmt::format("{} is clang {}, but the oldest that works is clang {}", command.front(), *major,
+                            need.oldest_clang));
+  }
+  return compiler;
 }
 
 Compilation run_compiler(const Command& command, const KernelSource& source, std::string_view target) {

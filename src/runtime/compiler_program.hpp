@@ -23,6 +23,7 @@ struct CompilerProgram {
 struct CompilerNeed {
   std::string_view need;    ///< such as "the simulator needs a C++20 compiler"
   std::string_view remedy;  ///< whole sentences
+  int oldest_clang = 0;
 
   /// Throws Unavailable.
   [[noreturn]] void refuse(std::string_view reason, std::string_view output = {}) const;
@@ -37,7 +38,10 @@ std::optional<Command> command_in(const char* variable, const CompilerNeed& need
 /// Asks a compiler about itself. An answer is cut to its first line and remembered, and a failure is neither.
 ProcessResult ask(const Command& command, const std::string& question);
 
-/// Throws Unavailable if the program does not tell its version.
+/// The 19 of "AMD clang version 19.0.0git". Nothing for another compiler.
+std::optional<int> clang_version(const CompilerProgram& compiler);
+
+/// Throws Unavailable if the program does not tell its version, or is too old a clang.
 CompilerProgram identify(const Command& command, const CompilerNeed& need);
 
 /// Compiles in a temporary folder, which the log and the binary do not mention. `target` completes "could not compile

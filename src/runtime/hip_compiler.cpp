@@ -12,9 +12,11 @@
 namespace kachel::detail {
 namespace {
 
-constexpr CompilerNeed kNeed = {
-    .need = "AMD's GPUs need clang and its linker lld",
-    .remedy = "Install them (sudo apt-get install clang-22 lld-22) or ROCm, or set KACHEL_HIP_COMPILER to a clang++."};
+constexpr CompilerNeed kNeed = {.need = "AMD's GPUs need clang and its linker lld",
+                                .remedy =
+                                    "Install them (sudo apt-get install clang-22 lld-22) or ROCm 6.4 or later, or set "
+                                    "KACHEL_HIP_COMPILER to a clang++.",
+                                .oldest_clang = 19};
 
 /// Debian's comes first: it is the one that the tests read the machine code of.
 std::vector<Command> candidates() {

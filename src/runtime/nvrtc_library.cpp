@@ -20,9 +20,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kOldestMajor = 12;
+/// Up to 12.2 there is no __builtin_bit_cast, and 12.3 compiles the dropped branch of some `if constexpr` in a lambda.
+constexpr std::pair kOldestVersion = {12, 4};
+constexpr std::string_view kTooOld = "but the oldest that works is";
 constexpr std::string_view kHowToGetIt =
-    "Install the CUDA toolkit 12 or 13, or for Python NVIDIA's package (pip install nvidia-cuda-nvrtc, or "
+    "Install the CUDA toolkit 12.4 or later, or for Python NVIDIA's package (pip install nvidia-cuda-nvrtc, or "
     "nvidia-cuda-nvrtc-cu12 for a CUDA 12 driver), or set KACHEL_NVRTC to the path of libnvrtc.so.";
 
 /// Only use them under a ProcessLock. They are never destroyed: another thread may be compiling when the process exits.
@@ -59,8 +61,10 @@ std::optional<Nvrtc> open(const fs::path& path, std::string& failure) {
   file.find("nvrtcGetCUBIN", library.cubin);
   failure = file.failure();
   if (!failure.empty()) return std::nullopt;
-  if (library.version(&library.major, &library.minor) != 0 || library.major < kOldestMajor) {
-    failure = fmt::format("its version is {}.{}", library.major, library.minor);
+  if (library.version(&library.major, &library.minor) != 0 ||
+      std::pair(library.major, library.minor) < kOldestVersion) {
+    failure = fmt::format("{} is NVRTC {}.{}, {} {}.{}", file_of(library).string(), library.major, library.minor,
+                          kTooOld, kOldestVersion.first, kOldestVersion.second);
     return std::nullopt;
   }
   library.path = file_of(library);
@@ -88,15 +92,17 @@ Nvrtc find() {
   }
   // A driver cannot load what a later major version has compiled.
   const bool driver_is_12 = cuda::driver_version() / 1000 == 12;
+  std::string reason =
+      "libnvrtc.so.13 or .12 is not on the loader's path, nor under CUDA_HOME, CUDA_PATH or /usr/local/cuda";
+  bool saw_an_old_one = false;
   for (const int major : driver_is_12 ? std::vector{12, 13} : std::vector{13, 12}) {
     for (const fs::path& folder : folders_to_search()) {
       if (auto library = open(folder / fmt::format("libnvrtc.so.{}", major), failure)) return *std::move(library);
+      if (failure.find(kTooOld) != std::string::npos && !std::exchange(saw_an_old_one, true)) reason = failure;
     }
+    if (saw_an_old_one && driver_is_12) break;
   }
-  throw Unavailable(
-      fmt::format("no NVRTC, which compiles kernels for the GPU: libnvrtc.so.13 or .12 is not on the loader's "
-                  "path, nor under CUDA_HOME, CUDA_PATH or /usr/local/cuda. {}",
-                  kHowToGetIt));
+  throw Unavailable(fmt::format("no NVRTC, which compiles kernels for the GPU: {}. {}", reason, kHowToGetIt));
 }
 
 }  // namespace

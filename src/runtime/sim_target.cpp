@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <optional>
+#include <tuple>
 
 #include "base/dynamic_library.hpp"
 #include "base/environment.hpp"
@@ -18,6 +19,7 @@
 #include "base/sha256.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/kernel_table.hpp"
+#include "runtime/sim_units.hpp"
 #include "sim/simulator.hpp"
 
 namespace kachel::detail {
@@ -26,6 +28,7 @@ namespace {
 constexpr std::size_t kAlignment = 256;
 
 std::atomic<std::optional<Completion>> chosen_completion;
+std::atomic<SimLoadHook> before_loading = nullptr;
 
 Completion completion_from_environment() {
   const std::string setting = environment("KACHEL_SIM_COMPLETION").value_or("late");
@@ -41,7 +44,7 @@ Completion completion() {
 }
 
 /// Loads a private copy, so that nothing that happens to the cache later can pull the code from under a running kernel.
-sim::Entry load_entry(const std::string& name, const std::string& binary) {
+DynamicLibrary open_copy(const std::string& name, const std::string& binary) {
   const TemporaryFolder folder;
   // The loader takes a path that it has seen for the library that it saw there, and a folder's name can come again.
   const std::filesystem::path path = folder.path() / (sha256(binary) + ".so");
@@ -51,26 +54,32 @@ sim::Entry load_entry(const std::string& name, const std::string& binary) {
     throw Error(fmt::format("cannot load the kernel {}: {}. If that folder is mounted noexec, set TMPDIR to another.",
                             name, library.failure()));
   }
+  return library;
+}
+
+sim::Entry entry_at(const KernelPlace& place, Arch arch) {
+  static Memo<std::tuple<Arch, std::string>, DynamicLibrary> libraries;
+  DynamicLibrary library = libraries.get(std::tie(arch, place.unit.text), [&] {
+    return open_copy(place.symbol, compile_for_simulator(place.unit, arch).binary);
+  });
   sim::Entry entry = nullptr;
-  library.find(name.c_str(), entry);
+  library.find(place.symbol.c_str(), entry);
   if (entry == nullptr) {
-    throw Error(fmt::format("the source has no kernel {0}. Add KACHEL_EXPORT_KERNEL({0}, ...) to it.", name));
+    throw Error(fmt::format("the source has no kernel {0}. Add KACHEL_EXPORT_KERNEL({0}, ...) to it.", place.symbol));
   }
   return entry;
 }
 
 class SimKernel final : public Kernel {
  public:
-  SimKernel(const KernelSource& source, const Hardware& hardware)
-      : source_(source),
-        entry_(load_entry(source.name, compile_for_simulator(source, hardware.arch).binary)),
-        hardware_(hardware) {}
+  SimKernel(const KernelPlace& place, const Hardware& hardware)
+      : source_(place.unit), entry_(entry_at(place, hardware.arch)), hardware_(hardware) {}
 
   void launch(const Launch& launch) const override {
     // Only a finding or a count needs lines, so only they pay for the debug information.
     const auto debug_build = [this] { return compile_for_simulator(source_, hardware_.arch, DebugInfo::lines).binary; };
     const auto run = [&] { sim::run(entry_, launch, hardware_, completion(), debug_build); };
-    // A kernel keeps its machine in a thread-local variable, and the interrupted launch may be of this very kernel.
+    // A kernel keeps its machine in a thread-local variable, and the interrupted launch may be in the same library.
     if (is_in_interrupt_hook()) return in_parallel(1, [&](std::size_t) { run(); });
     run();
   }
@@ -91,7 +100,10 @@ class SimTarget final : public Target {
   const Hardware& hardware() const override { return hardware_; }
 
   const Kernel& kernel(const KernelSource& source) override {
-    return kernels_.find_or_load(source, [&] { return std::make_unique<SimKernel>(source, hardware_); });
+    return kernels_.find_or_load(source, [&] {
+      if (const auto hook = before_loading.load()) hook(source, hardware_.arch);
+      return std::make_unique<SimKernel>(place_of(source, hardware_.arch), hardware_);
+    });
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {
@@ -141,6 +153,8 @@ void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {
   if (!environment("KACHEL_CHECK")) set_sim_checking(true);
   sim::run(entry, launch, sim_target(arch).hardware(), completion());
 }
+
+void set_sim_load_hook(SimLoadHook hook) { before_loading = hook; }
 
 void set_sim_completion(Completion completion) { chosen_completion = completion; }
 

@@ -11,4 +11,9 @@ Target& sim_target(Arch arch);
 /// Runs a kernel that was compiled with the program. Unless KACHEL_CHECK is set, that switches the checker on.
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch);
 
+/// The hook runs before a simulator first looks for a kernel in the cache. The tests use it to compile their kernels
+/// together.
+using SimLoadHook = void (*)(const KernelSource& source, Arch arch);
+void set_sim_load_hook(SimLoadHook hook);
+
 }  // namespace kachel::detail

@@ -50,8 +50,7 @@ TEST_P(LayoutTest, TheLargestTileWithAndWithoutTransposeC) {
 }
 
 TEST_P(LayoutTest, AwkwardSizesAndStrides) {
-  std::seed_seq seed(GetParam().rbegin(), GetParam().rend());
-  std::mt19937 random(seed);
+  std::mt19937 random(number_of_this_test());
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   const auto placement = [&] { return Placement{below(3), below(5), 1 + below(5) / 4, false, below(6) == 0}; };
   for (int round = 0; round < (test_all() ? 20 : 2); ++round) {

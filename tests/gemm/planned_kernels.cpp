@@ -118,7 +118,7 @@ Problem layer(std::int64_t m, std::int64_t n, std::int64_t k, Type b, Type a) {
 }
 
 std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count) {
-  std::ranges::shuffle(configs, std::mt19937(1));
+  std::ranges::shuffle(configs, std::mt19937(1 + test::test_seed()));
   if (!test::test_all()) configs.resize(std::min<std::size_t>(configs.size(), count));
   return configs;
 }

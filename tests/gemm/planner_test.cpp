@@ -150,7 +150,7 @@ TEST(Planner, AnyPinsGiveAPlanOrAReason) {
                                       "unstable.wave_tile=32",
                                       "unstable.buffers=0",
                                       "unstable.may_spill=1"};
-  std::mt19937 random(1);
+  std::mt19937 random(1 + test::test_seed());
   const auto any_of = [&](const auto& list) { return list[random() % std::size(list)]; };
   for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
     for (int round = 0; round < (test::test_all() ? 100000 : 2000); ++round) {

@@ -1,5 +1,5 @@
 // Seeded draws of shapes, strides and configs. KACHEL_TEST_ALL runs every kernel that the planner knows, and
-// --gtest_random_seed=N makes other draws.
+// KACHEL_TEST_SEED makes other draws.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
@@ -16,7 +16,7 @@ constexpr int kShards = 8;
 
 class Draw {
  public:
-  explicit Draw(int seed) : random_(seed + 10000 * GTEST_FLAG_GET(random_seed)) {}
+  explicit Draw(int seed) : random_(seed + 10000 * test_seed()) {}
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
 

@@ -243,7 +243,7 @@ TEST(Clang, NoKernelSpillsOnAmd) {
   for (std::size_t turn = 0; turn < kArchs.size(); ++turn) {
     const std::vector<KernelSource> sources = planned_kernels(kArchs[turn]);
     in_parallel(sources.size(), [&](std::size_t i) {
-      if (!test_all() && i % kArchs.size() != turn) return;
+      if (!test_all() && (i + test_seed()) % kArchs.size() != turn) return;
       const KernelResources used = compile_hip(sources[i], kArchs[turn]).resources;
       EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0)
           << traits_of(kArchs[turn]).name << ": " << sources[i].text;

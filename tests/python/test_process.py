@@ -28,7 +28,9 @@ def softmax():
 
 def run(script, environment=None):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    return subprocess.run(command, env=os.environ | (environment or {}), timeout=SECONDS, capture_output=True, text=True)
+    return subprocess.run(
+        command, env=os.environ | (environment or {}), timeout=SECONDS, capture_output=True, text=True
+    )
 
 
 @pytest.fixture

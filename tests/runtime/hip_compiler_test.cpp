@@ -59,6 +59,8 @@ TEST_F(HipCompilerSearch, PassesOverACompilerWithoutALinker) {
 TEST_F(HipCompilerSearch, SaysThatACompilerIsTooOld) {
   const ScopedVariable old("KACHEL_HIP_COMPILER", pretender("old", "/bin/sh"));
   EXPECT_THAT(compile, throws_with<Unavailable>("old cannot compile for gfx950", "unsupported HIP gpu"));
+  const ScopedVariable older("KACHEL_HIP_COMPILER", pretender("AMD clang version 18.0.0git", "/bin/sh"));
+  EXPECT_THAT(compile, throws_with<Unavailable>("is clang 18, but the oldest that works is clang 19", "ROCm 6.4"));
 }
 
 class HipCompilerTest : public testing::Test {

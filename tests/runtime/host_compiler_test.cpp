@@ -86,6 +86,13 @@ TEST_F(HostCompilerTest, SaysHowToGetAMissingCompiler) {
   EXPECT_THAT([&] { compile(); }, throws_with<Unavailable>("KACHEL_CXX is 'missing; true'"));
 }
 
+TEST_F(HostCompilerTest, RefusesAnOldClangByName) {
+  const ScopedVariable old("KACHEL_CXX", wrapper("old", "echo Ubuntu clang version 12.0.1-19; exit"));
+  EXPECT_THAT([&] { compile(); }, throws_with<Unavailable>("old is clang 12", "the oldest that works is clang 13"));
+  const ScopedVariable oldest("KACHEL_CXX", wrapper("oldest", "echo clang version 13.0.0; exit"));
+  EXPECT_NO_THROW(find_host_compiler());
+}
+
 TEST_F(HostCompilerTest, NamesAnUnusableTemporaryFolder) {
   const ScopedVariable folder("TMPDIR", (temporary_.path() / "missing").string());
   EXPECT_THAT([&] { compile(); }, throws_with<Error>("missing", "Set TMPDIR"));

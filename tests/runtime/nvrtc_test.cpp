@@ -35,6 +35,8 @@ TEST(MissingNvrtc, SaysHowToGetIt) {
                 throws_with<Unavailable>("no NVRTC", "/missing/libnvrtc.so", "pip install"));
     const ScopedVariable other("KACHEL_NVRTC", "libm.so.6");
     EXPECT_THAT(nvrtc, throws_with<Unavailable>("no function nvrtc"));
+    const ScopedVariable old("KACHEL_NVRTC", KACHEL_MOCK_OLD_NVRTC);
+    EXPECT_THAT(nvrtc, throws_with<Unavailable>("is NVRTC 12.3, but the oldest that works is 12.4", "pip install"));
   });
 }
 

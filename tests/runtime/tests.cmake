@@ -1,3 +1,7 @@
+add_library(mock_old_nvrtc MODULE "${CMAKE_CURRENT_LIST_DIR}/mock_nvrtc/old.cpp")
+add_dependencies(test_runtime mock_old_nvrtc)
+target_compile_definitions(test_runtime PRIVATE KACHEL_MOCK_OLD_NVRTC="$<TARGET_FILE:mock_old_nvrtc>")
+
 foreach(mock IN ITEMS mock_hip mock_rocm_5)
   add_library(${mock} MODULE "${CMAKE_CURRENT_LIST_DIR}/mock_hip/library/mock.cpp")
   target_compile_options(${mock} PRIVATE -Wall -Wextra)

@@ -89,7 +89,7 @@ std::vector<float> make_values(std::int64_t count, Type type, Data data, std::mt
 bool is_thorough(const Target& target) { return test_all() || target.device() != Device::cpu(); }
 
 bool is_sampled(const Target& target, std::size_t number, std::size_t one_in) {
-  return is_thorough(target) || std::mt19937(number)() % one_in == 0;
+  return is_thorough(target) || std::mt19937(number + test_seed())() % one_in == 0;
 }
 
 std::vector<Target*> hopper_targets() {
@@ -100,8 +100,8 @@ std::vector<Target*> hopper_targets() {
 
 std::size_t number_of_this_test() {
   const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
-  return std::accumulate(name.begin(), name.end(), std::size_t{0},
-                         [](std::size_t sum, char c) { return 31 * sum + c; });
+  return test_seed() + std::accumulate(name.begin(), name.end(), std::size_t{0},
+                                       [](std::size_t sum, char c) { return 31 * sum + c; });
 }
 
 std::vector<Target*> gemm_targets(std::size_t amd_in_one_of) {

@@ -66,7 +66,7 @@ bool is_sampled(const Target& target, std::size_t number, std::size_t one_in);
 /// The targets of test_targets() that have the specialised loop and clusters.
 std::vector<Target*> hopper_targets();
 
-/// A number that stays the same for the running test.
+/// A number that stays the same for the running test and test_seed().
 std::size_t number_of_this_test();
 
 /// test_targets(), and each of amd_targets() in one test of so many. With KACHEL_TEST_ALL, in all.

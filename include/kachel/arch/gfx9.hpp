@@ -44,12 +44,13 @@ KACHEL_DEVICE void wait_loads() {
 /// from column 8 (l % 2).
 template <int Bits>
 KACHEL_DEVICE Packet<8> load_transposed(SharedAddress address) {
+  // The arguments depend on Bits so that clang 19, which lacks these builtins, does not look for them for gfx942.
   if constexpr (Bits == 16) {
     return helper::as_packet(
-        __builtin_amdgcn_ds_read_tr16_b64_v4i16(helper::pointer_to<helper::Vector<short, 4>>(address)));
+        __builtin_amdgcn_ds_read_tr16_b64_v4i16(helper::pointer_to<helper::Vector<short, Bits / 4>>(address)));
   } else {
     return helper::as_packet(
-        __builtin_amdgcn_ds_read_tr8_b64_v2i32(helper::pointer_to<helper::Vector<int, 2>>(address)));
+        __builtin_amdgcn_ds_read_tr8_b64_v2i32(helper::pointer_to<helper::Vector<int, Bits / 4>>(address)));
   }
 }
 
