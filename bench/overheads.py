@@ -8,16 +8,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 import kachel
 import timing
+from kachel._call import OPERATORS
 
 CALL_LAYER = (4096, 4096)
 PACK_LAYER = (28672, 4096)
-QUEUED_CALLS = 200  # few enough for the launch queue, so that the host never waits for the GPU
+QUEUED_CALLS = 100  # few enough for the launch queue, so that the host never waits for the GPU
 HOST_TURNS = 21
 
 
@@ -77,35 +79,117 @@ def packed_sizes() -> str:
     return timing.markdown_table(["Packed size over codes and scales", *map(shape_text, timing.LAYERS)], rows)
 
 
-def host_microseconds(linear: Callable[..., Any], x: Any, weight: Any, bias: Any) -> float:
+def host_microseconds(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     begin = time.perf_counter()
     for _ in range(QUEUED_CALLS):
-        linear(x, weight, bias)
+        call()
     return (time.perf_counter() - begin) * 1e6 / QUEUED_CALLS
 
 
-def host_time_row(weight: Any, leading_shape: tuple[int, ...], with_bias: bool) -> list[str]:
-    n, k = weight.shape
-    x, bias = timing.random_bf16(*leading_shape, k), timing.random_bf16(n) if with_bias else None
-    module = kachel.nn.Linear(kachel.pack(weight, "int4"), bias)
-    entrants = {
-        "kachel": functools.partial(host_microseconds, kachel.linear, x, module.weight, bias),
-        "module": functools.partial(host_microseconds, lambda x, layer, _: layer(x), x, module, bias),
-        "torch": functools.partial(host_microseconds, torch.nn.functional.linear, x, weight, bias),
-    }
-    for warm_up in entrants.values():
-        warm_up()
-    times = timing.race(entrants, HOST_TURNS)
-    case = f"x of {shape_text(x.shape)}{', with bias' if with_bias else ''}"
-    return [case, *(f"{each:.1f} ({each / times['torch']:.2f} x)" for each in times.values())]
+class Pair(NamedTuple):
+    """A small call, and the nearest that PyTorch has. Where that is several calls, they are what a user would write."""
+
+    operator: str
+    case: str
+    ours: Callable[[], object]
+    theirs: Callable[[], object]
+
+
+def product_pairs() -> list[Pair]:
+    weight, bias = timing.random_bf16(*CALL_LAYER), timing.random_bf16(CALL_LAYER[0])
+    w = kachel.pack(weight, "int4")
+    module = kachel.nn.Linear(w, bias)
+    x, tokens = timing.random_bf16(1, CALL_LAYER[1]), timing.random_bf16(16, 1, CALL_LAYER[1])
+    a, b, batch = timing.random_bf16(64, 512), timing.random_bf16(512, 512), timing.random_bf16(8, 64, 64)
+    out = torch.empty_like(a)
+    stacked = timing.random_bf16(4, 512, 512)
+    experts, columns = kachel.pack(stacked, "int4"), stacked.mT
+    offsets = torch.tensor([16, 32, 48, 64], dtype=torch.int32, device=a.device)
+    return [
+        Pair("linear", "1 row", lambda: kachel.linear(x, w), lambda: functional.linear(x, weight)),
+        Pair(
+            "linear",
+            "16 x 1 rows, with a bias",
+            lambda: kachel.linear(tokens, w, bias),
+            lambda: functional.linear(tokens, weight, bias),
+        ),
+        Pair("linear", "as kachel.nn.Linear", lambda: module(tokens), lambda: functional.linear(tokens, weight, bias)),
+        Pair(
+            "grouped_linear",
+            "4 experts",
+            lambda: kachel.grouped_linear(a, experts, offsets),
+            lambda: torch._grouped_mm(a, columns, offsets),
+        ),
+        Pair("matmul", "two matrices", lambda: kachel.matmul(a, b), lambda: torch.matmul(a, b)),
+        Pair("matmul", "into out", lambda: kachel.matmul(a, b, out=out), lambda: torch.matmul(a, b, out=out)),
+        Pair("matmul", "a batch", lambda: kachel.matmul(batch, batch), lambda: torch.matmul(batch, batch)),
+        Pair(
+            "grouped_matmul",
+            "4 groups",
+            lambda: kachel.grouped_matmul([a] * 4, [b] * 4),
+            lambda: [torch.matmul(a, b) for _ in range(4)],
+        ),
+    ]
+
+
+def quantize_in_pytorch(x: Any) -> tuple[Any, Any]:
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+def row_pairs() -> list[Pair]:
+    x, gain, logits = timing.random_bf16(16, 4096), timing.random_bf16(4096), timing.random_bf16(16, 128)
+    width = gain.shape
+    return [
+        Pair("softmax", "", lambda: kachel.softmax(x), lambda: torch.softmax(x, -1)),
+        Pair("rms_norm", "", lambda: kachel.rms_norm(x, gain), lambda: functional.rms_norm(x, width, gain)),
+        Pair(
+            "layer_norm",
+            "",
+            lambda: kachel.layer_norm(x, gain, gain),
+            lambda: functional.layer_norm(x, width, gain, gain),
+        ),
+        Pair("reduce", "", lambda: kachel.reduce(x, "sum"), lambda: torch.sum(x, -1)),
+        Pair("topk_softmax", "", lambda: kachel.topk_softmax(logits, 8), lambda: logits.softmax(-1).topk(8)),
+        Pair("quantize", "", lambda: kachel.quantize(x, "fp8"), lambda: quantize_in_pytorch(x)),
+        Pair(
+            "add_rms_norm_quantize",
+            "",
+            lambda: kachel.add_rms_norm_quantize(x, x, gain, "fp8"),
+            lambda: quantize_in_pytorch(functional.rms_norm(x + x, width, gain)),
+        ),
+    ]
+
+
+def copy_pairs() -> list[Pair]:
+    x = timing.random_bf16(256, 256)
+    blocks = x.view(16, 16, 32, 8)
+    return [
+        Pair("transpose", "", lambda: kachel.transpose(x), lambda: x.mT.contiguous()),
+        Pair("ck_shuffle", "", lambda: kachel.ck_shuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
+        Pair("ck_unshuffle", "", lambda: kachel.ck_unshuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
+    ]
+
+
+def host_time_row(pair: Pair) -> list[str]:
+    entrants = {"ours": pair.ours, "theirs": pair.theirs}
+    for call in entrants.values():
+        host_microseconds(call)
+    times = timing.race(
+        {name: functools.partial(host_microseconds, call) for name, call in entrants.items()}, HOST_TURNS
+    )
+    name = f"`{pair.operator}`{', ' if pair.case else ''}{pair.case}"
+    return [name, f"{times['ours']:.1f}", f"{times['theirs']:.1f}", f"{times['ours'] / times['theirs']:.2f}"]
 
 
 def host_times() -> str:
-    weight = timing.random_bf16(*CALL_LAYER)
-    rows = [host_time_row(weight, shape, bias) for shape in [(1,), (16, 1), (256,)] for bias in (False, True)]
-    head = ["Host microseconds of a warm call", "kachel.linear, int4", "kachel.nn.Linear", "F.linear"]
-    return timing.markdown_table(head, rows)
+    pairs = [*product_pairs(), *row_pairs(), *copy_pairs()]
+    if missing := OPERATORS.keys() - {pair.operator for pair in pairs}:
+        raise SystemExit(f"bench/overheads.py has no Pair for {', '.join(sorted(missing))}")
+    with torch.no_grad():
+        rows = [host_time_row(pair) for pair in pairs]
+    return timing.markdown_table(["Host microseconds of a warm call", "Kachel", "PyTorch's nearest", "Ratio"], rows)
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -113,7 +197,11 @@ def shape_text(shape: tuple[int, ...]) -> str:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--host", action="store_true", help="measure only the host's time in a warm call")
+    if parser.parse_args().host:
+        print(timing.describe_machine(), host_times(), sep="\n\n")
+        return
     with tempfile.TemporaryDirectory() as cache:
         # NVRTC keeps results in the driver's cache too, which would warm a second run.
         os.environ.update(KACHEL_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")

@@ -133,7 +133,7 @@ class Layer {
         expected.push_back(product(out.rows, row, (row == 0 ? 0 : kSamples) + i));
       }
     }
-    return relative_error(result, expected);
+    return op::relative_error(result, expected);
   }
 
   double seconds(const Matrix& out, const std::string& config) const {
@@ -281,7 +281,7 @@ int sweep(const Request& request) {
       for (const Config& config : configs) {
         const std::string text = to_string(config);
         const double error = layer.error(out, text);
-        wrong += error < error_bound(Type::bf16, Type::bf16) ? 0 : 1;
+        wrong += error < op::error_bound({Type::bf16, Type::bf16}) ? 0 : 1;
         fmt::print("{},{},{},{},{},{:.2f},{:.2f},{:.1e},{:d},\"{}\"\n", kind.name,
                    fmt::join(hardware.resident_clusters | std::views::join, " "), m, problem.n, problem.k,
                    1e6 * layer.seconds(out, text), 1e6 * estimate_seconds(config, problem, hardware), error,

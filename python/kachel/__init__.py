@@ -13,21 +13,12 @@ import typing as _typing
 
 from . import _native, _nvrtc
 from ._checkpoints import load, save
-from ._linear import grouped_linear, linear, warm_up
-from ._matmul import grouped_matmul, matmul
-from ._ops import (
-    add_rms_norm_quantize,
-    ck_shuffle,
-    ck_unshuffle,
-    layer_norm,
-    quantize,
-    reduce,
-    rms_norm,
-    softmax,
-    topk_softmax,
-    transpose,
-)
+from ._ops.linear import grouped_linear, linear
+from ._ops.matmul import grouped_matmul, matmul
+from ._ops.permute import ck_shuffle, ck_unshuffle, transpose
+from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax
 from ._quantized import Quantized
+from ._warm_up import warm_up
 from ._weight import PackedWeight, pack
 
 __all__ = [

@@ -1,11 +1,11 @@
-"""Reads the arguments that several calls have in common."""
+"""Reads arguments of the functions that are no operators, such as pack."""
 
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
 
-from ._dtypes import DTYPE_NAMES, dtype_spelling, parse_dtype
+from ._dtypes import dtype_spelling
 from ._frameworks import Framework, refuse_other_framework
 from ._native import Activation, View
 
@@ -22,28 +22,11 @@ def parse_activation(activation: object) -> Activation:
     raise ValueError(f"activation is {activation!r}: use one of {', '.join(map(repr, _ACTIVATIONS))} or None")
 
 
-def view_beside(first_name: str, framework: Framework, name: str, array: Any) -> View:
-    """A further array of a call whose first array belongs to `framework`."""
-    refuse_other_framework(name, array, first_name, framework)
-    framework.refuse_gradient(name, array)
-    return framework.view(name, array)
-
-
 def view_of_indices(first_name: str, framework: Framework, name: str, array: Any) -> View:
     refuse_other_framework(name, array, first_name, framework)
     if (spelling := dtype_spelling(array.dtype)) != "int32":
         raise ValueError(f"{name} has dtype {spelling}: convert it to int32")
     return framework.view(name, array)
-
-
-def view_of_out(first_name: str, framework: Framework, out: Any, shape: tuple[int, ...], out_dtype: Any) -> View:
-    view = view_beside(first_name, framework, "out", out)
-    framework.refuse_read_only(out)
-    if view.shape != shape:
-        raise ValueError(f"out has shape {view.shape}: it must have the result's shape, {shape}")
-    if out_dtype is not None and parse_dtype("out_dtype", out_dtype) is not view.type:
-        raise ValueError(f"out_dtype is {out_dtype!r} and out has dtype {DTYPE_NAMES[view.type]}: leave out_dtype out")
-    return view
 
 
 def reshaped(view: View, shape: Sequence[int], strides: Sequence[int] | None) -> View:

@@ -41,8 +41,10 @@ def element_type(name: str, dtype: Any) -> Type:
     found = _find_type(dtype)
     if found is None:
         spelling = dtype_spelling(dtype)
-        for_integers = ", to int8 for matmul, or to uint8 if it holds codes" if "int" in spelling else ""
-        raise ValueError(f"{name} has dtype {spelling}: convert it to bfloat16 or float16{for_integers}")
+        for_integers = "int32 if it holds indices, to int8 for matmul, to uint8 if it holds codes, or else to "
+        raise ValueError(
+            f"{name} has dtype {spelling}: convert it to {for_integers if 'int' in spelling else ''}bfloat16 or float16"
+        )
     return found
 
 

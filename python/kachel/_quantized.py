@@ -1,29 +1,12 @@
 """Activations as 8-bit codes and their scales."""
 
 import dataclasses
-from numbers import Integral
 from typing import Any
 
 from ._native import Type
 
 CODE_TYPES = {"fp8": Type.fp8, "bf8": Type.bf8, "int8": Type.int8}
 WHOLE_ROW = -1
-
-
-def parse_code_type(format: object) -> Type:
-    if isinstance(format, str) and format in CODE_TYPES:
-        return CODE_TYPES[format]
-    raise ValueError(f"format is {format!r}: use one of {', '.join(map(repr, CODE_TYPES))}")
-
-
-def parse_group_size(group_size: object) -> int:
-    if group_size is None:
-        return WHOLE_ROW
-    if isinstance(group_size, int | Integral):
-        size = int(group_size)
-        if size == WHOLE_ROW or (0 < size < 2**31 and size % 32 == 0):
-            return size
-    raise ValueError(f"group_size is {group_size!r}: use a positive multiple of 32 below 2^31, or -1 for a whole row")
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -45,5 +28,7 @@ class Quantized:
     group_size: int = WHOLE_ROW
 
     def __post_init__(self) -> None:
-        parse_code_type(self.format)
-        object.__setattr__(self, "group_size", parse_group_size(self.group_size))
+        if not isinstance(self.format, str) or self.format not in CODE_TYPES:
+            raise ValueError(f"format is {self.format!r}: use one of {', '.join(map(repr, CODE_TYPES))}")
+        if self.group_size is None:
+            object.__setattr__(self, "group_size", WHOLE_ROW)  # type: ignore[unreachable, unused-ignore]

@@ -1,9 +1,11 @@
 """Packed weights."""
 
+import sys
 from typing import Any, NoReturn
 
 from . import _native
 from ._arguments import view_of_indices
+from ._call import outside_graphs
 from ._devices import CPU, device_name, parse_device
 from ._frameworks import Framework, framework_of
 from ._native import Type
@@ -25,13 +27,18 @@ class PackedWeight:
     """An [N, K] or [E, N, K] weight in the order that its device's tensor cores read. `pack` makes one."""
 
     __module__ = "kachel"
-    __slots__ = ("__weakref__", "_origin", "_packed", "_shape", "_tensor")
+    __slots__ = ("__weakref__", "_form", "_made_without_tensor", "_origin", "_packed", "_shape", "_tensor")
 
     def __init__(self, packed: _native.Weight, origin: Framework) -> None:
         self._packed = packed
         self._origin = origin
         self._shape = packed.info.shape
-        self._tensor: Any = None  # what stands for the weight in PyTorch's operators, once one has needed it
+        # These two stand for the weight in PyTorch's operators. A compiled graph must find them there already.
+        self._tensor: Any = None
+        self._form = ""
+        if sys.modules.get("torch") is not None and origin.name in ("PyTorch", "NumPy"):
+            self._give_tensor()
+        self._made_without_tensor = self._tensor is None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,6 +71,7 @@ class PackedWeight:
         """Either "cpu" or such as "cuda:0"."""
         return device_name(self._packed.device)
 
+    @outside_graphs
     def unpack(self) -> Any:
         """The weight's values as a float32 array of the framework that it was packed from.
 
@@ -71,6 +79,7 @@ class PackedWeight:
         """
         return self._unpack_for(self._origin)
 
+    @outside_graphs
     def update(self, weight: Any, scales: Any = None, *, zeros: Any = None, global_scale: Any = None) -> None:
         """Replaces the values in place, so that a captured graph sees the new ones. The arguments are as in `pack`.
 
@@ -98,10 +107,12 @@ class PackedWeight:
             )
         array.record_stream(stream)
 
+    @outside_graphs
     def to(self, device: object) -> "PackedWeight":
         """A copy on "cpu", "cuda", "cuda:N" or a framework's device. Waits for the work on both devices."""
         return self._copy_for(self._origin, parse_device(device, self._origin.current_gpu))
 
+    @outside_graphs
     def shard(self, dim: int, rank: int, world_size: int) -> "PackedWeight":
         """Part `rank` of `world_size` along a dimension, with exactly the values that it has here.
 
@@ -110,6 +121,12 @@ class PackedWeight:
         check_shard(self._shape, dim, rank, world_size)
         part = shard(self._plain(), int(dim), int(rank), int(world_size))
         return from_plain(part, self._origin, self._packed.device)
+
+    def _give_tensor(self) -> None:
+        from ._frameworks import _torch, _torch_weights
+
+        if self._tensor is None and _torch.FRAMEWORK.has_device(self._packed.device):
+            self._tensor, self._form = _torch_weights.tensor_and_form(self._packed)
 
     def _plain(self) -> Plain:
         return unpack_plain(self._packed, self._origin)
@@ -160,6 +177,7 @@ class PackedWeight:
         return f"kachel.PackedWeight(shape={self.shape}, format={self.format!r}{options}, device={self.device!r})"
 
 
+@outside_graphs
 def pack(
     weight: Any,
     format: str,

@@ -8,18 +8,14 @@
 #include "cli/options.hpp"
 #include "cli/problem.hpp"
 #include "cli/storage.hpp"
+#include "op/sampler.hpp"
 
 namespace kachel::detail::cli {
 
 enum class Seed : std::uint8_t { activations = 1, weight, scales, bias, sample, old_c, a_scales, zeros, pattern };
 
-/// SplitMix64's output at this index. Indices are below 2^62, so the seed is spread over all bits first.
 constexpr std::uint64_t random_bits(Seed seed, std::int64_t index) {
-  std::uint64_t bits = static_cast<std::uint64_t>(seed) * 0xd1342543de82ef95U;
-  bits += static_cast<std::uint64_t>(index) * 0x9e3779b97f4a7c15U;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9U;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebU;
-  return bits ^ (bits >> 31);
+  return op::random_bits(static_cast<std::uint64_t>(seed), index);
 }
 
 /// Gives the bits of each array's elements by their row-major index, whatever the layout. B counts as [N, K], and the

@@ -134,10 +134,12 @@ void report_for_loader(Report& report, const ProblemOptions& problem, const Hard
   Target& recorder = launch_recorder(hardware, kernel_name, recording);
   const ImaginedCall imagined = imagine_call(problem, recorder);
   std::size_t workspace_bytes = 0;
-  run(recorder, imagined.call, problem.constraints, [&](std::size_t bytes) {
+  const auto lend = [&](std::size_t bytes) {
     workspace_bytes = bytes;
     return imagined_address(Array::workspace);
-  });
+  };
+  op::Launcher launcher(recorder, problem.constraints, nullptr, {lend});
+  launch_gemm(launcher, imagined.call);
   LoaderReport(report, recording, buffers_of(imagined.call, workspace_bytes)).write();
 }
 

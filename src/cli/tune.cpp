@@ -14,7 +14,6 @@
 #include "cli/plan.hpp"
 #include "cli/problem.hpp"
 #include "cli/speed.hpp"
-#include "ops/gemm/tuned.hpp"
 #include "runtime/cache.hpp"
 
 namespace kachel::detail::cli {
@@ -102,14 +101,14 @@ std::string outcome_text(const SearchResult& result) {
 void report_timed(Report& report, const std::string& pointer, const std::optional<Timed>& timed) {
   report.set(pointer, nullptr);
   if (!timed) return;
-  report.set(pointer + "/config", to_string(timed->config));
+  report.set(pointer + "/config", timed->config);
   report.set(pointer + "/microseconds", timed->seconds * 1e6);
 }
 
 void report_wrong(Report& report, const std::string& pointer, const std::vector<Wrong>& wrong) {
   report.set(pointer, Report::List());
   for (std::size_t i = 0; i < wrong.size(); ++i) {
-    const std::string config = to_string(wrong[i].config);
+    const std::string& config = wrong[i].config;
     report.say("WRONG", fmt::format("{}: {}", config, wrong[i].reason));
     report.set(fmt::format("{}/{}/config", pointer, i), config);
     report.set(fmt::format("{}/{}/reason", pointer, i), wrong[i].reason);
@@ -137,11 +136,11 @@ std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options) {
 
 void keep_result(Report& report, std::size_t index, const Operands& operands, const SearchResult& result) {
   const ProblemOptions& problem = operands.problem();
-  if (result.winner) store_tuned_config(result.problem, operands.target().hardware(), result.winner->config);
+  if (result.winner) op::store_tuned_config(result.subject, result.winner->config);
   const std::string pointer = fmt::format("/results/{}", index);
   report.say("problem", problem_text(problem));
   report.say("tuned", outcome_text(result));
-  if (result.winner) report.say("plan", to_string(result.winner->config));
+  if (result.winner) report.say("plan", result.winner->config);
   report.set(pointer + "/m", problem.m);
   report.set(pointer + "/n", problem.n);
   report.set(pointer + "/k", problem.k);
@@ -167,7 +166,7 @@ Report run_tune(const TuneOptions& options) {
     const Stopwatch stopwatch(operands);
     const std::string name = fmt::format("[{}/{}] {}", i + 1, problems.size(), sizes_text(problems[i]));
     const SearchOptions how{.kernels = options.kernels,
-                            .time = std::bind_front(&Stopwatch::seconds, &stopwatch),
+                            .time = [&](const std::string&, Replays replays) { return stopwatch.seconds(replays); },
                             .show_progress = std::bind_front(show_progress, name)};
     keep_result(report, i, operands, search(operands, how));
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/options.hpp"
-#include "ops/gemm/check.hpp"
+#include "op/check.hpp"
 
 namespace kachel::detail::cli {
 

@@ -6,10 +6,10 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numbers>
 
 #include "cli/inputs.hpp"
 #include "cli/storage.hpp"
+#include "op/verifier.hpp"
 #include "ops/gemm/reference.hpp"
 
 namespace kachel::detail::cli {
@@ -22,18 +22,6 @@ bool is_cheap(std::int64_t matrices, std::int64_t rows, std::int64_t cols, std::
   constexpr std::int64_t kShortestK = 64;
   const auto cost_of_a_step = static_cast<double>(rows * cols + kCostOfAnInput * (rows + cols));
   return static_cast<double>(matrices) * cost_of_a_step * static_cast<double>(std::max(k, kShortestK)) <= kBudget;
-}
-
-/// One index from each of `count` even stretches, so that no large region goes unseen. Faults gather at the edges.
-std::vector<std::int64_t> spread_over(std::int64_t extent, std::int64_t count) {
-  std::vector<std::int64_t> indices(count);
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::int64_t first = extent * i / count;
-    const auto length = static_cast<std::uint64_t>(extent * (i + 1) / count - first);
-    indices[i] = i == 0 ? 0 : first + static_cast<std::int64_t>(random_bits(Seed::sample, i) % length);
-  }
-  indices.back() = extent - 1;
-  return indices;
 }
 
 /// `count` values along K from `first` on, for each of these rows of the matrix that starts at `top_row`.
@@ -64,19 +52,6 @@ std::vector<double> sampled_product(const ProblemOptions& problem, const Sample&
   return sums;
 }
 
-double activate(Activation activation, double x) {
-  switch (activation) {
-    case Activation::none: break;
-    case Activation::relu: return std::max(x, 0.0);
-    case Activation::gelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);
-    case Activation::gelu_tanh:
-      return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-    case Activation::silu:
-    case Activation::swiglu: return x / (1 + std::exp(-x));
-  }
-  return x;
-}
-
 /// Before the activation.
 std::vector<double> linear_values(const ProblemOptions& problem, const Sample& sample) {
   const Inputs inputs(problem);
@@ -96,7 +71,7 @@ std::vector<double> linear_values(const ProblemOptions& problem, const Sample& s
 
 std::vector<double> expected_values(const ProblemOptions& problem, Sample sample) {
   std::vector<double> values = linear_values(problem, sample);
-  for (double& value : values) value = activate(problem.activation, value);
+  for (double& value : values) value = op::activated(problem.activation, value);
   if (!is_gated(problem)) return values;
   for (std::int64_t& col : sample.cols) col += columns_of_c(problem);
   std::ranges::transform(values, linear_values(problem, sample), values.begin(), std::multiplies());
@@ -164,35 +139,10 @@ Scan scan(Target& target, const Storage& c, const void* data, const Sample& samp
   return found;
 }
 
-/// In fp64 throughout, so that an int32 that is off by one shows.
-double relative_error(const std::vector<double>& result, const std::vector<double>& expected) {
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    error += (result[i] - expected[i]) * (result[i] - expected[i]);
-    size += expected[i] * expected[i];
-  }
-  return error == 0 ? 0 : std::sqrt(error / size);
-}
-
-double bound_for_type(Type type) {
-  if (type == Type::bf16) return 4e-3;
-  return type == Type::fp16 || is_fp8(type) ? 6e-4 : 1e-5;
-}
-
-/// A sum of 14 bits is cut by up to 2^-13 in each instruction, which covers 32 of K, and the cuts all go one way.
-/// The cap keeps a C of zeros from passing.
-double bound_for_short_sums(std::int64_t k) { return std::min(2e-3 + 0x1p-13 * static_cast<double>(k) / 32, 0.5); }
-
 }  // namespace
 
 double error_bound(const ProblemOptions& problem) {
-  if (problem.c == Type::int32) return 0;
-  const Type input = is_half(problem.b) ? problem.b : problem.a;
-  const double bound = std::max(bound_for_type(input), bound_for_type(problem.c));
-  if (problem.fast_math && problem.a == Type::fp32) return std::max(bound, 2e-3);
-  if (problem.fast_math && is_fp8(input)) return std::max(bound, bound_for_short_sums(problem.k));
-  return bound;
+  return op::error_bound({is_half(problem.b) ? problem.b : problem.a, problem.c, problem.fast_math, problem.k});
 }
 
 Sample choose_sample(const ProblemOptions& problem) {
@@ -205,7 +155,8 @@ Sample choose_sample(const ProblemOptions& problem) {
     std::int64_t& longest = matrices > longer_side ? matrices : longer_side;
     longest = ceil_div<std::int64_t>(longest, 2);
   }
-  return {spread_over(problem.batch, matrices), spread_over(problem.m, rows), spread_over(columns_of_c(problem), cols)};
+  return {op::spread_over(problem.batch, matrices), op::spread_over(problem.m, rows),
+          op::spread_over(columns_of_c(problem), cols)};
 }
 
 std::string failure_text(const Verdict& verdict, const ProblemOptions& problem) {
@@ -230,7 +181,7 @@ Verdict Verifier::verify(Target& target, const void* c) const {
   return {.matrices = std::ssize(sample_.matrices),
           .rows = std::ssize(sample_.rows),
           .cols = std::ssize(sample_.cols),
-          .error = relative_error(found.sampled, expected_),
+          .error = op::relative_error(found.sampled, expected_),
           .bound = error_bound(problem_),
           .not_finite = found.not_finite,
           .stray_writes = found.stray_writes};

@@ -8,7 +8,8 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The Python extension needs nanobind 3.1 or later: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp ops.cpp product.cpp view.cpp weight.cpp)
+nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp call.cpp framework.cpp module.cpp
+                    table.cpp torch.cpp view.cpp weight.cpp weight_forms.cpp)
 set_target_properties(kachel_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(kachel_native PRIVATE kachel kachel_private)
 # Exported, the library's copy of fmt could be mixed up with the one in a framework.
@@ -29,3 +30,11 @@ foreach(source IN LISTS package_sources)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK "${source}" "${package}/${name}" SYMBOLIC)
 endforeach()
+
+# The stub is kept among the sources, so that mypy needs no build. A test fails when it is out of date.
+add_custom_target(
+  kachel_stub
+  COMMAND "${Python_EXECUTABLE}" -m nanobind.stubgen --quiet --import "${PROJECT_BINARY_DIR}/python" --module kachel._native
+          --output-file "${PROJECT_SOURCE_DIR}/python/kachel/_native.pyi"
+  DEPENDS kachel_native
+  VERBATIM)

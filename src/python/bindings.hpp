@@ -26,5 +26,8 @@ inline std::optional<ConstVector> optional_vector(std::string_view name, const V
 }
 
 void bind_weight(nb::module_& module);
+void bind_weight_forms(nb::module_& module);
+void bind_table(nb::module_& module);
+void bind_call(nb::module_& module);
 
 }  // namespace kachel::detail::python

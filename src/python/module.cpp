@@ -1,7 +1,8 @@
-// kachel._native: the host interface on views. python/kachel/_native.pyi describes it.
+// kachel._native: the host interface on views. The CMake target kachel_stub writes its stub anew.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -13,8 +14,6 @@
 #include "kachel/kachel.hpp"
 #include "python/bindings.hpp"
 #include "python/interrupt.hpp"
-#include "python/ops.hpp"
-#include "python/product.hpp"
 #include "python/view.hpp"
 #include "runtime/nvrtc.hpp"
 #include "runtime/target.hpp"
@@ -24,43 +23,13 @@ namespace {
 
 using namespace nb::literals;
 
-void construct_product(Product* product, const View& a, const View& b, const View* bias, const View& out,
-                       Activation activation, float alpha, float beta, bool fast_math, std::string config,
-                       std::uintptr_t stream) {
-  new (product) Product(a, b, out,
-                        {.bias = optional_vector("bias", bias),
-                         .activation = activation,
-                         .alpha = alpha,
-                         .beta = beta,
-                         .fast_math = fast_math,
-                         .config = std::move(config),
-                         .stream = stream_at(stream)});
-}
-
-void multiply_groups(const std::vector<const View*>& a, const std::vector<const View*>& b,
-                     const std::vector<const View*>& biases, const std::vector<const View*>& out, Activation activation,
-                     float alpha, float beta, bool fast_math, std::string config, std::uintptr_t stream) {
-  std::vector<Group> groups;
-  groups.reserve(a.size());
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    groups.push_back({a[i]->as_matrix("a"), b.at(i)->as_matrix("b"), out.at(i)->as_matrix("out"),
-                      optional_vector("bias", biases.empty() ? nullptr : biases.at(i))});
-  }
-  grouped_matmul(groups, {.activation = activation,
-                          .alpha = alpha,
-                          .beta = beta,
-                          .fast_math = fast_math,
-                          .config = std::move(config),
-                          .stream = stream_at(stream)});
-}
-
 /// For a device on which the caller's framework has no arrays.
-nb::tuple allocate(std::size_t bytes, int device) {
+std::pair<nb::object, std::uintptr_t> allocate(std::size_t bytes, int device) {
   using Memory = std::shared_ptr<void>;
   auto memory = std::make_unique<Memory>(target_for(device_at(device)).allocate(std::max<std::size_t>(bytes, 1)));
   const auto address = reinterpret_cast<std::uintptr_t>(memory->get());
   const nb::capsule owner(memory.release(), [](void* held) noexcept { delete static_cast<Memory*>(held); });
-  return nb::make_tuple(owner, address);
+  return {owner, address};
 }
 
 void upload(const View& to, std::uintptr_t host_address, std::size_t bytes, std::uintptr_t stream) {
@@ -96,29 +65,16 @@ void bind_enums(nb::module_& module) {
 
 void bind_view(nb::module_& module) {
   nb::class_<View>(module, "View")
-      .def(nb::init<nb::object, std::uintptr_t, Type, int, Extents, std::optional<Extents>>(), "array"_a, "address"_a,
-           "type"_a, "device"_a, "shape"_a, "strides"_a.none())
+      .def(nb::init<nb::object, std::uintptr_t, Type, int, const Integers&, const std::optional<Integers>&>(),
+           "array"_a, "address"_a, "type"_a, "device"_a, "shape"_a, "strides"_a.none())
       .def_static("from_dlpack", &View::from_dlpack, "array"_a, "capsule"_a, "type"_a)
-      .def_prop_ro("array", &View::array)
+      .def_prop_ro("array", [](const View& view) { return nb::borrow<nb::any>(view.array()); })
       .def_prop_ro("address", [](const View& view) { return reinterpret_cast<std::uintptr_t>(view.data()); })
       .def_prop_ro("type", &View::type)
-      .def_prop_ro("element_bytes", [](const View& view) { return bits_of(view.type()) / 8; })
       .def_prop_ro("device", [](const View& view) { return index_of(view.device()); })
       .def_prop_ro("shape", [](const View& view) { return to_tuple(view.shape()); })
       .def_prop_ro("strides", [](const View& view) { return to_tuple(view.strides()); })
       .def_prop_ro("collapses", &View::collapses);
-}
-
-void bind_product(nb::module_& module) {
-  module.def("product_shape", [](const View& a, const View& b) { return to_tuple(product_shape(a, b)); }, "a"_a, "b"_a);
-  module.def("grouped_matmul", &multiply_groups, "a"_a, "b"_a, "biases"_a, "out"_a, "activation"_a, "alpha"_a, "beta"_a,
-             "fast_math"_a, "config"_a, "stream"_a, WithoutGil());
-  nb::class_<Product>(module, "Product")
-      .def("__init__", &construct_product, "a"_a, "b"_a, "bias"_a.none(), "out"_a, "activation"_a, "alpha"_a, "beta"_a,
-           "fast_math"_a, "config"_a, "stream"_a)
-      .def_prop_ro("calls", &Product::calls)
-      .def("workspace_bytes", &Product::workspace_bytes, WithoutGil())
-      .def("run", &Product::run, "workspace"_a.none(), WithoutGil());
 }
 
 void bind_runtime(nb::module_& module) {
@@ -142,7 +98,8 @@ NB_MODULE(_native, module) {
   kachel::detail::python::bind_enums(module);
   kachel::detail::python::bind_view(module);
   kachel::detail::python::bind_weight(module);
-  kachel::detail::python::bind_product(module);
-  kachel::detail::python::bind_ops(module);
+  kachel::detail::python::bind_weight_forms(module);
+  kachel::detail::python::bind_table(module);
+  kachel::detail::python::bind_call(module);
   kachel::detail::python::bind_runtime(module);
 }

@@ -1,17 +1,13 @@
-// Packed weights, and the products with them.
+// Packed weights.
 #include "ops/weight/weight.hpp"
 
-#include <fmt/format.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <functional>
-#include <limits>
 #include <memory>
 #include <utility>
 
 #include "kachel/kachel.hpp"
-#include "ops/gemm/linear.hpp"
 #include "python/bindings.hpp"
 
 namespace kachel::detail::python {
@@ -128,53 +124,6 @@ Extents shape_of(const WeightInfo& info) {
   return info.experts ? Extents{*info.experts, info.n, info.k} : Extents{info.n, info.k};
 }
 
-/// Refuses a wrong x in the terms of its own shape, and before anything is copied or allocated for it.
-nb::tuple result_shape(const PackedWeight& weight, const View& x, Activation activation) {
-  const WeightInfo& info = weight.info();
-  if (x.shape().empty() || x.shape().back() != info.k) {
-    throw BadCall(fmt::format("x has shape {} and w has shape {}: the last dimension of x must be {}",
-                              to_string(x.shape()), to_string(shape_of(info)), info.k));
-  }
-  if (x.rows() > std::numeric_limits<std::int32_t>::max()) {
-    throw BadCall(fmt::format("x has shape {}, which is 2^31 rows or more: split it", to_string(x.shape())));
-  }
-  if (x.device() != weight.device()) {
-    throw BadCall(fmt::format("x is on {0} and w is on {1}: move x, or use w.to(\"{0}\")",
-                              detail::to_string(x.device()), detail::to_string(weight.device())));
-  }
-  if (activation == Activation::swiglu && !info.gated) {
-    throw BadCall("activation is 'swiglu', and w is not gated: pack it with gated=True, the gate's rows first");
-  }
-  Extents shape = x.shape();
-  shape.back() = activation == Activation::swiglu ? info.n / 2 : info.n;
-  return to_tuple(shape);
-}
-
-/// `empty` is the framework's, and is called only if there is to be scratch. Returns that, or None.
-nb::object run_linear(const PackedWeight& weight, const View& x, const View* x_scales, std::int64_t x_group_size,
-                      const View* offsets, const View* bias, const View& out, Activation activation, bool fast_math,
-                      std::string config, std::uintptr_t stream, nb::handle empty) {
-  const LinearOptions options{.bias = optional_vector("bias", bias),
-                              .activation = activation,
-                              .x_scales = optional_rows("x.scales", x_scales),
-                              .x_group_size = x_group_size,
-                              .fast_math = fast_math,
-                              .config = std::move(config),
-                              .stream = stream_at(stream)};
-  nb::object scratch = nb::none();
-  const auto workspace = [&](std::size_t bytes) {
-    const nb::gil_scoped_acquire gil;
-    scratch = empty(nb::make_tuple(bytes), Type::uint8, index_of(x.device()));
-    return nb::cast<const View&>(scratch).data();
-  };
-  {
-    const nb::gil_scoped_release no_gil;
-    detail::run_linear(x.as_rows("x"), weight, optional_vector("offsets", offsets), out.as_rows("out"), options,
-                       std::cref(workspace));
-  }
-  return scratch;
-}
-
 int compile_for(const PackedWeight& weight, Type x_type, std::int64_t x_group_size, Type out_type,
                 Activation activation, bool fast_math, std::string config) {
   return warm_up(
@@ -216,9 +165,6 @@ void bind_weight(nb::module_& module) {
       .def_prop_ro("allocation", &allocation_of)
       .def("group_index", &group_index_bytes)
       .def("memory_as_tensor", &memory_as_tensor)
-      .def("result_shape", &result_shape, "x"_a, "activation"_a)
-      .def("linear", &run_linear, "x"_a, "x_scales"_a.none(), "x_group_size"_a, "offsets"_a.none(), "bias"_a.none(),
-           "out"_a, "activation"_a, "fast_math"_a, "config"_a, "stream"_a, "empty"_a)
       .def("warm_up", &compile_for, "x_type"_a, "x_group_size"_a, "out_type"_a, "activation"_a, "fast_math"_a,
            "config"_a, WithoutGil())
       .def("unpack", &unpack, "out"_a, "stream"_a, WithoutGil())

@@ -26,7 +26,7 @@ class Search : public CommandTest {
   /// The planner's choice takes a second, and every other candidate as long as `others` says.
   cli::SearchResult search_with(const std::function<double(const Config&)>& others) {
     const std::string planned = to_string(operands_.plan().config);
-    const auto time = [&](Replays /*replays*/) {
+    const auto time = [&](const std::string& /*config*/, Replays /*replays*/) {
       const Config config = operands_.plan().config;
       timed_.insert(to_string(config));
       return to_string(config) == planned ? 1 : others(config);
@@ -48,7 +48,7 @@ TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
     return times.try_emplace(to_string(config), times.size() == 1 ? 0.5 : 2).first->second;
   });
   ASSERT_TRUE(result.winner && result.planned);
-  const std::string winner = to_string(result.winner.value_or(cli::Timed{}).config);
+  const std::string winner = result.winner.value_or(cli::Timed{}).config;
   EXPECT_EQ(times.at(winner), 0.5);
   EXPECT_EQ(result.tried, times.size() + 1);
   EXPECT_TRUE(result.wrong.empty());

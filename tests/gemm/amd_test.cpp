@@ -237,8 +237,8 @@ TEST(CkShuffle, RefusesPartsOfBlocksAndItsOwnInput) {
   const auto at = [&](int first, int rows, int cols) {
     return Matrix{&memory[first], Type::fp32, Device::cpu(), rows, cols};
   };
-  expect_error<BadCall>([&] { ck_shuffle(at(0, 8, 4), at(128, 8, 4)); }, "blocks of [16, 4]");
-  expect_error<BadCall>([&] { ck_unshuffle(at(0, 16, 6), at(128, 16, 6)); }, "blocks of [16, 4]");
+  expect_error<BadCall>([&] { ck_shuffle(at(0, 8, 4), at(128, 8, 4)); }, "blocks of 16 by 4");
+  expect_error<BadCall>([&] { ck_unshuffle(at(0, 16, 6), at(128, 16, 6)); }, "blocks of 16 by 4");
   expect_error<BadCall>([&] { ck_shuffle(at(0, 16, 4), at(0, 16, 4)); }, "overlaps x");
   EXPECT_EQ(std::ranges::count(memory, 7), 256);
 }

@@ -34,12 +34,12 @@ struct BadCallTest : testing::Test {
 
 TEST_F(BadCallTest, WrongK) {
   x.cols = 63;
-  expect_refusal("x is [3, 63]", "[3, 64]");
+  expect_refusal("x has shape (3, 63)", "must be 64");
 }
 
 TEST_F(BadCallTest, WrongOutputShape) {
   out.rows = 4;
-  expect_refusal("out is [4, 24]", "[3, 24]");
+  expect_refusal("out has shape (4, 24)", "(3, 24)");
 }
 
 TEST_F(BadCallTest, WrongTypes) {
@@ -59,7 +59,7 @@ TEST_F(BadCallTest, WrongDevice) {
 
 TEST_F(BadCallTest, WrongBias) {
   options.bias = ConstVector{zeros.data(), Type::bf16, Device::cpu(), 23};
-  expect_refusal("bias has 23", "24");
+  expect_refusal("bias has shape (23,)", "(24,)");
 }
 
 TEST_F(BadCallTest, NullOrMisalignedAddress) {
@@ -80,7 +80,7 @@ TEST_F(BadCallTest, OutputOverlapsAnInput) {
 TEST_F(BadCallTest, OutputOverlapsItself) {
   for (const int stride : {0, 23}) {
     out.row_stride = stride;
-    expect_refusal("out is [3, 24] with strides", "share memory");
+    expect_refusal("out has shape (3, 24) and strides", "its elements overlap");
   }
 }
 
@@ -137,7 +137,7 @@ TEST_F(BadCallTest, PackRefusesGroupSizesAndScalesThatDoNotFit) {
   const ConstMatrix scales{zeros.data(), Type::bf16, Device::cpu(), 24, 2};
   expect_error<BadCall>(pack_with(Format::int4, {.scales = scales}), "uint8");
   plain.type = Type::uint8;
-  expect_error<BadCall>(pack_with(Format::int4, {.scales = scales}), "scales is [24, 2]", "[24, 1]");
+  expect_error<BadCall>(pack_with(Format::int4, {.scales = scales}), "scales has shape (24, 2)", "(24, 1)");
   expect_error<BadCall>(pack_with(Format::int4, {}), "Give their scales");
 }
 

@@ -33,7 +33,7 @@ class Member {
   void expect_right() const {
     const Matrix& out = out_.view();
     const auto expected = reference_linear(a_values_, b_values_, bias_values_, out.rows, out.cols, a_.view().cols);
-    EXPECT_EQ(relative_error(out_.values(), expected), 0) << out.rows << " x " << out.cols;
+    EXPECT_EQ(op::relative_error(out_.values(), expected), 0) << out.rows << " x " << out.cols;
     EXPECT_TRUE(out_.surroundings_intact());
   }
 
@@ -95,9 +95,9 @@ TEST(Grouped, OneBadGroupStopsThemAll) {
   };
   Group misshapen{at(20), at(24), at(28)};
   misshapen.b.rows = 3;
-  expect_error<BadCall>(run(misshapen), "group 1: b is [3, 2]");
-  expect_error<BadCall>(run({at(8), at(24), at(28)}), "out of group 0", "a of group 1");
-  expect_error<BadCall>(run({at(20), at(24), at(11)}), "out of group 0", "out of group 1");
+  expect_error<BadCall>(run(misshapen), "list_of_b[1] has shape (3, 2)");
+  expect_error<BadCall>(run({at(8), at(24), at(28)}), "out[0] (at", "overlaps list_of_a[1]");
+  expect_error<BadCall>(run({at(20), at(24), at(11)}), "out[1] (at", "overlaps out[0]");
   expect_error<BadCall>(run({at(20), at(24), at(28)}, {.config = "persistent=1"}), "persistent is 1");
   expect_error<BadCall>(run({at(20), at(24), at(28)}, {.bias = ConstVector{}}), "its own bias");
   EXPECT_EQ(std::ranges::count(memory, 7), 100);

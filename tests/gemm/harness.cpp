@@ -70,7 +70,7 @@ void compare(const Case& c, std::span<const float> result, std::span<const doubl
   EXPECT_TRUE(std::ranges::all_of(result.subspan(used), [](float value) { return std::isnan(value); }))
       << "rows past the last offset were written";
   if (c.data == Data::random || c.swiglu) {
-    EXPECT_LT(relative_error(result.first(used), expected.first(used)), error_bound(c.a, c.c));
+    EXPECT_LT(op::relative_error(result.first(used), expected.first(used)), op::error_bound({c.a, c.c}));
     return;
   }
   for (std::size_t i = 0; i < used; ++i) {

@@ -35,7 +35,7 @@ std::vector<float> transposed(const std::vector<float>& values, std::int64_t row
 void compare(const Product& p, const std::vector<float>& result, const std::vector<double>& expected) {
   const bool smooth = p.activation != Activation::none && p.activation != Activation::relu;
   if (smooth || (p.data == Data::random && p.types.c != Type::int32)) {
-    EXPECT_LT(relative_error(result, expected), bound_for(p.types));
+    EXPECT_LT(op::relative_error(result, expected), bound_for(p.types));
     return;
   }
   for (std::size_t i = 0; i < expected.size(); ++i) {

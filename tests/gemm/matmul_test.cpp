@@ -209,7 +209,7 @@ void check_batch(Target& target, char shared, std::int64_t m, std::int64_t k, co
     const auto expected =
         reference_linear(std::span(a_values).subspan(i * options.batch.a_stride, m * k),
                          std::span(b_values).subspan(i * options.batch.b_stride, kN * k), {}, m, kN, k);
-    EXPECT_EQ(relative_error(std::span(result).subspan(i * m * kN, m * kN), expected), 0) << "product " << i;
+    EXPECT_EQ(op::relative_error(std::span(result).subspan(i * m * kN, m * kN), expected), 0) << "product " << i;
   }
   EXPECT_TRUE(out.surroundings_intact());
 }
@@ -265,14 +265,15 @@ TEST(Matmul, RefusesBadCallsAndLeavesTheOutputAlone) {
     matrix.type = type;
     return matrix;
   };
-  expect_error<BadCall>([&] { matmul(a, a, out); }, "b is [4, 8]", "[8, 8]");
+  expect_error<BadCall>([&] { matmul(a, a, out); }, "b has shape (4, 8)", "must be 4");
   expect_error<BadCall>([&] { matmul(a, with_type(b, Type::fp16), out); }, "b has type fp16", "fp32");
   expect_error<BadCall>([&] { matmul(a, b, with_type(out, Type::int32)); }, "out has type int32");
   expect_error<BadCall>(
       [&] { matmul(with_type(a, Type::int8), with_type(b, Type::int8), with_type(out, Type::int32), {.alpha = 2}); },
       "alpha");
-  expect_error<BadCall>([&] { matmul(a, b, out, {.batch = {2, 32, 0, 0}}); }, "out_stride is 0");
-  expect_error<BadCall>([&] { matmul(a, b, out, {.batch = {2, 32, 0, 15}}); }, "share memory");
+  expect_error<BadCall>([&] { matmul(a, b, out, {.batch = {2, 32, 0, 0}}); },
+                        "strides (0, 4, 1), so its elements overlap");
+  expect_error<BadCall>([&] { matmul(a, b, out, {.batch = {2, 32, 0, 15}}); }, "its elements overlap");
   expect_error<BadCall>([&] { matmul(a, b, out, {.batch = {2, 32, 110, 16}}); }, "overlaps b");
   expect_error<BadCall>([&] { matmul(a, b, out, {.config = "preshuffle=1"}); }, "preshuffle is 1");
   expect_error<BadCall>([&] { matmul(a, b, out, {.config = "pad_k=0"}); }, "pad_k is 0");

@@ -1,6 +1,4 @@
 // Stored choices: which calls take them, and what happens to one that cannot be trusted.
-#include "ops/gemm/tuned.hpp"
-
 #include <algorithm>
 #include <filesystem>
 #include <functional>
@@ -8,7 +6,6 @@
 #include "base/files.hpp"
 #include "ops/gemm/linear.hpp"
 #include "runtime/cache.hpp"
-#include "runtime/embedded_headers.hpp"
 #include "support/process.hpp"
 
 namespace kachel::detail {
@@ -18,6 +15,10 @@ namespace fs = std::filesystem;
 using test::stderr_of;
 using testing::AllOf;
 using testing::HasSubstr;
+
+void store_tuned_config(const Problem& problem, const Hardware& hardware, const Config& config) {
+  op::store_tuned_config(op::subject_of<GemmKernels>(problem, hardware), to_string(config));
+}
 
 class Tuned : public testing::Test {
  protected:
@@ -36,7 +37,7 @@ class Tuned : public testing::Test {
   void rewrite(std::string_view from, std::string_view to) const {
     std::string text = read_file(file()).value_or("");
     text.erase(0, text.find('\n') + 1);
-    const std::string subject = text.substr(0, text.find("kernels "));
+    const std::string subject = text.substr(0, text.find('\n', text.find("problem ")) + 1);
     store_choice(subject, text.replace(text.find(from), from.size(), to));
   }
 
@@ -111,6 +112,13 @@ TEST_F(Tuned, KeepsItsFileName) {
   hardware_.name = "GPU";
   store();
   EXPECT_TRUE(load_choice("gpu GPU, sm90, 132 SMs\nproblem m=16 n=4096 k=4096 a=bf16 b=int4 c=bf16\n"));
+  problem_.earliest_scaling = Scaling::fine;
+  problem_.traits.scale = Type::fp16;
+  problem_.traits.activation = Activation::gelu;
+  store();
+  EXPECT_TRUE(
+      load_choice("gpu GPU, sm90, 132 SMs\nproblem m=16 n=4096 k=4096 a=bf16 b=int4 c=bf16 earliest_scaling=1 "
+                  "scale=fp16 activation=gelu\n"));
 }
 
 TEST_F(Tuned, ADamagedFileIsIgnored) {
@@ -130,12 +138,11 @@ TEST_F(Tuned, ADamagedFileIsIgnored) {
   });
 }
 
-TEST_F(Tuned, AChoiceAmongOtherKernelsIsIgnored) {
-  test::in_new_process([&] {
-    store();
-    rewrite(embedded_headers_digest(), "0123");
-    expect_one_warning("another release");
-  });
+TEST_F(Tuned, AChoiceOfAnEarlierReleaseServesWhileItsConfigFits) {
+  store();
+  rewrite("config ", "kernels 0123\nconfig unstable.take_turns=0,unstable.hints=none,");
+  rewrite(",unstable.ping_pong=0", "");
+  EXPECT_EQ(stderr_of([&] { EXPECT_EQ(chosen(problem_), planned(problem_, "stages=1")); }), "");
 }
 
 TEST_F(Tuned, AConfigThatDoesNotFitIsIgnored) {

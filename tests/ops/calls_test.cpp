@@ -7,9 +7,8 @@
 #include <set>
 
 #include "base/parallel.hpp"
-#include "ops/gemm/linear.hpp"
-#include "ops/row/rows.hpp"
-#include "ops/tuning.hpp"
+#include "op/call.hpp"
+#include "ops/table.hpp"
 #include "row_check.hpp"
 #include "runtime/hip_compiler.hpp"
 #include "runtime/nvrtc.hpp"
@@ -17,6 +16,9 @@
 
 namespace kachel::detail::test {
 namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
 
 /// The matrices of each batch lie one below the other.
 void check_transpose(Target& target, Type type, int count, Coord shape, Placement from, Placement to) {
@@ -100,10 +102,11 @@ TEST_F(BadCalls, OfQuantize) {
   for (const int group : {0, -2, 48}) {
     expect_error<BadCall>([&] { quantize(x, codes, scales, {group}); }, fmt::format("group_size is {}", group), "32");
   }
-  expect_error<BadCall>([&] { quantize(x, codes, scales, {32}); }, "scales is [4, 1]", "[4, 2]");
+  expect_error<BadCall>([&] { quantize(x, codes, scales, {32}); }, "scales has shape (4, 1)", "(4, 2)");
   expect_error<BadCall>([&] { quantize(changed(x, Type::int8, 64), codes, scales); }, "x has type int8", "bf16");
   expect_error<BadCall>([&] { quantize(x, out_.view(), scales); }, "codes has type bf16", "fp8");
-  expect_error<BadCall>([&] { quantize(x, changed(codes, Type::fp8, 63), scales); }, "codes is [4, 63]", "[4, 64]");
+  expect_error<BadCall>([&] { quantize(x, changed(codes, Type::fp8, 63), scales); }, "codes has shape (4, 63)",
+                        "(4, 64)");
   expect_error<BadCall>([&] { quantize(x, codes, changed(scales, Type::bf16, 1)); }, "scales has type bf16");
   expect_error<BadCall>([&] { quantize(x, changed(x, Type::fp8, 64), scales); }, "codes", "overlaps x");
   expect_error<BadCall>([&] { quantize(x, codes, changed(codes, Type::fp32, 1)); }, "scales", "overlaps codes");
@@ -120,19 +123,21 @@ TEST_F(BadCalls, OfTheOtherRowOperators) {
   Matrix one_row = out;
   one_row.row_stride = 0;
   expect_error<BadCall>([&] { softmax(out, out); }, "out", "overlaps x");
-  expect_error<BadCall>([&] { softmax(x, one_row); }, "out", "share memory");
+  expect_error<BadCall>([&] { softmax(x, one_row); }, "out", "its elements overlap");
   expect_error<BadCall>([&] { softmax(x, codes_.view()); }, "out has type fp8");
-  expect_error<BadCall>([&] { softmax(changed(x, x.type, std::int64_t{1} << 31), out); }, "x is [4, 2147483648]");
-  expect_error<BadCall>([&] { reduce(x, Reduction::sum, out); }, "out is [4, 64]", "[4, 1]");
-  expect_error<BadCall>([&] { reduce(changed(x, x.type, 0), Reduction::min, column); }, "x is [4, 0]", "no max or min");
+  expect_error<BadCall>([&] { softmax(changed(x, x.type, std::int64_t{1} << 31), out); },
+                        "x has shape (4, 2147483648)");
+  expect_error<BadCall>([&] { reduce(x, Reduction::sum, out); }, "out has shape (4, 64)", "(4, 1)");
+  expect_error<BadCall>([&] { reduce(changed(x, x.type, 0), Reduction::min, column); }, "x has shape (4, 0)",
+                        "no max or min");
   expect_error<BadCall>([&] { reduce(x, static_cast<Reduction>(9), column); }, "reduction is 9");
   expect_error<BadCall>([&] { topk_softmax(x, column, column); }, "indices has type fp32", "int32");
-  expect_error<BadCall>([&] { topk_softmax(changed(x, x.type, 0), column, changed(out, Type::int32, 1)); }, "k = 1");
+  expect_error<BadCall>([&] { topk_softmax(changed(x, x.type, 0), column, changed(out, Type::int32, 1)); }, "k is 1");
   expect_error<BadCall>([&] { layer_norm(x, out, {.eps = -1}); }, "eps is -1");
   expect_error<BadCall>([&] { layer_norm(x, out, {.bias = out_.as_vector()}); }, "overlaps bias");
   expect_error<BadCall>([&] { rms_norm(x, out, {.bias = weight}); }, "rms_norm has no bias");
   --weight.size;
-  expect_error<BadCall>([&] { rms_norm(x, out, {.weight = weight}); }, "weight has 63 elements", "64");
+  expect_error<BadCall>([&] { rms_norm(x, out, {.weight = weight}); }, "weight has shape (63,)", "(64,)");
 
   const auto fuse = [&](const Matrix& residual, const Matrix& sum) {
     add_rms_norm_quantize(x, residual, sum, codes_.view(), column);
@@ -145,73 +150,76 @@ TEST_F(BadCalls, OfTheOtherRowOperators) {
 TEST_F(BadCalls, OfTranspose) {
   const Matrix x = changed(x_.view(), Type::bf16, 4);
   const Matrix out = changed(out_.view(), Type::bf16, 4);
-  expect_error<BadCall>([&] { transpose(x_.view(), out_.view()); }, "out is [4, 64]", "[64, 4]");
+  expect_error<BadCall>([&] { transpose(x_.view(), out_.view()); }, "out has shape (1, 4, 64)", "(1, 64, 4)");
   expect_error<BadCall>([&] { transpose(x, changed(out, Type::fp16, 4)); }, "out has type fp16", "bf16");
   expect_error<BadCall>([&] { transpose(changed(x, Type::int4, 4), out); }, "x has type int4");
   expect_error<BadCall>([&] { transpose(out, out); }, "overlaps x");
-  expect_error<BadCall>([&] { transpose(x, out, {.count = -1}); }, "count is -1");
-  expect_error<BadCall>([&] { transpose(x, out, {.count = 2}); }, "out_stride is 0");
-  expect_error<BadCall>([&] { transpose(x, out, {.count = 2, .out_stride = 1}); }, "share memory");
-  expect_error<BadCall>([&] { transpose(x, out, {2, std::int64_t{1} << 60, 4}); }, "x_stride is");
+  expect_error<BadCall>([&] { transpose(x, out, {.count = -1}); }, "x has shape (-1, 4, 4)");
+  expect_error<BadCall>([&] { transpose(x, out, {.count = 2}); }, "strides (0, 64, 1), so its elements overlap");
+  expect_error<BadCall>([&] { transpose(x, out, {.count = 2, .out_stride = 1}); }, "its elements overlap");
+  expect_error<BadCall>([&] { transpose(x, out, {2, std::int64_t{1} << 60, 4}); }, "x has strides",
+                        "beyond any memory");
 }
 
-/// A call on contiguous arrays that are never touched.
-RowCall call_of(RowOp op, Type type, std::int64_t rows, std::int64_t cols, std::int64_t group_size = -1) {
-  const Matrix x{nullptr, type, {}, rows, cols};
-  RowCall call{.op = op, .x = x, .out = x, .group_size = group_size};
-  if (op == RowOp::quantize || op == RowOp::add_norm_quantize) call.out.type = Type::fp8;
-  if (op >= RowOp::layer_norm) call.weight = ConstVector{.type = type, .size = cols};
-  if (op == RowOp::layer_norm) call.bias = call.weight;
+/// Describes a call on contiguous arrays, with a weight and a bias wherever the operator takes them.
+op::OwnedCall call_of(std::string_view name, Type type, const Extents& shape, std::int64_t group_size = -1) {
+  const op::OwnedCall call(op::find_operator(name));
+  for (const op::Parameter& parameter : call.entry().parameters()) {
+    if (parameter.name == "k") *std::get<std::int64_t*>(call[parameter]) = 1;
+    if (parameter.name == "group_size") *std::get<std::optional<std::int64_t>*>(call[parameter]) = group_size;
+    if (parameter.role != op::Parameter::Role::input) continue;
+    call.arrays_of(parameter)[0] = op::Sampler::array(type, parameter.is_optional ? Extents{shape.back()} : shape);
+  }
   return call;
 }
 
 TEST(Plans, UsualRowsAreReadOnceInVectorsByOneKernel) {
-  const Hardware h100 = typical_hardware(Arch::sm90);
-  for (const RowOp op : {RowOp::quantize, RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
-    const RowConfig first = plan_rows(call_of(op, Type::bf16, 1, 4096), h100).config;
-    EXPECT_TRUE(first.fit == RowFit::aligned && !first.streamed);
+  const auto rehearse = [](std::string_view name, const Extents& shape, std::int64_t group_size = -1) {
+    return op::rehearse(call_of(name, Type::bf16, shape, group_size), typical_hardware(Arch::sm90), "");
+  };
+  for (const char* name : {"quantize", "softmax", "layer_norm", "add_rms_norm_quantize"}) {
+    const op::Rehearsal first = rehearse(name, {1, 4096});
+    EXPECT_THAT(first.steps.at(0).plan->config_text(), AllOf(HasSubstr("fit=aligned"), HasSubstr("streamed=0")));
     for (const int cols : {2048, 5120, 14336, 32768, 128256}) {
-      EXPECT_TRUE(plan_rows(call_of(op, Type::bf16, 4096, cols), h100).config == first) << cols;
+      EXPECT_EQ(rehearse(name, {4096, cols}).kernels().at(0).text, first.kernels().at(0).text) << cols;
     }
-    EXPECT_EQ(plan_rows(call_of(op, Type::bf16, 8, 50257), h100).config.fit, RowFit::ragged);
+    EXPECT_THAT(rehearse(name, {8, 50257}).steps.at(0).plan->config_text(), HasSubstr("fit=ragged"));
   }
   for (const int group : {-1, 128}) {
-    const RowPlan plan = plan_rows(call_of(RowOp::quantize, Type::bf16, 1, 28672, group), h100);
-    EXPECT_GE(plan.blocks * plan.arguments.threads, 8 * traits_of(Arch::sm90).lanes) << "one long row takes many warps";
+    const op::LaunchShape shape = rehearse("quantize", {1, 28672}, group).steps.at(0).shape;
+    EXPECT_GE(shape.blocks * shape.threads, 8 * traits_of(Arch::sm90).lanes) << "one long row takes many warps";
   }
-  expect_error<BadCall>([&] { plan_rows(call_of(RowOp::quantize, Type::bf16, 1 << 30, 960, 96), h100); }, "Split");
+  expect_error<BadCall>([&] { rehearse("quantize", {1 << 30, 960}, 96); }, "Split");
 }
 
 std::vector<KernelSource> planned_kernels(Arch arch) {
   std::vector<KernelSource> sources;
   std::set<std::string> known;
-  const auto add = [&](const KernelSource& source) {
+  const auto add = [&](const op::CallRef& call) {
+    const KernelSource source = op::rehearse(call, typical_hardware(arch), "").kernels().at(0);
     if (known.insert(source.text).second) sources.push_back(source);
   };
-  const auto add_call = [&](const RowCall& call) { add(source_of(plan_rows(call, typical_hardware(arch)).config)); };
   for (const Type type : test_all() ? std::vector{Type::bf16, Type::fp16, Type::fp32} : std::vector{Type::bf16}) {
     for (const int cols :
          test_all() ? std::vector{128, 521, 4096, 50257, 151936, 151937, 400000, 400001} : std::vector{4096}) {
-      for (int op = 0; op <= static_cast<int>(RowOp::add_norm_quantize); ++op) {
-        add_call(call_of(static_cast<RowOp>(op), type, 64, cols));
-      }
-      add_call(call_of(RowOp::quantize, type, 64, cols, 128));
-      add_call(call_of(RowOp::add_norm_quantize, type, 64, cols, 128));
-      add_call(call_of(RowOp::add_norm_quantize, type, 64, cols, 96));
+      for (const char* name : {"softmax", "topk_softmax", "layer_norm", "rms_norm"})
+        add(call_of(name, type, {64, cols}));
+      for (const int group : {-1, 128}) add(call_of("quantize", type, {64, cols}, group));
+      for (const int group : {-1, 128, 96}) add(call_of("add_rms_norm_quantize", type, {64, cols}, group));
+      const op::OwnedCall reduce = call_of("reduce", type, {64, cols});
+      const auto reduction = std::get<op::Choice>(reduce["reduction"]);
+      for (; *reduction.value < reduction.names.size(); ++*reduction.value) add(reduce);
     }
   }
-  for (const int vocabulary : {50257, 151936, 151937}) add_call(call_of(RowOp::softmax, Type::bf16, 64, vocabulary));
-  add_call(call_of(RowOp::layer_norm, Type::bf16, 64, 50257));
-  if (test_all()) add_call(call_of(RowOp::softmax, Type::fp16, 64, 151936));
-  for (const int bytes : {1, 2, 4}) {
-    add(source_of(transpose_tuning(bytes, true)));
-    if (test_all()) add(source_of(transpose_tuning(bytes, false)));
-    for (int ragged = test_all() ? 1 : 3; ragged <= 3; ++ragged) {
-      TransposeConfig config = transpose_tuning(bytes, true);
-      config.ragged_x = ragged % 2 == 1;
-      config.ragged_out = ragged / 2 == 1;
-      add(source_of(config));
+  for (const int vocabulary : {50257, 151936, 151937}) add(call_of("softmax", Type::bf16, {64, vocabulary}));
+  add(call_of("layer_norm", Type::bf16, {64, 50257}));
+  for (const Type type : {Type::uint8, Type::bf16, Type::fp32}) {
+    for (const Extents& shape : {Extents{256, 256}, {255, 255}, {255, 256}, {256, 255}}) {
+      if (test_all() || shape[0] == shape[1]) add(call_of("transpose", type, shape));
     }
+    const op::OwnedCall strided = call_of("transpose", type, {256, 256});
+    std::get<op::Array*>(strided["x"])->strides = {512, 2};
+    if (test_all()) add(strided);
   }
   return sources;
 }

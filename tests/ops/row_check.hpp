@@ -6,11 +6,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <span>
-#include <tuple>
 
-#include "ops/row/rows.hpp"
+#include "kachel/ops/row_arguments.hpp"
+#include "ops/row/reference.hpp"
 #include "support/matrix.hpp"
 
 namespace kachel::detail::test {
@@ -69,66 +68,19 @@ inline std::vector<float> make_rows(const RowCase& c, std::int64_t rows, std::mt
   return values;
 }
 
-/// A right value, and how far arithmetic in fp32 may stray from it.
-struct Expected {
-  double value = 0;
-  double slack = 0;
-};
+using op::Expected;
+using op::Line;
 
 /// Whether `result` is what some number within the slack rounds to.
-inline testing::AssertionResult rounds_from(float result, Type type, Expected e) {
-  if (!std::isfinite(e.value)) e.slack = 0;
-  const bool right = std::isnan(e.value) ? std::isnan(result)
-                                         : rounded_to(type, e.value - e.slack) <= result &&
-                                               result <= rounded_to(type, e.value + e.slack);
-  if (right) return testing::AssertionSuccess();
+inline testing::AssertionResult rounds_from(double result, Type type, const Expected& e) {
+  if (e.allows(result, type)) return testing::AssertionSuccess();
   return testing::AssertionFailure() << fmt::format("{} is not {} +- {} in {}", result, e.value, e.slack,
                                                     name_of(type));
 }
 
-using Line = std::span<const float>;
-
-inline double largest_of(Line x, double sign = 1) {
-  double top = -INFINITY;
-  for (const float value : x) top = std::isnan(value) || sign * value > top ? sign * value : top;
-  return top;
-}
-
-inline Expected reduced(RowOp op, Line x) {
-  if (op == RowOp::max) return {largest_of(x)};
-  if (op == RowOp::min) return {-largest_of(x, -1)};
-  const double count = op == RowOp::mean ? static_cast<double>(x.size()) : 1;
-  const double size = std::accumulate(x.begin(), x.end(), 0.0, [](double sum, float v) { return sum + std::abs(v); });
-  return {std::accumulate(x.begin(), x.end(), 0.0) / count, 1e-6 * size / count};
-}
-
-inline std::vector<Expected> softmax_of(Line x) {
-  const double top = largest_of(x);
-  double sum = 0;
-  for (const float value : x) sum += std::exp(value - top);
-  std::vector<Expected> result;
-  for (const float value : x) {
-    const double share = std::exp(value - top) / sum;
-    // The exponent is rounded in fp32, and results below the normal range may be zero.
-    result.push_back({share, share * (2e-6 + 2e-7 * std::min(top - value, 100.0)) + 0x1p-126});
-  }
-  return result;
-}
-
-inline std::vector<Expected> norm_of(bool centred, Line x, Line weight, Line bias) {
-  const auto count = static_cast<double>(x.size());
-  const double mean = centred ? std::accumulate(x.begin(), x.end(), 0.0) / count : 0;
-  double squares = 0;
-  for (const float value : x) squares += (value - mean) * (value - mean);
-  std::vector<Expected> result;
-  for (std::size_t i = 0; i < x.size(); ++i) {
-    const double normal = (x[i] - mean) / std::sqrt(squares / count + kEpsilon);
-    const double w = weight.empty() ? 1 : weight[i];
-    const double b = bias.empty() ? 0 : bias[i];
-    const double size = (std::abs(normal) + (centred ? 1 : 0)) * std::abs(w) + std::abs(b);
-    result.push_back({normal * w + b, 2e-6 * size + 0x1p-146});
-  }
-  return result;
+inline std::vector<double> wide_values(const PoisonedMatrix& matrix) {
+  const std::vector<float> values = matrix.values();
+  return {values.begin(), values.end()};
 }
 
 inline void expect_values(Line result, Type type, const std::vector<Expected>& expected) {
@@ -136,6 +88,7 @@ inline void expect_values(Line result, Type type, const std::vector<Expected>& e
   for (std::size_t i = 0; i < result.size(); ++i) ASSERT_TRUE(rounds_from(result[i], type, expected[i])) << "at " << i;
 }
 
+/// It holds each code against the scale that the kernel wrote, which is stricter than the reference can be.
 inline void expect_quantized(const RowCase& c, Line codes, Line scales, const std::vector<Expected>& values) {
   const double top_code = c.out == Type::int8 ? 127 : c.out == Type::fp8 ? 448 : 57344;
   const std::int64_t length = c.group_size < 0 ? c.cols : c.group_size;
@@ -155,21 +108,8 @@ inline void expect_quantized(const RowCase& c, Line codes, Line scales, const st
 }
 
 inline void expect_top(const RowCase& c, Line x, Line values, Line indices) {
-  std::vector<float> order(x.size());
-  std::iota(order.begin(), order.end(), 0.0F);
-  const auto key = [&](float col) {
-    const float value = x[static_cast<std::size_t>(col)];
-    return std::tuple(std::isnan(value), std::isnan(value) ? 0 : value, -col);
-  };
-  std::ranges::sort(order, std::greater{}, key);
-  order.resize(c.k);
-  ASSERT_EQ(std::vector(indices.begin(), indices.end()), order);
-  const std::vector<Expected> all = softmax_of(x);
-  std::vector<Expected> top;
-  double sum = 0;
-  for (const float col : order) sum += top.emplace_back(all[static_cast<std::size_t>(col)]).value;
-  if (c.renormalize) std::ranges::for_each(top, [&](Expected& e) { e = {e.value / sum, 2 * e.slack / sum}; });
-  expect_values(values, Type::fp32, top);
+  ASSERT_EQ(std::vector(indices.begin(), indices.end()), op::expected_top_columns(x, c.k));
+  expect_values(values, Type::fp32, op::expected_top_values(x, c.k, c.renormalize));
 }
 
 /// The arrays of one call.
@@ -188,19 +128,19 @@ class RowRun {
         sum_(c.in_place ? residual_ : PoisonedMatrix(target, c.x, fused() ? rows_ : 0, c.cols, c.to)) {}
 
   void run_and_check() const {
-    const std::vector<float> x = x_.values();
-    const std::vector<float> residual = residual_.values();
+    const std::vector<double> x = wide_values(x_);
+    const std::vector<double> residual = wide_values(residual_);
     launch();
-    const std::vector<float> out = out_.values();
-    const std::vector<float> notes = notes_.values();
-    const std::vector<float> sum = sum_.values();
-    const auto line = [this](const std::vector<float>& all, std::int64_t row) {
+    const std::vector<double> out = wide_values(out_);
+    const std::vector<double> notes = wide_values(notes_);
+    const std::vector<double> sum = wide_values(sum_);
+    const auto line = [this](const std::vector<double>& all, std::int64_t row) {
       return Line(all).subspan(row * (all.size() / rows_), all.size() / rows_);
     };
     for (std::int64_t row = 0; row < rows_; ++row) {
       SCOPED_TRACE(fmt::format("row {}", row));
       for (std::int64_t i = row * c_.cols; fused() && i < (row + 1) * c_.cols; ++i) {
-        ASSERT_TRUE(rounds_from(sum[i], c_.x, {static_cast<double>(x[i]) + residual[i]})) << "the sum at " << i;
+        ASSERT_TRUE(rounds_from(sum[i], c_.x, {x[i] + residual[i]})) << "the sum at " << i;
       }
       check_row(line(fused() ? sum : x, row), line(out, row), line(notes, row));
     }
@@ -210,6 +150,7 @@ class RowRun {
  private:
   bool fused() const { return c_.op == RowOp::add_norm_quantize; }
   bool reduces() const { return c_.op >= RowOp::sum && c_.op <= RowOp::min; }
+  Reduction reduction() const { return static_cast<Reduction>(static_cast<int>(c_.op) - static_cast<int>(RowOp::sum)); }
   std::int64_t out_cols() const { return reduces() ? 1 : c_.k > 0 ? c_.k : c_.cols; }
 
   std::int64_t note_cols() const {
@@ -234,10 +175,10 @@ class RowRun {
     switch (c_.op) {
       case RowOp::quantize:
         return quantize(x, out_.view(), notes_.view(), {.group_size = c_.group_size, .target = target});
-      case RowOp::sum: return reduce(x, Reduction::sum, out_.view(), {.target = target});
-      case RowOp::mean: return reduce(x, Reduction::mean, out_.view(), {.target = target});
-      case RowOp::max: return reduce(x, Reduction::max, out_.view(), {.target = target});
-      case RowOp::min: return reduce(x, Reduction::min, out_.view(), {.target = target});
+      case RowOp::sum:
+      case RowOp::mean:
+      case RowOp::max:
+      case RowOp::min: return reduce(x, reduction(), out_.view(), {.target = target});
       case RowOp::softmax: return softmax(x, out_.view(), {.target = target});
       case RowOp::topk_softmax:
         return topk_softmax(x, out_.view(), notes_.view(), {.renormalize = c_.renormalize, .target = target});
@@ -251,15 +192,12 @@ class RowRun {
   }
 
   void check_row(Line x, Line out, Line notes) const {
-    if (reduces()) return expect_values(out, c_.out, {reduced(c_.op, x)});
-    if (c_.op == RowOp::softmax) return expect_values(out, c_.out, softmax_of(x));
+    if (reduces()) return expect_values(out, c_.out, {op::expected_reduction(reduction(), x)});
+    if (c_.op == RowOp::softmax) return expect_values(out, c_.out, op::expected_softmax(x));
     if (c_.op == RowOp::topk_softmax) return expect_top(c_, x, out, notes);
-    if (c_.op == RowOp::quantize) {
-      std::vector<Expected> exact;
-      for (const float value : x) exact.push_back({value});
-      return expect_quantized(c_, out, notes, exact);
-    }
-    const std::vector<Expected> normal = norm_of(c_.op == RowOp::layer_norm, x, weight_.values(), bias_.values());
+    if (c_.op == RowOp::quantize) return expect_quantized(c_, out, notes, op::exactly({x.begin(), x.end()}));
+    const op::ExpectedRow normal =
+        op::expected_norm(c_.op == RowOp::layer_norm, x, wide_values(weight_), wide_values(bias_), kEpsilon);
     fused() ? expect_quantized(c_, out, notes, normal) : expect_values(out, c_.out, normal);
   }
 

@@ -40,7 +40,7 @@ BAD_LINEAR_CALLS = {
     "out is uint8": ({"out": np.zeros((2, 3, N), np.uint8)}, ValueError, r"out.*uint8"),
     "out_dtype is float64": ({"out_dtype": np.float64}, ValueError, r"out_dtype is .*float64"),
     "out_dtype is a list": ({"out_dtype": ["fp32"]}, ValueError, r"out_dtype is \['fp32'\]"),
-    "out_dtype contradicts out": ({"out_dtype": "fp32"}, ValueError, "out_dtype is 'fp32' and out has dtype bfloat16"),
+    "out_dtype contradicts out": ({"out_dtype": "fp32"}, ValueError, "out_dtype is fp32 and out has type bf16"),
     "config has an unknown field": ({"config": {"stage": 3}}, ValueError, r"\bstage\b"),
 }
 

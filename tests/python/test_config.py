@@ -6,7 +6,7 @@ import pytest
 import kachel
 import reference
 from kachel._config import config_text
-from reference import BF16, WEIGHT, K, assert_rounded, integers
+from reference import BF16, FP16, FP32, WEIGHT, K, assert_rounded, integers
 
 CONFIG = {"async": False, "stages": 3, "tile": (16, 128, 256), "unstable.loop": "warp"}
 
@@ -64,3 +64,16 @@ def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch):
         y = kachel.linear(x, w, activation="relu", config=config)
         assert_rounded(y, np.maximum(reference.linear(x, WEIGHT), 0))
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == entries
+
+
+def test_warm_up_compiles_any_operator_and_runs_nothing(tmp_path, monkeypatch):
+    x, out = integers((3, 40), FP16), np.full((3, 40), 7, FP32)  # no other test has this kernel
+    monkeypatch.setenv("KACHEL_CACHE_DIR", str(tmp_path))
+    assert kachel.warm_up(kachel.layer_norm, x, bias=x[0], out=out) == 1
+    entries = {path for path in tmp_path.rglob("*") if path.is_file()}
+    assert entries
+    assert (out == 7).all()
+    kachel.layer_norm(integers((50, 40), FP16), bias=x[0], out_dtype="fp32")
+    assert {path for path in tmp_path.rglob("*") if path.is_file()} == entries
+    with pytest.raises(TypeError, match=r"pass a packed weight, or an operator"):
+        kachel.warm_up(print, x)

@@ -13,7 +13,8 @@ HOST = """
     AddRmsNormQuantizeOptions Allocator BadCall BasicMatrix Batch CkShuffleOptions ConstMatrix ConstVector Device
     ElementFunction Elementwise Error Format Group LinearOptions MatmulOptions Matrix NormOptions PackOptions
     PackedWeight PlainParts QuantizeOptions Reduction RowOptions Stream TopkSoftmaxOptions TransposeOptions Unavailable
-    UpdateOptions WeightInfo add_rms_norm_quantize ck_shuffle ck_unshuffle grouped_linear grouped_matmul layer_norm
+    UpdateOptions WeightInfo ConstTensor Extents Tensor kMaxTensorRank
+    add_rms_norm_quantize ck_shuffle ck_unshuffle grouped_linear grouped_matmul layer_norm
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
     transpose warm_up
 """

@@ -51,6 +51,14 @@ def test_rows_past_the_last_offset_are_neither_read_nor_written(writable_library
     assert_rounded(writable_library.read(buffer), expected)
 
 
+@pytest.mark.parametrize("end", [0, 5])
+def test_a_new_result_has_zeros_past_the_last_offset(monkeypatch, end):
+    monkeypatch.setattr(np, "empty", lambda shape, dtype: np.full(shape, 7, dtype))
+    y = kachel.grouped_linear(X, WEIGHT.pack(), np.array([0, 0, end, end], INT32), BIAS)
+    assert_rounded(y[:end], formats.grouped_linear(X, WEIGHT.values, [0, 0, end, end], BIAS))
+    assert not y[end:].any()
+
+
 def test_experts_need_not_be_evenly_spaced():
     """As where a model stores them as [E, K, N]."""
     codes, scales, bias = (np.ascontiguousarray(array.mT).mT for array in (*WEIGHT.arrays.values(), BIASES))
@@ -95,11 +103,11 @@ BAD_CALLS = {
         ValueError,
         r"x has shape \(1, 12, 256\): it must be \[M, K\]",
     ),
-    "offsets is None": ({"offsets": None}, TypeError, "offsets is None"),
+    "offsets is None": ({"offsets": None}, TypeError, "offsets is of type NoneType"),
     "offsets is a list": ({"offsets": OFFSETS.tolist()}, TypeError, "offsets is of type list"),
     "offsets is int64": ({"offsets": OFFSETS.cumsum()}, ValueError, "offsets has dtype int64: convert it to int32"),
     "offsets begins with a zero": ({"offsets": np.insert(OFFSETS, 0, 0)}, ValueError, r"offsets.*\b5\b"),
-    "bias is flattened": ({"bias": BIASES.ravel()}, ValueError, r"bias has shape \(192,\).*\(48,\) or \(4, 48\)"),
+    "bias is flattened": ({"bias": BIASES.ravel()}, ValueError, r"bias has shape \(192,\).*\(48,\), or \(4, 48\)"),
 }
 
 

@@ -38,10 +38,10 @@ def test_no_groups():
     ("error", "message", "arguments"),
     [
         (ValueError, "list_of_b has 3 arrays", {"list_of_b": B[:3]}),
-        (TypeError, "list_of_b is a ndarray", {"list_of_b": B[0]}),
-        (TypeError, "out holds None", {"out": [None] * 4}),
+        (TypeError, "list_of_b is of type ndarray: pass a list", {"list_of_b": B[0]}),
+        (TypeError, r"out\[0\] is of type NoneType", {"out": [None] * 4}),
         (ValueError, r"list_of_b\[1\] has shape \(16,\)", {"list_of_b": [B[0], B[1][:, 0], *B[2:]]}),
-        (ValueError, r"group 2: b is \[16, 8\]", {"list_of_b": [B[0], B[1], B[1], B[3]]}),
+        (ValueError, r"list_of_b\[2\] has shape \(16, 8\)", {"list_of_b": [B[0], B[1], B[1], B[3]]}),
         (ValueError, "no out", {"beta": 1}),
     ],
 )

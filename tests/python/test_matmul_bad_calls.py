@@ -20,7 +20,7 @@ BAD_CALLS = {
     "b has no dimension": ({"b": np.zeros((), BF16)}, ValueError, r"b has shape \(\)"),
     "K differs": ({"a": A[..., 1:]}, ValueError, r"a has shape \(2, 3, 16, 39\) and b .*\(2, 3, 40, 24\).* must be 40"),
     "K differs from a vector's": ({"b": BIAS}, ValueError, r"b has shape \(24,\).* must be 24"),
-    "batches differ": ({"b": B[:, :2]}, ValueError, r"b has shape \(2, 2, 40, 24\).*batch dimensions 3 and 2"),
+    "batches differ": ({"b": B[:, :2]}, ValueError, r"b has shape \(2, 2, 40, 24\).*batch dimensions must be equal"),
     "a has 2^31 rows": ({"a": np.broadcast_to(A[0, 0, 0], (2**31, K))}, ValueError, r"a has shape .* 2\^31"),
     "a is float64": ({"a": A.astype(np.float64)}, ValueError, "a has dtype float64"),
     "a is int64": ({"a": A.astype(np.int64)}, ValueError, "a has dtype int64.*int8"),
@@ -38,7 +38,7 @@ BAD_CALLS = {
     "out lacks the batch": ({"out": np.zeros((M, N), BF16)}, ValueError, r"out has shape \(16, 24\).*\(2, 3, 16, 24\)"),
     "out is read-only": ({"out": np.broadcast_to(np.zeros(SHAPE, BF16), SHAPE)}, ValueError, "out is read-only"),
     "out is int32": ({"out": np.zeros(SHAPE, INT32)}, ValueError, r"out.*int32"),
-    "out_dtype contradicts out": ({"out_dtype": "fp32"}, ValueError, "out_dtype is 'fp32' and out has dtype bfloat16"),
+    "out_dtype contradicts out": ({"out_dtype": "fp32"}, ValueError, "out_dtype is fp32 and out has type bf16"),
     "config has an unknown field": ({"config": {"stage": 3}}, ValueError, r"\bstage\b"),
 }
 

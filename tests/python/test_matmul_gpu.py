@@ -40,11 +40,17 @@ def test_a_large_unaligned_product_takes_scratch_from_the_framework(library, mon
     m, n, k = UNALIGNED
     a, b = integers((m, k)), integers((k, n), seed=1)
     arrays = library.make(a), library.make(b)
-    framework = framework_of("a", arrays[0])
-    types, empty = [], framework.empty
-    monkeypatch.setattr(framework, "empty", lambda *request: (types.append(request[1]), empty(*request))[1])
-    assert_rounded(library.read(kachel.matmul(*arrays)), reference.matmul(a, b))
-    assert types == [Type.bf16, Type.uint8]
+    if hasattr(library, "torch"):  # whose arrays the extension makes without calling Python
+        before = library.torch.cuda.memory_stats()["allocation.all.allocated"]
+        result = kachel.matmul(*arrays)
+        assert library.torch.cuda.memory_stats()["allocation.all.allocated"] == before + 2
+    else:
+        framework = framework_of("a", arrays[0])
+        types, empty = [], framework.empty
+        monkeypatch.setattr(framework, "empty", lambda *request: (types.append(request[1]), empty(*request))[1])
+        result = kachel.matmul(*arrays)
+        assert types == [Type.bf16, Type.uint8]
+    assert_rounded(library.read(result), reference.matmul(a, b))
 
 
 @each_shape

@@ -89,8 +89,8 @@ def test_a_backward_pass_notices_new_values(torch_library):
 
 def test_the_operator_is_well_formed(torch_library):
     layer, x = layer_of(torch_library)[0], torch_library.make(X).requires_grad_()
-    arguments = (x, layer._store.memory, layer.bias, None, N, torch.bfloat16)
-    checks = ("test_autograd_registration",)  # the others copy the inputs, and a copy of the bytes is no weight
+    arguments = (x, None, None, None, layer._store.memory, layer._store.form, layer.bias, None, None, False, "")
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     assert set(torch.library.opcheck(torch.ops.kachel.linear, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 

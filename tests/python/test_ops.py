@@ -146,7 +146,7 @@ def test_leading_dimensions_that_do_not_merge(writable_library):
         assert_bf16_of(library.read(buffer)[part], expected)
         assert not library.read(buffer)[:, 0].any()
     assert_quantized(library, kachel.quantize(x, "int8"), wide(values[part]), INT8, 127, 1 / 127)
-    with pytest.raises(ValueError, match="out overlaps x"):
+    with pytest.raises(ValueError, match=r"out .* overlaps x"):
         kachel.softmax(x, out=x)
 
 
@@ -171,7 +171,7 @@ def test_odd_rows_behave_as_in_pytorch(torch_library):
     ("call", "message"),
     [
         (lambda: kachel.quantize(X, "int4"), "format is 'int4': use one of 'fp8'"),
-        (lambda: kachel.quantize(X, "fp8", 48), "group_size is 48: .* multiple of 32"),
+        (lambda: kachel.quantize(X, "fp8", 48), "group_size is 48.* multiple of 32"),
         (lambda: kachel.quantize(X, "fp8", 64.0), "group_size is 64.0"),
         (lambda: kachel.quantize(X.astype(INT8), "fp8"), "x has type int8"),
         (lambda: kachel.softmax(np.array(1, FP32)), r"x has shape \(\)"),
@@ -182,7 +182,7 @@ def test_odd_rows_behave_as_in_pytorch(torch_library):
         (lambda: kachel.reduce(X, "median"), "reduction is 'median'"),
         (lambda: kachel.reduce(X[..., :0], "max"), "no max or min"),
         (lambda: kachel.topk_softmax(X, 1025), "k is 1025"),
-        (lambda: kachel.rms_norm(X, WEIGHT[1:]), "weight has 1023 elements"),
+        (lambda: kachel.rms_norm(X, WEIGHT[1:]), r"weight has shape \(1023,\)"),
         (lambda: kachel.layer_norm(X, bias=X), "bias has shape"),
         (lambda: kachel.layer_norm(X, eps=float("nan")), "eps is nan"),
         (lambda: kachel.add_rms_norm_quantize(X, X[0], None, "fp8"), "residual has shape"),

@@ -1,5 +1,6 @@
 """The package as a whole: what it imports and exports, threads, and the end of the process."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import kachel
 import reference
@@ -34,6 +36,14 @@ def test_public_names():
 
 def test_type_information_is_shipped():
     assert {"py.typed", "_native.pyi"} <= {path.name for path in Path(kachel.__file__).parent.iterdir()}
+
+
+def test_the_extensions_stub_is_up_to_date(tmp_path):
+    """If it is not, build the CMake target kachel_stub."""
+    stubgen = pytest.importorskip("nanobind.stubgen")
+    stubgen.main(["--quiet", "--module", "kachel._native", "--output-file", str(tmp_path / "new.pyi")])
+    kept, new = (path.read_text() for path in (Path(kachel.__file__).with_name("_native.pyi"), tmp_path / "new.pyi"))
+    assert ast.dump(ast.parse(kept)) == ast.dump(ast.parse(new))
 
 
 def test_import_loads_no_framework():

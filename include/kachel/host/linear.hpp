@@ -3,6 +3,7 @@
 
 #include "kachel/core/activation.hpp"
 #include "kachel/host/elementwise.hpp"
+#include "kachel/host/tensor.hpp"
 #include "kachel/host/weight.hpp"
 
 namespace kachel {
@@ -34,7 +35,14 @@ struct LinearOptions {
 /// - bf16 or fp16, and of the weight's type if that is one of the two; or
 /// - fp8 or bf8 with x_scales, for a weight of fp8, bf8, int4, mxfp4 or nvfp4; or
 /// - int8 with x_scales, for a weight of int8.
-void linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out, const LinearOptions& options = {});
+///
+/// Tensors may have any leading dimensions in the place of M, which are merged where the strides allow it. x_scales
+/// then has a row for each row of x, in row-major order. An epilogue with inputs needs two dimensions.
+void linear(const ConstTensor& x, const PackedWeight& weight, const Tensor& out, const LinearOptions& options = {});
+inline void linear(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
+                   const LinearOptions& options = {}) {
+  linear(ConstTensor(x), weight, Tensor(out), options);
+}
 
 /// linear, in one launch, with expert e's matrix for the rows from offsets[e - 1] (or 0) up to offsets[e]. `offsets` is
 /// [E] of int32 on the device, and is read when the kernel runs. An offset is taken as at least the one before it and
@@ -43,8 +51,12 @@ void grouped_linear(const ConstMatrix& x, const PackedWeight& weight, const Cons
                     const LinearOptions& options = {});
 
 /// How much scratch that call of linear or grouped_linear wants. It is 0 for most.
-std::size_t linear_workspace_bytes(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
+std::size_t linear_workspace_bytes(const ConstTensor& x, const PackedWeight& weight, const Tensor& out,
                                    const LinearOptions& options = {});
+inline std::size_t linear_workspace_bytes(const ConstMatrix& x, const PackedWeight& weight, const Matrix& out,
+                                          const LinearOptions& options = {}) {
+  return linear_workspace_bytes(ConstTensor(x), weight, Tensor(out), options);
+}
 
 /// Compiles, in parallel, the kernels that linear or grouped_linear needs for this weight at every M, for contiguous x
 /// and out and a full workspace. The options' arrays are not used. Returns how many kernels that is.

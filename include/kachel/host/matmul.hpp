@@ -7,6 +7,7 @@
 
 #include "kachel/core/activation.hpp"
 #include "kachel/host/elementwise.hpp"
+#include "kachel/host/tensor.hpp"
 
 namespace kachel {
 
@@ -49,9 +50,15 @@ struct MatmulOptions {
 /// epilogue. It never waits for the GPU, and may be captured.
 void matmul(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out, const MatmulOptions& options = {});
 
+/// The same with the shapes and the broadcasting of numpy.matmul, in as few launches as the strides allow. The options
+/// have no batch, prologue or epilogue.
+void matmul(const ConstTensor& a, const ConstTensor& b, const Tensor& out, const MatmulOptions& options = {});
+
 /// How much scratch makes that call fastest: room for aligned copies of large, unaligned inputs, and for the
 /// parts of a K that is cut across blocks. It is 0 for most calls.
 std::size_t matmul_workspace_bytes(const ConstMatrix& a, const ConstMatrix& b, const Matrix& out,
+                                   const MatmulOptions& options = {});
+std::size_t matmul_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& out,
                                    const MatmulOptions& options = {});
 
 /// One product of grouped_matmul.

@@ -1,11 +1,14 @@
 // The operators around a product. Each is one kernel that takes any strides, computes in fp32, never waits for the GPU
 // and may be captured in a graph. A "float" array is bf16, fp16 or fp32. No output may overlap another array.
+//
+// The operators on rows also take tensors, with any leading dimensions in the place of M. Those are merged into one
+// where the strides of all arrays allow it, and otherwise the call makes a launch for each step of the shorter ones.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "kachel/host/types.hpp"
+#include "kachel/host/tensor.hpp"
 
 namespace kachel {
 
@@ -19,7 +22,11 @@ struct QuantizeOptions {
 
 /// Float x[M, K] as codes[M, K] of fp8, bf8 or int8, times fp32 scales[M, ceil(K / group_size)] or [M, 1]. A scale is
 /// its group's largest magnitude over 448, 57344 or 127, and at least 2^-126. A NaN or an infinity makes it NaN.
-void quantize(const ConstMatrix& x, const Matrix& codes, const Matrix& scales, const QuantizeOptions& options = {});
+void quantize(const ConstTensor& x, const Tensor& codes, const Tensor& scales, const QuantizeOptions& options = {});
+inline void quantize(const ConstMatrix& x, const Matrix& codes, const Matrix& scales,
+                     const QuantizeOptions& options = {}) {
+  quantize(ConstTensor(x), Tensor(codes), Tensor(scales), options);
+}
 
 struct TransposeOptions {
   /// How many matrices there are, and how many elements apart they lie.
@@ -42,9 +49,14 @@ enum class Reduction : std::uint8_t { sum, mean, max, min };
 
 /// Float out[M, 1] from each row of float x[M, N]. A NaN is passed on. max and min need N > 0.
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options = {});
+/// The same for tensors, where out has the shape of x without its last dimension.
+void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options = {});
 
 /// Float out[M, N] = the softmax of each row of float x[M, N].
-void softmax(const ConstMatrix& x, const Matrix& out, const RowOptions& options = {});
+void softmax(const ConstTensor& x, const Tensor& out, const RowOptions& options = {});
+inline void softmax(const ConstMatrix& x, const Matrix& out, const RowOptions& options = {}) {
+  softmax(ConstTensor(x), Tensor(out), options);
+}
 
 struct TopkSoftmaxOptions {
   bool renormalize = false;  ///< divides the k values by their sum
@@ -54,8 +66,12 @@ struct TopkSoftmaxOptions {
 
 /// The k largest of each row's softmax, in falling order, as fp32 values[M, k] and int32 indices[M, k], for k <= N.
 /// Among equal elements of float x[M, N] the first comes first.
-void topk_softmax(const ConstMatrix& x, const Matrix& values, const Matrix& indices,
+void topk_softmax(const ConstTensor& x, const Tensor& values, const Tensor& indices,
                   const TopkSoftmaxOptions& options = {});
+inline void topk_softmax(const ConstMatrix& x, const Matrix& values, const Matrix& indices,
+                         const TopkSoftmaxOptions& options = {}) {
+  topk_softmax(ConstTensor(x), Tensor(values), Tensor(indices), options);
+}
 
 struct NormOptions {
   /// Float [N] each. Only layer_norm takes a bias.
@@ -67,10 +83,16 @@ struct NormOptions {
 };
 
 /// Float out[M, N] = (x - mean) / sqrt(variance + eps) * weight + bias, for each row of float x[M, N].
-void layer_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
+void layer_norm(const ConstTensor& x, const Tensor& out, const NormOptions& options = {});
+inline void layer_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {}) {
+  layer_norm(ConstTensor(x), Tensor(out), options);
+}
 
 /// Float out[M, N] = x / sqrt(mean(x^2) + eps) * weight, for each row of float x[M, N].
-void rms_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {});
+void rms_norm(const ConstTensor& x, const Tensor& out, const NormOptions& options = {});
+inline void rms_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options = {}) {
+  rms_norm(ConstTensor(x), Tensor(out), options);
+}
 
 struct AddRmsNormQuantizeOptions {
   std::optional<ConstVector> weight = {};
@@ -83,8 +105,14 @@ struct AddRmsNormQuantizeOptions {
 
 /// new_residual = x + residual, and codes and scales = quantize(rms_norm(new_residual)), with the norm kept in fp32.
 /// x and both residuals are [M, K] of one float type. new_residual may be the very same matrix as residual.
-void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, const Matrix& new_residual,
-                           const Matrix& codes, const Matrix& scales, const AddRmsNormQuantizeOptions& options = {});
+void add_rms_norm_quantize(const ConstTensor& x, const ConstTensor& residual, const Tensor& new_residual,
+                           const Tensor& codes, const Tensor& scales, const AddRmsNormQuantizeOptions& options = {});
+inline void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, const Matrix& new_residual,
+                                  const Matrix& codes, const Matrix& scales,
+                                  const AddRmsNormQuantizeOptions& options = {}) {
+  add_rms_norm_quantize(ConstTensor(x), ConstTensor(residual), Tensor(new_residual), Tensor(codes), Tensor(scales),
+                        options);
+}
 
 struct CkShuffleOptions {
   Stream stream = nullptr;
@@ -92,9 +120,15 @@ struct CkShuffleOptions {
 };
 
 /// out[N, K] = the weight x[N, K] in the (16, 16) shuffle of CK and AITER. N is a multiple of 16, and K of 16 bytes.
-void ck_shuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {});
+void ck_shuffle(const ConstTensor& x, const Tensor& out, const CkShuffleOptions& options = {});
+inline void ck_shuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {}) {
+  ck_shuffle(ConstTensor(x), Tensor(out), options);
+}
 
 /// The other way, which gives a weight that pack takes.
-void ck_unshuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {});
+void ck_unshuffle(const ConstTensor& x, const Tensor& out, const CkShuffleOptions& options = {});
+inline void ck_unshuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options = {}) {
+  ck_unshuffle(ConstTensor(x), Tensor(out), options);
+}
 
 }  // namespace kachel

@@ -1,9 +1,14 @@
-// What the aligning copy learns at run time.
+// What the aligning copy is compiled for, and what it learns at run time.
 #pragma once
 
 #include "kachel/core/array.hpp"
 
 namespace kachel::detail {
+
+struct AlignConfig {
+  Type type = Type::bf16;  ///< Only its size matters.
+  bool gathers = false;
+};
 
 struct AlignArguments {
   static constexpr int kThreads = 256;

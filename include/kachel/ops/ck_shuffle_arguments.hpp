@@ -1,9 +1,13 @@
-// What the kernel for CK's weight shuffle learns at run time.
+// What the kernel for CK's weight shuffle is compiled for, and what it learns at run time.
 #pragma once
 
 #include "kachel/core/array.hpp"
 
 namespace kachel::detail {
+
+struct CkShuffleConfig {
+  Type type = Type::bf16;  ///< Only its size matters.
+};
 
 struct CkShuffleArguments {
   static constexpr int kThreads = 256;

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._call import outside_graphs
 from .._devices import parse_device
 from .._frameworks import NUMPY
 from .._weight import PackedWeight, not_packed
@@ -13,6 +14,7 @@ from . import _limits, _stored
 from ._checkpoint import Checkpoint
 
 
+@outside_graphs
 def load(path: str | os.PathLike[str], device: object = "cpu") -> dict[str, PackedWeight]:
     """Packs every quantised layer of a checkpoint, one at a time and with exactly its stored codes and scales.
 
@@ -28,6 +30,7 @@ def load(path: str | os.PathLike[str], device: object = "cpu") -> dict[str, Pack
     return {name: layer.pack(NUMPY, index) for name, layer in Checkpoint(path).layers.items()}
 
 
+@outside_graphs
 def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeight]) -> None:
     """Writes packed weights, by name, as plain codes and scales into one safetensors file.
 

@@ -1,6 +1,6 @@
 """What Kachel needs of an array library. A device is a GPU's index or CPU, and `name` is the argument's."""
 
-import math
+import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -11,6 +11,7 @@ DLPACK_VERSION = (1, 0)
 
 class Framework(ABC):
     name: str
+    shortcuts: Any = None  # what the extension needs to do the common cases without these methods
 
     @abstractmethod
     def view(self, name: str, array: Any) -> View:
@@ -20,10 +21,21 @@ class Framework(ABC):
     def empty(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
         """A new dense array from the framework's allocator, fit to be written on `stream`."""
 
-    def empty_by_columns(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
-        """The same with the last dimension the slowest, where the framework has such arrays."""
-        columns = self.empty((shape[-1], math.prod(shape[:-1])), type_, device)
-        return self.view("the result", columns.array.T.reshape(shape))
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], type_: Type, device: int) -> View:
+        """The same with its dimensions in memory as these strides order them, where the framework has such arrays."""
+        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        dense = self.empty(tuple(shape[dim] for dim in order), type_, device)
+        if order == sorted(order):
+            return dense
+        return self.view("the result", dense.array.transpose([order.index(dim) for dim in range(len(shape))]))
+
+    def empty_result(self, shape: tuple[int, ...], strides: tuple[int, ...], type_: Type, device: int) -> View:
+        """Where the framework lacks a float8 type, the array holds its bits as uint8."""
+        if type_ in (Type.fp8, Type.bf8):
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):  # any other failure comes again below
+                return self.empty_strided(shape, strides, type_, device)
+            type_ = Type.uint8
+        return self.empty_strided(shape, strides, type_, device)
 
     @abstractmethod
     def contiguous(self, array: Any) -> Any:

@@ -42,7 +42,7 @@ class Jax(Framework):
         # Nothing else has seen the new array yet, so writing it does not break its immutability.
         return self.view("the result", jnp.zeros(shape, numpy_dtype(type_), device=_jax_device(device)))
 
-    def empty_by_columns(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], type_: Type, device: int) -> View:
         return self.empty(shape, type_, device)
 
     def contiguous(self, array: Any) -> Any:

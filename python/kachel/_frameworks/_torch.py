@@ -1,7 +1,8 @@
-"""PyTorch, by address and strides: its DLPack export alone takes about as long as a launch."""
+"""PyTorch, by address and strides. From PyTorch 2.10 on, src/python/torch.cpp does the common cases itself."""
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from .._dtypes import DTYPE_NAMES, element_type
 from .._native import Type, View, use_amd_gpus
 from ._base import Framework
 
-_DTYPES = {type_: getattr(torch, name) for type_, name in DTYPE_NAMES.items() if hasattr(torch, name)}
-_TYPES = {dtype: type_ for type_, dtype in _DTYPES.items()}
+DTYPES = {type_: getattr(torch, name) for type_, name in DTYPE_NAMES.items() if hasattr(torch, name)}
+TYPES = {dtype: type_ for type_, dtype in DTYPES.items()}
 
 # PyTorch for ROCm calls its GPUs and their streams "cuda" too.
 if getattr(torch.version, "hip", None):
@@ -45,11 +46,32 @@ def _without_memory(name: str, tensor: Any) -> ValueError:
     return ValueError(f"{name} has no memory of its own, as under torch.vmap: pass a plain tensor")
 
 
+def _shortcuts() -> SimpleNamespace | None:
+    """Apart from DLPack's interface, these are the functions that torch.compile's generated code calls."""
+    guards = torch._C._dynamo.guards
+    exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if type(exchange_api).__name__ != "PyCapsule":
+        return None
+    return SimpleNamespace(
+        exchange_api=exchange_api,
+        dtypes=DTYPES,
+        is_neg=torch.Tensor.is_neg,
+        is_grad_enabled=torch.is_grad_enabled,
+        forward_ad=forward_ad,
+        empty_on_cpu=guards._empty_strided_cpu,
+        empty_on_gpu=guards._empty_strided_cuda,
+        current_gpu=getattr(torch._C, "_cuda_getDevice", None),
+        current_stream=_current_stream,
+        increment_versions=torch._C._increment_version,
+    )
+
+
 class PyTorch(Framework):
     name = "PyTorch"
+    shortcuts = _shortcuts()
 
     def view(self, name: str, array: Any) -> View:
-        type_ = _TYPES.get(array.dtype) or element_type(name, array.dtype)
+        type_ = TYPES.get(array.dtype) or element_type(name, array.dtype)
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"{name} is on the device {array.device}: move it to the CPU or a GPU")
         if array.is_neg():
@@ -64,8 +86,12 @@ class PyTorch(Framework):
 
     def empty(self, shape: tuple[int, ...], type_: Type, device: int) -> View:
         # PyTorch parses separate sizes faster than a tuple, but a scalar has none to give.
-        tensor = torch.empty(*(shape or [()]), dtype=_DTYPES[type_], device=_torch_device(device))
+        tensor = torch.empty(*(shape or [()]), dtype=DTYPES[type_], device=_torch_device(device))
         return View(tensor, tensor.data_ptr(), type_, device, shape, None)
+
+    def empty_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], type_: Type, device: int) -> View:
+        tensor = torch.empty_strided(shape, strides, dtype=DTYPES[type_], device=_torch_device(device))
+        return View(tensor, tensor.data_ptr(), type_, device, shape, strides)
 
     def contiguous(self, array: Any) -> Any:
         return array.contiguous()

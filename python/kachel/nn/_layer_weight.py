@@ -44,7 +44,7 @@ class Matrix:
     def __init__(self, weight: PackedWeight, dtype: Any, x_dtype: Any, transposed: bool) -> None:
         self._weight = weight
         self._x_dtype = x_dtype
-        self._tensor = weight._tensor
+        self._tensor, self._form = weight._tensor, weight._form
         self._transposed = transposed
         self.dtype = dtype
 
@@ -116,14 +116,14 @@ class Matrix:
     def _times(self, x: Any, bias: Any = None) -> Any:
         """x times the transpose of the packed weight, as the layer computes it."""
         x, out_dtype = _operators.narrowed(x, self._x_dtype)
-        return _operators.multiply(x, self._tensor, self._weight.shape[0], bias, None, out_dtype)
+        return _operators.multiply(x, self._tensor, self._form, bias, None, out_dtype)
 
 
 class LayerWeight(Matrix, PackedWeight):  # type: ignore[misc]
     """Where a tensor and a packed weight have the same name for something, it keeps the packed weight's meaning."""
 
     def __init__(self, weight: PackedWeight, dtype: Any, transposed: bool) -> None:
-        _operators.register(weight)
+        weight._give_tensor()
         PackedWeight.__init__(self, weight._packed, weight._origin)
         Matrix.__init__(self, weight, dtype, _operators.x_dtype_for(weight), transposed)
         self._device_name = _DeviceName(weight.device)

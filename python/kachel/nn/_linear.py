@@ -49,7 +49,7 @@ class Linear(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         store = self._store
         x, out_dtype = narrowed(x, store.x_dtype)
-        return multiply(x, store.memory, self.out_features, self.bias, self.activation, out_dtype)
+        return multiply(x, store.memory, store.form, self.bias, self.activation, out_dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """torch.func.functional_call sets the names of a state_dict as attributes, where they would have no effect."""

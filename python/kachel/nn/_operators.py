@@ -1,22 +1,20 @@
-"""kachel.linear as a PyTorch operator, for torch.compile and autograd.
+"""The table's kachel::linear with a gradient, and the quickest way to it for a layer."""
 
-An operator takes only tensors and numbers, so a weight goes as the tensor of its packed bytes. That makes it an input
-of the compiled graph: layers of one shape share their code, and a CUDA graph notices when the memory is another. The
-kernel is chosen inside, so that no graph depends on M.
-"""
-
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from .. import _linear
+from .. import _native
+from .._call import OPERATORS
+from .._dtypes import dtype_spelling
+from .._frameworks import _torch_operators  # noqa: F401, since importing it defines the operators
 from .._frameworks._torch import FRAMEWORK as TORCH
+from .._frameworks._torch_weights import packed_in
 from .._weight import PackedWeight
 
-_weights: dict[int, PackedWeight] = {}
+_LINEAR = OPERATORS["linear"]
 
 
 def _swiglu(sums: Any) -> Any:
@@ -35,26 +33,8 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
 }
 
 
-def register(weight: PackedWeight) -> None:
-    """Gives the weight its one tensor, which keeps it alive, and whose version counts its updates."""
-    if weight._tensor is not None:
-        return
-    with torch.inference_mode(False):  # or it would have no version
-        weight._tensor = weight._packed.memory_as_tensor()
-    address = weight._tensor.data_ptr()
-    # A second handle, as the first would keep the tensor alive in turn.
-    _weights[address] = PackedWeight(weight._packed, weight._origin)
-    weakref.finalize(weight._tensor, _weights.pop, address)
-
-
 def weight_in(memory: torch.Tensor) -> PackedWeight:
-    weight = _weights.get(memory.data_ptr())
-    if weight is None:
-        raise RuntimeError(
-            "this layer's buffer was copied apart from its packed weight, and a copy is no weight: move a "
-            "kachel.nn.Linear with .to(), copy it with copy.deepcopy, and do not offload its buffer"
-        )
-    return weight
+    return PackedWeight(packed_in(memory), TORCH)
 
 
 def x_dtype_for(weight: PackedWeight) -> Any:
@@ -72,36 +52,25 @@ def narrowed(x: Any, x_dtype: Any) -> tuple[Any, Any]:
     return x.to(x_dtype), torch.float32
 
 
-def multiply(x: Any, memory: Any, n: int, bias: Any, activation: str | None, out_dtype: Any) -> Any:
+def multiply(x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any) -> Any:
     """kachel.linear, by the quickest way that serves autograd and the compiler where they are at work."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         TORCH.refuse_tangent("x", x)
         if bias is not None:
             TORCH.refuse_tangent("bias", bias)
         if activation is not None:
-            return ACTIVATIONS[activation](linear(x, memory, bias, None, n, torch.float32)).to(out_dtype)
-    elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            return ACTIVATIONS[activation](_in_graph(x, memory, form, bias, None, torch.float32)).to(out_dtype)
+    elif not (torch.compiler.is_compiling() or torch._C._is_tracing()):
         # PyTorch's dispatch of an operator takes longer than all the rest.
-        return _linear.linear(x, weight_in(memory), bias, activation=activation, out_dtype=out_dtype)
-    return linear(x, memory, bias, activation, n // 2 if activation == "swiglu" else n, out_dtype)
+        arguments = (x, None, None, None, packed_in(memory), bias, activation, None, out_dtype, False)
+        return _native.run(_LINEAR, arguments, "")
+    return _in_graph(x, memory, form, bias, activation, out_dtype)
 
 
-@torch.library.custom_op("kachel::linear", mutates_args=())
-def linear(
-    x: torch.Tensor,
-    memory: torch.Tensor,
-    bias: torch.Tensor | None,
-    activation: str | None,
-    columns: int,
-    out_dtype: torch.dtype,
-) -> torch.Tensor:
-    with torch.no_grad():
-        return _linear.linear(x, weight_in(memory), bias, activation=activation, out_dtype=out_dtype)
-
-
-@linear.register_fake
-def _(x: Any, memory: Any, bias: Any, activation: str | None, columns: int, out_dtype: Any) -> Any:
-    return x.new_empty((*x.shape[:-1], columns), dtype=out_dtype)
+def _in_graph(x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any) -> Any:
+    return torch.ops.kachel.linear(
+        x, None, None, None, memory, form, bias, activation, dtype_spelling(out_dtype), False, ""
+    )
 
 
 @torch.library.custom_op("kachel::unpack", mutates_args=())
@@ -115,7 +84,7 @@ def _(memory: Any, n: int, k: int) -> Any:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, memory, bias, ctx.activation, _, _ = inputs
+    x, _, _, _, memory, _, bias, ctx.activation, *_ = inputs
     # Not save_for_backward, whose hooks would copy the weight to offload it, and would no longer see it change.
     ctx.memory, ctx.version = memory, memory._version
     ctx.k, ctx.x_dtype, ctx.bias_dtype = x.shape[-1], x.dtype, None if bias is None else bias.dtype
@@ -135,7 +104,7 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         of_x = (gradient.float() @ unpack(ctx.memory, n, ctx.k)).to(ctx.x_dtype)
     if ctx.bias_dtype is not None:
         of_bias = gradient.float().unsqueeze(0).flatten(0, -2).sum(0).to(ctx.bias_dtype)
-    return of_x, None, of_bias, None, None, None
+    return of_x, None, None, None, None, None, of_bias, None, None, None, None
 
 
-linear.register_autograd(_backward, setup_context=_remember)
+torch.library.register_autograd("kachel::linear", _backward, setup_context=_remember)

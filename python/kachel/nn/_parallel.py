@@ -148,6 +148,6 @@ class RowParallelLinear(Linear):
 
     def forward(self, x: Any) -> Any:
         x, out_dtype = narrowed(x, self._store.x_dtype)
-        part = multiply(x, self._store.memory, self.out_features, None, None, torch.float32)
+        part = multiply(x, self._store.memory, self._store.form, None, None, torch.float32)
         sums = _Sum.apply(part, self._ranks) if part.requires_grad else self._ranks.sum_in_place(part)
         return ACTIVATIONS[self.activation](sums if self.bias is None else sums + self.bias).to(out_dtype)

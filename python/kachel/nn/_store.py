@@ -31,17 +31,14 @@ class Store(torch.nn.Module):
         self._own = LayerWeight(weight, dtype, self.transposed)
         # A buffer, so that PyTorch's CUDA graphs use it where it lies, and tools count its size.
         self.register_buffer("memory", weight._tensor, persistent=False)
-        self.x_dtype = self._own._x_dtype
+        self.form, self.x_dtype = weight._form, self._own._x_dtype
 
     @property
     def weight(self) -> LayerWeight:
         """It follows the buffer, which torch.func.functional_call may have exchanged."""
         if self.memory is self._own._tensor:
             return self._own
-        given = weight_in(self.memory)
-        handle = PackedWeight(given._packed, given._origin)
-        handle._tensor = self.memory
-        return LayerWeight(handle, self._own.dtype, self.transposed)
+        return LayerWeight(weight_in(self.memory), self._own.dtype, self.transposed)
 
     @property
     def is_captured(self) -> bool:

@@ -87,11 +87,8 @@ void add_scales(GemmArguments& arguments, const Call& call, bool exchanged) {
   arguments.a_group_size = static_cast<int>(call.a_group_size);
 }
 
-void add_bias(GemmArguments& arguments, const Call& call, ConstVector bias, bool exchanged) {
-  if (call.weight != nullptr && bias.size != call.weight->info.n) {
-    bias.size = call.weight->info.n;
-    arguments.bias.batch_stride = bias.size * bias.stride;
-  }
+void add_bias(GemmArguments& arguments, const Call& call, const ConstVector& bias, bool exchanged) {
+  arguments.bias.batch_stride = call.bias_expert_stride;
   const Matrices row = as_row(bias);
   arguments.bias.array = strided(exchanged ? row : transposed(row));
   arguments.bias_type = bias.type;
@@ -131,6 +128,7 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
                               stores_by_tma(c) ? std::optional(store_piece(c)) : std::nullopt);
   if (call.bias) add_bias(arguments, call, *call.bias, exchanged);
   if (call.offsets) arguments.offsets = strided(as_row(*call.offsets));
+  arguments.clears_rest = call.clears_rest;
 }
 
 void fill_function_inputs(FusedArguments& arguments, const Config& config, const Call& call) {

@@ -1,8 +1,12 @@
 #include "ops/gemm/call.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
+
+#include "op/fields.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -26,12 +30,7 @@ bool fits_buffers(const Matrices& matrices) {
 /// `lines` has the lines as its rows.
 Contiguity contiguity_along(const Matrices& lines, bool along_rows) {
   if (lines.rows == 0 || lines.cols == 0) return {along_rows, 16, true};
-  const StridedArray array = strided(lines);
-  const int size = bytes_of(lines.type);
-  if (array.col_stride != 1) return {along_rows, size, false};
-  const std::uint64_t all = reinterpret_cast<std::uintptr_t>(array.data) | std::abs(array.row_stride) * size |
-                            std::abs(lines.stride) * size | std::int64_t{array.cols} * size | 16;
-  const auto vector_bytes = static_cast<int>(all & -all);
+  const int vector_bytes = std::min(widest_access(as_batch(lines)), 16);
   return {along_rows, vector_bytes, vector_bytes == 16 && suits_tma(lines)};
 }
 
@@ -91,27 +90,15 @@ Problem problem_of(const Call& call) {
   return problem;
 }
 
-void for_each_input(const Call& call, const std::function<void(std::string_view, const Matrices&)>& visit) {
-  visit(call.weight != nullptr ? "x" : "a", call.a);
-  visit("b", call.b);
-  if (call.bias) visit("bias", as_row(*call.bias));
-  if (call.a_scales) visit("x_scales", *call.a_scales);
-  if (call.offsets) visit("offsets", as_row(*call.offsets));
-  for (const Matrices& input : call.of_a.inputs) visit("an input of prologue_a", input);
-  for (const Matrices& input : call.of_b.inputs) visit("an input of prologue_b", input);
-  for (const Matrices& input : call.of_c.inputs) visit("an input of epilogue", input);
-}
-
-void check_output(const Call& call) {
-  check_writable("out", call.c);
-  for_each_input(call, [&](std::string_view name, const Matrices& input) { check_apart("out", call.c, name, input); });
-}
-
-void check_workspace(const Call& call, const void* workspace, std::size_t bytes) {
-  const ConstMatrix used{workspace, Type::uint8, call.a.device, 1, static_cast<std::int64_t>(bytes)};
-  for_each_input(call,
-                 [&](std::string_view name, const Matrices& input) { check_apart("workspace", used, name, input); });
-  check_apart("workspace", used, "out", call.c);
+void check_activation(Activation activation, bool gated) {
+  if (activation == Activation::swiglu && !gated) {
+    throw BadCall(
+        "activation is swiglu, and there is no gated weight. Pack one with gated set and the gate's rows first, or use "
+        "another activation");
+  }
+  if (static_cast<int>(activation) < kActivationCount) return;
+  throw BadCall(fmt::format("activation is {}. Use one of {}", static_cast<int>(activation),
+                            fmt::join(op::value_names<Activation>(), ", ")));
 }
 
 }  // namespace kachel::detail

@@ -1,10 +1,13 @@
 // A product whose arguments have passed the checks, and the Problem that it poses.
 #pragma once
 
-#include "ops/gemm/check.hpp"
+#include "op/check.hpp"
 #include "ops/weight/weight.hpp"
 
 namespace kachel::detail {
+
+/// The sum of more products of int8 could wrap in int32.
+inline constexpr std::int64_t kLongestInt8Sum = kLargestDimension / 128 / 128;
 
 /// A caller's function, with its further inputs shaped like the Call's matrix that it is for.
 struct Function {
@@ -17,15 +20,17 @@ struct Function {
 /// C[M, N] = activation(alpha * A[M, K] * B[N, K]^T + beta * C + bias).
 struct Call {
   Matrices a;
-  Weight* weight = nullptr;      ///< B, if it is packed
-  Matrices b = {ConstMatrix{}};  ///< otherwise. Like A's, its extents may be padded with zeros
+  Weight* weight = nullptr;      ///< It is B, if that is packed.
+  Matrices b = {ConstMatrix{}};  ///< It is B otherwise. Like A's, its extents may be padded with zeros.
   Matrices c;
   std::int64_t k = 0;
   std::int64_t batches = 1;
   std::optional<ConstVector> bias = {};
-  std::optional<ConstMatrix> a_scales = {};  ///< [M, groups]
-  std::int64_t a_group_size = -1;            ///< -1 wherever that is one column
-  std::optional<ConstVector> offsets = {};   ///< of experts
+  std::int64_t bias_expert_stride = 0;       ///< With 0, all experts share the bias.
+  std::optional<ConstMatrix> a_scales = {};  ///< They are [M, groups].
+  std::int64_t a_group_size = -1;            ///< It is -1 wherever a row has one scale.
+  std::optional<ConstVector> offsets = {};   ///< Each is the end of an expert's rows.
+  bool clears_rest = false;                  ///< C gets zeros in the rows past the last offset.
   Function of_a = {};
   Function of_b = {};
   Function of_c = {};
@@ -33,7 +38,6 @@ struct Call {
   float alpha = 1;
   float beta = 0;
   bool fast_math = false;
-  Stream stream = nullptr;
 };
 
 /// How a batch of matrices lies in memory.
@@ -53,15 +57,6 @@ Problem problem_of(const Call& call);
 /// Says that the activations have scales, for groups of this size or, with -1, for rows.
 void describe_a_scales(ProblemTraits& traits, std::int64_t group_size);
 
-/// Calls visit(name, matrices) for each array of the caller's that the call reads.
-void for_each_input(const Call& call, const std::function<void(std::string_view, const Matrices&)>& visit);
-
-/// That C's elements lie apart from each other, and from all that the call reads.
-void check_output(const Call& call);
-
-/// That it lies apart from all of the call's arrays.
-void check_workspace(const Call& call, const void* workspace, std::size_t bytes);
-
-inline bool is_empty(const Call& call) { return call.c.rows == 0 || call.c.cols == 0 || call.batches == 0; }
+void check_activation(Activation activation, bool gated = false);
 
 }  // namespace kachel::detail

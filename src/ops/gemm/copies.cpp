@@ -1,13 +1,15 @@
 #include "ops/gemm/copies.hpp"
 
-#include <fmt/format.h>
-
-#include <array>
-
 #include "kachel/ops/align_arguments.hpp"
 #include "ops/gemm/plan.hpp"
 
 namespace kachel::detail {
+namespace op {
+
+KACHEL_FIELDS(AlignConfig, KACHEL_FACT(type), KACHEL_FACT(gathers))
+
+}  // namespace op
+
 namespace {
 
 bool gathers(const Call& call) { return call.weight != nullptr && call.weight->is_permuted(); }
@@ -34,13 +36,13 @@ Matrices destination(const Call& call, const InputCopy& copy, void* workspace) {
   return {first, from.count, from.rows * pitch};
 }
 
-KernelSource align_source(int element_bytes, bool gather) {
-  const Type type = element_bytes == 1 ? Type::uint8 : element_bytes == 2 ? Type::bf16 : Type::fp32;
-  return {"kachel_align", fmt::format("#include \"kachel/ops/align.hpp\"\n"
-                                      "using Kernel = kachel::detail::AlignKernel<kachel::Type::{}, {}>;\n"
-                                      "KACHEL_EXPORT_KERNEL(kachel_align, Kernel)\n",
-                                      name_of(type), gather)};
-}
+struct AlignKernels {
+  using Config = AlignConfig;
+
+  static KernelSource source(const Config& config) {
+    return op::kernel_source({"align", "ops/align.hpp", "AlignKernel<chosen().type, chosen().gathers>"}, config);
+  }
+};
 
 }  // namespace
 
@@ -69,28 +71,25 @@ Call InputCopies::redirected(Call call, void* workspace) const {
   return call;
 }
 
-void InputCopies::launch(Target& target, const Call& call, void* workspace) const {
+void InputCopies::launch(op::Launcher& launcher, const Call& call, void* workspace) const {
   for (const InputCopy& copy : copies_) {
     const Matrices to = destination(call, copy, workspace);
     AlignArguments arguments{strided(copy.from), strided(to), {}, {}, copy.from.stride, to.stride};
-    std::array regions{region_of(copy.from), region_of(to, true), Region{}, Region{}};
     if (gathers(call)) {
       arguments.columns = call.weight->table(call.weight->tables.column_of, call.weight->offsets.column_of);
-      regions[2] = call.weight->region(false);
     }
-    if (call.offsets) {
-      arguments.offsets = strided(as_row(*call.offsets));
-      regions[3] = region_of(as_row(*call.offsets));
-    }
+    if (call.offsets) arguments.offsets = strided(as_row(*call.offsets));
     const std::int64_t blocks = ceil_div(arguments.to.rows, AlignArguments::kTile.row) * to.count *
                                 ceil_div(arguments.to.cols, AlignArguments::kTile.col);
-    target.kernel(align_source(bytes_of(to.type), gathers(call)))
-        .launch({.blocks = blocks,
-                 .threads = AlignArguments::kThreads,
-                 .stream = call.stream,
-                 .arguments = &arguments,
-                 .regions = regions});
+    launcher.launch(launcher.plan<AlignKernels>({type_of_size(bytes_of(to.type)), gathers(call)}),
+                    {blocks, AlignArguments::kThreads}, arguments);
   }
+}
+
+void refuse_without_room_to_gather() {
+  throw BadCall(
+      "workspace is missing or too small, but this weight's group_index needs x's columns gathered. Give as much as "
+      "linear_workspace_bytes asks for");
 }
 
 }  // namespace kachel::detail

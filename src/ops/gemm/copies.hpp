@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/gemm/geometry.hpp"
+#include "op/launcher.hpp"
 #include "ops/gemm/call.hpp"
 
 namespace kachel::detail {
@@ -16,6 +17,8 @@ struct InputCopy {
 /// reads and writes it once, and the product then reads it once for each tile across.
 bool aligning_pays(double elements, std::int64_t across);
 
+[[noreturn]] void refuse_without_room_to_gather();
+
 /// The copies that pay, or that the call cannot do without.
 class InputCopies {
  public:
@@ -27,7 +30,7 @@ class InputCopies {
 
   /// The same call on the copies. To plan it, any aligned address will do.
   Call redirected(Call call, void* workspace) const;
-  void launch(Target& target, const Call& call, void* workspace) const;
+  void launch(op::Launcher& launcher, const Call& call, void* workspace) const;
 
  private:
   std::vector<InputCopy> copies_;

@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include "kachel/gemm/arguments.hpp"
+#include "op/merge.hpp"
 
 namespace kachel::detail {
 namespace {
 
-/// `turned` says that the kernel sees the inputs transposed, and `any_row` that its tiles can start at any of their
-/// rows.
+/// `turned` says that the kernel sees the inputs transposed. `any_row` says that its tiles can start at any row.
 std::string definition(std::string_view name, const Function& function, bool turned, bool any_row = false) {
   if (function.source.empty()) return fmt::format("using {} = detail::Unfused;\n", name);
   std::string inputs;
@@ -28,32 +28,42 @@ using {0} = detail::Fused<Call{0}{2}>;
 
 }  // namespace
 
-Function checked_function(std::string_view name, const Elementwise& given, const ConstMatrix& like,
-                          std::int64_t batches) {
-  const std::size_t count = given.inputs.size();
-  if (given.function.source().empty() && count == 0) return {};
-  if (given.function.arguments() != count + 1 || count > FusedArguments::kMost) {
+op::ArrayList inputs_of(std::string_view name, const Elementwise& given, std::int64_t batches) {
+  if (!given.batch_strides.empty() && given.batch_strides.size() != given.inputs.size()) {
+    throw BadCall(fmt::format("{} has {} batch_strides for {} inputs. Give one for each, or none", name,
+                              given.batch_strides.size(), given.inputs.size()));
+  }
+  op::ArrayList inputs;
+  for (std::size_t i = 0; i < given.inputs.size(); ++i) {
+    const std::int64_t stride = given.batch_strides.empty() ? 0 : given.batch_strides[i];
+    inputs.emplace_back(batches == 1 ? ConstTensor(given.inputs[i]) : as_batch(given.inputs[i], batches, stride));
+  }
+  return inputs;
+}
+
+void check_function(std::string_view name, const ElementFunction& function, const op::ArrayList& inputs,
+                    const op::Array& like) {
+  if (function.source().empty() && inputs.empty()) return;
+  if (function.arguments() != inputs.size() + 1 || inputs.size() > FusedArguments::kMost) {
     throw BadCall(
         fmt::format("{} has {} inputs and a function of {} arguments. Give up to {} inputs, and one more argument",
-                    name, count, given.function.arguments(), FusedArguments::kMost));
+                    name, inputs.size(), function.arguments(), FusedArguments::kMost));
   }
-  if (!given.batch_strides.empty() && given.batch_strides.size() != count) {
-    throw BadCall(fmt::format("{} has {} batch_strides for {} inputs. Give one for each, or none", name,
-                              given.batch_strides.size(), count));
-  }
-  Function function{given.function.source(), {}};
-  for (std::size_t i = 0; i < count; ++i) {
-    const ConstMatrix& input = given.inputs[i];
-    const std::string own_name = fmt::format("{}.inputs[{}]", name, i);
-    const std::int64_t stride = given.batch_strides.empty() ? 0 : given.batch_strides[i];
-    check_type(own_name, input.type,
+  for (const op::Array& input : inputs) {
+    check_type(input.name, input.type,
                {Type::fp32, Type::fp16, Type::bf16, Type::fp8, Type::bf8, Type::int8, Type::uint8});
-    check_array(own_name, input, like.device, "the matrix that it goes with");
-    check_shape(own_name, input, like.rows, like.cols, "like the matrix that it goes with. Strides of 0 broadcast");
-    check_batch_stride(stride, batches);
-    function.inputs.emplace_back(input, batches, stride);
+    check_shape(input.name, input, like.shape, "like the matrix that it goes with. Strides of 0 broadcast");
   }
-  return function;
+}
+
+Function function_of(const ElementFunction& function, const op::ArrayList& inputs) {
+  Function result{function.source(), {}};
+  for (const op::Array& input : inputs) {
+    const std::size_t row = input.rank() - 2;
+    const ConstMatrix first = op::matrix_in(input, row + 1, 0, input.shape[row], input.strides[row]);
+    result.inputs.emplace_back(first, row == 0 ? 1 : input.shape[0], row == 0 ? 0 : input.strides[0]);
+  }
+  return result;
 }
 
 std::string fusion_source(const Call& call, bool transpose_c) {

@@ -1,163 +1,97 @@
 #include "ops/gemm/launch.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
-#include <tuple>
 
-#include "base/once.hpp"
-#include "kachel/gemm/resources.hpp"
-#include "ops/gemm/arguments.hpp"
 #include "ops/gemm/copies.hpp"
 #include "ops/gemm/function.hpp"
-#include "ops/gemm/plan.hpp"
-#include "ops/gemm/tuned.hpp"
+#include "ops/gemm/kernels.hpp"
 
 namespace kachel::detail {
 namespace {
 
-/// A Config with the figures of its geometry that each launch needs.
-struct Plan {
-  explicit Plan(const Config& chosen)
-      : config(chosen),
-        threads(threads_of(chosen).all),
-        shared_bytes(shared_plan_of(chosen).bytes),
-        boxes(packed_boxes(chosen)) {}
-
-  /// Only the kernel without callers' functions is remembered here.
-  const Kernel& kernel(Target& target, const std::string& fusion) const {
-    if (!fusion.empty()) return target.kernel(gemm_source(config, fusion));
-    if (plain.load() == nullptr) plain = &target.kernel(gemm_source(config));
-    return *plain.load();
-  }
-
-  Config config;
-  int threads;
-  int shared_bytes;
-  PackedBoxes boxes;
-  mutable std::atomic<const Kernel*> plain = nullptr;
-};
-
-/// Remembers the plan for each problem, as planning takes far longer than a launch.
-class Plans {
- public:
-  const Plan& get(Target& target, const Problem& exact, const std::string& config) {
-    // A guard along M can only be left out for the very M that was checked.
-    const Problem problem = config.find("pad_m") == std::string::npos ? as_planned(exact) : exact;
-    return known_.get(std::forward_as_tuple(&target, problem, config),
-                      [&] { return Plan(config_for(exact, target.hardware(), Constraints(config))); });
-  }
-
- private:
-  Memo<std::tuple<Target*, Problem, std::string>, Plan> known_;
-};
-
-Plans& plans() {
-  static Plans instance;
-  return instance;
+const GemmPlan& plan_for(op::Launcher& launcher, const Problem& exact) {
+  // A guard along M can only be left out for the very M that was checked.
+  const bool pins_guard = launcher.constraints().find("pad_m") != std::string_view::npos;
+  return launcher.plan<GemmKernels>(pins_guard ? exact : as_planned(exact));
 }
 
-/// A call's copies and its problem after them.
+/// A product's input copies, with the problem that remains after them, its plan and its grid.
 struct Route {
-  Route(const Call& call, bool has_workspace) : copies(has_workspace ? InputCopies(call) : InputCopies()) {
-    alignas(16) static char somewhere = 0;
-    if (!has_workspace && call.weight != nullptr && call.weight->is_permuted()) {
-      throw BadCall(
-          "workspace is missing or too small, but this weight's group_index needs x's columns gathered. Give as much "
-          "as linear_workspace_bytes asks for");
-    }
-    problem = copies.count() == 0 ? problem_of(call) : problem_of(copies.redirected(call, &somewhere));
+  Route(op::Launcher& launcher, const Call& call, bool has_workspace)
+      : copies(has_workspace ? InputCopies(call) : InputCopies()) {
+    if (!has_workspace && call.weight != nullptr && call.weight->is_permuted()) refuse_without_room_to_gather();
+    problem = copies.count() == 0 ? problem_of(call) : problem_of(copies.redirected(call, op::imagined_address(0)));
     problem.has_workspace = has_workspace;
+    plan = &plan_for(launcher, problem);
+    grid = grid_of(plan->config(), problem, launcher.hardware());
   }
+
+  /// The scratch holds the copies, and then stream-K's parts.
+  std::size_t bytes() const { return copies.bytes() + grid.part_bytes; }
 
   InputCopies copies;
   Problem problem;
-};
-
-/// That, planned for a target.
-struct PlannedRoute : Route {
-  PlannedRoute(Target& target, const Call& call, const std::string& constraints, bool has_workspace)
-      : Route(call, has_workspace),
-        plan(&plans().get(target, problem, constraints)),
-        grid(grid_of(plan->config, problem, target.hardware())) {}
-
-  std::size_t bytes() const { return copies.bytes() + grid.part_bytes; }
-
-  const Plan* plan;
+  const GemmPlan* plan;
   Grid grid;
 };
 
-/// Only the simulator looks at them.
-void add_regions(std::vector<Region>& regions, const Target& target, const Call& call) {
-  if (target.device() != Device::cpu()) return;
-  for_each_input(call, [&](std::string_view /*name*/, const Matrices& input) { regions.push_back(region_of(input)); });
-  regions.push_back(region_of(call.c, true));
-  if (call.weight != nullptr) regions.push_back(call.weight->region(false));
+/// The fastest route for which the call has enough scratch.
+Route affordable_route(op::Launcher& launcher, const Call& call) {
+  Route route(launcher, call, true);
+  if (route.bytes() > 0 && launcher.scratch(route.bytes()) == nullptr) route = Route(launcher, call, false);
+  return route;
 }
 
 void check_tiles(std::int64_t tiles) {
-  if (tiles > std::numeric_limits<int>::max()) throw BadCall("out has over 2^31 tiles. Split the problem");
+  if (tiles > kLargestDimension) throw BadCall("out has over 2^31 tiles. Split the problem");
 }
 
-Launch launch_of(const Plan& plan, const Grid& grid, const void* arguments, std::span<const Region> regions,
-                 Stream stream) {
+op::LaunchShape shape_of(const GemmPlan& plan, const Grid& grid) {
   return {.blocks = grid.blocks,
-          .threads = plan.threads,
+          .threads = plan.geometry().threads,
           .cluster = grid.launched_cluster(),
-          .shared_bytes = plan.shared_bytes,
-          .overlap = plan.config.unstable.overlap,
-          .stream = stream,
-          .arguments = arguments,
-          .regions = regions};
+          .shared_bytes = plan.geometry().shared_bytes,
+          .overlap = plan.config().unstable.overlap};
 }
 
-/// `call` is the original, redirected to the copies. The workspace has them, and then stream-K's parts.
-void run_route(Target& target, const PlannedRoute& route, const Call& original, const Call& call, void* workspace) {
-  const Plan& plan = *route.plan;
-  check_tiles(route.grid.tiles);
-  const Kernel& kernel = plan.kernel(target, fusion_source(call, plan.config.transpose_c));
+/// `call` reads the route's copies, which have been launched.
+void launch_kernel(op::Launcher& launcher, const Route& route, const Call& call, char* scratch) {
+  const GemmPlan& plan = *route.plan;
+  const std::string fusion = fusion_source(call, plan.config().transpose_c);
   FusedArguments arguments;
-  fill_arguments(arguments, target, plan.config, plan.boxes, call);
-  fill_function_inputs(arguments, plan.config, call);
+  if (Target* target = launcher.target())
+    fill_arguments(arguments, *target, plan.config(), plan.geometry().boxes, call);
+  fill_function_inputs(arguments, plan.config(), call);
   arguments.schedule = route.grid.schedule;
   arguments.stream = route.grid.stream;
-  std::vector<Region> regions;
-  add_regions(regions, target, call);
-  if (route.grid.part_bytes > 0) {
-    arguments.stream.parts = static_cast<char*>(workspace) + route.copies.bytes();
-    regions.push_back({arguments.stream.parts, route.grid.part_bytes, true});
-  }
-  route.copies.launch(target, original, workspace);
-  Launch launch = launch_of(plan, route.grid, &arguments, regions, call.stream);
-  kernel.launch(launch);
-  if (route.grid.finishing_blocks == 0) return;
+  if (route.grid.part_bytes > 0) arguments.stream.parts = scratch + route.copies.bytes();
+  op::LaunchShape shape = shape_of(plan, route.grid);
+  launcher.launch(plan, shape, arguments, fusion);
   arguments.stream.finishing = true;
-  launch.blocks = route.grid.finishing_blocks;
-  kernel.launch(launch);
+  shape.blocks = route.grid.finishing_blocks;
+  launcher.launch(plan, shape, arguments, fusion);
 }
 
 struct GroupedLaunch {
-  const Plan* plan;
-  const Kernel* kernel;
+  const GemmPlan* plan;
   Grid all = {};
-  std::vector<Region> regions = {};
   GroupedArguments arguments = {};
 
-  void add(Target& target, const Call& call) {
-    const Grid grid = grid_of(plan->config, problem_of(call), target.hardware());
+  void add(const op::Launcher& launcher, const Call& call) {
+    const Grid grid = grid_of(plan->config(), problem_of(call), launcher.hardware());
     check_tiles(all.blocks + grid.blocks);
     GemmArguments& group = arguments.groups[arguments.count++];
-    fill_arguments(group, target, plan->config, plan->boxes, call);
+    if (Target* target = launcher.target())
+      fill_arguments(group, *target, plan->config(), plan->geometry().boxes, call);
     group.schedule = grid.schedule;
     group.schedule.first_block = static_cast<int>(all.blocks);
     all.blocks += grid.blocks;
     all.cluster = grid.cluster;
-    add_regions(regions, target, call);
   }
 };
 
-/// The mean sizes, coarsely, so that groups which change from call to call share a few plans.
+/// Takes the mean sizes, coarsely, so that groups which change from call to call share a few plans.
 Problem typical_problem(Problem kind, const std::vector<const Call*>& members) {
   for (const Call* call : members) {
     kind.m += call->c.rows;
@@ -172,45 +106,31 @@ Problem typical_problem(Problem kind, const std::vector<const Call*>& members) {
 
 }  // namespace
 
-Workspace workspace_at(void* memory, std::size_t bytes) {
-  if (reinterpret_cast<std::uintptr_t>(memory) % 16 != 0) {
-    throw BadCall(fmt::format("workspace is at {}. Align it to 16 bytes", memory));
-  }
-  return [=](std::size_t wanted) { return wanted <= bytes ? memory : nullptr; };
-}
-
-CallPlan plan_call(const Call& call, const Hardware& hardware, const std::string& constraints,
+CallPlan plan_call(const Call& call, const Hardware& hardware, std::string_view constraints,
                    std::size_t workspace_bytes) {
-  const auto plan_with = [&](bool has_workspace) {
-    const Route route(call, has_workspace);
-    const Constraints pinned(constraints);
-    const Config config = config_for(route.problem, hardware, pinned);
-    return CallPlan{route.problem, config, static_cast<int>(route.copies.count()),
-                    route.copies.bytes() + grid_of(config, route.problem, hardware).part_bytes,
-                    pinned.empty() && tuned_config(as_planned(route.problem), hardware)};
-  };
-  const CallPlan best = plan_with(true);
-  return best.workspace_bytes <= workspace_bytes ? best : plan_with(false);
+  op::Rehearsal rehearsal;
+  op::Launcher launcher(rehearsal, hardware, nullptr, constraints, workspace_bytes);
+  const Route route = affordable_route(launcher, call);
+  return {route.problem, route.plan->config(), static_cast<int>(route.copies.count()), route.bytes(),
+          route.plan->is_tuned()};
 }
 
-std::size_t workspace_bytes(Target& target, const Call& call, const std::string& constraints) {
-  return PlannedRoute(target, call, constraints, true).bytes();
-}
+std::size_t wanted_scratch(op::Launcher& launcher, const Call& call) { return Route(launcher, call, true).bytes(); }
 
-const Config& run(Target& target, const Call& call, const std::string& constraints, const Workspace& workspace) {
-  PlannedRoute route(target, call, constraints, true);
-  void* scratch = route.bytes() > 0 ? workspace(route.bytes()) : nullptr;
-  if (scratch != nullptr) {
-    check_workspace(call, scratch, route.bytes());
-    run_route(target, route, call, route.copies.redirected(call, scratch), scratch);
+const Config& launch_gemm(op::Launcher& launcher, const Call& call) {
+  const Route route = affordable_route(launcher, call);
+  check_tiles(route.grid.tiles);
+  auto* const scratch = static_cast<char*>(launcher.scratch(route.bytes()));
+  if (route.copies.count() == 0) {
+    launch_kernel(launcher, route, call, scratch);
   } else {
-    if (route.bytes() > 0) route = PlannedRoute(target, call, constraints, false);
-    run_route(target, route, call, call, nullptr);
+    route.copies.launch(launcher, call, scratch);
+    launch_kernel(launcher, route, route.copies.redirected(call, scratch), scratch);
   }
-  return route.plan->config;
+  return route.plan->config();
 }
 
-void run_grouped(Target& target, std::span<const Call> calls, const std::string& constraints) {
+void launch_grouped(op::Launcher& launcher, std::span<const Call> calls) {
   std::map<Problem, std::vector<const Call*>> by_kind;
   for (const Call& call : calls) {
     Problem kind = problem_of(call);
@@ -221,15 +141,14 @@ void run_grouped(Target& target, std::span<const Call> calls, const std::string&
   for (auto& [kind, members] : by_kind) {
     // The longest blocks start first, so that the launch does not end on them.
     std::ranges::sort(members, std::greater{}, &Call::k);
-    const Plan& plan = plans().get(target, typical_problem(kind, members), constraints);
+    const GemmPlan& plan = plan_for(launcher, typical_problem(kind, members));
     for (std::size_t i = 0; i < members.size(); ++i) {
-      if (i % GroupedArguments::kMost == 0) launches.push_back({&plan, &plan.kernel(target, {})});
-      launches.back().add(target, *members[i]);
+      if (i % GroupedArguments::kMost == 0) launches.emplace_back(&plan);
+      launches.back().add(launcher, *members[i]);
     }
   }
-  for (const GroupedLaunch& each : launches) {
-    each.kernel->launch(launch_of(*each.plan, each.all, &each.arguments, each.regions, calls.front().stream));
-  }
+  for (const GroupedLaunch& each : launches)
+    launcher.launch(*each.plan, shape_of(*each.plan, each.all), each.arguments);
 }
 
 }  // namespace kachel::detail

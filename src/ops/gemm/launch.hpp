@@ -1,38 +1,33 @@
-// Plans a checked call, or remembers its plan; gets its kernel; launches.
+// Plans a checked product, and launches its copies and its kernel.
 #pragma once
 
+#include "op/launcher.hpp"
 #include "ops/gemm/call.hpp"
 #include "ops/gemm/grid.hpp"
 
 namespace kachel::detail {
 
-/// Gives so many bytes of scratch, or null. It is asked once at most, and only by a call that wants some.
-using Workspace = std::function<void*(std::size_t bytes)>;
-
-/// A caller's own memory. Throws BadCall if it is not aligned.
-Workspace workspace_at(void* memory, std::size_t bytes);
-
-/// What a call that is not empty does on some hardware, with or without a workspace.
+/// What a product that is not empty does on some hardware.
 struct CallPlan {
-  Problem problem;  ///< as the GEMM kernel sees it, after any copies
+  Problem problem;  ///< It is as the GEMM kernel sees it, after any copies.
   Config config;
   int copies = 0;
   std::size_t workspace_bytes = 0;
   bool tuned = false;
 };
 
-/// Looks only at the alignment of the addresses, so they need not be real.
-CallPlan plan_call(const Call& call, const Hardware& hardware, const std::string& constraints,
+/// It looks only at the alignment of the addresses, so they need not be real.
+CallPlan plan_call(const Call& call, const Hardware& hardware, std::string_view constraints,
                    std::size_t workspace_bytes);
 
-/// The call must not be empty. If it throws, it has launched nothing. Returns the Config.
-const Config& run(Target& target, const Call& call, const std::string& constraints, const Workspace& workspace);
+/// The product must not be empty. If this throws BadCall, it has launched nothing. Returns the Config.
+const Config& launch_gemm(op::Launcher& launcher, const Call& call);
 
-/// What run() asks of the workspace.
-std::size_t workspace_bytes(Target& target, const Call& call, const std::string& constraints);
+/// How much scratch launch_gemm asks for.
+std::size_t wanted_scratch(op::Launcher& launcher, const Call& call);
 
-/// Runs calls that are not empty, and independent of each other, in as few launches as their kinds allow. If it throws
-/// BadCall, it has launched nothing.
-void run_grouped(Target& target, std::span<const Call> calls, const std::string& constraints);
+/// Runs products that are not empty, and independent of each other, in as few launches as their kinds allow. If this
+/// throws BadCall, it has launched nothing.
+void launch_grouped(op::Launcher& launcher, std::span<const Call> calls);
 
 }  // namespace kachel::detail

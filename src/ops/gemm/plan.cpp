@@ -5,13 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <optional>
 #include <set>
 
 #include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/menu.hpp"
-#include "ops/gemm/tuned.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -148,7 +146,7 @@ class Planner {
   static bool divides(std::int64_t part, std::int64_t whole) { return part > 0 && whole % part == 0; }
 
   void add_splits(Config config) {
-    if (!fit(config) || !seen_.insert(to_string(config)).second) return;
+    if (!fit(config) || !seen_.insert(op::key_of(config)).second) return;
     found_.push_back(config);
     const std::int64_t steps = ceil_div<std::int64_t>(problem_.k, config.tile.k);
     const auto add = [&](const Config& split) {
@@ -270,7 +268,7 @@ class Planner {
   const Hardware& hardware_;
   const Constraints& constraints_;
   std::vector<Config> found_;
-  std::set<std::string> seen_;
+  std::set<op::FieldKey<Config>> seen_;
   ConfigError nearest_;
   int nearest_progress_ = 0;
 };
@@ -295,7 +293,7 @@ Found found_in(Menu designs, const Problem& problem, const Hardware& hardware, c
   }
   if (may_exchange) {
     const Problem other = transposed(problem);
-    const Constraints exchanged = constraints.transposed();
+    const Constraints exchanged = transposed(constraints);
     Planner planner(other, hardware, exchanged);
     for (const Config& config : planner.run(designs)) found.configs.push_back(transposed(config));
     if (found.configs.empty() && found.refusal.empty()) {
@@ -323,22 +321,21 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
                             traits_of(hardware.arch).name, found.refusal));
 }
 
-Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
-  std::optional<Config> best;
-  double shortest = 0;
+std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& hardware,
+                                      const Constraints& constraints) {
+  std::vector<std::pair<double, Config>> timed;
+  std::size_t best = 0;
   for (const Config& config : candidates(problem, hardware, constraints)) {
-    const double seconds = estimate_seconds(config, problem, hardware);
-    if (best && seconds >= shortest * (1 - 1e-9)) continue;
-    best = config;
-    shortest = seconds;
+    timed.emplace_back(estimate_seconds(config, problem, hardware), config);
+    // Of two whose times differ only by rounding, the earlier wins.
+    if (timed.back().first < timed[best].first * (1 - 1e-9)) best = timed.size() - 1;
   }
-  return best.value_or(Config{});
-}
-
-Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
-  const Problem planned = constraints.pins("pad_m") ? problem : as_planned(problem);
-  const std::optional<Config> tuned = constraints.empty() ? tuned_config(planned, hardware) : std::nullopt;
-  return tuned ? *tuned : plan(planned, hardware, constraints);
+  timed[best].first = -1;
+  std::ranges::stable_sort(timed, {}, &std::pair<double, Config>::first);
+  std::vector<Config> ranked;
+  ranked.reserve(timed.size());
+  for (const auto& [seconds, config] : timed) ranked.push_back(config);
+  return ranked;
 }
 
 Problem as_planned(Problem problem) {

@@ -15,12 +15,12 @@ inline constexpr std::size_t kMostScratch = std::size_t{64} << 20;
 /// Every valid Config that the planner weighs. Throws BadCall, with the reason, if the constraints leave none.
 std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
-/// The candidate that the cost model expects to be fastest.
-Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+/// The same, by the time that the cost model expects, the shortest first.
+std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
-/// The Config that a call runs, for a packed weight at the M that plans are made for: the tuned one, if there is one
-/// and nothing is pinned, or else plan().
-Config config_for(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+inline Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+  return ranked_candidates(problem, hardware, constraints).front();
+}
 
 /// For a packed weight, plans are made for a few dozen sizes of M, and any other M takes the plan of the next one. That
 /// bounds the memory for plans, and lets warm_up know every kernel.

@@ -17,16 +17,26 @@ std::vector<double> reference_linear(std::span<const float> x, std::span<const f
   return product;
 }
 
-double relative_error(std::span<const float> result, std::span<const double> expected) {
-  double error = 0;
-  double size = 0;
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    error += (result[i] - expected[i]) * (result[i] - expected[i]);
-    size += expected[i] * expected[i];
+op::Expected expected_dot(std::span<const double> a, std::span<const double> b, const op::ProductPrecision& precision) {
+  double sum = 0;
+  double squares = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    sum += a[i] * b[i];
+    squares += a[i] * b[i] * a[i] * b[i];
   }
-  return error == 0 ? 0 : std::sqrt(error / size);
+  const double bound = op::error_bound(precision);
+  // The bound is on a norm over many elements, and a single one strays further. The tensor cores also cut each partial
+  // sum towards zero, which adds up along K.
+  const double share = bound == 0 ? 0 : 3 * bound + 0x1p-26 * static_cast<double>(a.size());
+  return {sum, share * (std::abs(sum) + std::sqrt(squares))};
 }
 
-double error_bound(Type activations, Type out) { return activations == Type::bf16 || out == Type::bf16 ? 4e-3 : 6e-4; }
+op::Expected expected_epilogue(const op::Expected& sum, double alpha, double addend, Activation activation) {
+  constexpr double kSteepestSlope = 1.13;
+  const double value = alpha * sum.value + addend;
+  const double slack = std::abs(alpha) * sum.slack + 2e-7 * (std::abs(alpha * sum.value) + std::abs(addend));
+  if (activation == Activation::none) return {value, slack};
+  return {op::activated(activation, value), kSteepestSlope * slack + 2e-6 * std::abs(value)};
+}
 
 }  // namespace kachel::detail

@@ -1,22 +1,18 @@
-// The product in fp64, from plain row-major values. It shares no layout code with the kernels.
+// Products in fp64. They share no layout code with the kernels.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <vector>
-
-#include "kachel/core/number.hpp"
+#include "op/reference.hpp"
 
 namespace kachel::detail {
 
-/// x[m, k] * weight[n, k]^T + bias[n]. The bias may be empty.
+/// x[m, k] * weight[n, k]^T + bias[n], from plain row-major values. The bias may be empty.
 std::vector<double> reference_linear(std::span<const float> x, std::span<const float> weight,
                                      std::span<const float> bias, std::int64_t m, std::int64_t n, std::int64_t k);
 
-/// |result - expected| / |expected| in the Euclidean norm: 0 if they are equal, and NaN if a result is.
-double relative_error(std::span<const float> result, std::span<const double> expected);
+/// One element of a product. `precision.input` is fp32 wherever the tensor cores' products and sums are as good.
+op::Expected expected_dot(std::span<const double> a, std::span<const double> b, const op::ProductPrecision& precision);
 
-/// The relative_error that random data must stay under: that of the less precise of the two types.
-double error_bound(Type activations, Type out);
+/// activation(alpha * sum + addend)
+op::Expected expected_epilogue(const op::Expected& sum, double alpha, double addend, Activation activation);
 
 }  // namespace kachel::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/gemm/launch.hpp"
+#include "ops/gemm/plan.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -11,15 +12,14 @@ namespace {
 constexpr std::int64_t kFewestRows = 256;
 
 void keep_rows(ConstMatrix& matrix, std::int64_t first, std::int64_t rows) {
-  matrix.data = static_cast<const char*>(matrix.data) + first * matrix.row_stride * bytes_of(matrix.type);
+  matrix.data = advanced(matrix.data, first * matrix.row_stride, matrix.type);
   matrix.rows = std::min(rows, matrix.rows - first);
 }
 
 }  // namespace
 
-bool can_slice(const Call& call, const std::string& constraints) {
-  return call.weight->is_permuted() && !is_empty(call) && !call.offsets &&
-         constraints.find("pad_m") == std::string::npos;
+bool can_slice(const Call& call, std::string_view constraints) {
+  return call.weight->is_permuted() && !call.offsets && constraints.find("pad_m") == std::string_view::npos;
 }
 
 Call slice_of(Call call, std::int64_t first, std::int64_t rows) {
@@ -30,7 +30,8 @@ Call slice_of(Call call, std::int64_t first, std::int64_t rows) {
   return call;
 }
 
-Slicing slicing_for(Target& target, const Call& call, const std::string& constraints, std::size_t limit) {
+Slicing slicing_for(op::Launcher& launcher, const Call& call) {
+  const std::size_t limit = std::min(launcher.scratch_limit(), kMostScratch);
   const std::int64_t m = call.c.rows;
   const std::int64_t row_bytes = std::int64_t{call.weight->shape.packed_k} * bytes_of(call.a.type);
   std::int64_t most_rows = static_cast<std::int64_t>(limit) / std::max<std::int64_t>(row_bytes, 1);
@@ -38,9 +39,7 @@ Slicing slicing_for(Target& target, const Call& call, const std::string& constra
     const std::int64_t count = ceil_div(m, std::max(most_rows, kFewestRows));
     const std::int64_t rows = round_up(ceil_div(m, count), kFewestRows);
     // The last slice has a plan of its own, which may split K where the others do not.
-    const auto bytes_from = [&](std::int64_t first) {
-      return workspace_bytes(target, slice_of(call, first, rows), constraints);
-    };
+    const auto bytes_from = [&](std::int64_t first) { return wanted_scratch(launcher, slice_of(call, first, rows)); };
     const std::size_t bytes = std::max(bytes_from(0), bytes_from((m - 1) / rows * rows));
     if (bytes <= limit || rows == kFewestRows) return {rows, bytes};
     most_rows = rows - kFewestRows;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/gemm/check.hpp"
+#include "op/check.hpp"
 
 namespace kachel::detail {
 namespace {

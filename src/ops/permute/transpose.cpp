@@ -1,96 +1,102 @@
-// transpose(): check the arguments, choose between vectors and single elements, and launch.
-#include <fmt/format.h>
+// transpose: chooses between vectors and single elements, and launches a batch of matrices.
+#include "kachel/ops/transpose_arguments.hpp"
+#include "op/entry.hpp"
+#include "ops/table.hpp"
 
-#include <array>
-#include <cmath>
+namespace kachel::detail::op {
 
-#include "ops/gemm/check.hpp"
-#include "ops/kernels.hpp"
-#include "ops/tuning.hpp"
+KACHEL_FIELDS(TransposeConfig, KACHEL_FACT(type), KACHEL_CHOICE(run), KACHEL_CHOICE(ragged_x),
+              KACHEL_CHOICE(ragged_out), KACHEL_CHOICE(side), KACHEL_CHOICE(threads))
 
-namespace kachel {
-namespace detail {
 namespace {
 
-void check_call(const ConstMatrix& x, const Matrix& out, const TransposeOptions& options) {
-  if (bits_of(x.type) < 8) {
-    throw BadCall(fmt::format("x has type {}. Convert it to a type of 8, 16 or 32 bits", name_of(x.type)));
+struct TransposeKernels {
+  /// It is the config that suits the arrays' alignment.
+  using Problem = TransposeConfig;
+  using Config = TransposeConfig;
+  static constexpr std::string_view kName = "transpose";
+
+  static Config by_elements(Type type) { return {.type = type, .run = 1, .side = 64, .threads = 256}; }
+
+  static Problem problem_of(const Matrices& x, const Matrices& out) {
+    const int bytes = bytes_of(x.type);
+    const Type type = type_of_size(bytes);
+    if (x.col_stride != 1 || out.col_stride != 1) return by_elements(type);
+    // Each thread moves one square of run x run.
+    Config config{.type = type, .run = bytes == 4 ? 4 : 8, .side = bytes == 4 ? 64 : 128, .threads = 256};
+    config.ragged_x = widest_access(as_batch(x)) < config.run * bytes;
+    // Rows that cross many squares are worth writing in whole sectors.
+    config.ragged_out = widest_access(as_batch(out)) < (x.rows > 8 * config.side ? kSectorBytes : config.run * bytes);
+    return config;
   }
-  check_type("out", out.type, {x.type});
-  const auto first_of_batch = [&](const ConstMatrix& matrix) {
-    return options.count == 0 ? ConstMatrix{.device = matrix.device} : matrix;
-  };
-  check_array("x", first_of_batch(x), x.device);
-  check_array("out", first_of_batch(out), x.device, "x");
-  check_shape("out", out, x.cols, x.rows, "the columns of x by its rows");
-  if (options.count < 0 || options.count > kLargestDimension) {
-    throw BadCall(fmt::format("count is {}, but it must be from 0 to 2^31 - 1", options.count));
+
+  static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
+    if (problem.run == 1) return {problem};
+    return {problem, by_elements(problem.type)};
   }
-  for (const auto& [name, stride] : {std::pair("x_stride", options.x_stride), {"out_stride", options.out_stride}}) {
-    if (std::abs(static_cast<double>(stride)) * static_cast<double>(options.count - 1) <= 0x1p56) continue;
-    throw BadCall(fmt::format("{} is {}, which reaches beyond any memory. Give it in elements", name, stride));
+
+  static KernelSource source(const Config& config) {
+    return kernel_source({kName, "ops/transpose.hpp", "TransposeKernel<chosen()>"}, config);
   }
-  if (options.count > 1 && options.out_stride == 0 && x.rows > 0 && x.cols > 0) {
-    throw BadCall(fmt::format("out_stride is 0 for {} matrices. Give each its own memory", options.count));
-  }
+};
+
+template <class Shape>
+Shape with_last_two_exchanged(Shape shape) {
+  std::swap(shape[shape.size() - 2], shape.back());
+  return shape;
 }
 
-bool has_whole_vectors(const Matrices& matrices, int run) {
-  const StridedArray array = strided(matrices);
-  return array.col_stride == 1 && array.cols % run == 0 && array.row_stride % run == 0 && matrices.stride % run == 0 &&
-         reinterpret_cast<std::uintptr_t>(array.data) / bytes_of(matrices.type) % run == 0;
-}
+struct Transpose {
+  Array x;
+  Array out = {};
 
-TransposeConfig config_for(const Matrices& x, const Matrices& out) {
-  const int bytes = bytes_of(x.type);
-  TransposeConfig config = transpose_tuning(bytes, strided(x).col_stride == 1 && strided(out).col_stride == 1);
-  if (config.run == 1) return config;
-  config.ragged_x = !has_whole_vectors(x, config.run);
-  // Rows that cross many squares are worth writing in whole sectors.
-  config.ragged_out = !has_whole_vectors(out, x.rows > 8 * config.side ? kSectorBytes / bytes : config.run);
-  return config;
-}
+  static constexpr std::string_view kName = "transpose";
+
+  static Parameters parameters() { return {input("x", &Transpose::x), output("out", &Transpose::out)}; }
+
+  void check(Results& results) {
+    check_leading(x.name, x, 2);
+    results.define(out, x.type, with_last_two_exchanged(results.shape_of(x)));
+  }
+
+  void launch(Launcher& launcher) const {
+    const std::size_t row = x.rank() - 2;
+    Walks walks = merge_dimensions(x.shape.first(row), std::array{x.strides, out.strides});
+    const Walk batch = take_longest(walks);
+    launch_each_step(launcher, walks, [&](Launcher& each, const Steps& offsets) {
+      const Matrix from = matrix_in(x, row + 1, offsets[0], x.shape[row], x.strides[row]);
+      const Matrix to = matrix_in(out, row + 1, offsets[1], out.shape[row], out.strides[row]);
+      const auto& plan = each.plan<TransposeKernels>(
+          TransposeKernels::problem_of({from, batch.extent, batch.strides[0]}, {to, batch.extent, batch.strides[1]}));
+      const TransposeConfig& config = plan.config();
+      const std::int64_t blocks = count_elements({ceil_div<std::int64_t>(from.rows, config.own_rows()),
+                                                  ceil_div<std::int64_t>(from.cols, config.side), batch.extent});
+      each.launch(plan,
+                  {.blocks = blocks, .threads = config.threads, .shared_bytes = config.shared_bytes(), .overlap = true},
+                  TransposeArguments{strided(from), strided(to), batch.strides[0], batch.strides[1]});
+    });
+  }
+
+  ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
+    const ConstTensor turned(x.data, x.type, x.device, out.shape, with_last_two_exchanged(x.strides));
+    return exactly(row_at(turned, index));
+  }
+
+  static Transpose sample(Sampler& draw) {
+    const Type type = draw.pick({Type::bf16, Type::bf16, Type::fp32, Type::int8});
+    return {.x = Sampler::array(type, draw.leading({3, 1, 4}),
+                                {draw.extent({150, 1024, 8192}), draw.extent({150, 1024, 8192})})};
+  }
+};
 
 }  // namespace
 
-KernelSource source_of(const TransposeConfig& c) {
-  return {"kachel_transpose",
-          fmt::format(
-              "#include \"kachel/ops/transpose.hpp\"\n"
-              "using Kernel = kachel::detail::TransposeKernel<kachel::detail::TransposeConfig{{"
-              ".type = kachel::Type::{}, .run = {}, .ragged_x = {}, .ragged_out = {}, .side = {}, .threads = {}}}>;\n"
-              "KACHEL_EXPORT_KERNEL(kachel_transpose, Kernel)\n",
-              name_of(c.type), c.run, c.ragged_x, c.ragged_out, c.side, c.threads)};
+Operators transpose_operators() { return operators_of<Transpose>(); }
+
+}  // namespace kachel::detail::op
+
+void kachel::transpose(const ConstMatrix& x, const Matrix& out, const TransposeOptions& options) {
+  detail::op::run(detail::op::Transpose{detail::as_batch(x, options.count, options.x_stride),
+                                        detail::as_batch(out, options.count, options.out_stride)},
+                  options);
 }
-
-}  // namespace detail
-
-void transpose(const ConstMatrix& x, const Matrix& out, const TransposeOptions& options) {
-  detail::check_call(x, out, options);
-  const detail::Matrices from(x, options.count, options.x_stride);
-  const detail::Matrices to(out, options.count, options.out_stride);
-  detail::check_writable("out", to);
-  detail::check_apart("out", to, "x", from);
-  detail::Target& target = detail::target_named(options.target, x.device);
-  if (x.rows == 0 || x.cols == 0 || options.count == 0) return;
-
-  const detail::TransposeConfig config = detail::config_for(from, to);
-  const std::int64_t squares =
-      ceil_div<std::int64_t>(x.rows, config.own_rows()) * ceil_div<std::int64_t>(x.cols, config.side);
-  if (squares > detail::kLargestDimension / options.count) {
-    throw BadCall(fmt::format("x is {} matrices of [{}, {}], which is too much for one launch. Split it", options.count,
-                              x.rows, x.cols));
-  }
-  const detail::TransposeArguments arguments{detail::strided(x), detail::strided(out), from.stride, to.stride};
-  const std::array regions{detail::region_of(to, true), detail::region_of(from)};
-  detail::kernel_for(target, config)
-      .launch({.blocks = squares * options.count,
-               .threads = config.threads,
-               .shared_bytes = config.shared_bytes(),
-               .overlap = true,
-               .stream = options.stream,
-               .arguments = &arguments,
-               .regions = regions});
-}
-
-}  // namespace kachel

@@ -1,178 +1,221 @@
-// The row-wise operators' calls: each checks its arguments, and hands them to the one row-wise kernel.
-#include <fmt/format.h>
-
-#include <cmath>
-#include <span>
-
-#include "ops/gemm/check.hpp"
+// The entries of the norms, the softmaxes and reduce.
+#include "ops/row/reference.hpp"
 #include "ops/row/rows.hpp"
+#include "ops/table.hpp"
 
-namespace kachel {
-namespace detail {
+namespace kachel::detail::op {
+
+KACHEL_VALUE_NAMES(Reduction, "sum", "mean", "max", "min")
+
 namespace {
 
-struct Named {
-  std::string_view name;
-  ConstMatrix matrix;
+void define_floats(Results& results, Array& out, const std::optional<Type>& out_dtype, Type usual, const Sizes& shape) {
+  const Type type = result_type(out, out_dtype, usual);
+  check_float(out.name, type);
+  results.define(out, type, shape);
+}
+
+struct Softmax {
+  Array x;
+  Array out = {};
+  std::optional<Type> out_dtype = {};
+
+  static constexpr std::string_view kName = "softmax";
+
+  static Parameters parameters() {
+    return {input("x", &Softmax::x).by_rows(), output("out", &Softmax::out).by_rows(),
+            value("out_dtype", &Softmax::out_dtype)};
+  }
+
+  void check(Results& results) {
+    check_rows(x);
+    define_floats(results, out, out_dtype, x.type, results.shape_of(x));
+  }
+
+  void launch(Launcher& launcher) const { launch_rows({.op = RowOp::softmax, .x = &x, .out = &out}, launcher); }
+
+  ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
+    return expected_softmax(row_at(x, index));
+  }
+
+  static Softmax sample(Sampler& draw) { return {sample_rows(draw)}; }
 };
 
-void check_float(std::string_view name, Type type) { check_type(name, type, {Type::bf16, Type::fp16, Type::fp32}); }
+template <bool Centred>
+struct Norm {
+  Array x;
+  Array weight = {};
+  Array bias = {};
+  float eps = 1e-5F;
+  Array out = {};
+  std::optional<Type> out_dtype = {};
 
-void check_x(const ConstMatrix& x) {
-  check_float("x", x.type);
-  check_array("x", x, x.device);
-}
+  static constexpr std::string_view kName = Centred ? "layer_norm" : "rms_norm";
 
-/// For an array with a row for each of x.
-void check_beside(const ConstMatrix& x, const Named& array, std::int64_t cols, std::string_view because) {
-  check_array(array.name, array.matrix, x.device, "x");
-  check_shape(array.name, array.matrix, x.rows, cols, because);
-}
-
-void check_like(const ConstMatrix& x, const Named& array) { check_beside(x, array, x.cols, "the shape of x"); }
-
-/// Returns it as a matrix, which is empty if there is none.
-Named checked_vector(const ConstMatrix& x, std::string_view name, const std::optional<ConstVector>& vector) {
-  if (!vector) return {name, {}};
-  check_float(name, vector->type);
-  if (vector->size != x.cols) {
-    throw BadCall(
-        fmt::format("{} has {} elements, but it must have one for each column of x, {}", name, vector->size, x.cols));
+  static Parameters parameters() {
+    Parameters all{input("x", &Norm::x).by_rows(), input("weight", &Norm::weight).optional(), value("eps", &Norm::eps),
+                   output("out", &Norm::out).by_rows(), value("out_dtype", &Norm::out_dtype)};
+    if (Centred) all.insert(all.begin() + 2, input("bias", &Norm::bias).optional());
+    return all;
   }
-  check_array(name, as_row(*vector), x.device, "x");
-  return {name, as_row(*vector)};
-}
 
-void check_memory(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) {
-  for (const Named& output : outputs) {
-    check_writable(output.name, output.matrix);
-    for (const Named& other : inputs) check_apart(output.name, output.matrix, other.name, other.matrix);
-    for (const Named& other : std::span(outputs.begin(), &output)) {
-      check_apart(output.name, output.matrix, other.name, other.matrix);
+  void check(Results& results) {
+    check_rows(x);
+    check_for_each_column(weight, x);
+    check_for_each_column(bias, x);
+    check_epsilon(eps);
+    define_floats(results, out, out_dtype, x.type, results.shape_of(x));
+  }
+
+  void launch(Launcher& launcher) const {
+    launch_rows({.op = Centred ? RowOp::layer_norm : RowOp::rms_norm,
+                 .x = &x,
+                 .weight = weight.optional_vector(),
+                 .bias = bias.optional_vector(),
+                 .out = &out,
+                 .epsilon = eps},
+                launcher);
+  }
+
+  ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
+    return expected_norm(Centred, row_at(x, index), values_of(weight), values_of(bias), eps);
+  }
+
+  static Norm sample(Sampler& draw) {
+    Norm call{sample_rows(draw)};
+    if (draw.is_large() || !draw.one_in(4)) {
+      call.weight = Sampler::array(call.x.type, {call.x.shape.back()});
+      if (Centred) call.bias = call.weight;
     }
+    return call;
   }
-}
+};
 
-void check_epsilon(float epsilon) {
-  if (std::isfinite(epsilon) && epsilon >= 0) return;
-  throw BadCall(fmt::format("eps is {}. Use a finite number that is not negative, such as 1e-5", epsilon));
-}
+struct Reduce {
+  Array x;
+  Reduction reduction = Reduction::sum;
+  Array out = {};
+  std::optional<Type> out_dtype = {};
 
-void check_quantized(const ConstMatrix& x, const Matrix& codes, const Matrix& scales, std::int64_t group_size) {
-  if (group_size != kWholeRow && (group_size <= 0 || group_size % 32 != 0)) {
-    throw BadCall(fmt::format("group_size is {}. Use a positive multiple of 32, or -1 for a whole row", group_size));
+  static constexpr std::string_view kName = "reduce";
+
+  static Parameters parameters() {
+    return {input("x", &Reduce::x).by_rows(), value("reduction", &Reduce::reduction), output("out", &Reduce::out),
+            value("out_dtype", &Reduce::out_dtype)};
   }
-  check_type("codes", codes.type, {Type::fp8, Type::bf8, Type::int8});
-  check_type("scales", scales.type, {Type::fp32});
-  check_like(x, {"codes", codes});
-  check_beside(x, {"scales", scales}, group_size == kWholeRow ? 1 : ceil_div(x.cols, group_size),
-               "one for each group of each row of x");
-}
 
-RowOp op_for(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum: return RowOp::sum;
-    case Reduction::mean: return RowOp::mean;
-    case Reduction::max: return RowOp::max;
-    case Reduction::min: return RowOp::min;
+  void check(Results& results) {
+    check_rows(x);
+    if (x.shape.back() == 0 && (reduction == Reduction::max || reduction == Reduction::min)) {
+      throw BadCall(
+          fmt::format("x has shape {}, and an empty row has no max or min. Give it a column", shape_text(x.shape)));
+    }
+    define_floats(results, out, out_dtype, x.type, results.shape_of(x).first(x.rank() - 1));
   }
-  throw BadCall(fmt::format("reduction is {}. Use sum, mean, max or min", static_cast<int>(reduction)));
-}
 
-void normalise(RowOp op, const ConstMatrix& x, const Matrix& out, const NormOptions& options) {
-  check_x(x);
-  check_float("out", out.type);
-  check_like(x, {"out", out});
-  check_epsilon(options.eps);
-  check_memory({{"out", out}},
-               {{"x", x}, checked_vector(x, "weight", options.weight), checked_vector(x, "bias", options.bias)});
-  run_rows({.op = op, .x = x, .weight = options.weight, .bias = options.bias, .out = out, .epsilon = options.eps},
-           options.target, options.stream);
-}
+  void launch(Launcher& launcher) const {
+    constexpr std::array kOps{RowOp::sum, RowOp::mean, RowOp::max, RowOp::min};
+    launch_rows({.op = kOps.at(static_cast<std::size_t>(reduction)), .x = &x, .out = &out}, launcher);
+  }
 
-/// For matrices of one shape and type.
-bool same_elements(const ConstMatrix& a, const ConstMatrix& b) {
-  return a.data == b.data && (a.rows <= 1 || a.row_stride == b.row_stride) &&
-         (a.cols <= 1 || a.col_stride == b.col_stride);
-}
+  ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
+    if (out.rank() == 0) return {expected_reduction(reduction, row_at(x, {}))};
+    ExpectedRow row;
+    Extents of_x = index;
+    for (of_x.push_back(0); of_x.back() < out.shape.back(); ++of_x.back()) {
+      row.push_back(expected_reduction(reduction, row_at(x, of_x)));
+    }
+    return row;
+  }
+
+  static Reduce sample(Sampler& draw) {
+    Reduce call{sample_rows(draw)};
+    call.reduction = static_cast<Reduction>(draw.between(0, call.x.shape.back() == 0 ? 1 : 3));
+    return call;
+  }
+};
+
+struct TopkSoftmax {
+  Array x;
+  std::int64_t k = 0;
+  bool renormalize = false;
+  Array values = {};
+  Array indices = {};
+
+  static constexpr std::string_view kName = "topk_softmax";
+
+  static Parameters parameters() {
+    return {input("x", &TopkSoftmax::x).by_rows(), value("k", &TopkSoftmax::k),
+            value("renormalize", &TopkSoftmax::renormalize), result("values", &TopkSoftmax::values),
+            result("indices", &TopkSoftmax::indices)};
+  }
+
+  void check(Results& results) {
+    check_rows(x);
+    if (k < 0 || k > x.shape.back()) {
+      throw BadCall(fmt::format("k is {}. Use a number from 0 to the length of x's rows, {}", k, x.shape.back()));
+    }
+    Sizes shape = results.shape_of(x);
+    shape.back() = k;
+    results.define(values, Type::fp32, shape);
+    results.define(indices, Type::int32, shape);
+  }
+
+  void launch(Launcher& launcher) const {
+    launch_rows({.op = RowOp::topk_softmax, .x = &x, .out = &values, .notes = &indices, .renormalize = renormalize},
+                launcher);
+  }
+
+  ExpectedRow reference(const Array& result, const Extents& index) const {
+    const std::vector<double> row = row_at(x, index);
+    return &result == &indices ? exactly(expected_top_columns(row, k)) : expected_top_values(row, k, renormalize);
+  }
+
+  /// A large sample is a router's choice of experts.
+  static TopkSoftmax sample(Sampler& draw) {
+    const std::int64_t experts = draw.extent({300, 32, 512, 8});
+    return {.x = Sampler::array(draw.float_type(), draw.leading({9, 1024, 65536}), {experts}),
+            .k = std::min(draw.extent({9, 2, 8}), experts),
+            .renormalize = draw.one_in(2)};
+  }
+};
 
 }  // namespace
-}  // namespace detail
 
-void quantize(const ConstMatrix& x, const Matrix& codes, const Matrix& scales, const QuantizeOptions& options) {
-  detail::check_x(x);
-  detail::check_quantized(x, codes, scales, options.group_size);
-  detail::check_memory({{"codes", codes}, {"scales", scales}}, {{"x", x}});
-  detail::run_rows(
-      {.op = detail::RowOp::quantize, .x = x, .out = codes, .notes = scales, .group_size = options.group_size},
-      options.target, options.stream);
+Operators row_operators() { return operators_of<Softmax, Norm<false>, Norm<true>, Reduce, TopkSoftmax>(); }
+
+}  // namespace kachel::detail::op
+
+namespace kachel {
+
+namespace op = detail::op;
+
+void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options) {
+  op::run(op::Reduce{x, reduction, out}, options);
 }
 
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options) {
-  const detail::RowOp op = detail::op_for(reduction);
-  detail::check_x(x);
-  if (x.cols == 0 && (reduction == Reduction::max || reduction == Reduction::min)) {
-    throw BadCall(fmt::format("x is [{}, 0], and an empty row has no max or min. Give it a column", x.rows));
-  }
-  detail::check_float("out", out.type);
-  detail::check_beside(x, {"out", out}, 1, "one for each row of x");
-  detail::check_memory({{"out", out}}, {{"x", x}});
-  detail::run_rows({.op = op, .x = x, .out = out}, options.target, options.stream);
+  detail::check_shape("out", out, {x.rows, 1}, "one for each row of x");
+  reduce(ConstTensor(x), reduction, Tensor(out.data, out.type, out.device, {out.rows}, {out.row_stride}), options);
 }
 
-void softmax(const ConstMatrix& x, const Matrix& out, const RowOptions& options) {
-  detail::normalise(detail::RowOp::softmax, x, out, {.stream = options.stream, .target = options.target});
+void softmax(const ConstTensor& x, const Tensor& out, const RowOptions& options) {
+  op::run(op::Softmax{x, out}, options);
 }
 
-void topk_softmax(const ConstMatrix& x, const Matrix& values, const Matrix& indices,
+void topk_softmax(const ConstTensor& x, const Tensor& values, const Tensor& indices,
                   const TopkSoftmaxOptions& options) {
-  detail::check_x(x);
-  detail::check_type("values", values.type, {Type::fp32});
-  detail::check_type("indices", indices.type, {Type::int32});
-  detail::check_beside(x, {"values", values}, values.cols, "k for each row of x");
-  detail::check_beside(x, {"indices", indices}, values.cols, "the shape of values");
-  if (values.cols > x.cols) {
-    throw BadCall(fmt::format("values has k = {} columns, but x has only {}. Ask for fewer", values.cols, x.cols));
-  }
-  detail::check_memory({{"values", values}, {"indices", indices}}, {{"x", x}});
-  detail::run_rows(
-      {.op = detail::RowOp::topk_softmax, .x = x, .out = values, .notes = indices, .renormalize = options.renormalize},
-      options.target, options.stream);
+  detail::check_leading("values", values, 1);
+  op::run(op::TopkSoftmax{x, values.shape.back(), options.renormalize, values, indices}, options);
 }
 
-void layer_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options) {
-  detail::normalise(detail::RowOp::layer_norm, x, out, options);
+void layer_norm(const ConstTensor& x, const Tensor& out, const NormOptions& options) {
+  op::run(op::Norm<true>{x, options.weight, options.bias, options.eps, out}, options);
 }
 
-void rms_norm(const ConstMatrix& x, const Matrix& out, const NormOptions& options) {
+void rms_norm(const ConstTensor& x, const Tensor& out, const NormOptions& options) {
   if (options.bias) throw BadCall("options.bias is set, but rms_norm has no bias. Leave it out");
-  detail::normalise(detail::RowOp::rms_norm, x, out, options);
-}
-
-void add_rms_norm_quantize(const ConstMatrix& x, const ConstMatrix& residual, const Matrix& new_residual,
-                           const Matrix& codes, const Matrix& scales, const AddRmsNormQuantizeOptions& options) {
-  detail::check_x(x);
-  for (const detail::Named& each : {detail::Named{"residual", residual}, {"new_residual", new_residual}}) {
-    detail::check_type(each.name, each.matrix.type, {x.type});
-    detail::check_like(x, each);
-  }
-  detail::check_quantized(x, codes, scales, options.group_size);
-  detail::check_epsilon(options.eps);
-  const bool in_place = detail::same_elements(residual, new_residual);
-  detail::check_memory({{"new_residual", new_residual}, {"codes", codes}, {"scales", scales}},
-                       {{"x", x},
-                        {"residual", in_place ? ConstMatrix{} : residual},
-                        detail::checked_vector(x, "weight", options.weight)});
-  detail::run_rows({.op = detail::RowOp::add_norm_quantize,
-                    .x = x,
-                    .residual = residual,
-                    .weight = options.weight,
-                    .out = codes,
-                    .new_residual = new_residual,
-                    .notes = scales,
-                    .group_size = options.group_size,
-                    .epsilon = options.eps},
-                   options.target, options.stream);
+  op::run(op::Norm<false>{x, options.weight, {}, options.eps, out}, options);
 }
 
 }  // namespace kachel

@@ -1,41 +1,68 @@
 #include "ops/row/rows.hpp"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <array>
 #include <bit>
 
-#include "ops/gemm/check.hpp"
-#include "ops/tuning.hpp"
+#include "ops/row/tuning.hpp"
 
-namespace kachel::detail {
+namespace kachel::detail::op {
+namespace {
+
+struct RowProblem {
+  RowConfig facts;  ///< Its choices are left at their defaults.
+  int length = 0;   ///< So many columns are reduced together.
+  bool few_rows = false;
+};
+
+struct RowChoice {
+  RowConfig kernel;
+  int warps = 1;   ///< A team has so many warps in each of its blocks.
+  int blocks = 1;  ///< The blocks of a team are a cluster.
+};
+
+}  // namespace
+
+KACHEL_VALUE_NAMES(RowOp, "quantize", "sum", "mean", "max", "min", "softmax", "topk_softmax", "layer_norm", "rms_norm",
+                   "add_norm_quantize")
+KACHEL_VALUE_NAMES(RowFit, "aligned", "ragged", "strided")
+KACHEL_FIELDS(RowConfig, KACHEL_FACT(op), KACHEL_FACT(x), KACHEL_FACT(out), KACHEL_FACT(weight), KACHEL_FACT(bias),
+              KACHEL_FACT(weighted), KACHEL_FACT(biased), KACHEL_CHOICE(fit), KACHEL_CHOICE(lanes), KACHEL_CHOICE(run),
+              KACHEL_CHOICE(elements), KACHEL_CHOICE(streamed), KACHEL_FACT(group))
+KACHEL_FIELDS(RowProblem, KACHEL_FACT(facts), KACHEL_FACT(length), KACHEL_FACT(few_rows))
+KACHEL_FIELDS(RowChoice, KACHEL_CHOICE(kernel), KACHEL_LAUNCH_CHOICE(warps), KACHEL_LAUNCH_CHOICE(blocks))
+
 namespace {
 
 constexpr int kFewestLanes = 4;
 /// The longest group that lies across one warp's lanes in every type and on every target.
 constexpr int kLongestGroupInLanes = 128;
 
+/// The matrices of one launch. Those that the operator lacks have no rows.
+struct RowMatrices {
+  ConstMatrix x;
+  ConstMatrix residual;
+  ConstMatrix out;
+  ConstMatrix new_residual;
+  ConstMatrix notes;
+  ConstMatrix weight;
+  ConstMatrix bias;
+};
+
 int power_of_two_from(std::int64_t value) { return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(value))); }
 
 ConstMatrix row_or_none(const std::optional<ConstVector>& vector) { return vector ? as_row(*vector) : ConstMatrix{}; }
 
-/// Counted in elements.
-std::int64_t address_of(const ConstMatrix& matrix) {
-  return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(matrix.data) / bytes_of(matrix.type));
-}
-
 bool has_whole_vectors(const ConstMatrix& matrix, int run) {
   if (matrix.rows == 0) return true;
-  const int vector = std::min(run, kRowVectorBytes / bytes_of(matrix.type));
-  return matrix.col_stride == 1 && matrix.cols % run == 0 && address_of(matrix) % vector == 0 &&
-         (matrix.rows == 1 || matrix.row_stride % vector == 0);
+  return matrix.cols % run == 0 && widest_access(matrix) >= std::min(run * bytes_of(matrix.type), kRowVectorBytes);
 }
 
 /// Whether each row of both reaches a whole vector at the same column.
 bool in_step(const ConstMatrix& x, const ConstMatrix& other, int run) {
   if (other.rows == 0) return true;
-  return (address_of(x) - address_of(other)) % run == 0 &&
+  const auto first_element = [](const ConstMatrix& matrix) {
+    return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(matrix.data) / bytes_of(matrix.type));
+  };
+  return (first_element(x) - first_element(other)) % run == 0 &&
          (x.rows == 1 || x.row_stride % run == other.row_stride % run);
 }
 
@@ -43,31 +70,56 @@ bool writes_rows(RowOp op) {
   return op != RowOp::sum && op != RowOp::mean && op != RowOp::max && op != RowOp::min && op != RowOp::topk_softmax;
 }
 
-int group_of(const RowCall& call) {
-  if (call.group_size == kWholeRow || call.group_size >= call.x.cols) return 0;
+int group_of(const RowCall& call, std::int64_t cols) {
+  if (call.group_size == kWholeRow || call.group_size >= cols) return 0;
   if (call.group_size <= kLongestGroupInLanes && is_power_of_two(call.group_size)) {
     return static_cast<int>(call.group_size);
   }
-  return call.op == RowOp::quantize ? 0 : kGroupsInTurn;  // quantize makes each group a segment of its own
+  return call.op == RowOp::quantize ? 0 : kGroupsInTurn;  // quantize makes each group a segment of its own.
 }
 
-RowFit fit_of(const RowCall& call, int run) {
-  const ConstMatrix out = writes_rows(call.op) ? ConstMatrix(call.out) : call.x;
-  const std::array<ConstMatrix, 6> arrays{
-      call.x, out, call.residual, call.new_residual, row_or_none(call.weight), row_or_none(call.bias)};
-  if (std::ranges::all_of(arrays, [&](const auto& each) { return has_whole_vectors(each, run); })) {
+RowFit fit_of(RowOp op, const RowMatrices& m, int group) {
+  const int run = kRowVectorBytes / bytes_of(m.x.type);
+  const ConstMatrix& out = writes_rows(op) ? m.out : m.x;
+  const std::array arrays{&m.x, &out, &m.residual, &m.new_residual, &m.weight, &m.bias};
+  if (std::ranges::all_of(arrays, [&](const auto* each) { return has_whole_vectors(*each, run); })) {
     return RowFit::aligned;
   }
   // Groups that lie across lanes are tied to the columns, and cannot follow each row's own alignment.
   const bool is_ragged =
-      group_of(call) <= 0 &&
-      std::ranges::all_of(arrays, [](const auto& each) { return each.rows == 0 || each.col_stride == 1; }) &&
-      in_step(call.x, out, run) && in_step(call.x, call.residual, run) && in_step(call.x, call.new_residual, run);
+      group <= 0 &&
+      std::ranges::all_of(arrays, [](const auto* each) { return each->rows == 0 || each->col_stride == 1; }) &&
+      in_step(m.x, out, run) && in_step(m.x, m.residual, run) && in_step(m.x, m.new_residual, run);
   return is_ragged ? RowFit::ragged : RowFit::strided;
 }
 
-/// Halved where the weights would not fit in the registers beside x.
-int most_vectors(const RowConfig& c, std::int64_t vectors, const ArchTraits& arch) {
+/// The columns that share a scale, or all of them.
+int group_length(const RowCall& call, std::int64_t cols) {
+  return static_cast<int>(call.group_size == kWholeRow ? cols : std::min(call.group_size, cols));
+}
+
+RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Hardware& hardware) {
+  const int group = group_of(call, m.x.cols);
+  const std::int64_t length = group > 0 ? m.x.cols : group_length(call, m.x.cols);
+  // Past one step, every choice changes only at its multiples. So rows that grow from call to call share few plans.
+  constexpr std::int64_t kStep = 128;
+  return {.facts = {.op = call.op,
+                    .x = m.x.type,
+                    .out = m.out.type,
+                    .weight = call.weight ? call.weight->type : m.x.type,
+                    .bias = call.bias ? call.bias->type : m.x.type,
+                    .weighted = call.weight.has_value(),
+                    .biased = call.bias.has_value(),
+                    .fit = fit_of(call.op, m, group),
+                    .group = group},
+          .length = static_cast<int>(length <= kStep ? length : std::min(round_up(length, kStep), kLargestDimension)),
+          // Few rows would leave most SMs idle. The other operators keep their split, as it decides their sums' order.
+          .few_rows = call.op == RowOp::quantize && group == 0 && length > 0 &&
+                      m.x.rows * ceil_div(m.x.cols, length) * 4 <= hardware.sm_count};
+}
+
+/// It is halved where the weights would not fit in the registers beside x.
+int usual_vectors(const RowConfig& c, std::int64_t vectors, const ArchTraits& arch) {
   const RowTuning tuning = row_tuning(c.op, c.x);
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
   const int usual = c.fit == RowFit::ragged ? tuning.ragged_vectors : tuning.vectors;
@@ -79,7 +131,7 @@ int most_vectors(const RowConfig& c, std::int64_t vectors, const ArchTraits& arc
 
 /// Sets lanes, run and elements for spans of `length`. Short ones get few lanes, with two vectors each to keep enough
 /// bytes in flight.
-void share_out(RowConfig& c, std::int64_t length, const ArchTraits& arch) {
+RowConfig shared_out(RowConfig c, std::int64_t length, std::optional<int> most_vectors, const ArchTraits& arch) {
   const int run = kRowVectorBytes / bytes_of(c.x);
   const std::int64_t vectors = ceil_div<std::int64_t>(length, run);
   const bool whole_warps = c.fit != RowFit::aligned || c.group != 0;
@@ -89,15 +141,20 @@ void share_out(RowConfig& c, std::int64_t length, const ArchTraits& arch) {
     c.elements = kStridedElements;
   } else {
     c.run = run;
-    c.elements =
-        run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)), most_vectors(c, vectors, arch));
+    c.elements = run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)),
+                                most_vectors.value_or(usual_vectors(c, vectors, arch)));
   }
+  return c;
 }
 
+/// The groups of quantize are independent of each other, so each warp takes a segment of the row on its own.
+bool has_a_segment_for_each_warp(const RowConfig& c) { return c.op == RowOp::quantize && c.group > 0; }
+
 /// Gives a team the warps that hold `length` columns, or else as many as it can have, to stream them.
-void size_team(RowPlan& plan, std::int64_t length, int warps_of_one_block, const ArchTraits& arch) {
-  RowConfig& c = plan.config;
-  const auto warps = static_cast<int>(std::max<std::int64_t>(ceil_div<std::int64_t>(length, c.lanes * c.elements), 1));
+RowChoice with_team(RowConfig c, std::int64_t length, int warps_of_one_block, const ArchTraits& arch) {
+  const auto warps = static_cast<int>(
+      has_a_segment_for_each_warp(c) ? 1
+                                     : std::max<std::int64_t>(ceil_div<std::int64_t>(length, c.lanes * c.elements), 1));
   const int most_warps = kRowMaxThreads / arch.lanes;
   const int wanted = warps <= warps_of_one_block ? 1 : power_of_two_from(ceil_div(warps, kWarpsInACluster));
   const int blocks = std::min(wanted, arch.max_cluster);
@@ -106,116 +163,119 @@ void size_team(RowPlan& plan, std::int64_t length, int warps_of_one_block, const
   if (c.streamed && c.weighted && c.fit != RowFit::aligned && c.run > 1) {
     c.elements = std::min(c.elements, (c.op == RowOp::add_norm_quantize ? 1 : 2) * c.run);
   }
-  plan.arguments.blocks = blocks;
-  plan.arguments.warps = std::min(ceil_div(warps, blocks), most_warps);
-  plan.arguments.threads = (warps == 1 ? kWarpsOfShortRows : plan.arguments.warps) * arch.lanes;
+  return {c, std::min(ceil_div(warps, blocks), most_warps), blocks};
 }
 
-int rows_to_prefetch(const RowCall& call, const Hardware& hardware) {
-  const std::int64_t row_bytes = call.x.cols * bytes_of(call.x.type) * (call.residual.rows > 0 ? 2 : 1);
+struct RowKernels {
+  using Problem = RowProblem;
+  using Config = RowChoice;
+  static constexpr std::string_view kName = "row";
+
+  static std::vector<Config> candidates(const Problem& problem, const Hardware& hardware) {
+    const ArchTraits arch = traits_of(hardware.arch);
+    std::vector<Config> configs;
+    for (const std::optional<int> vectors : std::initializer_list<std::optional<int>>{std::nullopt, 4, 2}) {
+      const RowConfig kernel = shared_out(problem.facts, problem.length, vectors, arch);
+      for (const int warps : {problem.few_rows ? kWarpsInACluster : kWarpsOfOneBlock, kWarpsInACluster,
+                              kWarpsOfOneBlock, 2 * kWarpsOfOneBlock}) {
+        const Config config = with_team(kernel, problem.length, warps, arch);
+        if (std::ranges::count(configs, key_of(config), key_of<Config>) == 0) configs.push_back(config);
+      }
+    }
+    return configs;
+  }
+
+  static KernelSource source(const Config& config) {
+    const std::string_view name = value_names<RowOp>()[static_cast<std::size_t>(config.kernel.op)];
+    return kernel_source({name, "ops/row_kernel.hpp", "RowKernel<chosen()>"}, config.kernel);
+  }
+};
+
+int rows_to_prefetch(const RowMatrices& m, const Hardware& hardware) {
+  const std::int64_t row_bytes = m.x.cols * bytes_of(m.x.type) * (m.residual.rows > 0 ? 2 : 1);
   const auto bytes = static_cast<std::int64_t>(kPrefetchedSeconds * hardware.bytes_per_second);
   return static_cast<int>(ceil_div(bytes, std::max<std::int64_t>(row_bytes, 1)));
 }
 
-RowConfig config_of(const RowCall& call) {
-  return {.op = call.op,
-          .x = call.x.type,
-          .out = call.out.type,
-          .weight = call.weight ? call.weight->type : call.x.type,
-          .bias = call.bias ? call.bias->type : call.x.type,
-          .weighted = call.weight.has_value(),
-          .biased = call.bias.has_value(),
-          .fit = fit_of(call, kRowVectorBytes / bytes_of(call.x.type)),
-          .group = group_of(call)};
-}
-
-RowArguments arguments_of(const RowCall& call) {
-  const auto for_every_row = [](const std::optional<ConstVector>& vector) {
-    StridedArray array = strided(row_or_none(vector));
+RowArguments arguments_of(const RowCall& call, const RowMatrices& m, const RowChoice& choice,
+                          const Hardware& hardware) {
+  const auto for_every_row = [](const ConstMatrix& row) {
+    StridedArray array = strided(row);
     array.row_stride = 0;
     return array;
   };
-  return {.x = strided(call.x),
-          .residual = strided(call.residual),
-          .weight = for_every_row(call.weight),
-          .bias = for_every_row(call.bias),
-          .out = strided(call.out),
-          .new_residual = strided(call.new_residual),
-          .notes = strided(call.notes),
-          .segment_cols = static_cast<int>(call.x.cols),
-          .group_size = static_cast<int>(call.group_size == kWholeRow ? call.x.cols  //
-                                                                      : std::min(call.group_size, call.x.cols)),
+  const RowConfig& c = choice.kernel;
+  const auto cols = static_cast<int>(m.x.cols);
+  const int group_size = group_length(call, cols);
+  const int segment_cols = has_a_segment_for_each_warp(c) ? c.lanes * c.elements
+                           : c.op == RowOp::quantize      ? group_size
+                                                          : cols;
+  const int warps_in_block = choice.warps * choice.blocks == 1 ? kWarpsOfShortRows : choice.warps;
+  return {.x = strided(m.x),
+          .residual = strided(m.residual),
+          .weight = for_every_row(m.weight),
+          .bias = for_every_row(m.bias),
+          .out = strided(m.out),
+          .new_residual = strided(m.new_residual),
+          .notes = strided(m.notes),
+          .segment_cols = segment_cols,
+          .segments = cols == 0 ? 1 : ceil_div(cols, segment_cols),
+          .threads = warps_in_block * traits_of(hardware.arch).lanes,
+          .warps = choice.warps,
+          .blocks = choice.blocks,
+          .rows_ahead = choice.blocks > 1 ? rows_to_prefetch(m, hardware) : 0,
+          .group_size = group_size,
           .epsilon = call.epsilon,
           .renormalize = call.renormalize};
 }
 
+void launch_matrices(const RowCall& call, const RowMatrices& m, Launcher& launcher) {
+  const auto& plan = launcher.plan<RowKernels>(problem_of(call, m, launcher.hardware()));
+  const RowArguments arguments = arguments_of(call, m, plan.config(), launcher.hardware());
+  const std::int64_t teams = m.x.rows * arguments.segments;
+  if (teams > kLargestDimension) {
+    throw BadCall(fmt::format("x has shape {}, which is too much for one launch. Split its rows over several calls",
+                              shape_text(call.x->shape)));
+  }
+  const int teams_in_block = arguments.threads / (arguments.warps * plan.config().kernel.lanes);
+  launcher.launch(plan,
+                  {.blocks = ceil_div<std::int64_t>(teams, teams_in_block) * arguments.blocks,
+                   .threads = arguments.threads,
+                   .cluster = arguments.blocks,
+                   .shared_bytes = kRowSharedBytes,
+                   .overlap = true},
+                  arguments);
+}
+
 }  // namespace
 
-RowPlan plan_rows(const RowCall& call, const Hardware& hardware) {
-  const ArchTraits arch = traits_of(hardware.arch);
-  RowPlan plan{config_of(call), arguments_of(call)};
-  RowConfig& c = plan.config;
-  RowArguments& arguments = plan.arguments;
-
-  int length = c.group > 0 ? arguments.x.cols : arguments.group_size;
-  share_out(c, length, arch);
-  int warps_of_one_block = kWarpsOfOneBlock;
-  if (c.op == RowOp::quantize && length > 0) {
-    // Groups are independent of each other, so no warp needs to wait for another's.
-    if (c.group > 0) length = c.lanes * c.elements;
-    arguments.segment_cols = length;
-    arguments.segments = ceil_div(arguments.x.cols, length);
-    // Few rows would leave most SMs idle. The other operators keep their split, as it decides the order of their sums.
-    if (call.x.rows * arguments.segments * 4 <= hardware.sm_count) warps_of_one_block = kWarpsInACluster;
-  }
-  size_team(plan, length, warps_of_one_block, arch);
-  if (arguments.blocks > 1) arguments.rows_ahead = rows_to_prefetch(call, hardware);
-
-  const std::int64_t teams = call.x.rows * arguments.segments;
-  const int teams_in_block = arguments.threads / (arguments.warps * c.lanes);
-  plan.blocks = ceil_div<std::int64_t>(teams, teams_in_block) * arguments.blocks;
-  if (std::max(teams, plan.blocks) > kLargestDimension) {
-    throw BadCall(fmt::format("x is [{}, {}], which is too much for one launch. Split its rows over several calls",
-                              call.x.rows, call.x.cols));
-  }
-  return plan;
+void launch_rows(const RowCall& call, Launcher& launcher) {
+  const std::array tensors{call.x, call.residual, call.out, call.new_residual, call.notes};
+  for_each_matrix(launcher, tensors, [&](Launcher& each, const std::array<Matrix, 5>& m) {
+    launch_matrices(call, {m[0], m[1], m[2], m[3], m[4], row_or_none(call.weight), row_or_none(call.bias)}, each);
+  });
 }
 
-KernelSource source_of(const RowConfig& c) {
-  // In the order of the enums.
-  static constexpr std::array kOps{"quantize", "sum",          "mean",       "max",      "min",
-                                   "softmax",  "topk_softmax", "layer_norm", "rms_norm", "add_norm_quantize"};
-  static constexpr std::array kFits{"aligned", "ragged", "strided"};
-  const char* op = kOps.at(static_cast<std::size_t>(c.op));
-  return {fmt::format("kachel_{}", op),
-          fmt::format("#include \"kachel/ops/row_kernel.hpp\"\n"
-                      "using namespace kachel;\n"
-                      "using namespace kachel::detail;\n"
-                      "using Kernel = RowKernel<RowConfig{{.op = RowOp::{0}, .x = Type::{1}, .out = Type::{2}, "
-                      ".weight = Type::{3}, .bias = Type::{4}, .weighted = {5}, .biased = {6}, .fit = RowFit::{7}, "
-                      ".lanes = {8}, .run = {9}, .elements = {10}, .streamed = {11}, .group = {12}}}>;\n"
-                      "KACHEL_EXPORT_KERNEL(kachel_{0}, Kernel)\n",
-                      op, name_of(c.x), name_of(c.out), name_of(c.weight), name_of(c.bias), c.weighted, c.biased,
-                      kFits.at(static_cast<std::size_t>(c.fit)), c.lanes, c.run, c.elements, c.streamed, c.group)};
+void check_rows(const Array& x) {
+  check_float(x.name, x.type);
+  check_leading(x.name, x, 1);
 }
 
-void run_rows(const RowCall& call, const std::string& target_name, Stream stream) {
-  Target& target = target_named(target_name, call.x.device);
-  if (call.x.rows == 0 || (call.out.cols == 0 && call.notes.cols == 0)) return;
-  const RowPlan plan = plan_rows(call, target.hardware());
-  const std::array regions{region_of(call.out, true),        region_of(call.new_residual, true),
-                           region_of(call.notes, true),      region_of(call.x),
-                           region_of(call.residual),         region_of(row_or_none(call.weight)),
-                           region_of(row_or_none(call.bias))};
-  kernel_for(target, plan.config)
-      .launch({.blocks = plan.blocks,
-               .threads = plan.arguments.threads,
-               .cluster = plan.arguments.blocks,
-               .shared_bytes = kRowSharedBytes,
-               .overlap = true,
-               .stream = stream,
-               .arguments = &plan.arguments,
-               .regions = regions});
+void check_for_each_column(const Array& vector, const Array& x) {
+  if (!vector) return;
+  check_float(vector.name, vector.type);
+  check_shape(vector.name, vector, {x.shape.back()}, "one for each column of x");
 }
 
-}  // namespace kachel::detail
+void check_epsilon(float epsilon) {
+  if (epsilon < 0) throw BadCall(fmt::format("eps is {}. Use a number that is not negative, such as 1e-5", epsilon));
+}
+
+Array sample_rows(Sampler& draw) {
+  const Type type = draw.float_type();
+  const std::int64_t cols = draw.extent({1100, 1024, 65536, draw.one_in(4) ? 1 : 128});
+  const std::int64_t fewest_rows = (1 << 24) / std::max<std::int64_t>(cols, 1);
+  return Sampler::array(type, draw.leading({9, fewest_rows, 8 * fewest_rows}), {cols});
+}
+
+}  // namespace kachel::detail::op

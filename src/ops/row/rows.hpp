@@ -1,37 +1,38 @@
-// Plans and launches the row-wise kernel.
+// Plans and launches the row-wise kernel, which all the row operators share.
 #pragma once
 
-#include <optional>
+#include "kachel/ops/row_arguments.hpp"
+#include "op/entry.hpp"
+#include "op/groups.hpp"
 
-#include "ops/kernels.hpp"
+namespace kachel::detail::op {
 
-namespace kachel::detail {
-
-inline constexpr std::int64_t kWholeRow = -1;
-
-/// A call that has passed its checks. The arrays that an operator lacks are empty.
+/// A call that has passed its checks. The arrays that an operator lacks are null.
 struct RowCall {
   RowOp op = RowOp::quantize;
-  ConstMatrix x = {};
-  ConstMatrix residual = {};
+  const Tensor* x = nullptr;
+  const Tensor* residual = nullptr;
   std::optional<ConstVector> weight = {};
   std::optional<ConstVector> bias = {};
-  Matrix out = {};
-  Matrix new_residual = {};
-  Matrix notes = {};  ///< as in RowArguments
+  const Tensor* out = nullptr;
+  const Tensor* new_residual = nullptr;
+  const Tensor* notes = nullptr;  ///< They are the scales, or the indices of the top k.
   std::int64_t group_size = kWholeRow;
   float epsilon = 0;
   bool renormalize = false;
 };
 
-struct RowPlan {
-  RowConfig config;
-  RowArguments arguments;
-  std::int64_t blocks = 0;
-};
+void launch_rows(const RowCall& call, Launcher& launcher);
 
-RowPlan plan_rows(const RowCall& call, const Hardware& hardware);
+/// Checks that x has rows of floats.
+void check_rows(const Array& x);
 
-void run_rows(const RowCall& call, const std::string& target_name, Stream stream);
+/// Checks a norm's weight or bias, if there is one.
+void check_for_each_column(const Array& vector, const Array& x);
 
-}  // namespace kachel::detail
+void check_epsilon(float epsilon);
+
+/// Describes the x of a sample call. A large one has from 16 to 128 Mi elements.
+Array sample_rows(Sampler& draw);
+
+}  // namespace kachel::detail::op

@@ -1,66 +1,102 @@
-// ck_shuffle() and ck_unshuffle().
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <array>
-
+// ck_shuffle and ck_unshuffle, which convert a weight to and from the (16, 16) shuffle of CK and AITER.
 #include "kachel/ops/ck_shuffle_arguments.hpp"
-#include "ops/gemm/check.hpp"
+#include "op/entry.hpp"
+#include "ops/table.hpp"
 
-namespace kachel {
-namespace detail {
+namespace kachel::detail::op {
+
+KACHEL_FIELDS(CkShuffleConfig, KACHEL_FACT(type))
+
 namespace {
 
 using Arguments = CkShuffleArguments;
 
-void check_call(const ConstMatrix& x, const Matrix& out) {
-  if (bits_of(x.type) < 8)
-    throw BadCall(fmt::format("x has type {}. Give two codes a byte, as uint8", name_of(x.type)));
-  check_type("out", out.type, {x.type});
-  check_array("x", x, x.device);
-  check_array("out", out, x.device, "x");
-  check_shape("out", out, x.rows, x.cols, "like x");
-  const int run = Arguments::kRunBytes / bytes_of(x.type);
-  if (x.rows % Arguments::kRows != 0 || x.cols % run != 0) {
-    throw BadCall(fmt::format("x is [{}, {}], but CK's shuffle is of blocks of [{}, {}]. Pad it to whole ones", x.rows,
-                              x.cols, Arguments::kRows, run));
+struct CkShuffleKernels {
+  using Config = CkShuffleConfig;
+
+  static KernelSource source(const Config& config) {
+    return kernel_source({"ck_shuffle", "ops/ck_shuffle.hpp", "CkShuffleKernel<chosen().type>"}, config);
   }
-  check_writable("out", ConstMatrix(out));
-  check_apart("out", ConstMatrix(out), "x", x);
-}
+};
 
-KernelSource source_for(int element_bytes) {
-  const Type type = element_bytes == 1 ? Type::uint8 : element_bytes == 2 ? Type::bf16 : Type::fp32;
-  return {"kachel_ck_shuffle", fmt::format("#include \"kachel/ops/ck_shuffle.hpp\"\n"
-                                           "using Kernel = kachel::detail::CkShuffleKernel<kachel::Type::{}>;\n"
-                                           "KACHEL_EXPORT_KERNEL(kachel_ck_shuffle, Kernel)\n",
-                                           name_of(type))};
-}
+template <bool Shuffles>
+struct CkShuffle {
+  Array x;
+  Array out = {};
 
-void convert(const ConstMatrix& x, const Matrix& out, bool shuffles, const CkShuffleOptions& options) {
-  check_call(x, out);
-  Target& target = target_named(options.target, x.device);
-  if (x.rows == 0 || x.cols == 0) return;
-  const Arguments arguments{strided(x), strided(out), shuffles};
-  const std::array regions{region_of(out, true), region_of(x)};
-  const std::int64_t enough = target.device() == Device::cpu() ? 1 : std::int64_t{target.hardware().sm_count} * 16;
-  target.kernel(source_for(bytes_of(x.type)))
-      .launch({.blocks = std::min(ceil_div<std::int64_t>(x.rows * x.cols, Arguments::kThreads), enough),
-               .threads = Arguments::kThreads,
-               .stream = options.stream,
-               .arguments = &arguments,
-               .regions = regions});
-}
+  static constexpr std::string_view kName = Shuffles ? "ck_shuffle" : "ck_unshuffle";
+
+  static Parameters parameters() { return {input("x", &CkShuffle::x).by_rows(), result("out", &CkShuffle::out)}; }
+
+  std::int64_t rows() const { return x.shape[x.rank() - 2]; }
+  std::int64_t run() const { return Arguments::kRunBytes / bytes_of(x.type); }
+
+  void check(Results& results) {
+    check_leading(x.name, x, 2);
+    check_leading(x.name, x, 1);
+    if (rows() % Arguments::kRows != 0 || x.shape.back() % run() != 0) {
+      throw BadCall(
+          fmt::format("x has matrices of {} rows and {} columns, but CK's shuffle is of blocks of {} by {}. "
+                      "Pad them to whole blocks",
+                      rows(), x.shape.back(), Arguments::kRows, run()));
+    }
+    results.define(out, x.type, results.shape_of(x));
+  }
+
+  void launch(Launcher& launcher) const {
+    const auto& plan = launcher.plan<CkShuffleKernels>({type_of_size(bytes_of(x.type))});
+    // The threads loop over what is left, and the simulator is quickest with one block.
+    const std::int64_t enough = launcher.checks_accesses() ? 1 : std::int64_t{launcher.hardware().sm_count} * 16;
+    const auto convert = [&](const Matrix& from, const Matrix& to) {
+      const std::int64_t blocks = std::min(ceil_div<std::int64_t>(from.rows * from.cols, Arguments::kThreads), enough);
+      launcher.launch(plan, {blocks, Arguments::kThreads}, Arguments{strided(from), strided(to), Shuffles});
+    };
+    // No block spans two matrices, so matrices that lie below each other are converted as one.
+    if (const auto from = as_one_matrix(x), to = as_one_matrix(out); from && to) {
+      convert(*from, *to);
+      return;
+    }
+    const std::size_t row = x.rank() - 2;
+    for_each_step(merge_dimensions(x.shape.first(row), std::array{x.strides, out.strides}), [&](const Steps& offsets) {
+      convert(matrix_in(x, row + 1, offsets[0], rows(), x.strides[row]),
+              matrix_in(out, row + 1, offsets[1], rows(), out.strides[row]));
+    });
+  }
+
+  /// Sixteen rows are [16, runs, run] in plain order, and [runs, 16, run] in the shuffle.
+  ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
+    const std::int64_t cols = x.shape.back();
+    const std::int64_t inner = Shuffles ? Arguments::kRows : cols / run();
+    const std::int64_t outer = Arguments::kRows * (cols / run()) / inner;
+    ExpectedRow row;
+    for (std::int64_t col = 0; col < cols; ++col) {
+      const std::int64_t to_run = (index.back() % Arguments::kRows * cols + col) / run();
+      const std::int64_t from = (to_run % inner * outer + to_run / inner) * run() + col % run();
+      Extents source = index;
+      source.back() += from / cols - index.back() % Arguments::kRows;
+      source.push_back(from % cols);
+      row.push_back({element_at(x, source)});
+    }
+    return row;
+  }
+
+  static CkShuffle sample(Sampler& draw) {
+    const Type type = draw.pick({Type::bf16, Type::uint8});
+    return {.x = Sampler::array(type, draw.leading({3, 1, 2}),
+                                {16 * draw.extent({3, 64, 512}), 16 * draw.extent({5, 64, 512})})};
+  }
+};
 
 }  // namespace
-}  // namespace detail
 
-void ck_shuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options) {
-  detail::convert(x, out, true, options);
+Operators ck_shuffle_operators() { return operators_of<CkShuffle<true>, CkShuffle<false>>(); }
+
+}  // namespace kachel::detail::op
+
+void kachel::ck_shuffle(const ConstTensor& x, const Tensor& out, const CkShuffleOptions& options) {
+  detail::op::run(detail::op::CkShuffle<true>{x, out}, options);
 }
 
-void ck_unshuffle(const ConstMatrix& x, const Matrix& out, const CkShuffleOptions& options) {
-  detail::convert(x, out, false, options);
+void kachel::ck_unshuffle(const ConstTensor& x, const Tensor& out, const CkShuffleOptions& options) {
+  detail::op::run(detail::op::CkShuffle<false>{x, out}, options);
 }
-
-}  // namespace kachel

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "ops/gemm/check.hpp"
+#include "op/check.hpp"
 #include "ops/weight/weight.hpp"
 
 namespace kachel {

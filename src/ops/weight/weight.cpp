@@ -3,23 +3,20 @@
 
 #include <fmt/format.h>
 
-#include "ops/gemm/check.hpp"
+#include "op/check.hpp"
+#include "op/fields.hpp"
 #include "ops/weight/reorder.hpp"
 
 namespace kachel {
 namespace detail {
-namespace {
+namespace op {
 
-KernelSource packing_source(const std::string& name, std::string_view kernel, const Packing& packing,
-                            const std::string& more) {
-  return {"kachel_" + name,
-          fmt::format(
-              "#include \"kachel/ops/{0}.hpp\"\nusing namespace kachel;\n"
-              "using Kernel = detail::{1}<detail::Packing{{Type::{2}, Type::{3}, {6}, {7}, Arch::{9}, {4}, {5}}}{8}>;\n"
-              "KACHEL_EXPORT_KERNEL(kachel_{0}, Kernel)\n",
-              name, kernel, name_of(packing.codes), name_of(packing.scale), packing.scale_group, packing.scale_rows,
-              packing.zeros, packing.sparse, more, traits_of(packing.arch).name)};
-}
+KACHEL_FIELDS(Packing, KACHEL_FACT(codes), KACHEL_FACT(scale), KACHEL_FACT(zeros), KACHEL_FACT(sparse),
+              KACHEL_FACT(arch), KACHEL_FACT(scale_group), KACHEL_FACT(scale_rows))
+
+}  // namespace op
+
+namespace {
 
 /// Collects the arrays that one launch of the unpack kernel writes.
 class Reader {
@@ -93,10 +90,13 @@ void Weight::launch(const KernelSource& source, const PackArguments& arguments, 
 }
 
 KernelSource pack_source(const Packing& packing, Type source) {
-  return packing_source("pack", "PackKernel", packing, fmt::format(", Type::{}", name_of(source)));
+  const std::string instance = fmt::format("PackKernel<chosen(), Type::{}>", name_of(source));
+  return op::kernel_source({"pack", "ops/pack.hpp", instance}, packing);
 }
 
-KernelSource unpack_source(const Packing& packing) { return packing_source("unpack", "UnpackKernel", packing, ""); }
+KernelSource unpack_source(const Packing& packing) {
+  return op::kernel_source({"unpack", "ops/unpack.hpp", "UnpackKernel<chosen()>"}, packing);
+}
 
 }  // namespace detail
 

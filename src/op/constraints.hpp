@@ -1,0 +1,53 @@
+// The fields of a config that a caller has pinned.
+#pragma once
+
+#include "op/fields.hpp"
+
+namespace kachel::detail::op {
+
+/// It keeps only numbers, so none of the caller's text gets any further.
+class Pins {
+ public:
+  bool empty() const { return pinned_.empty(); }
+  bool pins(std::string_view field) const;
+
+  /// Lets two fields change places.
+  void exchange(std::string_view one, std::string_view other);
+  /// Turns a flag's value around, if it is pinned.
+  void negate(std::string_view flag);
+
+ protected:
+  /// Throws BadCall for an unknown field or a malformed value.
+  Pins(const FieldList& list, std::string_view text);
+
+  void set_in(void* config) const;
+  bool hold_in(const void* config) const;
+
+ private:
+  struct Pin {
+    const Field* field;
+    std::int64_t value;
+  };
+
+  void add(std::string_view name, std::string_view value);
+  void add(const Field& field, std::string_view value);
+
+  const FieldList* list_;
+  std::vector<Pin> pinned_;
+};
+
+template <class Config>
+class Constraints : public Pins {
+ public:
+  Constraints() : Constraints("") {}
+  /// Reads such as "async=0,tile=16x128x256".
+  explicit Constraints(std::string_view text) : Pins(fields_of<Config>(), text) {}
+
+  void apply_to(Config& config) const { set_in(&config); }
+  bool allow(const Config& config) const { return hold_in(&config); }
+};
+
+/// Drops the `unstable.` fields that the list no longer has from a config's text.
+std::string without_retired_fields(const FieldList& list, std::string_view text);
+
+}  // namespace kachel::detail::op

@@ -1,0 +1,62 @@
+// The entries of linear and grouped_linear.
+#pragma once
+
+#include "op/entry.hpp"
+#include "ops/gemm/config_text.hpp"
+#include "ops/gemm/launch.hpp"
+
+namespace kachel::detail::op {
+
+/// What the two share. Only grouped_linear has offsets.
+struct LinearCall {
+  Array x;
+  Array x_scales = {};
+  std::optional<Type> x_format = {};  ///< It is the type of x's codes, whose array may hold their bits as uint8.
+  std::optional<std::int64_t> x_group_size = {};
+  WeightArgument w = {};
+  Array offsets = {};
+  Array bias = {};
+  Activation activation = Activation::none;
+  Array out = {};
+  std::optional<Type> out_dtype = {};
+  bool fast_math = false;
+  ElementFunction epilogue = {};
+  ArrayList epilogue_inputs = {};
+
+  using Config = kachel::Config;
+
+  static Parameters parameters(bool grouped);
+  void check(Results& results, bool grouped);
+  void launch(Launcher& launcher) const;
+  std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view constraints) const;
+
+  ExpectedRow reference(const Array& result, const Extents& index) const;
+  double operations() const;
+  static LinearCall sample(Sampler& draw, bool grouped);
+  std::optional<double> sample_value(const Array& input, std::int64_t index, double uniform) const;
+
+  /// The product of some rows of the checked call. `scales` has no rows if x has no scales.
+  Call product_of(Weight& weight, const Matrix& rows_of_x, const Matrix& rows_of_out, const Matrix& scales) const;
+  /// x's scales, with a single one broadcast to every row.
+  Tensor scales_of_rows() const;
+};
+
+template <bool Grouped>
+struct Linear : LinearCall {
+  static constexpr std::string_view kName = Grouped ? "grouped_linear" : "linear";
+
+  static Parameters parameters() { return LinearCall::parameters(Grouped); }
+  void check(Results& results) { LinearCall::check(results, Grouped); }
+  static Linear sample(Sampler& draw) { return {LinearCall::sample(draw, Grouped)}; }
+};
+
+void check_linear_types(const WeightInfo& weight, Type x, Type out);
+
+/// Returns the group size of 8-bit activations, or -1 where each row has one scale.
+std::int64_t checked_x_group(const WeightPlan& weight, Type x, std::int64_t size);
+
+inline std::int64_t out_cols(const WeightInfo& weight, Activation activation) {
+  return activation == Activation::swiglu ? weight.n / 2 : weight.n;
+}
+
+}  // namespace kachel::detail::op

@@ -1,0 +1,29 @@
+// The table of operators. Python, the command line, the benchmarks and the contract suite all work from it.
+#pragma once
+
+#include "op/operator.hpp"
+
+namespace kachel::detail::op {
+
+using Operators = std::vector<const Operator*>;
+
+template <class... Entries>
+Operators operators_of() {
+  return {&operator_of<Entries>()...};
+}
+
+const Operators& all_operators();
+
+/// Throws BadCall, with the names that there are.
+const Operator& find_operator(std::string_view name);
+
+// Each family's file defines its own, and table.cpp gathers them.
+Operators linear_operators();
+Operators matmul_operators();
+Operators grouped_matmul_operators();
+Operators row_operators();
+Operators quantize_operators();
+Operators transpose_operators();
+Operators ck_shuffle_operators();
+
+}  // namespace kachel::detail::op
