@@ -80,9 +80,11 @@ PackArguments Weight::pack_arguments() const {
 void Weight::launch(const KernelSource& source, const PackArguments& arguments, std::span<const Region> regions,
                     Stream stream) const {
   if (target->is_capturing(stream)) captured = true;
-  // The grid just fills the GPU, and its threads loop over the rest.
-  const bool one_block = arguments.phase == PackArguments::Phase::nothing || target->device() == Device::cpu();
-  const auto wanted = static_cast<std::int64_t>(offsets.end / 4 / kPackThreads);
+  // The grid just fills the GPU, and its threads loop over the rest. On the simulator a block takes long to start,
+  // but the checker's memory grows with what one block touches.
+  const bool one_block = arguments.phase == PackArguments::Phase::nothing;
+  const std::size_t thread_bytes = target->device() == Device::cpu() ? 256 : 4;
+  const auto wanted = static_cast<std::int64_t>(offsets.end / thread_bytes / kPackThreads);
   const std::int64_t blocks =
       one_block ? 1 : std::clamp<std::int64_t>(wanted, 1, std::int64_t{target->hardware().sm_count} * 16);
   target->kernel(source).launch(

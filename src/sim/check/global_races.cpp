@@ -2,15 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 namespace kachel::detail::sim {
-namespace {
-
-/// Neighbouring cells mostly get the same footprints, so a new one is looked for among this many of the newest.
-constexpr std::size_t kRecentFootprints = 8;
-
-}  // namespace
 
 GlobalRaces::Cell& GlobalRaces::cell_at(std::uintptr_t address) {
   const std::uintptr_t cell = address / kCellBytes;
@@ -78,9 +70,12 @@ GlobalRaces::FootprintId GlobalRaces::prepend(FootprintId list, Footprint footpr
   }
   if (footprint.bytes == 0) return list;
   footprint.next = list;
-  const auto recent = footprints_.end() - static_cast<std::ptrdiff_t>(std::min(footprints_.size(), kRecentFootprints));
-  const auto id = static_cast<FootprintId>(std::find(recent, footprints_.end(), footprint) - footprints_.begin());
-  if (id == footprints_.size()) footprints_.push_back(footprint);
+  const u64 key = (u64{list} << 32) + (u64{footprint.site} << 16) + footprint.bytes;
+  FootprintId& id = recent_[(key * 0x9e3779b97f4a7c15 >> 40) % recent_.size()];
+  if (footprints_[id] != footprint) {
+    id = static_cast<FootprintId>(footprints_.size());
+    footprints_.push_back(footprint);
+  }
   return id;
 }
 

@@ -59,6 +59,7 @@ class GlobalRaces {
   Page* last_page_ = nullptr;
   std::vector<Cell*> touched_;  ///< by this cluster
   std::vector<Footprint> footprints_;
+  std::array<FootprintId, 1024> recent_ = {};  ///< by hash, since many cells get the same footprints
 };
 
 }  // namespace kachel::detail::sim

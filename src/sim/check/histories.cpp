@@ -7,7 +7,7 @@ namespace {
 
 /// A cell's reads are searched beyond the newest warp's only once they are this many.
 constexpr std::size_t kManyReads = 24;
-constexpr std::size_t kUsualRecords = 5;  // a store of each word, and a read
+constexpr std::size_t kUsualSharedRecords = 5;  // a store of each word, and a read
 constexpr std::uint32_t kUntouchedCells = 1U << 31;
 
 Reach needed(const Record& earlier, const Current& current) {
@@ -25,9 +25,9 @@ void Histories::restart() {
 }
 
 /// It has stale contents, and no cell.
-HistoryId Histories::new_history() {
+HistoryId Histories::new_history(Space space) {
   if (unused_.empty()) {
-    histories_.emplace_back().records.reserve(kUsualRecords);
+    histories_.emplace_back().records.reserve(space == Space::shared ? kUsualSharedRecords : 1);
     return static_cast<HistoryId>(histories_.size() - 1);
   }
   const HistoryId id = unused_.back();
@@ -166,7 +166,7 @@ void Histories::change(HistoryId& cell, std::uintptr_t address, const Current& c
     return;
   }
   if (histories_[from].cells > 1) {
-    const HistoryId id = new_history();
+    const HistoryId id = new_history(current.space);
     History& copy = histories_[id];
     copy = histories_[from];
     copy.cells = 0;

@@ -142,7 +142,7 @@ class Histories {
   }
 
   void change(HistoryId& cell, std::uintptr_t address, const Current& current, Change& last);
-  HistoryId new_history();
+  HistoryId new_history(Space space);
   /// Those of the record's lanes whose access the thread does not know.
   LaneMask unknown_lanes(const Thread& thread, const Record& record, Reach reach) const;
   u16 check(const History& history, std::uintptr_t address, const Current& current);
