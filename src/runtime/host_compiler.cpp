@@ -11,7 +11,7 @@ namespace {
 constexpr CompilerNeed kNeed = {
     .need = "the simulator needs a C++20 compiler",
     .remedy = "Install one (on Debian or Ubuntu: sudo apt-get install g++), or set KACHEL_CXX to its path.",
-    .oldest_clang = 13};
+    .oldest_clang = 12};
 
 Command find_command() {
   for (const char* variable : {"KACHEL_CXX", "CXX"}) {

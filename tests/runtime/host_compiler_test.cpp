@@ -87,9 +87,9 @@ TEST_F(HostCompilerTest, SaysHowToGetAMissingCompiler) {
 }
 
 TEST_F(HostCompilerTest, RefusesAnOldClangByName) {
-  const ScopedVariable old("KACHEL_CXX", wrapper("old", "echo Ubuntu clang version 12.0.1-19; exit"));
-  EXPECT_THAT([&] { compile(); }, throws_with<Unavailable>("old is clang 12", "the oldest that works is clang 13"));
-  const ScopedVariable oldest("KACHEL_CXX", wrapper("oldest", "echo clang version 13.0.0; exit"));
+  const ScopedVariable old("KACHEL_CXX", wrapper("old", "echo Ubuntu clang version 11.1.0-19; exit"));
+  EXPECT_THAT([&] { compile(); }, throws_with<Unavailable>("old is clang 11", "the oldest that works is clang 12"));
+  const ScopedVariable oldest("KACHEL_CXX", wrapper("oldest", "echo clang version 12.0.0; exit"));
   EXPECT_NO_THROW(find_host_compiler());
 }
 

@@ -57,7 +57,7 @@ TEST_P(OldestNvrtc, CompilesEveryFamily) {
   const ScopedVariable chosen("KACHEL_NVRTC", library);
   ASSERT_EQ(std::pair(nvrtc().major, nvrtc().minor), std::pair(12, 4));
   const std::vector<KernelSource> sources = sample_of_each_family(folder, GetParam());
-  ASSERT_THAT(sources, testing::Contains(testing::Field(&KernelSource::name, "kachel_unpack")));
+  ASSERT_THAT(sources, testing::Contains(testing::Field(&KernelSource::name, "kachel_gemm")));
   in_parallel(sources.size(), [&](std::size_t i) {
     EXPECT_NO_THROW(compile_cuda(sources[i], GetParam() == Arch::sm90 ? "sm_90a" : "sm_80")) << sources[i].text;
   });
