@@ -25,6 +25,8 @@ kachel_unite(library_sources kachel)
 add_library(kachel STATIC ${library_sources} "${embedded_headers}")
 add_library(kachel::kachel ALIAS kachel)
 target_compile_features(kachel PUBLIC cxx_std_20)
+# In position-independent code, g++ would otherwise inline no function that another library could replace.
+target_compile_options(kachel PRIVATE -fno-semantic-interposition)
 target_include_directories(kachel PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                          "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(kachel PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE $<BUILD_INTERFACE:kachel_private>)

@@ -86,7 +86,7 @@ class File:
             lines.append(f'#include "{self.path.parent / name}"' if is_beside else line)
         head = "".join("\n" if line in included else f"{line}\n" for line in lines)
         included.update(line for line in lines if line.startswith("#include"))
-        wrapped = rf"namespace file_{number} {{ namespace {{\1}} }}"
+        wrapped = rf"namespace {{ namespace file_{number} {{\1}} }}"
         body = UNNAMED_NAMESPACE.sub(wrapped, self.body) if self.is_wrapped else self.body
         return f'#line 1 "{self.path}"\n{head}{body}'
 
