@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <span>
 #include <utility>
 
 #include "runtime/cuda_device.hpp"
@@ -48,7 +49,8 @@ cuda::Swizzle swizzle(int bytes) {
 std::string describe(const TensorMapSpec& spec) {
   return fmt::format(
       "a tensor map of rank {} at {} with {}-byte elements, extents {}, strides {}, box {} and swizzle {}", spec.rank,
-      spec.data, spec.element_bytes, spec.extents, spec.stride_bytes, spec.box, spec.swizzle_bytes);
+      spec.data, spec.element_bytes, std::span(spec.extents).first(spec.rank),
+      std::span(spec.stride_bytes).first(spec.rank - 1), std::span(spec.box).first(spec.rank), spec.swizzle_bytes);
 }
 
 cuda::Module load_module(const std::string& name, const std::string& cubin) {

@@ -26,9 +26,9 @@ struct Padded {
 template <class T>
 class TemplateArgument : public testing::Test {};
 
-using Structs = testing::Types<Access, Config, Config::Unstable, Coord, Digit, Digits, Dimension, Distribution, Given,
-                               Input, Instruction, Layout, Packing, Repeats, RowConfig, Shape, TiledMma, Transform,
-                               TransposeConfig, WaveMmaForm, WgmmaForm>;
+using Structs = testing::Types<Access, Config, Config::Unstable, Coord, Digit, Digits, Dimension, Distribution,
+                               ProblemTraits, Input, Instruction, Layout, Packing, Repeats, RowConfig, Shape, TiledMma,
+                               Transform, TransposeConfig, WaveMmaForm, WgmmaForm>;
 TYPED_TEST_SUITE(TemplateArgument, Structs);
 
 TYPED_TEST(TemplateArgument, DoesNotEndInPadding) {

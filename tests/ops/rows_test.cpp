@@ -85,7 +85,7 @@ TEST_P(EachOperator, OnRowsBeyondAllRegisters) {
 INSTANTIATE_TEST_SUITE_P(, EachOperator,
                          testing::Values(RowOp::quantize, RowOp::sum, RowOp::softmax, RowOp::topk_softmax,
                                          RowOp::layer_norm, RowOp::rms_norm, RowOp::add_norm_quantize),
-                         [](const auto& info) { return detail::source_of({.op = info.param}).name; });
+                         [](const auto& info) { return "op_" + std::to_string(static_cast<int>(info.param)); });
 
 TEST(Rows, ShortOnesShareAWarp) {
   check_rows(some_targets(), with_rows(usual(RowOp::softmax, 24, Type::fp16), 70));

@@ -37,13 +37,12 @@ void publish(const fs::path& path, std::string_view text) {
 /// The waiting kernels that this process has locked. A kernel's file goes when it has been compiled.
 class Batch {
  public:
-  explicit Batch(std::string name) : name_(std::move(name)) {}
-
   bool try_to_add(const fs::path& request) {
     if (sources_.size() == kMostKernelsInAUnit || request.has_extension()) return false;
     const FileDescriptor& file = locks_.emplace_back(open(request.c_str(), O_RDONLY | O_CLOEXEC));
     if (!try_to_lock(file) || !fs::exists(request)) return false;
-    sources_.push_back({name_, file.read_all().value()});
+    const std::string name = request.filename();
+    sources_.push_back({name.substr(0, name.find('-')), file.read_all().value()});
     requests_.push_back(request);
     return true;
   }
@@ -54,15 +53,14 @@ class Batch {
   }
 
  private:
-  std::string name_;
   std::list<FileDescriptor> locks_;
   std::vector<KernelSource> sources_;
   std::vector<fs::path> requests_;
 };
 
-void compile_if_free(const fs::path& turn, const fs::path& request, const std::string& name, Arch arch) {
+void compile_if_free(const fs::path& turn, const fs::path& request, Arch arch) {
   const FileDescriptor lock(open(turn.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0600));
-  Batch batch(name);
+  Batch batch;
   if (!try_to_lock(lock) || !batch.try_to_add(request)) return;
   // A second lock on its own request fails like any other process's.
   for (const fs::path& other : fs::directory_iterator(request.parent_path())) batch.try_to_add(other);
@@ -80,11 +78,11 @@ void compile_in_queue(const KernelSource& source, Arch arch) {
   if (compilers == 0 || environment("KACHEL_CACHE_DIR") != KACHEL_TEST_CACHE_DIR) return;
   if (!is_the_librarys(source) || kind.empty() || is_compiled(source, arch)) return;
   const fs::path queue = fs::path(KACHEL_TEST_CACHE_DIR) / "queue";
-  const fs::path request = queue / traits_of(arch).name / sha256(source.name + kind) / sha256(source.text);
+  const fs::path request = queue / traits_of(arch).name / sha256(kind) / (source.name + "-" + sha256(source.text));
   if (!fs::exists(request)) publish(request, source.text);
   for (int turn = 0; fs::exists(request); turn = (turn + 1) % compilers) {
     std::this_thread::sleep_for(kBetweenTries);
-    compile_if_free(queue / std::to_string(turn), request, source.name, arch);
+    compile_if_free(queue / std::to_string(turn), request, arch);
   }
 }
 
