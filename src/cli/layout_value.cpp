@@ -115,7 +115,7 @@ Instruction instruction_of(const Expression& call) {
   require(call, can_multiply(a, b), "the operands must both be fp16, bf16, fp32 or int8, or each fp8 or bf8");
   if (!is_wgmma) return mma_sync(a, b);
   const int n = number_of(call.arguments.back());
-  require(call, is_wgmma_width(n), "n must be 8, 16, 48, or a multiple of 32 up to 256");
+  require(call, is_wgmma_width(n), "n must be 8, or a multiple of 16 up to 256");
   return wgmma(a, b, n);
 }
 

@@ -41,12 +41,12 @@ TEST(Instruction, MmaSyncHasTheHardwaresFragments) {
 }
 
 TEST(Instruction, WgmmaHasTheHardwaresFragments) {
-  for (const int n : {8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256}) {
+  for (const int n : {8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 192, 240, 256}) {
     EXPECT_TRUE(is_wgmma_width(n));
     expect_fragments(wgmma(Type::bf16, n).a(), 128, {64, 16}, a_operand);
     expect_fragments(wgmma(Type::bf16, n).c(), 128, {64, n}, accumulator);
   }
-  for (const int n : {0, 4, 24, 144, 512}) EXPECT_FALSE(is_wgmma_width(n));
+  for (const int n : {0, 4, 24, 136, 512}) EXPECT_FALSE(is_wgmma_width(n));
 }
 
 TEST(TiledMma, RepeatsInAWarpAndPutsWarpsAlongMFirst) {

@@ -72,7 +72,7 @@ struct Packet {
 };
 
 /// Only these widths are spelled out in arch/wgmma.hpp.
-KACHEL_CONSTEXPR bool is_wgmma_width(int n) { return n == 8 || (n > 0 && n <= 256 && n % (n <= 128 ? 16 : 32) == 0); }
+KACHEL_CONSTEXPR bool is_wgmma_width(int n) { return n == 8 || (n > 0 && n <= 256 && n % 16 == 0); }
 
 /// Selects a wgmma. The types are the same, or each is fp8 or bf8. fp32 stands for tf32.
 struct WgmmaForm {

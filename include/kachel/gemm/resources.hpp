@@ -155,7 +155,10 @@ KACHEL_CONSTEXPR bool stores_by_tma(const Config& c) {
 
 /// Returns the shape of the piece of the transposed accumulator that goes through a store buffer.
 KACHEL_CONSTEXPR Coord store_piece(const Config& c) {
-  return {64, c.traits.c_row_major ? common_divisor(c.tile.m, 64) : 64};
+  if (!c.traits.c_row_major) return {64, 64};
+  // Each piece costs two barriers, so a few that overlap beat many narrow ones that divide the tile.
+  const int dividing = common_divisor(c.tile.m, 64);
+  return {64, dividing >= 32 || c.tile.m <= 128 ? dividing : round_up(c.tile.m / ceil_div(c.tile.m, 64), 16)};
 }
 
 /// Returns the layout of the transposed tile of C, contiguous as C is. The padding of each line puts a fragment's lanes

@@ -263,7 +263,7 @@ KACHEL_DEVICE void mma(Tile<Sum, D>& c, const A& a, const B& b, bool add = true)
   static_assert(detail::can_multiply(M.instruction.type, M.instruction.b_type),
                 "mma needs fp16, bf16, fp32 or int8 for both operands, or fp8 or bf8 for each");
   static_assert(!kAsync || detail::is_wgmma_width(M.instruction.shape.n),
-                "wgmma needs a width of 8, a multiple of 16 up to 128, or one of 32 up to 256");
+                "wgmma needs a width of 8, or a multiple of 16 up to 256");
   static_assert(D == detail::only(M, R).c(), "mma needs a C tile in the distribution TiledMma::c()");
   static_assert(Sum == M.instruction.sum_type(), "mma needs a C tile of fp32, or of int32 for int8");
   static_assert(A::kType == M.instruction.type && B::kType == M.instruction.b_type,
