@@ -3,5 +3,6 @@
 #pragma once
 
 #include "kachel/host/linear.hpp"
+#include "kachel/host/map.hpp"
 #include "kachel/host/matmul.hpp"
 #include "kachel/host/ops.hpp"

@@ -13,9 +13,10 @@ import typing as _typing
 
 from . import _native, _nvrtc
 from ._checkpoints import load, save
+from ._ops.elementwise import elementwise
 from ._ops.linear import grouped_linear, linear
 from ._ops.matmul import grouped_matmul, matmul
-from ._ops.permute import ck_shuffle, ck_unshuffle, transpose
+from ._ops.permute import ck_shuffle, ck_unshuffle, permute, transpose
 from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax
 from ._quantized import Quantized
 from ._warm_up import warm_up
@@ -28,6 +29,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "ck_shuffle",
     "ck_unshuffle",
+    "elementwise",
     "grouped_linear",
     "grouped_matmul",
     "layer_norm",
@@ -35,6 +37,7 @@ __all__ = [
     "load",
     "matmul",
     "pack",
+    "permute",
     "quantize",
     "reduce",
     "rms_norm",

@@ -23,7 +23,8 @@ Operators matmul_operators();
 Operators grouped_matmul_operators();
 Operators row_operators();
 Operators quantize_operators();
-Operators transpose_operators();
+Operators elementwise_operators();
+Operators permute_operators();
 Operators ck_shuffle_operators();
 
 }  // namespace kachel::detail::op

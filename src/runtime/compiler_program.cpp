@@ -90,7 +90,7 @@ Compilation run_compiler(const Command& command, const KernelSource& source, std
   std::string log = without(std::move(result.output), prefix);
   auto binary = read_file(output);
   if (!result.succeeded || !binary) {
-    throw Error(
+    throw CompileError(
         fmt::format("{} could not compile the kernel {} for {}:\n{}", command.front(), source.name, target, log));
   }
   return {.binary = *std::move(binary), .log = std::move(log)};

@@ -131,8 +131,8 @@ Compilation run_compiler(const Nvrtc& library, const KernelSource& source, std::
                     library.major, library.minor, gpu_arch, program.log()));
   }
   if (result != 0) {
-    throw Error(fmt::format("NVRTC could not compile the kernel {} for {} ({}):\n{}", source.name, gpu_arch,
-                            library.error_text(result), program.log()));
+    throw CompileError(fmt::format("NVRTC could not compile the kernel {} for {} ({}):\n{}", source.name, gpu_arch,
+                                   library.error_text(result), program.log()));
   }
   return {.binary = program.cubin(), .log = program.log()};
 }

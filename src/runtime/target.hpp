@@ -23,6 +23,21 @@ struct KernelSource {
   std::string text;
 };
 
+/// A compiler refused a kernel's source. The message ends with the compiler's log.
+class CompileError : public Error {
+ public:
+  using Error::Error;
+
+  /// Returns what the log's first error says, without its place.
+  std::string_view first_error() const {
+    constexpr std::string_view kMark = "error: ";
+    const std::string_view all = what();
+    const std::size_t found = all.find(kMark);
+    const std::string_view rest = found == std::string_view::npos ? all : all.substr(found + kMark.size());
+    return rest.substr(0, rest.find('\n'));
+  }
+};
+
 /// How often Target::time_graph runs its graph.
 struct Replays {
   int warm_up = 3;

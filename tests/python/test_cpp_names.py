@@ -16,7 +16,7 @@ HOST = """
     UpdateOptions WeightInfo ConstTensor Extents Tensor kMaxTensorRank
     add_rms_norm_quantize ck_shuffle ck_unshuffle grouped_linear grouped_matmul layer_norm
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
-    transpose warm_up
+    MapOptions NamedTensor TensorDescriptor elementwise permute transpose warm_up
 """
 MEMBERS = {"shape", "threads", "elements", "kBytes"}
 # The template parameters of kLoadsOf, which clang lists as if they were the namespace's.

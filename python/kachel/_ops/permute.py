@@ -1,8 +1,15 @@
 """The operators that only move elements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._call import call
+from .._config import Config
+
+
+def permute(x: Any, dims: Sequence[int], *, out: Any = None, config: Config | None = None) -> Any:
+    """Copies x, of any type that Kachel knows, so that the result's dimension i is x's dimension dims[i]."""
+    return call("permute", x, dims, out, config=config)
 
 
 def transpose(x: Any, *, out: Any = None) -> Any:

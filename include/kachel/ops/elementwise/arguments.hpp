@@ -1,0 +1,58 @@
+// What the map kernel is compiled for, and what it learns at run time. It sees each array as a batch of matrices whose
+// columns are the result's fastest dimensions.
+#pragma once
+
+#include "kachel/core/descriptor.hpp"
+#include "kachel/core/layout.hpp"
+#include "kachel/core/number.hpp"
+#include "kachel/pipeline/shared_plan.hpp"
+
+namespace kachel::detail {
+
+inline constexpr int kMostMapInputs = 8;
+
+struct MapArray {
+  Type type = Type::fp32;
+  u8 vector_bytes = 0;
+  bool staged = false;  ///< It is more nearly contiguous along the rows, so it is transposed in shared memory.
+  DescriptorForm form = {};
+};
+
+struct MapConfig {
+  MapArray out = {};
+  MapArray inputs[kMostMapInputs] = {};
+  bool ragged_end = false;  ///< The columns are no whole number of vectors, so their last tile goes element by element.
+  u8 input_count = 0;
+  int threads = 128;
+  Coord tile = {};  ///< Its sides are powers of two.
+
+  /// Threads write a staged input along the rows and read it along the columns. Its lines get a spare word, which puts
+  /// them in different banks. A few lines only need to be a vector apart, and then keep their vectors.
+  KACHEL_CONSTEXPR Layout stage_layout(Type type) const {
+    constexpr int kFew = 8;
+    const int vector = 128 / bits_of(type);
+    if (tile.col <= kFew) return Layout::strided(tile.row, tile.col, 1, tile.row + vector);
+    return Layout::strided(tile.row, tile.col, tile.col + (tile.row <= kFew ? vector : vector / 4), 1);
+  }
+
+  KACHEL_CONSTEXPR SharedBuffers stage(int input) const {
+    SharedBuffers last;
+    for (int i = 0; i <= input; ++i) {
+      last = last.then(inputs[i].staged ? stage_layout(inputs[i].type).size * bits_of(inputs[i].type) / 8 : 0, 1, 16);
+    }
+    return last;
+  }
+
+  KACHEL_CONSTEXPR int shared_bytes() const { return stage(input_count - 1).end(); }
+};
+
+/// A kernel's arguments are the start of the host's, which have room for the most inputs.
+template <int Inputs = kMostMapInputs>
+struct MapArguments {
+  Divisor tiles_across = {};
+  Divisor tiles_down = {};
+  Descriptor out = {};
+  Descriptor inputs[Inputs] = {};
+};
+
+}  // namespace kachel::detail

@@ -1,0 +1,20 @@
+"""A caller's own expression of arrays."""
+
+from typing import Any
+
+from .._call import call
+from .._config import Config
+
+
+def elementwise(
+    expression: str, /, *, out: Any = None, out_dtype: Any = None, config: Config | None = None, **arrays: Any
+) -> Any:
+    """Evaluates a C++ expression of floats for each element of up to eight named arrays, which broadcast.
+
+        kachel.elementwise("a > 0 ? a * b : b - 1", a=a, b=b)
+
+    The expression is compiled as source. It can call abs, floor, ceil, sqrt, rsqrt, exp, log, tanh, sigmoid, relu,
+    gelu, gelu_tanh, silu, isnan, min, max and clamp. The arrays hold floats of any width, int8 or uint8. `out` may be
+    one of them, and `out_dtype` defaults to the widest of their types.
+    """
+    return call("elementwise", expression, arrays, out, out_dtype, config=config)
