@@ -99,7 +99,7 @@ class Pair(NamedTuple):
 def product_pairs() -> list[Pair]:
     weight, bias = timing.random_bf16(*CALL_LAYER), timing.random_bf16(CALL_LAYER[0])
     w = kachel.pack(weight, "int4")
-    module = kachel.nn.Linear(w, bias)
+    module, dense = kachel.nn.Linear(w, bias), torch.nn.Linear(*CALL_LAYER[::-1], device="cuda", dtype=weight.dtype)
     x, tokens = timing.random_bf16(1, CALL_LAYER[1]), timing.random_bf16(16, 1, CALL_LAYER[1])
     a, b, batch = timing.random_bf16(64, 512), timing.random_bf16(512, 512), timing.random_bf16(8, 64, 64)
     out = torch.empty_like(a)
@@ -114,7 +114,7 @@ def product_pairs() -> list[Pair]:
             lambda: kachel.linear(tokens, w, bias),
             lambda: functional.linear(tokens, weight, bias),
         ),
-        Pair("linear", "as kachel.nn.Linear", lambda: module(tokens), lambda: functional.linear(tokens, weight, bias)),
+        Pair("linear", "as kachel.nn.Linear", lambda: module(tokens), lambda: dense(tokens)),
         Pair(
             "grouped_linear",
             "4 experts",

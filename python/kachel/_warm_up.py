@@ -38,8 +38,8 @@ def warm_up(*arguments: Any, **keywords: Any) -> int:
     `warm_up(w, dtype)` covers `linear` or `grouped_linear` with the weight `w` at every M, for contiguous x and out.
     `dtype` is that of x. For a `Quantized` x it is the format, and `group_size` is as given to `quantize`.
 
-    `warm_up(kachel.rms_norm, x, weight)` covers that call of any operator. Except for the two matmuls, it also covers the
-    same call with any other number of rows.
+    `warm_up(kachel.rms_norm, x, weight)` covers that call of any operator. Except for the two matmuls, it also covers
+    the same call with any other number of rows.
     """
     if not arguments or not callable(arguments[0]):
         return _warm_up_weight(*arguments, **keywords)

@@ -67,7 +67,8 @@ void bind_view(nb::module_& module) {
   nb::class_<View>(module, "View")
       .def(nb::init<nb::object, std::uintptr_t, Type, int, const Integers&, const std::optional<Integers>&>(),
            "array"_a, "address"_a, "type"_a, "device"_a, "shape"_a, "strides"_a.none())
-      .def_static("from_dlpack", &View::from_dlpack, "array"_a, "capsule"_a, "type"_a)
+      .def_static("from_dlpack", &View::from_dlpack, "array"_a, "capsule"_a, "type"_a,
+                  nb::sig("def from_dlpack(array: object, capsule: object, type: Type) -> View"))
       .def_prop_ro("array", [](const View& view) { return nb::borrow<nb::any>(view.array()); })
       .def_prop_ro("address", [](const View& view) { return reinterpret_cast<std::uintptr_t>(view.data()); })
       .def_prop_ro("type", &View::type)

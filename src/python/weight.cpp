@@ -162,7 +162,7 @@ void bind_weight(nb::module_& module) {
       .def_prop_ro("info", &PackedWeight::info)
       .def_prop_ro("device", [](const PackedWeight& weight) { return index_of(weight.device()); })
       .def_prop_ro("captured", [](const PackedWeight& weight) { return weight.internals().captured.load(); })
-      .def_prop_ro("allocation", &allocation_of)
+      .def_prop_ro("allocation", &allocation_of, nb::sig("def allocation(self, /) -> View"))
       .def("group_index", &group_index_bytes)
       .def("memory_as_tensor", &memory_as_tensor)
       .def("warm_up", &compile_for, "x_type"_a, "x_group_size"_a, "out_type"_a, "activation"_a, "fast_math"_a,

@@ -5,6 +5,7 @@
 #include <bit>
 #include <limits>
 
+#include "gpu/swizzled_map.hpp"
 #include "kachel/core/instruction.hpp"
 #include "kachel/host/launch.hpp"
 #include "runtime/target.hpp"
@@ -72,15 +73,8 @@ TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguou
     throw Unavailable(fmt::format("a tensor map needs an sm90 GPU, which {} ({}) is not. Copy by cp.async there",
                                   target.name(), target.hardware().name));
   }
-  const int bytes = bits_of(matrix.type) / 8;
-  return target.make_tensor_map(
-      {.data = matrix.data,
-       .element_bytes = bytes,
-       .rank = 2,
-       .extents = {static_cast<std::uint64_t>(along.extent), static_cast<std::uint64_t>(across.extent)},
-       .stride_bytes = {static_cast<std::uint64_t>(across.stride * bytes)},
-       .box = {static_cast<std::uint32_t>(swizzle_width(matrix.type)), static_cast<std::uint32_t>(across.in_view)},
-       .swizzle_bytes = detail::kSwizzleBytes});
+  const ConstTensor lines(matrix.data, matrix.type, matrix.device, {across.extent, along.extent}, {across.stride, 1});
+  return target.make_tensor_map(detail::swizzled_map(lines, across.in_view));
 }
 
 }  // namespace kachel

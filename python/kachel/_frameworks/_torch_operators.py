@@ -148,7 +148,7 @@ def _unflattened(name: str, writes: bool, flat: Iterator[Any], fake: bool) -> tu
     array = _described if fake else lambda _, tensor: tensor
     arguments = []
     for each in _passed(name):
-        value = None if each.role == "output" and not writes else next(flat)
+        value: Any = None if each.role == "output" and not writes else next(flat)
         if each.kind == "weight":
             form = next(flat)
             value = info_in(form) if fake else find_packed(value) or packed_in_copy(value, form)

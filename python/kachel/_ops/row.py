@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._call import call
-from .._quantized import Quantized
+from .._quantized import WHOLE_ROW, Quantized
 
 
 def softmax(x: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
@@ -53,7 +53,7 @@ def quantize(x: Any, format: str, group_size: int | None = None) -> Quantized:
             may be short.
     """
     codes, scales = call("quantize", x, format, group_size)
-    return Quantized(codes, scales, format, group_size)
+    return Quantized(codes, scales, format, WHOLE_ROW if group_size is None else group_size)
 
 
 def add_rms_norm_quantize(
@@ -65,4 +65,4 @@ def add_rms_norm_quantize(
     or None. Whole rows and groups of 32, 64 or 128 are the fast ones.
     """
     codes, scales, total = call("add_rms_norm_quantize", x, residual, weight, format, group_size, eps)
-    return Quantized(codes, scales, format, group_size), total
+    return Quantized(codes, scales, format, WHOLE_ROW if group_size is None else group_size), total

@@ -1,5 +1,6 @@
 #include "ops/gemm/arguments.hpp"
 
+#include "gpu/swizzled_map.hpp"
 #include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
@@ -16,17 +17,11 @@ StridedArray strided_along(const Matrices& matrices, bool along_rows) {
   return array;
 }
 
-TensorMapSpec swizzled_map(const Matrices& lines, int box_lines) {
-  const StridedArray array = strided(lines);
-  const auto bytes = [&](std::int64_t elements) { return static_cast<std::uint64_t>(elements * bytes_of(lines.type)); };
-  return {.data = array.data,
-          .element_bytes = bytes_of(lines.type),
-          .rank = 3,
-          .extents = {static_cast<std::uint64_t>(array.cols), static_cast<std::uint64_t>(array.rows),
-                      static_cast<std::uint64_t>(lines.count)},
-          .stride_bytes = {bytes(array.row_stride), bytes(lines.count > 1 ? lines.stride : array.row_stride)},
-          .box = {static_cast<std::uint32_t>(swizzle_width(lines.type)), static_cast<std::uint32_t>(box_lines), 1},
-          .swizzle_bytes = kSwizzleBytes};
+/// The kernel always sees a batch. TMA wants valid strides also for a dimension of one.
+TensorMapSpec map_of_lines(const Matrices& lines, int box_lines) {
+  ConstMatrix first = lines;
+  first.row_stride = strided(lines).row_stride;
+  return swizzled_map(as_batch(first, lines.count, lines.count > 1 ? lines.stride : first.row_stride), box_lines);
 }
 
 /// `box` is what one TMA copy moves, or empty where TMA does not move these.
@@ -35,7 +30,7 @@ MatrixArguments arguments_for(Target& target, const Matrices& matrices, Axis con
   MatrixArguments arguments{{strided_along(matrices, along_rows), matrices.stride}};
   if (box && matrices.rows > 0 && matrices.cols > 0) {
     arguments.map = target.make_tensor_map(
-        swizzled_map(along_rows ? matrices : transposed(matrices), box->along(other(contiguous))));
+        map_of_lines(along_rows ? matrices : transposed(matrices), box->along(other(contiguous))));
   }
   return arguments;
 }
@@ -49,7 +44,7 @@ InputArguments input_arguments(Target& target, const Config& c, Side side, const
   InputArguments arguments{
       arguments_for(target, matrices, operand.contiguous, has_whole_boxes ? std::optional(share) : std::nullopt)};
   if (edge_rows > 0 && matrices.cols > 0)
-    arguments.edge_map = target.make_tensor_map(swizzled_map(matrices, edge_rows));
+    arguments.edge_map = target.make_tensor_map(map_of_lines(matrices, edge_rows));
   return arguments;
 }
 
