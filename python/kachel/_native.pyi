@@ -195,6 +195,9 @@ class Operator:
         Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong element, or returns an empty string.
         """
 
+    def launches(self, arguments: tuple) -> int:
+        """How many kernels the call launches, with no arrays staged."""
+
     def work(self, arguments: tuple) -> tuple[float, float]:
         """The call's arithmetic operations, and the bytes that it must move."""
 

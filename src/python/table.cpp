@@ -175,6 +175,12 @@ std::pair<double, double> work_of(const op::Operator& entry, const nb::tuple& ar
   return {entry.operations(call.arguments()), op::bytes_moved(call)};
 }
 
+std::size_t count_launches(const op::Operator& entry, const nb::tuple& arguments) {
+  const op::OwnedCall call(entry);
+  const ArgumentReader reader(call, arguments);
+  return op::rehearse(call, {}).steps.size();
+}
+
 }  // namespace
 
 void bind_table(nb::module_& module) {
@@ -196,6 +202,7 @@ void bind_table(nb::module_& module) {
       .def("find_fault", &find_fault, "arguments"_a, "results"_a, "exact"_a = false,
            "Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong "
            "element, or returns an empty string.")
+      .def("launches", &count_launches, "arguments"_a, "How many kernels the call launches, with no arrays staged.")
       .def("work", &work_of, "arguments"_a, "The call's arithmetic operations, and the bytes that it must move.");
   module.def("operators", &op::all_operators, nb::rv_policy::reference);
 }

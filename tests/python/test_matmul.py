@@ -6,20 +6,12 @@ import pytest
 import kachel
 import libraries
 import reference
-from kachel import _matmul
+from kachel._call import OPERATORS
 from reference import BF8, BF16, FP8, FP16, FP32, INT8, INT32, assert_rounded, integers, normal
 
 # All differ, so that a mix-up of two shows.
 M, N, K = 16, 24, 40
 A, B, BIAS = integers((M, K)), integers((K, N), seed=1), integers(N, seed=2)
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """Collects the native products as they are made."""
-    made, make = [], _matmul.Product
-    monkeypatch.setattr(_matmul, "Product", lambda *arguments: (made.append(make(*arguments)), made[-1])[1])
-    return made
 
 
 SHAPES = [
@@ -169,10 +161,10 @@ CALL_COUNTS = {
 
 
 @pytest.mark.parametrize("name", CALL_COUNTS)
-def test_batches_take_the_fewest_calls(products, name):
+def test_batches_take_the_fewest_calls(name):
     a, b, calls = CALL_COUNTS[name]
     assert_rounded(kachel.matmul(a, b), reference.matmul(a, b))
-    assert [product.calls for product in products] == [calls]
+    assert OPERATORS["matmul"].launches((a, b, None, None, None, 1, 0, None, False)) == calls
 
 
 @pytest.mark.parametrize("shape", [(2, 2, M, K), (64, 1, K)], ids=str)

@@ -71,7 +71,7 @@ def call_in_graph(name: str, arguments: tuple[Any, ...], config: str) -> Any:
 
 def operator_call(name: str, arguments: tuple[Any, ...], config: str) -> tuple[Any, tuple[Any, ...]]:
     """Gives PyTorch's operator for a call of the table, and that operator's arguments."""
-    writes = bool(_given_outputs(name, arguments))
+    writes = len(_given_outputs(name, arguments)) > 0
     flat = []
     for each, value in zip(_passed(name), arguments, strict=True):
         if writes or each.role != "output":
