@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <string>
+#include <string_view>
 
 namespace kachel::detail {
 
@@ -28,6 +29,9 @@ class DynamicLibrary {
     function = is_open() ? reinterpret_cast<Function*>(dlsym(handle_, name)) : nullptr;
     if (function == nullptr && failure_.empty()) failure_ = std::string("it has no function ") + name;
   }
+
+  /// Makes this library call `replacement` in place of a function that it imports. No other library is affected.
+  void redirect_calls(std::string_view name, void* replacement);
 
  private:
   void* handle_;

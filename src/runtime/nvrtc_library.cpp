@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <csignal>
 #include <optional>
 #include <string>
 #include <system_error>
@@ -47,6 +48,10 @@ void load_builtins(const Nvrtc& library) {
   const DynamicLibrary beside_link_target(fs::canonical(library.path, ignored).parent_path() / name);
 }
 
+/// While it compiles, NVRTC takes SIGINT and SIGTERM for itself and ends the process on either. Afterwards it restores
+/// the handlers without their flags. No option turns that off, so it gets this in place of signal().
+sighandler_t leave_signal_alone(int /*signal*/, sighandler_t /*handler*/) { return SIG_DFL; }
+
 std::optional<Nvrtc> open(const fs::path& path, std::string& failure) {
   DynamicLibrary file(path);
   Nvrtc library;
@@ -67,6 +72,7 @@ std::optional<Nvrtc> open(const fs::path& path, std::string& failure) {
                           kTooOld, kOldestVersion.first, kOldestVersion.second);
     return std::nullopt;
   }
+  file.redirect_calls("signal", reinterpret_cast<void*>(&leave_signal_alone));
   library.path = file_of(library);
   load_builtins(library);
   return library;

@@ -85,7 +85,7 @@ def test_a_handler_can_call_kachel_and_end_a_simulation():
         try:
             kachel.softmax(rows, out=out)
         except TimeoutError:
-            print(*calls, softmax()[0, 0], out[0, 0], out[-1, 0])
+            print(*calls, softmax()[0, 0], *sorted(out[[0, -1], 0], reverse=True))
         """)
     assert ended.stdout.split() == ["0.125"] * 4 + ["0.0"], ended.stderr
 

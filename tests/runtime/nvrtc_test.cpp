@@ -1,5 +1,9 @@
 #include "runtime/nvrtc.hpp"
 
+#include <chrono>
+#include <csignal>
+#include <future>
+
 #include "base/files.hpp"
 #include "runtime/kernels.hpp"
 #include "support/process.hpp"
@@ -66,6 +70,25 @@ TEST_F(NvrtcTest, CompilesForEachArchitectureThroughTheCache) {
     EXPECT_TRUE(warm.binary == cold.binary);
     EXPECT_EQ(warm.resources.registers, cold.resources.registers);
   }
+}
+
+TEST_F(NvrtcTest, LeavesTheProgramsSignalHandlersAlone) {
+  struct sigaction own = {};
+  own.sa_sigaction = [](int, siginfo_t*, void*) {};
+  own.sa_flags = SA_SIGINFO;
+  struct sigaction before = {};
+  sigaction(SIGINT, &own, &before);
+  const auto is_own = [&] {
+    struct sigaction now = {};
+    sigaction(SIGINT, nullptr, &now);
+    return now.sa_sigaction == own.sa_sigaction && (now.sa_flags & (SA_SIGINFO | SA_RESTART)) == SA_SIGINFO;
+  };
+  auto compile = std::async(std::launch::async, [] { compile_cuda(counting_kernel(), "sm_80"); });
+  bool kept = true;
+  while (compile.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) kept = kept && is_own();
+  compile.get();
+  EXPECT_TRUE(kept && is_own());
+  sigaction(SIGINT, &before, nullptr);
 }
 
 TEST_F(NvrtcTest, FindsSpills) {
