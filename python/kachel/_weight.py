@@ -1,6 +1,7 @@
 """Packed weights."""
 
 import sys
+import weakref
 from typing import Any, NoReturn
 
 from . import _native
@@ -22,6 +23,9 @@ from ._place import Place
 from ._plain import Plain, unpack_plain
 from ._shard import check_shard, shard
 
+# These were made before PyTorch was imported, or by another framework.
+WITHOUT_TENSOR: "weakref.WeakSet[PackedWeight]" = weakref.WeakSet()
+
 
 class PackedWeight:
     """An [N, K] or [E, N, K] weight in the order that its device's tensor cores read. `pack` makes one."""
@@ -39,6 +43,8 @@ class PackedWeight:
         if sys.modules.get("torch") is not None and origin.name in ("PyTorch", "NumPy"):
             self._give_tensor()
         self._made_without_tensor = self._tensor is None
+        if self._made_without_tensor:
+            WITHOUT_TENSOR.add(self)
 
     @property
     def shape(self) -> tuple[int, ...]:

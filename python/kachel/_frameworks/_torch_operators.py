@@ -16,7 +16,7 @@ from .._call import OPERATORS
 from .._devices import CPU
 from .._dtypes import dtype_spelling, element_type
 from .._native import View
-from .._weight import PackedWeight, not_packed
+from .._weight import WITHOUT_TENSOR, PackedWeight, not_packed
 from ._torch import DTYPES, FRAMEWORK
 from ._torch_weights import find_packed, info_in, packed_in_copy
 
@@ -97,9 +97,10 @@ def _run_untraced(name: str, arguments: tuple[Any, ...], config: str) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _give_tensor(weight: PackedWeight) -> bool:
-    """This runs while the graph is traced. It ties the graph to this very weight."""
-    weight._give_tensor()
+def _give_tensors() -> bool:
+    """This runs while the graph is traced. PyTorch 2.11 could not pass it one weight, so it serves all."""
+    for weight in list(WITHOUT_TENSOR):
+        weight._give_tensor()
     return True
 
 
@@ -126,7 +127,7 @@ def _flattened(parameter: Parameter, value: Any) -> list[Any]:
         if not isinstance(value, PackedWeight):
             raise not_packed(parameter.name, value)
         if value._made_without_tensor:
-            _give_tensor(value)
+            _give_tensors()
         return [value._tensor, value._form]
     if kind == "named arrays":
         return [list(value.values()), ",".join(value)]
