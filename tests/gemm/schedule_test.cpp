@@ -222,8 +222,8 @@ TEST(Fusion, RefusesInputsThatDoNotFit) {
     expect_error<BadCall>([&] { matmul(a.view(), a.view(), out.view(), options); }, part);
   };
   refused({.epilogue = {plus}}, "0 inputs and a function of 2 arguments");
-  refused({.prologue_b = {plus, {wide.view()}}}, "prologue_b.inputs[0] is [2, 3]");
-  refused({.epilogue = {plus, {out.view()}}}, "overlaps an input of epilogue");
+  refused({.prologue_b = {plus, {wide.view()}}}, "prologue_b.inputs[0] has shape (2, 3)");
+  refused({.epilogue = {plus, {out.view()}}}, "overlaps epilogue.inputs[0]");
   refused({.prologue_a = {plus, {a.view()}}, .config = "async=1"}, "a prologue");
 }
 
