@@ -167,6 +167,8 @@ def copy_pairs() -> list[Pair]:
     blocks = x.view(16, 16, 32, 8)
     return [
         Pair("transpose", "", lambda: kachel.transpose(x), lambda: x.mT.contiguous()),
+        Pair("permute", "", lambda: kachel.permute(blocks, (0, 2, 1, 3)), lambda: blocks.transpose(1, 2).contiguous()),
+        Pair("elementwise", "one addition", lambda: kachel.elementwise("a + b", a=x, b=x), lambda: torch.add(x, x)),
         Pair("ck_shuffle", "", lambda: kachel.ck_shuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
         Pair("ck_unshuffle", "", lambda: kachel.ck_unshuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
     ]

@@ -128,6 +128,48 @@ TEST(TensorMap, ABadOneNamesTheArgument) {
   refuses(good, {8, 32}, Axis::col, "shape.col is 32");
   refuses(good, {12, 64}, Axis::col, "shape.row is 12");
   refuses(good, {264, 64}, Axis::col, "shape.row is 264");
+  const auto refuses_tensor = [&](const Extents& shape, const Extents& strides, int swizzle, const char* reason) {
+    const ConstTensor tensor(data, Type::bf16, kCpu, shape, strides);
+    expect_error<BadCall>([&] { make_tensor_map(tensor, {8, 64}, Axis::col, swizzle); }, reason);
+  };
+  refuses_tensor({1, 1, 1, 1, 8, 64}, {}, 128, "has 6 extents");
+  refuses_tensor({2, 8, 64}, {516, 64, 1}, 128, "the stride 516");
+  refuses_tensor({2, 8, 64}, {}, 48, "swizzle_bytes is 48");
+}
+
+/// Loads 8 tokens of one head of 48 from [batch, head, token, 48], and writes them out.
+struct CopyHead {
+  struct Arguments {
+    TensorMap map;
+    StridedArray to;
+  };
+  static constexpr int kThreads = 32;
+  static constexpr int kBlocksPerSm = 1;
+
+  static void run(const Arguments& arguments) {
+    constexpr Distribution kCopy = coalesced({8, 48}, 4, kThreads);
+    const SharedView<Type::fp32, swizzled_layout(Type::fp32, {8, 48}, Axis::col, 64)> stage(shared_memory());
+    const StageRing<1> ring(shared_memory() + 2048);
+    ring.initialise(kThreads, 1, 1);
+    if (elect_lane()) async_load_tile(stage, matrix_of(arguments.map, 1, 2), {}, ring.expect(decltype(stage)::kBytes));
+    ring.wait_until_full();
+    store_tile(make_window<kCopy>(GlobalView<Type::fp32>(arguments.to)), loaded<kCopy>(make_window<kCopy>(stage)));
+  }
+};
+
+TEST(TensorMap, OfHeadsEndsWithEachSequence) {
+  std::vector<float> values(std::size_t{3} * 5 * 4 * 48);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const Buffer from(kCpu, sizeof(float) * values.size());
+  const Buffer to(kCpu, sizeof(float) * 8 * 48);
+  std::ranges::copy(values, static_cast<float*>(from.data()));
+  // The memory is [batch, token, head, 48].
+  const ConstTensor heads(from.data(), Type::fp32, kCpu, {3, 4, 5, 48}, {960, 48, 192, 1});
+  launch<CopyHead>(kCpu, {.shared_bytes = 4096},
+                   {make_tensor_map(heads, {8, 48}, Axis::col, 64), {to.data(), 8, 48, 48}});
+  for (int i = 0; i < 8 * 48; ++i) {
+    EXPECT_EQ(static_cast<const float*>(to.data())[i], i / 48 < 5 ? 960 + 96 + (i / 48 * 192) + (i % 48) : 0) << i;
+  }
 }
 
 struct Mistake {

@@ -9,6 +9,7 @@
 #include "kachel/arch/arch.hpp"
 #include "kachel/core/distribution.hpp"
 #include "kachel/host/buffer.hpp"
+#include "kachel/host/tensor.hpp"
 
 #if defined(KACHEL_CUDA)
 #include <cuda_runtime.h>
@@ -28,9 +29,15 @@ struct LaunchOptions {
   std::vector<const void*> read_early = {};
 };
 
-/// For TMA's copies between the matrix and views in swizzled_layout(matrix.type, shape, contiguous). It needs an sm90
-/// device, and holds the matrix's address without owning it.
-TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguous = Axis::col);
+/// Returns the map for TMA's copies between views in swizzled_layout(tensor.type, shape, contiguous, swizzle_bytes) and
+/// the matrices in the tensor's last two dimensions, of which it has up to five. It needs an sm90 device, and holds the
+/// tensor's address without owning it.
+TensorMap make_tensor_map(const ConstTensor& tensor, Coord shape, Axis contiguous = Axis::col, int swizzle_bytes = 128);
+
+inline TensorMap make_tensor_map(const ConstMatrix& matrix, Coord shape, Axis contiguous = Axis::col,
+                                 int swizzle_bytes = 128) {
+  return make_tensor_map(ConstTensor(matrix), shape, contiguous, swizzle_bytes);
+}
 
 namespace detail {
 

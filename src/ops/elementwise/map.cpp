@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <map>
 #include <ranges>
 
 #include "kachel/host/descriptor.hpp"
@@ -224,30 +225,64 @@ void compile_function(Launcher& launcher, const AnyPlan& plan, std::string_view 
   }
 }
 
-}  // namespace
+/// All that follows from the arrays' types, shapes, strides and alignments.
+struct Arrangement {
+  MapConfig problem;
+  MapArguments<> arguments;
+};
 
-void launch_map(Launcher& launcher, Walks walks, const Array& out, std::span<const Array> inputs,
-                std::string_view function) {
+Arrangement arrange(Walks walks, const Array& out, std::span<const Array> inputs, bool copies) {
   int widest = bytes_of(out.type);
   for (const Array& input : inputs) widest = std::max(widest, bytes_of(input.type));
   const Axes axes(walks, inputs);
-  MapConfig problem{.ragged_end = axes.rows() == 1 && axes.cols() % (16 / widest) != 0,
-                    .input_count = static_cast<u8>(inputs.size())};
-  MapArguments<> arguments;
+  Arrangement result{{.ragged_end = axes.rows() == 1 && axes.cols() % (16 / widest) != 0,
+                      .input_count = static_cast<u8>(inputs.size())},
+                     {}};
+  auto& [problem, arguments] = result;
   for (std::size_t i = 0; i <= inputs.size(); ++i) {
     const Array& tensor = i == 0 ? out : inputs[i - 1];
     const TensorDescriptor descriptor = axes.describe(tensor, i);
     const int bytes = bytes_of(tensor.type);
     MapArray& array = i == 0 ? problem.out : problem.inputs[i - 1];
-    array = {.type = function.empty() ? type_of_size(bytes) : tensor.type,
-             .staged = axes.is_staged(i),
-             .form = descriptor.form()};
+    array = {
+        .type = copies ? type_of_size(bytes) : tensor.type, .staged = axes.is_staged(i), .form = descriptor.form()};
     array.vector_bytes =
         std::min(vector_bytes_of(descriptor, array, problem.ragged_end), array.staged ? 16 : 16 / widest * bytes);
     (i == 0 ? arguments.out : arguments.inputs[i - 1]) = descriptor.for_kernel(array.form);
   }
   problem.tile = tile_for(axes.rows(), axes.cols(), tile_elements(widest, inputs.size()),
                           problem.out.vector_bytes > bytes_of(out.type));
+  return result;
+}
+
+/// Arranging takes as long as a launch, and a model repeats a few calls, so each thread remembers its latest. The
+/// result has the arrays' addresses, and lasts until the thread's next call.
+Arrangement& arrangement_for(const Walks& walks, const Array& out, std::span<const Array> inputs, bool copies) {
+  constexpr std::size_t kMostRemembered = 128;
+  thread_local std::map<std::vector<std::int64_t>, Arrangement> known;
+  thread_local std::vector<std::int64_t> key;
+  key = {std::ssize(inputs), copies ? 1 : 0};
+  for (std::size_t i = 0; i <= inputs.size(); ++i) {
+    const Array& tensor = i == 0 ? out : inputs[i - 1];
+    key.insert(key.end(), {static_cast<std::int64_t>(tensor.type), std::bit_cast<std::intptr_t>(tensor.data) % 16});
+    for (const Walk& walk : walks) key.insert(key.end(), {walk.extent, walk.strides[i]});
+  }
+  auto found = known.find(key);
+  if (found == known.end()) {
+    if (known.size() == kMostRemembered) known.clear();
+    found = known.emplace(key, arrange(walks, out, inputs, copies)).first;
+  }
+  MapArguments<>& arguments = found->second.arguments;
+  arguments.out.data = out.data;
+  for (std::size_t i = 0; i < inputs.size(); ++i) arguments.inputs[i].data = inputs[i].data;
+  return found->second;
+}
+
+}  // namespace
+
+void launch_map(Launcher& launcher, const Walks& walks, const Array& out, std::span<const Array> inputs,
+                std::string_view function) {
+  auto& [problem, arguments] = arrangement_for(walks, out, inputs, function.empty());
   const auto& plan = launcher.plan<MapKernels>(problem);
   const MapConfig& config = plan.config();
   if (!function.empty()) compile_function(launcher, plan, function);
