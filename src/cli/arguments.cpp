@@ -7,16 +7,20 @@
 #include <array>
 #include <string_view>
 
+#include "cli/call_flags.hpp"
 #include "cli/ck_flags.hpp"
 #include "cli/commands.hpp"
 #include "cli/layout.hpp"
 #include "cli/values.hpp"
-#include "ops/weight/format.hpp"
+#include "ops/table.hpp"
 
 namespace kachel::detail::cli {
 namespace {
 
 constexpr const char* kOverview = R"(Examples:
+  kachel run softmax --x bf16:64x4096
+  kachel compile rms_norm --x bf16:64x4096 --arch sm_90a
+  kachel tune grouped_linear --x bf16:512x4096 --w int4:8x2048x4096 --offsets int32:8
   kachel gemm -m 5 -n 200 -k 392 --a bf16 --b int4 --preshuffle --verify
   kachel gemm -m 70 -n 90 -k 200 --a fp8 --layout crr --verify
   kachel compile -m 16 -n 4096 -k 4096 --b int4 --preshuffle --arch sm_90a -o gemm.cubin
@@ -25,6 +29,14 @@ constexpr const char* kOverview = R"(Examples:
 
 kachel SUBCOMMAND --help lists a subcommand's flags.
 Exit 0: done. Exit 1: a wrong result or a fault. Exit 2: a bad call, or a missing GPU or compiler.)";
+
+constexpr const char* kWithAnOperator =
+    R"(With an operator's name right after the subcommand, it takes that operator's flags instead.
+kachel run lists the operators.)";
+
+constexpr const char* kArrayHelp =
+    R"(An array is TYPE:SHAPE, such as bf16:4x128, and may go on with strides in elements: bf16:4x128:1x4.
+Its values are seeded random ones. Without any array or weight, the call is a seeded sample.)";
 
 constexpr std::array kLayouts{"rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "ccc"};
 constexpr std::array kTypesOfA{Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8};
@@ -86,6 +98,18 @@ void add_operands(CLI::App& command, ProblemOptions& problem) {
       ->type_name("SIZE");
 }
 
+void add_scales(CLI::App& command, ScaleTraits& scales) {
+  add_choice(command, "--scale-type", scales.type, kTypesOfScales,
+             "Of a packed weight's scales, as a checkpoint has them (default: bf16, or fp32 for whole rows)");
+  command.add_flag("--late-scales", scales.late, "Treat those scales as too large or small for the activations");
+}
+
+void add_constraints(CLI::App& command, std::string& constraints) {
+  command.add_option("--set", constraints, "Pin fields of the plan, in the form in which it is printed")
+      ->type_name("FIELD=VALUE,...")
+      ->join(',');
+}
+
 void add_packing(CLI::App& command, ProblemOptions& problem) {
   command.add_flag("--preshuffle", problem.preshuffle, "Pack B as a weight and run linear, not matmul");
   add_value(command, "--group-size", problem.group, parse_group,
@@ -94,9 +118,7 @@ void add_packing(CLI::App& command, ProblemOptions& problem) {
   add_value(command, "--a-group-size", problem.a_group_size, parse_a_group_size,
             "Values of an 8-bit A that share a scale: a multiple of 32, or -1 for a row (the default)")
       ->type_name("SIZE");
-  add_choice(command, "--scale-type", problem.scale_type, kTypesOfScales,
-             "Of a packed B's scales, as a checkpoint has them (default: bf16, or fp32 for whole rows)");
-  command.add_flag("--late-scales", problem.late_scales, "Treat the scales of B's groups as too large or small for A");
+  add_scales(command, problem.scales);
   command.add_flag("--zeros", problem.zeros, "Give each group of an int4 B a zero point");
   command.add_flag("--sparse", problem.sparse, "Prune a packed B to 2:4, and pack it as sparse");
 }
@@ -110,20 +132,19 @@ void add_arithmetic(CLI::App& command, ProblemOptions& problem) {
   command.add_flag("--fast-math", problem.fast_math, "Allow tf32 for fp32, and the tensor cores' short sums for fp8");
 }
 
-/// All but the sizes.
+/// Adds all of the problem's flags but the sizes.
 void add_problem(CLI::App& command, ProblemOptions& problem) {
   add_operands(command, problem);
   add_packing(command, problem);
   add_arithmetic(command, problem);
-  command.add_option("--set", problem.constraints, "Pin fields of the plan, such as async=0,stages=3")
-      ->type_name("FIELD=VALUE,...")
-      ->join(',');
+  add_constraints(command, problem.constraints);
 }
 
 Type usual_result_type(const ProblemOptions& problem) {
   if (!is_narrow(problem.a)) return problem.a;
   if (is_half(problem.b)) return problem.b;
-  if (problem.preshuffle) return Type::bf16;  // as in Python, whose calls should find what tune has stored
+  // Python has this default too, and its calls should find what tune has stored.
+  if (problem.preshuffle) return Type::bf16;
   return problem.a == Type::int8 ? Type::int32 : Type::fp16;
 }
 
@@ -132,16 +153,69 @@ void let_types_follow_a(const CLI::App& command, ProblemOptions& problem) {
   if (command.count("--c") == 0) problem.c = usual_result_type(problem);
 }
 
+void add_json(CLI::App& command) {
+  command.add_flag("--json")->description("Print one JSON object instead of text")->disable_flag_override();
+}
+
+void add_run_flags(CLI::App& command, RunOptions& options) {
+  command.add_option(
+      "--target", options.target,
+      "auto (the default), cuda[:N], hip[:N], sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 or sim:gfx1201");
+  command.add_flag("--verify,!--no-verify", options.verify,
+                   fmt::format("Compare with an fp64 reference, and exit 1 if the result is wrong (default: {})",
+                               options.verify ? "on" : "off"));
+  command.add_flag("--check", options.check,
+                   "On the simulator: look for races, exit 1 on a finding, and count bank conflicts and sectors");
+}
+
+void add_compile_flags(CLI::App& command, CompileOptions& options, const char* output_help) {
+  command.add_option("--arch", options.arch, "The GPU: gfx942, gfx950, gfx1201, or one such as sm_80, sm_89 or sm_90a")
+      ->required();
+  const auto store_output = [&options](const std::string& path) { options.output = path; };
+  command.add_option_function<std::string>("-o,--output", store_output, output_help)->type_name("FILE");
+}
+
+void add_search_flags(CLI::App& command, SearchFlags& flags) {
+  command.add_option("--target", flags.target, "auto (the default), cuda[:N] or hip[:N]");
+  const auto parse_count = [](std::string_view flag, std::string_view text) {
+    return parse_integer(flag, text, 1, kLargestSize, "Give a whole number, 1 or more");
+  };
+  add_value(command, "--kernels", flags.kernels, parse_count, "How many to try for each problem (default: 24)")
+      ->type_name("COUNT");
+}
+
+void add_parameter(CLI::App& command, const ParameterFlag& flag, CallOptions& call) {
+  const auto keep = [&call, name = flag.parameter](const std::string& text) { call.typed[name].push_back(text); };
+  if (flag.form.empty()) {
+    const auto keep_switch = [keep](std::int64_t count) { keep(count > 0 ? "true" : "false"); };
+    command.add_flag_function(flag.name, keep_switch, flag.help)->group("Arguments");
+    return;
+  }
+  CLI::Option* option = command.add_option(flag.name)->description(flag.help)->type_name(flag.form)->each(keep);
+  option->group("Arguments")
+      ->multi_option_policy(flag.repeats ? CLI::MultiOptionPolicy::TakeAll : CLI::MultiOptionPolicy::Throw);
+}
+
+void add_call(CLI::App& command, CallOptions& call) {
+  for (const ParameterFlag& flag : parameter_flags(*call.entry)) add_parameter(command, flag, call);
+  if (std::ranges::any_of(call.entry->parameters(), &op::Parameter::is_weight)) add_scales(command, call.scales);
+  add_value(command, "--sample", call.sample, parse_size, "The sample's seed (default: the first with no empty array)")
+      ->type_name("SEED");
+  const auto parse_sample_size = [](std::string_view flag, std::string_view text) {
+    const std::string_view size = parse_choice(flag, text, std::array{"small", "large"});
+    return size == "small" ? op::SampleSize::small : op::SampleSize::large;
+  };
+  add_value(command, "--sample-size", call.sample_size, parse_sample_size, "(default: large, except on the simulator)")
+      ->type_name("small|large");
+  add_constraints(command, call.constraints);
+  command.footer(kArrayHelp);
+}
+
 CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags) {
   CLI::App* command = app.add_subcommand("gemm", "Run C = A * B on random data; check it, and time it on a GPU");
   add_sizes(*command, options.problem);
   add_problem(*command, options.problem);
-  command->add_option(
-      "--target", options.target,
-      "auto (the default), cuda[:N], hip[:N], sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 or sim:gfx1201");
-  command->add_flag("--verify", options.verify, "Compare C with an fp64 reference, and exit 1 if it is wrong");
-  command->add_flag("--check", options.check,
-                    "On the simulator: look for races, exit 1 on a finding, and count bank conflicts and sectors");
+  add_run_flags(*command, options);
   command->footer(CkFlags::help());
   for (const char* size : {"-m", "-n", "-k"}) command->get_option(size)->required(ck_flags.empty());
   command->callback([command, &options, &ck_flags] {
@@ -151,18 +225,15 @@ CLI::App* add_gemm(CLI::App& app, GemmOptions& options, const CkFlags& ck_flags)
   return command;
 }
 
-CLI::App* add_compile(CLI::App& app, CompileOptions& options) {
-  CLI::App* command = app.add_subcommand("compile", "Compile a problem's kernel and show what it uses. Needs no GPU");
-  add_sizes(*command, options.problem);
-  add_problem(*command, options.problem);
-  command->add_option("--arch", options.arch, "The GPU: gfx942, gfx950, gfx1201, or one such as sm_80, sm_89 or sm_90a")
-      ->required();
-  const auto store_output = [&options](const std::string& path) { options.output = path; };
-  command->add_option_function<std::string>("-o,--output", store_output, "Write the cubin or code object here")
-      ->type_name("FILE");
-  command->callback([command, &options] {
-    let_types_follow_a(*command, options.problem);
-    options.describe = command->count("--json") > 0;
+CLI::App* add_compile(CLI::App& app, ProblemOptions& problem, CompileOptions& options) {
+  CLI::App* command = app.add_subcommand("compile", "Compile an operator's or a GEMM's kernels. Needs no GPU");
+  add_sizes(*command, problem);
+  add_problem(*command, problem);
+  add_compile_flags(*command, options, "Write the cubin or code object here");
+  command->footer(kWithAnOperator);
+  command->callback([command, &problem, &options] {
+    let_types_follow_a(*command, problem);
+    options.for_loader = command->count("--json") > 0;
   });
   return command;
 }
@@ -180,12 +251,8 @@ CLI::App* add_tune(CLI::App& app, TuneOptions& options) {
       ->type_name("SIZE,...")
       ->required();
   add_problem(*command, options.problem);
-  command->add_option("--target", options.target, "auto (the default), cuda[:N] or hip[:N]");
-  const auto parse_count = [](std::string_view flag, std::string_view text) {
-    return parse_integer(flag, text, 1, kLargestSize, "Give a whole number, 1 or more");
-  };
-  add_value(*command, "--kernels", options.kernels, parse_count, "How many to try for each problem (default: 24)")
-      ->type_name("COUNT");
+  add_search_flags(*command, options.search);
+  command->footer(kWithAnOperator);
   command->callback([command, &options] { let_types_follow_a(*command, options.problem); });
   return command;
 }
@@ -221,41 +288,68 @@ bool parse(CLI::App& app, std::span<const char* const> words) {
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
     const std::string name = chosen.empty() ? "" : chosen.front()->get_name() + " ";
-    throw BadCall(fmt::format("{}. See kachel {}--help", error.what(), name));
+    throw BadCall(fmt::format("{}. See {} {}--help", error.what(), app.get_name(), name));
   }
+}
+
+/// Each operator has flags of its own, so only the named one gets a parser.
+std::function<Report()> parse_operator_command(std::string_view verb, std::span<const char* const> from_operator) {
+  CallOptions call{&op::find_operator(from_operator[0])};
+  RunOptions run{.verify = true};
+  CompileOptions compile;
+  SearchFlags search;
+  CLI::App app("", fmt::format("kachel {} {}", verb, call.entry->name()));
+  add_call(app, call);
+  if (verb == "run") add_run_flags(app, run);
+  if (verb == "compile") add_compile_flags(app, compile, "Write the kernel to this file, or each one into this folder");
+  if (verb == "tune") add_search_flags(app, search);
+  add_json(app);
+  if (!parse(app, from_operator)) return {};
+  if (verb == "run") return [call, run] { return run_operator(call, run); };
+  if (verb == "compile") return [call, compile] { return compile_operator(call, compile); };
+  return [call, search] { return tune_operator(call, search); };
+}
+
+bool names_an_operator(std::span<const char* const> words) {
+  if (words.size() < 3 || words[2][0] == '-') return false;
+  const std::string_view verb = words[1];
+  return verb == "run" || verb == "compile" || verb == "tune";
 }
 
 }  // namespace
 
 std::function<Report()> parse_arguments(std::span<const char* const> words) {
+  if (names_an_operator(words)) return parse_operator_command(words[1], words.subspan(2));
   const CkFlags ck_flags(words);
   GemmOptions gemm;
+  ProblemOptions problem;
   CompileOptions compile;
   TuneOptions tune;
   LayoutOptions layout;
   CacheOptions cache;
-  CLI::App app("Runs, checks, compiles and tunes Kachel's GEMM kernels, on a GPU or on the CPU simulator.", "kachel");
+  CLI::App app("Runs, checks, compiles and tunes Kachel's operators, on a GPU or on the CPU simulator.", "kachel");
   app.set_version_flag("--version", "kachel " KACHEL_VERSION);
-  app.require_subcommand(0, 1);  // with a minimum, CLI11 would not name a misspelt subcommand
+  app.require_subcommand(0, 1);  // With a minimum, CLI11 would not name a misspelt subcommand.
+  CLI::App* run_command = app.add_subcommand("run", "Run an operator on random data; verify it, and time it on a GPU");
+  run_command->footer(kWithAnOperator);
   CLI::App* gemm_command = add_gemm(app, gemm, ck_flags);
-  CLI::App* compile_command = add_compile(app, compile);
+  CLI::App* compile_command = add_compile(app, problem, compile);
   CLI::App* tune_command = add_tune(app, tune);
   CLI::App* layout_command = add_layout(app, layout);
   CLI::App* cache_command = add_cache(app, cache);
   CLI::App* info_command = app.add_subcommand("info", "Show the GPUs and compilers found, and how to get the others");
-  for (CLI::App* command : {gemm_command, compile_command, tune_command, layout_command, cache_command, info_command}) {
-    command->add_flag("--json")->description("Print one JSON object instead of text")->disable_flag_override();
-  }
-  app.footer(kOverview);  // set last, or the subcommands would inherit it
+  for (CLI::App* command : app.get_subcommands([](CLI::App*) { return true; })) add_json(*command);
+  app.footer(kOverview);  // It is set last, or the subcommands would inherit it.
 
   if (!parse(app, ck_flags.other_words())) return {};
+  if (run_command->parsed()) return list_operators;
   if (gemm_command->parsed()) return [gemm] { return run_gemm(gemm); };
-  if (compile_command->parsed()) return [compile] { return run_compile(compile); };
-  if (tune_command->parsed()) return [tune] { return run_tune(tune); };
+  if (compile_command->parsed()) return [problem, compile] { return compile_gemm(problem, compile); };
+  if (tune_command->parsed()) return [tune] { return tune_gemm(tune); };
   if (layout_command->parsed()) return [layout] { return run_layout(layout); };
   if (cache_command->parsed()) return [cache] { return run_cache(cache); };
   if (info_command->parsed()) return run_info;
-  throw BadCall("name a subcommand: gemm, compile, tune, layout, cache or info. See kachel --help");
+  throw BadCall("name a subcommand: run, gemm, compile, tune, layout, cache or info. See kachel --help");
 }
 
 bool asks_for_json(std::span<const char* const> words) {

@@ -8,10 +8,10 @@
 
 namespace kachel::detail::cli {
 
-/// The subcommand with its options. Empty after --help or --version, which it prints. Throws BadCall.
+/// Gives the subcommand with its options, or nothing after --help or --version, which it prints. Throws BadCall.
 std::function<Report()> parse_arguments(std::span<const char* const> words);
 
-/// Works on a command line that cannot be parsed too, so that its error can be given as JSON.
+/// It works on a command line that cannot be parsed too, so that its error can be given as JSON.
 bool asks_for_json(std::span<const char* const> words);
 
 }  // namespace kachel::detail::cli

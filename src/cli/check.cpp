@@ -1,6 +1,7 @@
 #include "cli/check.hpp"
 
-#include "sim/simulator.hpp"
+#include "sim/check/tally.hpp"
+#include "sim/finding.hpp"
 
 namespace kachel::detail::cli {
 namespace {
@@ -15,41 +16,30 @@ void set_counts(Report& report, const std::string& pointer, const sim::Counts& c
 
 }  // namespace
 
-Target& target_to_check(const std::string& name) {
-  if (name.starts_with("cuda") || name.starts_with("hip")) {
-    throw BadCall("--check needs the simulator, and --target is " + name +
-                  ". Leave it out, or use one such as sim:sm90 or sim:gfx950");
-  }
-  set_sim_checking(true);
-  return name == "auto" ? target_for(Device::cpu()) : find_target(name);
-}
-
-Check run_checked(const std::function<void()>& launches) {
+void run_checked(const std::function<void()>& launches, Report& report) {
   sim::Tally tally;
+  std::optional<sim::Finding> finding;
   try {
     launches();
-  } catch (const sim::Finding& finding) {
-    return {finding, tally.lines()};
+  } catch (const sim::Finding& found) {
+    finding = found;
   }
-  return {std::nullopt, tally.lines()};
-}
-
-void report_check(Report& report, const Check& check) {
-  report.say("check", check.finding ? std::string("FAILED: ") + name_of(check.finding->kind()) : "passed: no finding");
-  report.set("/check/passed", !check.finding);
+  const sim::LineCounts lines = tally.lines();
+  report.say("check", finding ? std::string("FAILED: ") + name_of(finding->kind()) : "passed: no finding");
+  report.set("/check/passed", !finding);
   report.set("/check/finding", nullptr);
-  if (check.finding) {
-    report.set("/check/finding/kind", name_of(check.finding->kind()));
-    report.set("/check/finding/message", check.finding->what());
-    report.fail(check.finding->what());
+  if (finding) {
+    report.set("/check/finding/kind", name_of(finding->kind()));
+    report.set("/check/finding/message", finding->what());
+    report.fail(finding->what());
   }
   sim::Counts total;
-  for (const auto& [line, counts] : check.lines) total += counts;
+  for (const auto& [line, counts] : lines) total += counts;
   report.say("counts", to_string(total));
   set_counts(report, "/check/total", total);
   report.set("/check/lines", Report::List{});
   int index = 0;
-  for (const auto& [line, counts] : check.lines) {
+  for (const auto& [line, counts] : lines) {
     report.say("", line.text() + ": " + to_string(counts));
     const std::string pointer = "/check/lines/" + std::to_string(index++);
     report.set(pointer + "/file", line.file);

@@ -72,8 +72,8 @@ void set_replays(GemmOptions& options, Text flag, Text text) {
 
 struct Flag {
   Text name;
-  Text fallback;     ///< the example's default. Empty where the planner chooses instead
-  const char* twin;  ///< Kachel's own flag for the same thing, or null
+  Text fallback;     ///< It is the example's default, or empty where the planner chooses instead.
+  const char* twin;  ///< It is Kachel's own flag for the same thing, or null.
   void (*set)(GemmOptions&, Text flag, Text text);
 };
 
@@ -103,7 +103,7 @@ std::string all_names() {
   return names;
 }
 
-/// Also a known name that lacks its "=", unless Kachel has a flag of that name.
+/// A known name that lacks its "=" counts too, unless Kachel has a flag of that name.
 bool looks_like_ck(Text word) {
   if (word.size() < 2 || word[0] != '-' || std::isalpha(static_cast<unsigned char>(word[1])) == 0) return false;
   return word.find('=') != Text::npos || (is_known(word) && word != "-m" && word != "-n" && word != "-k");

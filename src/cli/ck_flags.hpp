@@ -1,4 +1,4 @@
-// The flags of CK Tile's GEMM example, such as -prec=fp16. CLI11 cannot read a long name after one dash.
+// Reads the flags of CK Tile's GEMM example, such as -prec=fp16. CLI11 cannot read a long name after one dash.
 #pragma once
 
 #include <functional>

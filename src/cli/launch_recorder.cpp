@@ -60,7 +60,7 @@ class LaunchRecorder final : public Target {
 }  // namespace
 
 Target& launch_recorder(Hardware hardware, std::string kernel_name, Recording& recording) {
-  static std::list<LaunchRecorder> recorders;  // the library remembers its plans by a target's address
+  static std::list<LaunchRecorder> recorders;  // The library remembers its plans by a target's address.
   return recorders.emplace_back(std::move(hardware), std::move(kernel_name), recording);
 }
 

@@ -1,4 +1,4 @@
-// A target without a device, which notes what the library would launch.
+// Provides a target without a device, which notes what the library would launch.
 #pragma once
 
 #include <vector>
@@ -17,15 +17,15 @@ struct RecordedLaunch {
 };
 
 struct Recording {
-  std::vector<RecordedLaunch> launches;  ///< of the GEMM kernel alone
+  std::vector<RecordedLaunch> launches;  ///< Only the GEMM kernel's are kept.
   std::vector<TensorMapSpec> tensor_maps;
 
   /// A recorder's map holds only its number, from 1.
   const TensorMapSpec& spec_of(const TensorMap& map) const { return tensor_maps.at(map.opaque[0] - 1); }
 };
 
-/// A new target that notes the launches of the kernel of this name in `recording`. Like any target it lives as long as
-/// the process, but it must not be used once `recording` is gone.
+/// Makes a target that notes the launches of the kernel of this name in `recording`. Like any target it lives as long
+/// as the process, but it must not be used once `recording` is gone.
 Target& launch_recorder(Hardware hardware, std::string kernel_name, Recording& recording);
 
 }  // namespace kachel::detail::cli

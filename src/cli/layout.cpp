@@ -24,7 +24,7 @@ constexpr int kAccessBits = 128;
 struct Order {
   const char* kind;
   Coord shape;
-  int group;  ///< positions that belong together: those of one thread, or of 16 bytes
+  int group;  ///< So many positions belong together: those of one thread, or of 16 bytes.
   std::string legend;
   std::function<std::optional<int>(Coord)> position_of;
   std::function<Box(int first, int last)> box_of;
@@ -120,7 +120,7 @@ Order order_of_expression(const std::string& text, const LayoutOptions& options)
   return order_in_unit(distribution, type_named(options.type.value_or("bf16")));
 }
 
-/// Whether each `run` columns can be one box: they are padding, or they follow each other within a group.
+/// Says whether each `run` columns can be one box: they are padding, or they follow each other within a group.
 bool comes_in_runs(const Order& order, int run) {
   if (order.shape.col % run != 0) return false;
   for (int row = 0; row < order.shape.row; ++row) {

@@ -1,4 +1,4 @@
-// kachel layout
+// Declares `kachel layout`.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@ namespace kachel::detail::cli {
 
 struct LayoutOptions {
   std::optional<std::string> expression;
-  std::optional<std::string> packed;  ///< a Format's name
+  std::optional<std::string> packed;  ///< It is a Format's name.
   std::optional<std::string> type;
   bool unit = false;
   std::optional<std::string> title;

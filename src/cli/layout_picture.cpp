@@ -9,17 +9,17 @@
 namespace kachel::detail::cli {
 namespace {
 
-// Light enough for black text. Neighbours differ in lightness too, for readers who cannot tell the hues apart.
+// These are light enough for black text. Neighbours differ in lightness too, for readers who cannot tell hues apart.
 constexpr std::array<const char*, kColours + 1> kFills{"#9cc7ee", "#fde3b0", "#8fd3b6", "#fbd0dc", "#c3b1e6",
                                                        "#f3f0a0", "#f2a98c", "#c9eff2", "#e4e4e4"};
 
-// In pixels, for a monospace font of 11.
+// These are in pixels, for a monospace font of 11.
 constexpr int kLetterWidth = 7;
 constexpr int kRowHeight = 18;
 constexpr int kBaseline = 13;
 constexpr int kMargin = 8;
 
-/// One line of valid UTF-8, with nothing that steers a terminal or that XML forbids.
+/// Gives one line of valid UTF-8, with nothing that steers a terminal or that XML forbids.
 std::string printable(const std::string& bytes) {
   using Json = nlohmann::json;
   auto text = Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
@@ -45,7 +45,7 @@ std::string as_xml_text(const std::string& bytes) {
   return escaped;
 }
 
-/// How many letters the row numbers and the boxes need.
+/// Counts how many letters the row numbers and the boxes need.
 struct Widths {
   int numbers = 0;
   int box = 0;

@@ -1,4 +1,4 @@
-// A matrix of labelled boxes, as text or as SVG.
+// Draws a matrix of labelled boxes, as text or as SVG.
 #pragma once
 
 #include <string>
@@ -11,13 +11,13 @@ inline constexpr int kColours = 8;
 
 struct Box {
   std::string label;
-  int colour = kColours;  ///< kColours is the grey of padding
+  int colour = kColours;  ///< kColours is the grey of padding.
 };
 
 struct Picture {
-  std::string title;  ///< any bytes
+  std::string title;  ///< It may hold any bytes.
   std::string legend;
-  int run = 1;  ///< columns of the matrix in one box
+  int run = 1;  ///< One box covers so many columns of the matrix.
   std::vector<std::vector<Box>> rows = {};
 };
 

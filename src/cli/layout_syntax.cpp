@@ -92,7 +92,7 @@ class Parser {
     return static_cast<int>(result);
   }
 
-  /// From the next character that is no space.
+  /// It starts at the next character that is no space.
   std::string_view rest() {
     while (at_ < text_.size() && std::isspace(static_cast<unsigned char>(text_[at_])) != 0) ++at_;
     return text_.substr(at_);

@@ -35,7 +35,7 @@ int number_of(const Expression& expression, int least = 1, int most = kLargestIn
   return expression.number;
 }
 
-/// Such as the 16 and 64 of {16, 64}.
+/// Gives the numbers in braces, such as the 16 and 64 of {16, 64}.
 const std::vector<Expression>& members_of(const Expression& expression, std::size_t count) {
   const bool in_braces = expression.kind == Expression::Kind::call && expression.text.ends_with('}');
   const auto in_order = [](const Expression& member) { return member.field.empty(); };
@@ -62,7 +62,7 @@ Type type_of(const Expression& expression) {
   throw bad_expression(expression, "a type such as Type::bf16 belongs here");
 }
 
-/// Whether the call has this name. If so, it must have as many arguments as `parameters` names, less those in brackets.
+/// Says whether the call has this name. If so, it must have all the arguments that `parameters` names outside brackets.
 bool is_call(const Expression& call, std::string_view name, std::string_view parameters = "") {
   if (call.name != name) return false;
   const auto most = parameters.empty() ? 0 : 1 + std::ranges::count(parameters, ',');
@@ -233,7 +233,7 @@ Value start(const Expression& call) {
                        "swizzled_layout, Layout::linear or Layout::strided");
 }
 
-/// Checked after every step, which keeps the next one from overflowing.
+/// This is checked after every step, which keeps the next one from overflowing.
 bool is_small(const Value& value) {
   if (const auto* distribution = std::get_if<Distribution>(&value)) {
     const Coord shape = distribution->shape();

@@ -11,13 +11,13 @@ namespace kachel::detail::cli {
 
 struct TypedLayout {
   Layout layout;
-  std::optional<Type> type = {};  ///< where the expression names one
+  std::optional<Type> type = {};  ///< It is set where the expression names one.
 };
 
-/// Of at most kLargestInLayout elements. A layout has two dimensions. Throws BadCall.
+/// The result has at most kLargestInLayout elements. A layout has two dimensions. Throws BadCall.
 std::variant<Distribution, TypedLayout> evaluate(const Expression& expression);
 
-/// What `lower` gives, for a layout that is not a constant. Nothing in padding.
+/// Does what `lower` does, for a layout that is not a constant. It gives nothing in padding.
 std::optional<int> offset_in(const Layout& layout, Coord where);
 
 }  // namespace kachel::detail::cli

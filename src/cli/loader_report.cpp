@@ -5,16 +5,15 @@
 #include <bit>
 
 #include "cli/argument_fields.hpp"
-#include "cli/imagined_call.hpp"
 #include "cli/launch_recorder.hpp"
-#include "cli/problem.hpp"
 #include "ops/gemm/copies.hpp"
-#include "ops/gemm/launch.hpp"
+#include "ops/gemm/linear_entry.hpp"
+#include "ops/gemm/matmul_entry.hpp"
 
 namespace kachel::detail::cli {
 namespace {
 
-/// Memory that the loader provides.
+/// The loader provides this memory.
 struct Buffer {
   const char* role;
   std::uintptr_t address;
@@ -26,9 +25,9 @@ Buffer buffer_of(const char* role, const Matrices& matrices) {
 }
 
 /// Where the library would first align an input, the loader gives the aligned one in its place.
-std::vector<Buffer> buffers_of(const Call& call, std::size_t workspace_bytes) {
+std::vector<Buffer> buffers_of(const Call& call, void* workspace, std::size_t workspace_bytes) {
   const InputCopies copies(call);
-  const Call seen = copies.redirected(call, imagined_address(Array::workspace));
+  const Call seen = copies.redirected(call, workspace);
   std::vector<Buffer> buffers = {buffer_of(seen.a.data == call.a.data ? "a" : "padded_a", seen.a)};
   if (call.weight != nullptr) {
     buffers.push_back({"packed_b", std::bit_cast<std::uintptr_t>(call.weight->at(0)), call.weight->offsets.end});
@@ -39,10 +38,22 @@ std::vector<Buffer> buffers_of(const Call& call, std::size_t workspace_bytes) {
   if (call.bias) buffers.push_back(buffer_of("bias", as_row(*call.bias)));
   if (call.a_scales) buffers.push_back(buffer_of("a_scales", *call.a_scales));
   if (workspace_bytes > copies.bytes()) {
-    const auto workspace = std::bit_cast<std::uintptr_t>(imagined_address(Array::workspace));
-    buffers.push_back({"workspace", workspace + copies.bytes(), workspace_bytes - copies.bytes()});
+    const std::uintptr_t after_copies = std::bit_cast<std::uintptr_t>(workspace) + copies.bytes();
+    buffers.push_back({"workspace", after_copies, workspace_bytes - copies.bytes()});
   }
   return buffers;
+}
+
+/// The checked call is one of linear or matmul, and makes a single product.
+Call single_product(const op::CallRef& call) {
+  if (&call.entry() == &op::operator_of<op::Matmul>()) {
+    op::Walks no_loops;
+    return static_cast<const op::Matmul*>(call.arguments())->merged_product(no_loops);
+  }
+  const auto& linear = *static_cast<const op::Linear<false>*>(call.arguments());
+  const auto matrix = [](const Tensor& tensor) { return op::as_one_matrix(tensor).value(); };
+  return linear.product_of(linear.w.packed->internals(), matrix(linear.x), matrix(linear.out),
+                           linear.x_scales ? matrix(linear.scales_of_rows()) : Matrix{});
 }
 
 class LoaderReport {
@@ -110,8 +121,7 @@ class LoaderReport {
   }
 
   void set_numbers(const std::string& at, const auto& numbers) {
-    int index = 0;
-    for (const auto number : numbers) report_.set(fmt::format("{}/{}", at, index++), static_cast<std::int64_t>(number));
+    report_.set(at, Report::Numbers(numbers.begin(), numbers.end()));
   }
 
   Report& report_;
@@ -121,26 +131,29 @@ class LoaderReport {
 
 }  // namespace
 
-void report_for_loader(Report& report, const ProblemOptions& problem, const Hardware& hardware,
+void report_for_loader(Report& report, const Description& description, const Hardware& hardware,
                        const std::string& kernel_name) {
   report.set("/buffers", Report::List());
   report.set("/arguments/bytes", std::int64_t{sizeof(GemmArguments)});
   report.set("/arguments/alignment", std::int64_t{alignof(GemmArguments)});
   report.set("/arguments/fields", Report::List());
   report.set("/launches", Report::List());
-  if (is_empty(problem)) return;
 
   Recording recording;
   Target& recorder = launch_recorder(hardware, kernel_name, recording);
-  const ImaginedCall imagined = imagine_call(problem, recorder);
+  ImaginedCall imagined(description, recorder);
+  if (has_no_elements(std::get<op::Array*>(imagined.call()["out"])->shape)) return;
+  imagined.call().for_each_array([&](const op::Parameter&, op::Array& array) { array.data = imagined.next_address(); });
+  const Call product = single_product(imagined.call());
+  void* const workspace = imagined.next_address();
   std::size_t workspace_bytes = 0;
   const auto lend = [&](std::size_t bytes) {
     workspace_bytes = bytes;
-    return imagined_address(Array::workspace);
+    return workspace;
   };
-  op::Launcher launcher(recorder, problem.constraints, nullptr, {lend});
-  launch_gemm(launcher, imagined.call);
-  LoaderReport(report, recording, buffers_of(imagined.call, workspace_bytes)).write();
+  op::Launcher launcher(recorder, description.constraints, nullptr, {lend});
+  launch_gemm(launcher, product);
+  LoaderReport(report, recording, buffers_of(product, workspace, workspace_bytes)).write();
 }
 
 }  // namespace kachel::detail::cli

@@ -1,13 +1,12 @@
-// What another loader needs in order to run a problem's kernel: its buffers, its arguments and its launches.
+// Reports what another loader needs in order to run a GEMM's kernel: its buffers, its arguments and its launches.
 #pragma once
 
-#include "cli/options.hpp"
-#include "cli/report.hpp"
+#include "cli/description.hpp"
 
 namespace kachel::detail::cli {
 
-/// For the JSON alone. The problem must have passed plan_for.
-void report_for_loader(Report& report, const ProblemOptions& problem, const Hardware& hardware,
+/// It writes only JSON. The description must come from describe_gemm, and have passed rehearse.
+void report_for_loader(Report& report, const Description& description, const Hardware& hardware,
                        const std::string& kernel_name);
 
 }  // namespace kachel::detail::cli

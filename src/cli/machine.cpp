@@ -1,4 +1,4 @@
-// kachel info and kachel cache: what this machine has.
+// Implements `kachel info` and `kachel cache`, which say what this machine has.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -96,7 +96,7 @@ void report_compiler(Report& report, const char* label, const std::string& point
   });
 }
 
-/// As find_target("auto"), but without its note on stderr, which would repeat this report.
+/// It chooses as find_target("auto") does, but without its note on stderr, which would repeat this report.
 const Target& default_target() {
   try {
     return first_gpu();

@@ -56,7 +56,7 @@ int run(std::span<const char* const> words) {
   } catch (const Unavailable& error) {
     return end_with_error(kBadCall, "unavailable", error.what(), json);
   } catch (const std::bad_alloc&) {
-    return end_with_error(kBadCall, "bad_call", "the host is out of memory. Use a smaller -m, -n or -k", json);
+    return end_with_error(kBadCall, "bad_call", "the host is out of memory. Use a smaller problem", json);
   } catch (const std::exception& error) {
     return end_with_error(kFault, "fault", error.what(), json);
   }

@@ -1,38 +1,37 @@
-// What the user typed, as plain values, so that only one file has to include the parser.
+// Holds what the user typed as plain values, so that only one file has to include the parser.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "kachel/core/activation.hpp"
-#include "kachel/core/number.hpp"
-#include "kachel/host/weight.hpp"
-#include "runtime/target.hpp"
+#include "op/operator.hpp"
+#include "ops/weight/described.hpp"
 
 namespace kachel::detail::cli {
 
-/// A leading dimension in elements, or 0 for a packed matrix. It has two spellings, and an error names the one typed.
+/// A leading dimension counts elements, and is 0 for a packed matrix. It has two flags, and errors name the typed one.
 struct StrideOption {
   std::int64_t elements = 0;
   std::string flag = {};
 };
 
-/// The part of a packed B that shares one scale. Either side may be -1, for all.
+/// This block of a packed B shares one scale. Either side may be -1, for all.
 struct GroupOption {
-  std::int64_t size = -1;  ///< along K
+  std::int64_t size = -1;  ///< It runs along K.
   std::int64_t rows = 1;
 };
 
-/// C[m, n] = activation(alpha * A[m, k] * B[k, n] + beta * C + bias[n]). `gemm`, `compile` and `tune` share these.
+/// These flags describe C[m, n] = activation(alpha * A[m, k] * B[k, n] + beta * C + bias[n]).
 struct ProblemOptions {
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
   Type a = Type::bf16;
   Type b = Type::bf16;
-  Format fp4_format = Format::mxfp4;  ///< two formats have codes of that type
+  Format fp4_format = Format::mxfp4;  ///< Two formats have codes of that type.
   Type c = Type::bf16;
   std::string layout = "rcr";
   StrideOption stride_a = {};
@@ -42,8 +41,7 @@ struct ProblemOptions {
   bool preshuffle = false;
   std::optional<GroupOption> group = {};
   std::optional<std::int64_t> a_group_size = {};
-  std::optional<Type> scale_type = {};
-  bool late_scales = false;
+  ScaleTraits scales = {};
   bool zeros = false;
   bool sparse = false;
   float alpha = 1;
@@ -52,37 +50,53 @@ struct ProblemOptions {
   Activation activation = Activation::none;
   bool fast_math = false;
   std::string constraints = {};
-  std::string ck_constraints = {};  ///< the flags of CK Tile that are among the constraints, as typed
+  std::string ck_constraints = {};  ///< These are CK Tile's flags among the constraints, as they were typed.
 };
 
-struct GemmOptions {
-  ProblemOptions problem;
+/// These flags describe a call of any operator in the table.
+struct CallOptions {
+  const op::Operator* entry = nullptr;
+  std::map<std::string_view, std::vector<std::string>> typed = {};  ///< The key is a parameter's name.
+  std::optional<std::int64_t> sample = {};
+  std::optional<op::SampleSize> sample_size = {};
+  ScaleTraits scales = {};
+  std::string constraints = {};
+};
+
+struct RunOptions {
   std::string target = "auto";
   bool verify = false;
   bool check = false;
   Replays replays = {};
 };
 
-struct CompileOptions {
+struct GemmOptions : RunOptions {
   ProblemOptions problem;
-  std::string arch;
-  std::optional<std::string> output;
-  bool describe = false;  ///< the kernel's arguments and launches, which only the JSON has room for
 };
 
-/// From `first` to `last`, both included.
+struct CompileOptions {
+  std::string arch;
+  std::optional<std::string> output;
+  bool for_loader = false;  ///< Only the JSON has room for the kernel's arguments and launches.
+};
+
+struct SearchFlags {
+  std::string target = "auto";
+  std::int64_t kernels = 24;
+};
+
+/// It includes both ends.
 struct SizeRange {
   std::int64_t first = 0;
   std::int64_t last = 0;
 };
 
 struct TuneOptions {
-  ProblemOptions problem;  ///< without its sizes
+  ProblemOptions problem;  ///< Its own sizes are not used.
   std::vector<SizeRange> m;
   std::vector<std::int64_t> n;
   std::vector<std::int64_t> k;
-  std::string target = "auto";
-  std::int64_t kernels = 24;
+  SearchFlags search = {};
 };
 
 struct CacheOptions {

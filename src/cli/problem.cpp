@@ -4,13 +4,64 @@
 
 #include <algorithm>
 
-#include "cli/storage.hpp"
+#include "cli/values.hpp"
 #include "kachel/gemm/config_error.hpp"
+#include "ops/gemm/linear_entry.hpp"
+#include "ops/gemm/matmul_entry.hpp"
 
 namespace kachel::detail::cli {
 namespace {
 
-/// The first flag that only matmul has, or nothing.
+/// This is how one of the three matrices lies in memory. A line is a row or a column, whichever is contiguous.
+struct Storage {
+  const char* name;
+  std::int64_t rows;
+  std::int64_t cols;
+  bool column_major;
+  const StrideOption& typed;
+
+  std::int64_t line_length() const { return column_major ? rows : cols; }
+  std::int64_t stride() const { return typed.elements == 0 ? line_length() : typed.elements; }
+
+  /// The matrices of a batch follow one another.
+  op::Array array(Type type, std::int64_t batch) const {
+    const ConstMatrix first{
+        nullptr, type, Device::cpu(), rows, cols, column_major ? 1 : stride(), column_major ? stride() : 1};
+    return batch == 1 ? ConstTensor(first) : as_batch(first, batch, (column_major ? cols : rows) * stride());
+  }
+};
+
+std::array<Storage, 3> storage_of(const ProblemOptions& problem) {
+  return {{{"A", problem.m, problem.k, problem.layout[0] == 'c', problem.stride_a},
+           {"B", problem.k, problem.n, problem.layout[1] == 'c', problem.stride_b},
+           {"C", problem.m, columns_of_c(problem), problem.layout[2] == 'c', problem.stride_c}}};
+}
+
+bool has_scales(const ProblemOptions& problem) { return problem.preshuffle && is_narrow(problem.b); }
+bool a_has_scales(const ProblemOptions& problem) { return problem.preshuffle && is_narrow(problem.a); }
+
+/// B's type must be one that can be packed.
+const FormatTraits& format_of_b(const ProblemOptions& problem) {
+  if (problem.b == Type::fp4) return format_traits(problem.fp4_format);
+  return *std::ranges::find(all_formats(), problem.b, &FormatTraits::codes);
+}
+
+GroupOption group_of(const ProblemOptions& problem) {
+  return problem.group.value_or(GroupOption{format_of_b(problem).group_size});
+}
+
+WeightInfo weight_of(const ProblemOptions& problem) {
+  return {.format = format_of_b(problem).format,
+          .n = problem.n,
+          .k = problem.k,
+          .group_size = group_of(problem).size,
+          .group_rows = group_of(problem).rows,
+          .has_zeros = problem.zeros,
+          .sparse = problem.sparse,
+          .gated = is_gated(problem)};
+}
+
+/// Gives the first flag that only matmul has, or nothing.
 std::string flag_for_matmul(const ProblemOptions& problem) {
   for (const StrideOption* stride : {&problem.stride_a, &problem.stride_b, &problem.stride_c}) {
     if (stride->elements != 0) return stride->flag;
@@ -20,13 +71,13 @@ std::string flag_for_matmul(const ProblemOptions& problem) {
   return problem.beta != 0 ? "--beta" : "";
 }
 
-/// The first flag that only a packed weight has, or nothing.
+/// Gives the first flag that only a packed weight has, or nothing.
 std::string flag_for_linear(const ProblemOptions& problem) {
   if (bits_of(problem.b) == 4) return fmt::format("--b {}", format_of_b(problem).name);
   if (problem.group) return "--group-size";
   if (problem.a_group_size) return "--a-group-size";
-  if (problem.scale_type) return "--scale-type";
-  if (problem.late_scales) return "--late-scales";
+  if (problem.scales.type) return "--scale-type";
+  if (problem.scales.late) return "--late-scales";
   if (problem.zeros) return "--zeros";
   if (problem.sparse) return "--sparse";
   return is_gated(problem) ? "--activation swiglu" : "";
@@ -36,7 +87,7 @@ const char* name_of_b(const ProblemOptions& problem) {
   return problem.b == Type::fp4 ? format_of_b(problem).name : name_of(problem.b);
 }
 
-/// The first flag that changes the sums before they are stored, or nothing.
+/// Gives the first flag that changes the sums before they are stored, or nothing.
 std::string flag_for_epilogue(const ProblemOptions& problem) {
   if (problem.alpha != 1) return "--alpha";
   if (problem.beta != 0) return "--beta";
@@ -63,10 +114,7 @@ void check_scales(const ProblemOptions& problem) {
     throw BadCall(fmt::format("--a-group-size is {}, but a {} A has no scales. Leave it out, or use --a fp8",
                               *problem.a_group_size, name_of(problem.a)));
   }
-  if (problem.scale_type && (!has_scales(problem) || format_of_b(problem).scale)) {
-    throw BadCall(fmt::format("--scale-type is {}, but a {} weight has no scales of a type to choose. Leave it out",
-                              name_of(*problem.scale_type), name_of_b(problem)));
-  }
+  check_scale_type(problem.scales, format_of_b(problem).format);
   if (!problem.group) return;
   if (!has_scales(problem)) {
     throw BadCall(fmt::format("--group-size is {}, but a {} weight has no scales. Leave it out, or use --b int4",
@@ -105,11 +153,59 @@ void check_integer_result(const ProblemOptions& problem) {
   }
 }
 
-void check_stride(const StrideOption& stride, const char* name, const Storage& storage) {
-  if (stride.elements == 0 || stride.elements >= storage.line_length()) return;
+void check_stride(const Storage& storage) {
+  if (storage.stride() >= storage.line_length()) return;
   throw BadCall(fmt::format("{} is {}, but a {} of {} has {} elements. Give at least that, or 0 for a packed matrix",
-                            stride.flag, stride.elements, storage.column_major ? "column" : "row", name,
+                            storage.typed.flag, storage.stride(), storage.column_major ? "column" : "row", storage.name,
                             storage.line_length()));
+}
+
+void check_problem(const ProblemOptions& problem) {
+  if (!problem.preshuffle) check_unpacked_call(problem);
+  check_input_types(problem);
+  if (problem.preshuffle) check_packed_call(problem);
+  if (problem.c == Type::int32) check_integer_result(problem);
+  for (const Storage& storage : storage_of(problem)) check_stride(storage);
+}
+
+op::Array bias_of(const ProblemOptions& problem) {
+  return problem.bias ? op::Sampler::array(is_half(problem.a) ? problem.a : Type::fp32, {problem.n}) : op::Array();
+}
+
+/// Without a beta C is fresh, so that an element that stays unwritten shows.
+op::Array c_of(const ProblemOptions& problem) {
+  op::Array c = storage_of(problem)[2].array(problem.c, problem.batch);
+  if (problem.beta == 0) c.state = op::Array::State::fresh;
+  return c;
+}
+
+op::OwnedCall linear_call(const ProblemOptions& problem) {
+  op::Linear<false> call{{.x = storage_of(problem)[0].array(problem.a, 1),
+                          .w = {weight_of(problem)},
+                          .bias = bias_of(problem),
+                          .activation = problem.activation,
+                          .out = c_of(problem),
+                          .out_dtype = problem.c,
+                          .fast_math = problem.fast_math}};
+  if (a_has_scales(problem)) {
+    const std::int64_t size = problem.a_group_size.value_or(-1);
+    call.x_group_size = size;
+    // The scales are column-major, which the kernels load fastest.
+    call.x_scales = ConstMatrix{
+        nullptr, Type::fp32, Device::cpu(), problem.m, size == -1 ? 1 : ceil_div(problem.k, size), 1, problem.m};
+  }
+  return op::OwnedCall(op::CallRef(call));
+}
+
+op::OwnedCall matmul_call(const ProblemOptions& problem) {
+  const auto [a, b, c] = storage_of(problem);
+  op::Matmul call{{problem.activation, problem.alpha, problem.beta, problem.c, problem.fast_math},
+                  a.array(problem.a, problem.batch),
+                  b.array(problem.b, problem.batch),
+                  bias_of(problem),
+                  c_of(problem),
+                  /*keeps_batch=*/true};
+  return op::OwnedCall(op::CallRef(call));
 }
 
 std::string group_text(GroupOption group) {
@@ -125,7 +221,7 @@ std::string a_text(const ProblemOptions& problem) {
 std::string b_text(const ProblemOptions& problem) {
   std::string text = fmt::format("{}{}", problem.sparse ? "sparse " : "", name_of_b(problem));
   if (!has_scales(problem)) return text;
-  const std::string scales = problem.scale_type ? fmt::format(", in {}", name_of(*problem.scale_type)) : "";
+  const std::string scales = problem.scales.type ? fmt::format(", in {}", name_of(*problem.scales.type)) : "";
   return fmt::format("{} ({}{}{})", text, group_text(group_of(problem)), scales,
                      problem.zeros ? ", with zero points" : "");
 }
@@ -133,8 +229,8 @@ std::string b_text(const ProblemOptions& problem) {
 std::string details_text(const ProblemOptions& problem) {
   std::string text = problem.preshuffle ? ", preshuffled" : ", layout " + problem.layout;
   if (problem.stride_a.elements != 0 || problem.stride_b.elements != 0 || problem.stride_c.elements != 0) {
-    text += fmt::format(", strides {} {} {}", storage_of_a(problem).line_stride(), storage_of_b(problem).line_stride(),
-                        storage_of_c(problem).line_stride());
+    const auto [a, b, c] = storage_of(problem);
+    text += fmt::format(", strides {} {} {}", a.stride(), b.stride(), c.stride());
   }
   if (problem.batch != 1) text += fmt::format(", batch {}", problem.batch);
   if (problem.alpha != 1) text += fmt::format(", alpha {}", problem.alpha);
@@ -146,54 +242,17 @@ std::string details_text(const ProblemOptions& problem) {
 
 }  // namespace
 
-void check_problem(const ProblemOptions& problem) {
-  if (!problem.preshuffle) check_unpacked_call(problem);
-  check_input_types(problem);
-  if (problem.preshuffle) check_packed_call(problem);
-  if (problem.c == Type::int32) check_integer_result(problem);
-  check_stride(problem.stride_a, "A", storage_of_a(problem));
-  check_stride(problem.stride_b, "B", storage_of_b(problem));
-  check_stride(problem.stride_c, "C", storage_of_c(problem));
-}
-
-void rule_out_early_scaling_if_asked(detail::Weight& weight, const ProblemOptions& problem) {
-  const bool finer = problem.scale_type && problem.scale_type != Type::bf16 && problem.scale_type != problem.a;
-  if (!weight.packing.has_groups() || !(problem.late_scales || finer)) return;
-  const bool fine = !problem.late_scales && problem.a == Type::bf16;
-  Scaling& earliest = weight.ways_for(problem.a).earliest;
-  earliest = std::max(earliest, fine ? Scaling::fine : Scaling::late);
-}
-
-MatmulOptions matmul_options(const ProblemOptions& problem, const void* bias, Device device) {
-  MatmulOptions options{.activation = problem.activation,
-                        .alpha = problem.alpha,
-                        .beta = problem.beta,
-                        .fast_math = problem.fast_math,
-                        .batch = {problem.batch, storage_of_a(problem).matrix_stride(),
-                                  storage_of_b(problem).matrix_stride(), storage_of_c(problem).matrix_stride()},
-                        .config = problem.constraints};
-  if (problem.bias) options.bias = ConstVector{bias, bias_type_of(problem), device, problem.n};
-  return options;
-}
-
-LinearOptions linear_options(const ProblemOptions& problem, const void* bias, void* a_scales, Device device) {
-  LinearOptions options{.bias = matmul_options(problem, bias, device).bias,
-                        .activation = problem.activation,
-                        .x_group_size = problem.a_group_size.value_or(-1),
-                        .fast_math = problem.fast_math,
-                        .config = problem.constraints};
-  if (a_has_scales(problem)) options.x_scales = storage_of_a_scales(problem).first_matrix(a_scales, device);
-  return options;
-}
-
-PackOptions pack_options(const ProblemOptions& problem, void* scales, void* zeros, Device device) {
-  PackOptions options{.sparse = problem.sparse, .gated = is_gated(problem)};
-  if (problem.zeros) options.zeros = storage_of_zeros(problem).first_matrix(zeros, device);
-  if (!has_scales(problem)) return options;
-  options.group_size = group_of(problem).size;
-  options.group_rows = group_of(problem).rows;
-  options.scales = storage_of_scales(problem).first_matrix(scales, device);
-  return options;
+Description describe_gemm(const ProblemOptions& problem) {
+  check_problem(problem);
+  const double elements_of_c = static_cast<double>(problem.batch) * static_cast<double>(problem.m * problem.n);
+  const bool has_int8 = problem.a == Type::int8 || problem.b == Type::int8;
+  return {.call = problem.preshuffle ? linear_call(problem) : matmul_call(problem),
+          .scales = problem.scales,
+          .constraints = problem.constraints,
+          .pinned_by = problem.ck_constraints,
+          // Without scales, an fp16 C holds only the sums of small integers.
+          .small_integers = has_int8 && problem.c == Type::fp16 && !problem.preshuffle,
+          .reread_bytes = problem.beta == 0 ? 0 : elements_of_c * bytes_of(problem.c)};
 }
 
 std::string problem_text(const ProblemOptions& problem) {
@@ -210,16 +269,21 @@ void report_problem(Report& report, const ProblemOptions& problem) {
   report.set("/problem/b", name_of_b(problem));
   report.set("/problem/c", name_of(problem.c));
   report.set("/problem/layout", problem.layout);
-  report.set("/problem/stride_a", storage_of_a(problem).line_stride());
-  report.set("/problem/stride_b", storage_of_b(problem).line_stride());
-  report.set("/problem/stride_c", storage_of_c(problem).line_stride());
+  const auto [a, b, c] = storage_of(problem);
+  report.set("/problem/stride_a", a.stride());
+  report.set("/problem/stride_b", b.stride());
+  report.set("/problem/stride_c", c.stride());
   report.set("/problem/batch", problem.batch);
   report.set("/problem/preshuffle", problem.preshuffle);
   report.set("/problem/group_size", has_scales(problem) ? Report::Value(group_of(problem).size) : nullptr);
   report.set("/problem/group_rows", has_scales(problem) ? Report::Value(group_of(problem).rows) : nullptr);
   report.set("/problem/a_group_size",
              a_has_scales(problem) ? Report::Value(problem.a_group_size.value_or(-1)) : nullptr);
-  report.set("/problem/scale_type", has_scales(problem) ? Report::Value(name_of(scale_type_of(problem))) : nullptr);
+  report.set("/problem/scale_type", nullptr);
+  if (has_scales(problem)) {
+    report.set("/problem/scale_type",
+               name_of(plan_described_weight(weight_of(problem), problem.scales).info.scale_type));
+  }
   report.set("/problem/zeros", problem.zeros);
   report.set("/problem/sparse", problem.sparse);
   report.set("/problem/alpha", double{problem.alpha});
@@ -227,6 +291,25 @@ void report_problem(Report& report, const ProblemOptions& problem) {
   report.set("/problem/bias", problem.bias);
   report.set("/problem/activation", name_of(problem.activation));
   report.set("/problem/fast_math", problem.fast_math);
+}
+
+void report_plan(Report& report, const op::Rehearsal& rehearsal) {
+  const std::vector<op::Rehearsal::Step>& steps = rehearsal.steps;
+  if (steps.empty()) {
+    report.say("plan", "none, as C is empty");
+    report.set("/plan", nullptr);
+    return;
+  }
+  const auto product = std::ranges::find(steps, steps.back().plan, &op::Rehearsal::Step::plan);
+  const std::int64_t copies = product - steps.begin();
+  std::string text = report_step(report, "/plan", *product);
+  if (copies > 0) text += ", after " + count_text(copies, "aligning copy", "aligning copies");
+  if (&*product != &steps.back()) {
+    text += ", then " + count_text(steps.back().shape.blocks, "block", "blocks") + " to add up K";
+  }
+  report.say("launch", text);
+  report.set("/plan/aligning_copies", copies);
+  report.set("/plan/workspace_bytes", static_cast<std::int64_t>(rehearsal.scratch_bytes));
 }
 
 }  // namespace kachel::detail::cli

@@ -1,4 +1,4 @@
-// What a subcommand has found, once for people and once for programs.
+// Holds what a subcommand has found, once for people and once for programs.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +15,14 @@ namespace kachel::detail::cli {
 class Report {
  public:
   using List = std::vector<std::string>;
-  using Value = std::variant<std::nullptr_t, bool, std::int64_t, double, std::string, List>;
+  using Numbers = std::vector<std::int64_t>;
+  using Value = std::variant<std::nullptr_t, bool, std::int64_t, double, std::string, List, Numbers>;
 
-  /// One line of the text.
+  /// Adds one line to the text.
   void say(std::string label, std::string text) { lines_.emplace_back(std::move(label), std::move(text)); }
-  /// Text that follows the lines as it is.
+  /// Adds text that follows the lines as it is.
   void show(std::string_view picture) { picture_ += picture; }
-  /// One value of the JSON object, at a pointer such as "/plan/blocks". A number in the pointer is an index.
+  /// Sets one value of the JSON object, at a pointer such as "/plan/blocks". A number in the pointer is an index.
   void set(std::string pointer, Value value) { fields_.emplace_back(std::move(pointer), std::move(value)); }
   /// The report is still printed, but the exit code is 1.
   void fail(std::string reason) { failure_ = std::move(reason); }
@@ -38,10 +39,10 @@ class Report {
   std::optional<std::string> failure_;
 };
 
-/// Such as "12 bytes" or "1.5 MiB".
+/// Gives a text such as "12 bytes" or "1.5 MiB".
 std::string size_text(double bytes);
 
-/// Such as "1 block" or "4 blocks".
+/// Gives a text such as "1 block" or "4 blocks".
 std::string count_text(std::int64_t count, const char* one, const char* many);
 
 }  // namespace kachel::detail::cli

@@ -1,3 +1,4 @@
+// Implements `kachel tune`.
 #include "cli/tune.hpp"
 
 #include <fmt/format.h>
@@ -9,17 +10,16 @@
 #include <set>
 #include <utility>
 
+#include "cli/call_flags.hpp"
 #include "cli/commands.hpp"
-#include "cli/memory.hpp"
-#include "cli/plan.hpp"
 #include "cli/problem.hpp"
-#include "cli/speed.hpp"
+#include "ops/gemm/plan.hpp"
 #include "runtime/cache.hpp"
 
 namespace kachel::detail::cli {
 namespace {
 
-using Layer = std::pair<std::int64_t, std::int64_t>;  ///< N and K
+using Layer = std::pair<std::int64_t, std::int64_t>;  ///< It holds N and K.
 
 std::set<Layer> layers_of(const TuneOptions& options) {
   const std::vector<std::int64_t>& n = options.n;
@@ -33,7 +33,7 @@ std::set<Layer> layers_of(const TuneOptions& options) {
   return layers;
 }
 
-/// From the M that a plan is made for, to the largest M that asks for it.
+/// Maps each M that a choice is stored for to the largest typed M that takes it.
 std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
   std::map<std::int64_t, std::int64_t> plans;
   const auto add = [&](std::int64_t m) {
@@ -53,12 +53,14 @@ std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
   return plans;
 }
 
-void check_guard_along_m(const ProblemOptions& problem) {
+/// The library would ignore such a choice, and it would have replaced a good one.
+void check_guard_along_m(const Description& description) {
+  const bool is_packed = std::ranges::any_of(description.call.entry().parameters(), &op::Parameter::is_weight);
+  if (!is_packed || description.constraints.find("pad_m") == std::string::npos) return;
   Config pinned;
-  Constraints(problem.constraints).apply_to(pinned);
-  if (problem.preshuffle && !pinned.pad_m) {
-    throw BadCall("--set has pad_m=0, but a packed weight's choice serves a range of M. Leave it out");
-  }
+  Constraints(description.constraints).apply_to(pinned);
+  if (pinned.pad_m) return;
+  throw BadCall("--set has pad_m=0, but a packed weight's choice serves a range of M. Leave it out");
 }
 
 Target& gpu_named(const std::string& name) {
@@ -76,10 +78,6 @@ void check_cache() {
   }
 }
 
-std::string sizes_text(const ProblemOptions& problem) {
-  return fmt::format("M={} N={} K={}", problem.m, problem.n, problem.k);
-}
-
 /// A terminal has one line that is written over. A log gets a line for each finished step.
 void show_progress(const std::string& problem, std::string_view step, std::size_t done, std::size_t all) {
   const std::string line = fmt::format("{}: {} {}/{}", problem, step, done, all);
@@ -90,7 +88,7 @@ void show_progress(const std::string& problem, std::string_view step, std::size_
   std::fputs((done < all ? line : line + "\n").c_str(), stderr);
 }
 
-std::string outcome_text(const SearchResult& result) {
+std::string outcome_text(const op::SearchResult& result) {
   if (!result.winner) return fmt::format("nothing is stored, as all {} candidates were wrong", result.tried);
   const double seconds = result.winner->seconds;
   const std::string lead =
@@ -98,14 +96,14 @@ std::string outcome_text(const SearchResult& result) {
   return fmt::format("{:.2f} us, the best of {}{}", seconds * 1e6, result.tried, lead);
 }
 
-void report_timed(Report& report, const std::string& pointer, const std::optional<Timed>& timed) {
+void report_timed(Report& report, const std::string& pointer, const std::optional<op::Timed>& timed) {
   report.set(pointer, nullptr);
   if (!timed) return;
   report.set(pointer + "/config", timed->config);
   report.set(pointer + "/microseconds", timed->seconds * 1e6);
 }
 
-void report_wrong(Report& report, const std::string& pointer, const std::vector<Wrong>& wrong) {
+void report_wrong(Report& report, const std::string& pointer, const std::vector<op::Wrong>& wrong) {
   report.set(pointer, Report::List());
   for (std::size_t i = 0; i < wrong.size(); ++i) {
     const std::string& config = wrong[i].config;
@@ -116,10 +114,16 @@ void report_wrong(Report& report, const std::string& pointer, const std::vector<
   }
 }
 
+op::SearchResult search_on(Target& target, const Description& description, const SearchFlags& flags,
+                           const std::string& label) {
+  op::Workbench workbench(target, description.call, description.workbench_options());
+  return op::search(workbench, description.constraints,
+                    {.kernels = flags.kernels, .show_progress = std::bind_front(show_progress, label)});
+}
+
 }  // namespace
 
 std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options) {
-  check_guard_along_m(options.problem);
   std::vector<ProblemOptions> problems;
   for (const auto& [n, k] : layers_of(options)) {
     for (const auto& [planned, m] : plans_along_m(options)) {
@@ -127,49 +131,55 @@ std::vector<ProblemOptions> problems_to_tune(const TuneOptions& options) {
       problem.m = m;
       problem.n = n;
       problem.k = k;
-      check_problem(problem);
+      check_guard_along_m(describe_gemm(problem));
       if (is_empty(problem)) throw BadCall("--batch is 0, which leaves nothing to time. Give 1 or more");
     }
   }
   return problems;
 }
 
-void keep_result(Report& report, std::size_t index, const Operands& operands, const SearchResult& result) {
-  const ProblemOptions& problem = operands.problem();
+void keep_result(Report& report, std::size_t index, const op::SearchResult& result) {
   if (result.winner) op::store_tuned_config(result.subject, result.winner->config);
   const std::string pointer = fmt::format("/results/{}", index);
-  report.say("problem", problem_text(problem));
   report.say("tuned", outcome_text(result));
   if (result.winner) report.say("plan", result.winner->config);
-  report.set(pointer + "/m", problem.m);
-  report.set(pointer + "/n", problem.n);
-  report.set(pointer + "/k", problem.k);
   report.set(pointer + "/tried", static_cast<std::int64_t>(result.tried));
   report_timed(report, pointer + "/winner", result.winner);
   report_timed(report, pointer + "/planned", result.planned);
   report_wrong(report, pointer + "/wrong", result.wrong);
 }
 
-Report run_tune(const TuneOptions& options) {
+Report tune_gemm(const TuneOptions& options) {
   const std::vector<ProblemOptions> problems = problems_to_tune(options);
-  Target& target = gpu_named(options.target);
+  Target& target = gpu_named(options.search.target);
   // All refusals come before the first search, which takes a while.
-  for (const ProblemOptions& problem : problems) {
-    check_memory(target, Operands::needed_bytes(problem));
-    plan_for(problem, target.hardware());
-  }
+  for (const ProblemOptions& problem : problems) rehearse_on(target, describe_gemm(problem), /*verifies=*/true);
   check_cache();
   Report report;
   report_target(report, target);
   for (std::size_t i = 0; i < problems.size(); ++i) {
-    Operands operands(target, problems[i]);
-    const Stopwatch stopwatch(operands);
-    const std::string name = fmt::format("[{}/{}] {}", i + 1, problems.size(), sizes_text(problems[i]));
-    const SearchOptions how{.kernels = options.kernels,
-                            .time = [&](const std::string&, Replays replays) { return stopwatch.seconds(replays); },
-                            .show_progress = std::bind_front(show_progress, name)};
-    keep_result(report, i, operands, search(operands, how));
+    const ProblemOptions& problem = problems[i];
+    report.say("problem", problem_text(problem));
+    report.set(fmt::format("/results/{}/m", i), problem.m);
+    report.set(fmt::format("/results/{}/n", i), problem.n);
+    report.set(fmt::format("/results/{}/k", i), problem.k);
+    const std::string label =
+        fmt::format("[{}/{}] M={} N={} K={}", i + 1, problems.size(), problem.m, problem.n, problem.k);
+    keep_result(report, i, search_on(target, describe_gemm(problem), options.search, label));
   }
+  return report;
+}
+
+Report tune_operator(const CallOptions& call, const SearchFlags& flags) {
+  const Description description = describe_call(call, op::SampleSize::large);
+  check_guard_along_m(description);
+  Target& target = gpu_named(flags.target);
+  rehearse_on(target, description, /*verifies=*/true);
+  check_cache();
+  Report report;
+  report_call(report, description);
+  report_target(report, target);
+  keep_result(report, 0, search_on(target, description, flags, std::string(call.entry->name())));
   return report;
 }
 

@@ -17,15 +17,15 @@ std::optional<Number> whole_text_as(std::string_view text) {
   return value;
 }
 
-std::vector<std::string_view> items_of(std::string_view text) {
+}  // namespace
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> items;
   for (std::size_t start = 0; start <= text.size(); start += items.back().size() + 1) {
-    items.push_back(text.substr(start, text.find(',', start) - start));
+    items.push_back(text.substr(start, text.find(separator, start) - start));
   }
   return items;
 }
-
-}  // namespace
 
 BadCall bad_value(std::string_view flag, std::string_view text, std::string_view fix) {
   return BadCall(fmt::format("{} is '{}'. {}", flag, text, fix));
@@ -44,7 +44,7 @@ std::int64_t parse_size(std::string_view flag, std::string_view text) {
 
 std::vector<std::int64_t> parse_sizes(std::string_view flag, std::string_view text) {
   std::vector<std::int64_t> sizes;
-  for (const std::string_view item : items_of(text)) {
+  for (const std::string_view item : split(text, ',')) {
     const std::int64_t size = whole_text_as<std::int64_t>(item).value_or(0);
     if (size < 1 || size > kLargestSize)
       throw bad_value(flag, text, "Give sizes from 1 to 2^31 - 1, such as 4096,14336");
@@ -55,7 +55,7 @@ std::vector<std::int64_t> parse_sizes(std::string_view flag, std::string_view te
 
 std::vector<SizeRange> parse_ranges(std::string_view flag, std::string_view text) {
   std::vector<SizeRange> ranges;
-  for (const std::string_view item : items_of(text)) {
+  for (const std::string_view item : split(text, ',')) {
     const std::size_t dash = item.find('-');
     const SizeRange range{
         whole_text_as<std::int64_t>(item.substr(0, dash)).value_or(0),
@@ -94,6 +94,13 @@ float parse_factor(std::string_view flag, std::string_view text) {
   const auto value = whole_text_as<float>(text);
   if (!value || !std::isfinite(*value)) throw bad_value(flag, text, "Give a finite fp32 number, such as -0.5");
   return *value;
+}
+
+void check_scale_type(const ScaleTraits& scales, Format format) {
+  const FormatTraits& traits = format_traits(format);
+  if (!scales.type || (traits.group_size != 0 && !traits.scale)) return;
+  throw BadCall(fmt::format("--scale-type is {}, but a {} weight has no scales of a type to choose. Leave it out",
+                            name_of(*scales.type), traits.name));
 }
 
 }  // namespace kachel::detail::cli

@@ -65,11 +65,12 @@ void Results::define(Array& result, Type type, const Sizes& shape, const Extents
     check_shape(result.name, result, extents, "the result's shape");
     return;
   }
+  // A call that is checked again keeps the layout that its fresh result has been given since.
+  if (!result.is_fresh() || result.shape != extents) result.strides = strides_in_order(extents, order);
   result.state = Array::State::fresh;
   result.type = type;
   result.device = device_;
   result.shape = extents;
-  result.strides = strides_in_order(extents, order);
   if (count_elements(extents) > std::int64_t{1} << 56) {
     throw BadCall(
         fmt::format("the result has shape {}, which no memory can hold. Split the problem", shape_text(extents)));

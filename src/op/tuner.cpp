@@ -8,7 +8,6 @@
 
 #include "base/interrupt.hpp"
 #include "base/parallel.hpp"
-#include "op/verifier.hpp"
 
 namespace kachel::detail::op {
 namespace {
@@ -158,7 +157,7 @@ SearchResult search(Workbench& workbench, std::string_view constraints, SearchOp
     } catch (const BadCall& refusal) {
       return refusal.what();  // Another launch of the same call poses a problem that this config does not fit.
     }
-    const Verdict verdict = verifier.verify(workbench.call());
+    const Verdict verdict = workbench.verify(verifier);
     return verdict.passed() ? std::nullopt : std::optional(verdict.failure);
   };
   return search(workbench.target(), problem, find_fault, options);

@@ -4,7 +4,6 @@
 
 #include <deque>
 
-#include "base/interrupt.hpp"
 #include "base/parallel.hpp"
 
 namespace kachel::detail::op {
@@ -31,7 +30,10 @@ class HostCopies {
 
   void fetch(WeightArgument& weight) {
     const std::int64_t rows = weight.info.experts.value_or(1) * weight.info.n;
-    const std::shared_ptr<void> memory = target_.allocate(sizeof(float) * rows * weight.info.k + 1);
+    const std::size_t bytes = sizeof(float) * rows * weight.info.k + 1;
+    const std::shared_ptr<void> memory = target_.allocate(bytes);
+    // If no kernel ran at all, a leftover NaN here would make the reference agree with an unwritten result.
+    target_.fill(memory.get(), 0, bytes, nullptr);
     weight.packed->unpack({memory.get(), Type::fp32, target_.device(), rows, weight.info.k});
     Tensor values(memory.get(), Type::fp32, target_.device(), weight.shape());
     fetch(values);
@@ -55,10 +57,32 @@ std::string place_of(const Array& result, std::int64_t row, std::int64_t col) {
   return fmt::format("{} at {}", result.name.text(), shape_text(index));
 }
 
-void look_for_unwritten(const Array& result, std::int64_t row, Verdict& verdict) {
-  const std::vector<double> values = row_at(result, index_at(leading_of(result), row));
-  const auto nan = std::ranges::find_if(values, [](double value) { return std::isnan(value); });
-  if (nan != values.end()) verdict.failure = place_of(result, row, nan - values.begin()) + " is unwritten or NaN";
+bool is_unwritten(double value, Type type) {
+  return std::isnan(value) || (type == Type::int32 && value == 0x01010101 * kUnwrittenInt32Byte);
+}
+
+/// Counts the elements that are not finite. If `fails` is set, the first unwritten one is a failure.
+void scan_all_rows(const Array& result, bool fails, Verdict& verdict) {
+  const std::int64_t rows = count_rows(result);
+  if (rows == 0) return;
+  const std::int64_t rows_each = ceil_div<std::int64_t>(1 << 18, count_elements(result.shape) / rows);
+  std::vector<Verdict> pieces(ceil_div(rows, rows_each));
+  in_parallel(pieces.size(), [&](std::size_t number) {
+    Verdict& piece = pieces[number];
+    const std::int64_t first = static_cast<std::int64_t>(number) * rows_each;
+    for (std::int64_t row = first; row < std::min(first + rows_each, rows); ++row) {
+      const std::vector<double> values = row_at(result, index_at(leading_of(result), row));
+      for (std::int64_t col = 0; col < std::ssize(values); ++col) {
+        const bool unwritten = is_unwritten(values[col], result.type);
+        if (unwritten || std::isinf(values[col])) ++piece.not_finite;
+        if (unwritten && fails && piece.passed()) piece.failure = place_of(result, row, col) + " is unwritten or NaN";
+      }
+    }
+  });
+  for (const Verdict& piece : pieces) {
+    verdict.not_finite += piece.not_finite;
+    if (verdict.passed()) verdict.failure = piece.failure;
+  }
 }
 
 }  // namespace
@@ -130,11 +154,7 @@ Verdict Verifier::verify(const CallRef& call, bool exact) const {
     copies.fetch(result);
     compare(result, *rows, exact, verdict);
     verdict.elements += count_elements(result.shape);
-    const std::int64_t unseen = result.is_fresh() && std::ssize(*rows) < count_rows(result) ? count_rows(result) : 0;
-    for (std::int64_t row = 0; row < unseen && verdict.passed(); ++row) {
-      check_interrupt();
-      look_for_unwritten(result, row, verdict);
-    }
+    scan_all_rows(result, result.is_fresh() && std::ssize(*rows) < count_rows(result), verdict);
     ++rows;
   });
   return verdict;

@@ -5,11 +5,16 @@
 
 namespace kachel::detail::op {
 
+/// An int32 result has no NaN, so each of its bytes is this until it is written. No sum of random inputs comes near.
+inline constexpr std::uint8_t kUnwrittenInt32Byte = 0x7f;
+
 struct Verdict {
   std::int64_t compared = 0;  ///< So many of the results' elements were held against the reference.
   std::int64_t elements = 0;
-  double relative_error = 0;  ///< It is the largest of any result, in the Euclidean norm over what was compared.
-  std::string failure = {};   ///< It names the first wrong element, and is empty if there is none.
+  double relative_error = 0;      ///< It is the largest of any result, in the Euclidean norm over what was compared.
+  std::string failure = {};       ///< It names the first wrong element, and is empty if there is none.
+  std::int64_t not_finite = 0;    ///< So many of all the results' elements are unwritten, NaN or infinite.
+  std::int64_t stray_writes = 0;  ///< A Workbench counts the changed elements around and between a result's own.
 
   bool passed() const { return failure.empty(); }
 };

@@ -1,5 +1,7 @@
 #include "op/workbench.hpp"
 
+#include <fmt/format.h>
+
 #include <cstring>
 
 #include "base/parallel.hpp"
@@ -20,11 +22,26 @@ double usual_value(Type type, double uniform, bool small_integers) {
   return is_integer(type) ? lowest + std::floor(256 * uniform) : 2 * uniform - 1;
 }
 
+/// Whether each dimension steps over all that the dimensions with smaller strides reach.
+bool has_distinct_elements(const Tensor& tensor) {
+  std::vector<std::pair<std::int64_t, std::int64_t>> steps;
+  for (std::size_t dim = 0; dim < tensor.rank(); ++dim) {
+    if (tensor.shape[dim] > 1) steps.emplace_back(std::abs(tensor.strides[dim]), tensor.shape[dim]);
+  }
+  std::ranges::sort(steps);
+  std::int64_t reach = 0;
+  for (const auto& [stride, extent] : steps) {
+    if (stride <= reach) return false;
+    reach += stride * (extent - 1);
+  }
+  return true;
+}
+
 /// Calls body(index, its place in row-major order) for each element, on all cores if no two of them can coincide.
 template <class Body>
 void for_each_index(const Tensor& tensor, const Body& body) {
   const std::int64_t count = count_elements(tensor.shape);
-  const std::int64_t piece = tensor.strides == dense_strides(tensor.shape) ? 1 << 18 : std::max<std::int64_t>(count, 1);
+  const std::int64_t piece = has_distinct_elements(tensor) ? 1 << 18 : std::max<std::int64_t>(count, 1);
   in_parallel(ceil_div(count, piece), [&](std::size_t number) {
     const std::int64_t first = static_cast<std::int64_t>(number) * piece;
     Extents index = index_at(tensor.shape, first);
@@ -72,7 +89,8 @@ Workbench::Workbench(Target& target, const CallRef& description, const Workbench
   call_.for_each_weight([&](const Parameter&, WeightArgument& weight) {
     const std::uint64_t seed = random_bits(options.seed, -1 - std::ssize(weights_));
     const PackedWeight& packed =
-        weights_.emplace_back(random_weight(weight.info, target, seed, options.small_integers));
+        weights_.emplace_back(options.make_weight ? options.make_weight(weight.info, target, seed)
+                                                  : random_weight(weight.info, target, seed, options.small_integers));
     weight = {packed.info(), &packed, &target};
   });
   call_.for_each_array([&](const Parameter& parameter, Array& array) {
@@ -95,7 +113,8 @@ void Workbench::allocate(Array& array, bool is_result, std::int64_t offset) {
 }
 
 std::vector<char> Workbench::first_contents(const Buffer& buffer) const {
-  std::vector<char> contents(buffer.bytes, kBlank);
+  const bool has_no_nan = buffer.is_result && buffer.array->type == Type::int32;
+  std::vector<char> contents(buffer.bytes, has_no_nan ? char{kUnwrittenInt32Byte} : kBlank);
   Tensor on_host = *buffer.array;
   on_host.data = &contents[buffer.first_byte];
   if (!buffer.array->is_fresh()) fill_input(call_, *buffer.array, on_host, buffer.seed, options_.small_integers);
@@ -128,28 +147,54 @@ void Workbench::reset_results() {
   }
 }
 
+std::int64_t Workbench::count_stray_writes(const Buffer& buffer) const {
+  std::vector<char> expected = first_contents(buffer);
+  std::vector<char> found(buffer.bytes);
+  target_->download(found.data(), buffer.memory.get(), buffer.bytes, nullptr);
+  for (std::vector<char>* contents : {&expected, &found}) {
+    Tensor elements = *buffer.array;
+    elements.data = &(*contents)[buffer.first_byte];
+    if (!buffer.is_result) continue;
+    for_each_index(elements, [&](const Extents& index, std::int64_t) { set_element(elements, index, 0); });
+  }
+  if (found == expected) return 0;
+  const std::size_t size = bytes_of(buffer.array->type);
+  std::int64_t count = 0;
+  for (std::size_t at = 0; at < buffer.bytes; at += size) count += std::memcmp(&found[at], &expected[at], size) != 0;
+  return count;
+}
+
 std::optional<std::string> Workbench::find_stray_write() const {
   target_->synchronize();
   for (const Buffer& buffer : buffers_) {
-    std::vector<char> expected = first_contents(buffer);
-    std::vector<char> found(buffer.bytes);
-    target_->download(found.data(), buffer.memory.get(), buffer.bytes, nullptr);
-    for (std::vector<char>* contents : {&expected, &found}) {
-      Tensor elements = *buffer.array;
-      elements.data = &(*contents)[buffer.first_byte];
-      if (!buffer.is_result) continue;
-      for_each_index(elements, [&](const Extents& index, std::int64_t) { set_element(elements, index, 0); });
-    }
-    if (found != expected) return buffer.array->name.text();
+    if (count_stray_writes(buffer) > 0) return buffer.array->name.text();
   }
   return std::nullopt;
+}
+
+Verdict Workbench::verify(const Verifier& verifier) const {
+  Verdict verdict = verifier.verify(call_);
+  for (const Buffer& buffer : buffers_) {
+    const std::int64_t count = buffer.is_result ? count_stray_writes(buffer) : 0;
+    verdict.stray_writes += count;
+    if (count == 0 || !verdict.passed()) continue;
+    verdict.failure = fmt::format("memory around or between the elements of {} changed", buffer.array->name.text());
+  }
+  return verdict;
 }
 
 Stopwatch::Stopwatch(Workbench& first) : first_(&first) {
   constexpr double kBytesInAll = 0x1p28;
   constexpr double kMostCopies = 64;
+  constexpr std::size_t kBytesForTheGraph = std::size_t{128} << 20;
   const double wanted = std::min(kBytesInAll / std::max(bytes_moved(first.call()), 1.0), kMostCopies);
-  while (copies() < wanted) others_.emplace_back(first.target(), first.call());
+  const WorkbenchOptions options{.make_weight = first.options().make_weight};
+  try {
+    const std::shared_ptr<void> held_back = first.target().allocate(kBytesForTheGraph);
+    while (copies() < wanted) others_.emplace_back(first.target(), first.call(), options);
+  } catch (const Error&) {
+    first.target().synchronize();  // This throws if the cause is a kernel's fault, and not a lack of memory.
+  }
 }
 
 void Stopwatch::run_all(std::string_view config, Stream stream) {
@@ -161,7 +206,13 @@ double Stopwatch::seconds(std::string_view config, Replays replays) {
   // Scratch cannot be allocated during a capture, and the graph's stream does not wait for what has filled the arrays.
   run_all(config, nullptr);
   first_->target().synchronize();
-  return first_->target().time_graph([&](Stream stream) { run_all(config, stream); }, replays) / copies();
+  // With fewer calls, the graph's own launch would weigh on each.
+  constexpr int kFewestCalls = 8;
+  const int rounds = ceil_div(kFewestCalls, copies());
+  const auto enqueue = [&](Stream stream) {
+    for (int round = 0; round < rounds; ++round) run_all(config, stream);
+  };
+  return first_->target().time_graph(enqueue, replays) / (rounds * copies());
 }
 
 }  // namespace kachel::detail::op

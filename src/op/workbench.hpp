@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "op/call.hpp"
+#include "op/verifier.hpp"
 
 namespace kachel::detail::op {
 
@@ -14,6 +15,8 @@ struct WorkbenchOptions {
   /// It may change an array's strides, and returns by how many elements its address lies past an aligned one. It sees
   /// each input, and each result once that is defined. To make a result the caller's own, it sets its state to given.
   std::function<std::int64_t(const Parameter&, Array&)> place = {};
+  /// It packs the weights in place of random_weight.
+  std::function<PackedWeight(const WeightInfo&, Target&, std::uint64_t seed)> make_weight = {};
 };
 
 /// Writes a described input's values into host memory at `to`, which has the input's type and shape.
@@ -22,8 +25,8 @@ void fill_input(const CallRef& call, const Array& input, const Tensor& to, std::
 /// Packs random values as the described weight.
 PackedWeight random_weight(const WeightInfo& info, Target& target, std::uint64_t seed, bool small_integers);
 
-/// Around and between the elements of each array, and in a fresh result, every byte is 0xff, which is a NaN. A given
-/// result holds random values.
+/// Around and between the elements of each array, and in a fresh result, every byte is 0xff, which is a NaN. An int32
+/// result has kUnwrittenInt32Byte instead. A given result holds random values.
 class Workbench {
  public:
   /// The description's addresses and devices are ignored. Throws BadCall for a bad call, before it allocates.
@@ -32,6 +35,7 @@ class Workbench {
   Workbench& operator=(const Workbench&) = delete;
 
   Target& target() const { return *target_; }
+  const WorkbenchOptions& options() const { return options_; }
   /// It has passed its checks.
   const CallRef& call() const { return call_; }
 
@@ -43,6 +47,10 @@ class Workbench {
 
   /// Names an array that has changed where it must not: an input anywhere, or a result outside of its elements.
   std::optional<std::string> find_stray_write() const;
+
+  /// Gives the verifier's verdict on the last run, which also fails if that wrote around or between a result's
+  /// elements.
+  Verdict verify(const Verifier& verifier) const;
 
  private:
   struct Buffer {
@@ -57,6 +65,7 @@ class Workbench {
   void allocate(Array& array, bool is_result, std::int64_t offset);
   std::vector<char> first_contents(const Buffer& buffer) const;
   void upload(const Buffer& buffer) const;
+  std::int64_t count_stray_writes(const Buffer& buffer) const;
 
   Target* target_;
   OwnedCall call_;
@@ -71,7 +80,7 @@ class Workbench {
 /// arrays in the L2 cache and seem to beat the memory's limit.
 class Stopwatch {
  public:
-  /// The workbench is the first copy, and must outlive this.
+  /// The workbench is the first copy, and must outlive this. There are fewer copies if the memory runs out.
   explicit Stopwatch(Workbench& first);
 
   int copies() const { return static_cast<int>(others_.size()) + 1; }

@@ -88,7 +88,7 @@ TEST_F(Gemm, ExitsWith1AndStillCountsOnAFinding) {
   EXPECT_EQ(outcome.at("/check/finding/kind"), "unfinished");
   EXPECT_GT(outcome.number("/check/total/global_requests"), 0);
   EXPECT_EQ(outcome.at("/verify"), "null");
-  EXPECT_THAT(outcome.err, ContainsRegex("the copy_async is by block 0, thread [0-9]+, at kachel/gemm/"));
+  EXPECT_THAT(outcome.err, ContainsRegex("the copy_async is by block [0-9]+, thread [0-9]+, at kachel/pipeline/"));
 }
 
 TEST_F(Gemm, TakesTheCheckersSwitchFromTheEnvironment) {
@@ -186,7 +186,7 @@ TEST_F(Gemm, SaysHowToGetACompiler) {
 }
 
 TEST_F(Gemm, AWrongResultExitsWith1) {
-  sabotage("s/c.c = Type::bf16/c.c = Type::fp16/");
+  sabotage("s/ c[.]c = .*/c.c = Type::fp16;/");
   const Outcome outcome = run(kSimulated + " --verify --json");
   EXPECT_EQ(outcome.exit_code, 1);
   EXPECT_EQ(outcome.at("/verify/passed"), "false");
@@ -195,7 +195,7 @@ TEST_F(Gemm, AWrongResultExitsWith1) {
 }
 
 TEST_F(Gemm, AFaultInTheKernelExitsWith1) {
-  sabotage("s/c.c = Type::bf16/c.c = Type::fp32/");  // which writes past the end of C
+  sabotage("s/ c[.]c = .*/c.c = Type::fp32;/");  // which writes past the end of C
   const Outcome outcome = run(kSimulated + " --json");
   EXPECT_EQ(outcome.exit_code, 1);
   EXPECT_EQ(outcome.at("/error/kind"), "fault");

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "cli/command.hpp"
-#include "ops/gemm/plan.hpp"
+#include "cli/problem.hpp"
 #include "runtime/cache.hpp"
 #include "support/process.hpp"
 
@@ -24,31 +24,31 @@ const cli::ProblemOptions kOptions{.m = 5, .n = 200, .k = 1024, .b = Type::int4,
 class Search : public CommandTest {
  protected:
   /// The planner's choice takes a second, and every other candidate as long as `others` says.
-  cli::SearchResult search_with(const std::function<double(const Config&)>& others) {
-    const std::string planned = to_string(operands_.plan().config);
-    const auto time = [&](const std::string& /*config*/, Replays /*replays*/) {
-      const Config config = operands_.plan().config;
-      timed_.insert(to_string(config));
-      return to_string(config) == planned ? 1 : others(config);
+  op::SearchResult search_with(const std::function<double(const std::string&)>& others) {
+    const std::string planned = cli::rehearse(description_, target_.hardware()).steps.back().plan->config_text();
+    const auto time = [&](const std::string& config, Replays /*replays*/) {
+      timed_.insert(config);
+      return config == planned ? 1 : others(config);
     };
     const auto show = [&](std::string_view step, std::size_t done, std::size_t all) {
       if (done == all) finished_steps_.emplace_back(step);
     };
-    return cli::search(operands_, {.kernels = 2, .time = time, .show_progress = show});
+    op::Workbench workbench(target_, description_.call, description_.workbench_options());
+    return op::search(workbench, "", {.kernels = 2, .time = time, .show_progress = show});
   }
 
-  cli::Operands operands_{find_target("sim:sm90"), kOptions};
+  Target& target_ = find_target("sim:sm90");
+  cli::Description description_ = cli::describe_gemm(kOptions);
   std::multiset<std::string> timed_;
   std::vector<std::string> finished_steps_;
 };
 
 TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
   std::map<std::string, double> times;
-  const cli::SearchResult result = search_with([&](const Config& config) {
-    return times.try_emplace(to_string(config), times.size() == 1 ? 0.5 : 2).first->second;
-  });
+  const op::SearchResult result = search_with(
+      [&](const std::string& config) { return times.try_emplace(config, times.size() == 1 ? 0.5 : 2).first->second; });
   ASSERT_TRUE(result.winner && result.planned);
-  const std::string winner = result.winner.value_or(cli::Timed{}).config;
+  const std::string winner = result.winner.value_or(op::Timed{}).config;
   EXPECT_EQ(times.at(winner), 0.5);
   EXPECT_EQ(result.tried, times.size() + 1);
   EXPECT_TRUE(result.wrong.empty());
@@ -62,7 +62,7 @@ TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
   }
   const ScopedVariable variable("KACHEL_CACHE_DIR", cache.string());
   cli::Report report;
-  cli::keep_result(report, 0, operands_, result);
+  cli::keep_result(report, 0, result);
   EXPECT_THAT(report.text(), AllOf(HasSubstr("2.00 times as fast as the planner's"), HasSubstr(winner)));
   EXPECT_FALSE(report.failure());
 
@@ -76,10 +76,10 @@ TEST_F(Search, TheFastestWinsAndLaterCallsRunIt) {
 }
 
 TEST_F(Search, OneLuckyTimeOrALeadWithinTheNoiseDoesNotWin) {
-  const cli::SearchResult result =
-      search_with([&](const Config& config) { return timed_.count(to_string(config)) <= 2 ? 0.1 : 0.995; });
+  const op::SearchResult result =
+      search_with([&](const std::string& config) { return timed_.count(config) <= 2 ? 0.1 : 0.995; });
   EXPECT_GT(result.tried, 2);
-  EXPECT_EQ(result.winner.value_or(cli::Timed{}).seconds, 1);
+  EXPECT_EQ(result.winner.value_or(op::Timed{}).seconds, 1);
 }
 
 TEST(TunedProblems, AreEachLayerAtOneMForEachPlan) {
@@ -142,6 +142,34 @@ TEST_F(TuneOnAGpu, StoresWhatGemmThenRuns) {
     EXPECT_LE(tuned.number("/results/0/winner/microseconds"), tuned.number("/results/0/planned/microseconds"));
     EXPECT_EQ(succeed("gemm --verify --json" + problem).at("/plan/config"), tuned.at("/results/0/winner/config"));
   }
+}
+
+TEST_F(TuneOnAGpu, StoresWhatRunThenTakesForAnyOperator) {
+  if (succeed("info --json").at("/gpus") == "[]") GTEST_SKIP() << "this needs a GPU";
+  environment_["KACHEL_CACHE_DIR"] = scratch("cache");
+  for (const std::string call : {" grouped_linear --x bf16:96x1024 --w int4:8x512x1024 --offsets int32:8 --json",
+                                 " softmax --x bf16:512x4096 --json"}) {
+    const Outcome tuned = succeed("tune" + call + " --kernels 3");
+    const Outcome later = succeed("run" + call);
+    EXPECT_EQ(later.at("/launches/0/config"), tuned.at("/results/0/winner/config"));
+    EXPECT_EQ(later.at("/launches/0/tuned"), "true");
+  }
+}
+
+TEST_F(TuneFlags, AnOperatorNeedsAGpuAndAChoiceThatServesEveryM) {
+  expect_refusal("tune softmax --x bf16:4x64 --target sim:sm90", {"'sim:sm90'", "Use a GPU"});
+  expect_refusal("tune linear --x bf16:16x64 --w int4:64x64 --set pad_m=0", {"pad_m=0", "range of M"});
+}
+
+TEST_F(MockGpu, TuneChecksTheCandidatesOfExperts) {
+  environment_["KACHEL_CACHE_DIR"] = scratch("cache");
+  const Outcome outcome =
+      run("tune grouped_linear --x bf16:9x128 --w bf16:2x64x128 --offsets int32:2 --kernels 1 --json");
+  EXPECT_EQ(outcome.exit_code, 1);
+  EXPECT_EQ(outcome.at("/operator"), "grouped_linear");
+  EXPECT_EQ(outcome.at("/results/0/winner"), "null");
+  EXPECT_THAT(outcome.at("/results/0/wrong/0/reason"), HasSubstr("unwritten"));
+  EXPECT_EQ(succeed("cache --json").at("/tuned/entries"), "0");
 }
 
 class ScaleType : public CommandTest {};

@@ -1,113 +1,108 @@
-// --verify on problems too large to simulate, with results that are made here.
-#include "cli/verify.hpp"
-
+// Tests --verify on results that are made here, with faults that no kernel has.
 #include <gmock/gmock.h>
 
 #include <algorithm>
 #include <functional>
-#include <utility>
 
-#include "cli/inputs.hpp"
-#include "cli/storage.hpp"
+#include "cli/gemm.hpp"
+#include "cli/problem.hpp"
 
 namespace kachel::detail::cli {
 namespace {
 
-Verdict verdict_on(const ProblemOptions& problem, const void* c) {
-  return Verifier(problem).verify(find_target("sim:sm90"), c);
-}
+using testing::HasSubstr;
 
-void expect_spread_to_both_ends(const std::vector<std::int64_t>& indices, std::int64_t extent) {
-  ASSERT_GT(indices.size(), 16);
+/// Holds a problem's arrays in the simulator's memory, which is the host's. No kernel runs on them.
+struct HandMade {
+  explicit HandMade(const ProblemOptions& options)
+      : problem(options), workbench(find_target("sim:sm90"), describe_gemm(options).call) {}
+
+  const op::Array& operator[](std::string_view name) const { return *std::get<op::Array*>(workbench.call()[name]); }
+  op::Verifier verifier() const { return {workbench.call(), workbench.target()}; }
+
+  ProblemOptions problem;
+  op::Workbench workbench;
+};
+
+TEST(Verify, ASampleReachesBothEndsOfAnyExtent) {
+  constexpr std::int64_t kExtent = 2147483647;
+  const std::vector<std::int64_t> indices = op::spread_over(kExtent, 64);
+  ASSERT_EQ(indices.size(), 64);
   EXPECT_EQ(indices.front(), 0);
-  EXPECT_EQ(indices.back(), extent - 1);
+  EXPECT_EQ(indices.back(), kExtent - 1);
   EXPECT_EQ(std::ranges::adjacent_find(indices, std::greater_equal()), indices.end());
 }
 
-TEST(Verify, ALargeProblemHasASmallSampleWithItsLastRowAndColumn) {
-  const ProblemOptions problem{.m = 4097, .n = 2147483647, .k = 8192};
-  const Sample sample = choose_sample(problem);
-  expect_spread_to_both_ends(sample.rows, problem.m);
-  expect_spread_to_both_ends(sample.cols, problem.n);
-  EXPECT_LE(sample.rows.size() * sample.cols.size() * problem.k, 1 << 29);
-}
+TEST(Verify, ALargeBatchIsSampledButAWrongLastElementAndAnyUnwrittenOneShow) {
+  const HandMade made({.m = 64, .n = 64, .k = 512, .a = Type::fp32, .b = Type::fp32, .c = Type::fp32, .batch = 130});
+  const std::int64_t rows = made.problem.batch * made.problem.m;
+  std::fill_n(static_cast<float*>(made["a"].data), rows * made.problem.k, 0);
+  const std::span c(static_cast<float*>(made["out"].data), rows * made.problem.n);
+  std::ranges::fill(c, 0);
+  const op::Verifier verifier = made.verifier();
+  const op::Verdict right = made.workbench.verify(verifier);
+  EXPECT_EQ(failure_of(right, made.problem), "");
+  EXPECT_LE(right.compared * made.problem.k, 1 << 28);
 
-TEST(Verify, SeesAWrongLastElementAndAnUnwrittenOneOutsideTheSample) {
-  const ProblemOptions problem{.m = 3001, .n = 3001, .k = 0, .bias = true};
-  const Inputs inputs(problem);
-  std::vector<std::uint16_t> c(problem.m * problem.n);
-  for (std::int64_t i = 0; i < std::ssize(c); ++i) c[i] = inputs.bias(i % problem.n);
-  EXPECT_EQ(verdict_on(problem, c.data()).error, 0);
+  c.back() = 100;
+  EXPECT_NE(failure_of(made.workbench.verify(verifier), made.problem), "");
+  c.back() = 0;
 
-  const std::uint16_t right = std::exchange(c.back(), encode(Type::bf16, 100));
-  EXPECT_FALSE(verdict_on(problem, c.data()).passed());
-  c.back() = right;
-
-  const Sample sample = choose_sample(problem);
-  ASSERT_FALSE(std::ranges::binary_search(sample.cols, problem.n - 2));
-  c[c.size() - 2] = 0xffff;
-  const Verdict verdict = verdict_on(problem, c.data());
-  EXPECT_EQ(verdict.error, 0);
+  const std::vector<std::int64_t> sample = op::spread_over(rows, right.compared / made.problem.n);
+  ASSERT_FALSE(std::ranges::binary_search(sample, rows - 2));
+  c[(rows - 2) * made.problem.n] = std::numeric_limits<float>::quiet_NaN();
+  const op::Verdict verdict = made.workbench.verify(verifier);
+  EXPECT_EQ(verdict.relative_error, 0);
   EXPECT_EQ(verdict.not_finite, 1);
-  EXPECT_FALSE(verdict.passed());
+  EXPECT_THAT(verdict.failure, HasSubstr("out at (129, 62, 0) is unwritten"));
 }
 
 TEST(Verify, SumsAllOfALongK) {
-  const ProblemOptions problem{
-      .m = 1, .n = 1, .k = 200001, .b = Type::int4, .c = Type::fp32, .preshuffle = true, .bias = true};
-  const Inputs inputs(problem);
-  double sum = inputs.bias_value(0);
-  for (std::int64_t i = 0; i < problem.k; ++i) sum += double{inputs.activation_value(0, i)} * inputs.weight_value(0, i);
-  const auto c = static_cast<float>(sum);
-  EXPECT_LT(verdict_on(problem, &c).error, 1e-7);
-}
-
-TEST(Verify, ALargeBatchIsSampledToo) {
-  const ProblemOptions problem{.m = 8, .n = 8, .k = 512, .batch = 1000000};
-  const Sample sample = choose_sample(problem);
-  expect_spread_to_both_ends(sample.matrices, problem.batch);
-  EXPECT_LE(sample.matrices.size() * sample.rows.size() * sample.cols.size() * problem.k, 1 << 29);
-}
-
-/// For a column-major C.
-std::vector<std::int32_t> exact_sums(const ProblemOptions& problem) {
-  const Inputs inputs(problem);
-  const std::int64_t stride = problem.stride_c.elements;
-  std::vector<std::int32_t> c(problem.batch * problem.n * stride, static_cast<std::int32_t>(blank_bits(Type::int32)));
-  for (std::int64_t col = 0; col < problem.batch * problem.n; ++col) {
-    for (std::int64_t row = 0; row < problem.m; ++row) {
-      const std::int64_t row_of_a = col / problem.n * problem.m + row;
-      std::int32_t& sum = c[col * stride + row] = 0;
-      for (std::int64_t i = 0; i < problem.k; ++i) {
-        sum += static_cast<int>(inputs.activation_value(row_of_a, i) * inputs.weight_value(col, i));
-      }
-    }
+  const HandMade made({.m = 1, .n = 1, .k = 200001, .c = Type::fp32, .bias = true});
+  double sum = op::element_at(made["bias"], {0});
+  for (std::int64_t i = 0; i < made.problem.k; ++i) {
+    sum += op::element_at(made["a"], {0, i}) * op::element_at(made["b"], {i, 0});
   }
-  return c;
+  op::set_element(made["out"], {0, 0}, sum);
+  EXPECT_LT(made.workbench.verify(made.verifier()).relative_error, 1e-7);
+}
+
+void write_exact_sums(const HandMade& made) {
+  const op::Array& out = made["out"];
+  for (std::int64_t flat = 0; flat < count_elements(out.shape); ++flat) {
+    const Extents at = op::index_at(out.shape, flat);
+    double sum = 0;
+    for (std::int64_t i = 0; i < made.problem.k; ++i) {
+      sum += op::element_at(made["a"], {at[0], at[1], i}) * op::element_at(made["b"], {at[0], i, at[2]});
+    }
+    op::set_element(out, at, sum);
+  }
 }
 
 TEST(Verify, Int32MustBeEqualAndItsGapsUntouched) {
-  const ProblemOptions problem{.m = 3,
-                               .n = 2,
-                               .k = 100,
-                               .a = Type::int8,
-                               .b = Type::int8,
-                               .c = Type::int32,
-                               .layout = "rcc",
-                               .stride_c = {4},
-                               .batch = 2};
-  const std::vector<std::int32_t> right = exact_sums(problem);
-  EXPECT_TRUE(verdict_on(problem, right.data()).passed());
-  for (std::size_t i = 0; i < right.size(); ++i) {
-    std::vector<std::int32_t> c = right;
+  const HandMade made({.m = 3,
+                       .n = 2,
+                       .k = 100,
+                       .a = Type::int8,
+                       .b = Type::int8,
+                       .c = Type::int32,
+                       .layout = "rcc",
+                       .stride_c = {4},
+                       .batch = 2});
+  const op::Verifier verifier = made.verifier();
+  EXPECT_EQ(made.workbench.verify(verifier).not_finite, 12);
+  write_exact_sums(made);
+  EXPECT_EQ(failure_of(made.workbench.verify(verifier), made.problem), "");
+  auto* const c = static_cast<std::int32_t*>(made["out"].data);
+  for (int i = 0; i < 16; ++i) {
     ++c[i];
-    const Verdict verdict = verdict_on(problem, c.data());
-    EXPECT_FALSE(verdict.passed()) << i;
+    const op::Verdict verdict = made.workbench.verify(verifier);
+    EXPECT_NE(failure_of(verdict, made.problem), "") << i;
     EXPECT_EQ(verdict.stray_writes, i % 4 == 3 ? 1 : 0) << i;
+    --c[i];
   }
-  std::vector<std::int32_t> unwritten = right;
-  unwritten[0] = right[3];
-  EXPECT_EQ(verdict_on(problem, unwritten.data()).not_finite, 1);
+  c[0] = c[3];
+  EXPECT_EQ(made.workbench.verify(verifier).not_finite, 1);
 }
 
 double bound_of(Type inputs, Type c, bool fast_math = false, std::int64_t k = 4096) {

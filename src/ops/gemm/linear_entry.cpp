@@ -8,6 +8,7 @@
 #include "ops/gemm/linear.hpp"
 #include "ops/gemm/slices.hpp"
 #include "ops/table.hpp"
+#include "ops/weight/described.hpp"
 #include "runtime/sim_target.hpp"
 
 namespace kachel::detail::op {
@@ -87,23 +88,16 @@ void check_bias(const Array& bias, const WeightInfo& weight) {
 /// The call's own weight, or for a call that is only described, one that has no memory behind its address.
 class WeightOfCall {
  public:
-  WeightOfCall(const WeightArgument& w, const Hardware& hardware) {
-    if (w.packed != nullptr) {
-      weight_ = &w.packed->internals();
-      return;
-    }
-    const auto imagine = [](std::size_t) { return std::shared_ptr<void>(imagined_address(1 << 14), [](void*) {}); };
-    imagined_ = std::make_unique<Weight>(
-        plan_weight(w.info.format, w.info.experts.value_or(1) * w.info.n, w.info.k, pack_options_for(w.info)),
-        sim_target(hardware.arch), imagine);
-    weight_ = imagined_.get();
+  WeightOfCall(const WeightArgument& w, const Hardware& hardware) : weight_(w.packed) {
+    if (weight_ != nullptr) return;
+    weight_ = &imagined_.emplace(imagined_weight(w.info, {}, sim_target(hardware.arch), imagined_address(1 << 14)));
   }
 
-  Weight& operator*() const { return *weight_; }
+  Weight& operator*() const { return weight_->internals(); }
 
  private:
-  Weight* weight_;
-  std::unique_ptr<Weight> imagined_;
+  const PackedWeight* weight_;
+  std::optional<PackedWeight> imagined_;
 };
 
 /// A graph replays this launch with whatever update() brings, so the weight must know what the graph relies on.
