@@ -43,7 +43,8 @@ class Once {
   template <class Make>
   Value& get(const Make& make) {
     if (Value* value = find()) return *value;
-    return *static_cast<Value*>(pointer_.make_or_await([&make]() -> void* { return new Value(make()); }));
+    return *static_cast<Value*>(
+        pointer_.make_or_await([&make]() -> void* { return static_cast<void*>(new Value(make())); }));
   }
 
   /// Null until the value has been made.

@@ -47,7 +47,10 @@ void for_each_index(const Tensor& tensor, const Body& body) {
     Extents index = index_at(tensor.shape, first);
     for (std::int64_t flat = first; flat < std::min(first + piece, count); ++flat) {
       body(index, flat);
-      for (std::size_t dim = index.size(); dim-- > 0 && ++index[dim] == tensor.shape[dim];) index[dim] = 0;
+      for (std::size_t dim = index.size(); dim-- > 0;) {
+        if (++index[dim] < tensor.shape[dim]) break;
+        index[dim] = 0;
+      }
     }
   });
 }

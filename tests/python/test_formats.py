@@ -200,10 +200,10 @@ def test_pack_refuses(name):
 CODES, SCALES, _ = formats.quantized("fp8")
 BAD_XS = {
     "codes without scales": (CODES, r"\bx\b.*scales|scales.*\bx\b"),
-    "codes of another format": (kachel.Quantized(CODES, SCALES, "bf8"), r"x\.codes has dtype float8_e4m3fn.*'bf8'"),
+    "codes of another format": (kachel.Quantized(CODES, SCALES, "bf8"), r"x has codes of type fp8 and the format bf8"),
     "int8 for an fp8 weight": (kachel.Quantized(CODES.astype(INT8), SCALES, "int8"), "int8"),
-    "scales of another shape": (kachel.Quantized(CODES, SCALES.T, "fp8"), r"x\.scales has shape \(1, 6\).*\(6, 1\)"),
-    "scales of other groups": (kachel.Quantized(CODES, SCALES, "fp8", 128), r"x\.scales has shape \(6, 1\).*\(6, 2\)"),
+    "scales of another shape": (kachel.Quantized(CODES, SCALES.T, "fp8"), r"x_scales has shape \(1, 6\).*\(6, 1\)"),
+    "scales of other groups": (kachel.Quantized(CODES, SCALES, "fp8", 128), r"x_scales has shape \(6, 1\).*\(6, 2\)"),
     "scales in bfloat16": (kachel.Quantized(CODES, SCALES.astype(BF16), "fp8"), r"scales.*bf16"),
 }
 
@@ -218,7 +218,7 @@ def test_linear_refuses(name):
 
 
 def test_swiglu_needs_a_gated_weight():
-    with pytest.raises(ValueError, match="gated=True"):
+    with pytest.raises(ValueError, match="no gated weight"):
         kachel.linear(X, formats.make("int4").pack(), activation="swiglu")
     with pytest.raises(ValueError, match="swiglu"):
         kachel.matmul(X, X.T, activation="swiglu")
