@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import kachel
+import peers
 import timing
 
 COLS = [1024, 4096, 5120, 14336, 32768, 50257, 128256, 151936]
@@ -50,28 +51,19 @@ class Operator:
     reads: int = 1  # arrays of x's size
 
 
-def pytorch_quantize(x: Any, group: int) -> kachel.Quantized:
-    groups = x.unflatten(-1, (-1, group if group > 0 else x.shape[-1]))
-    scales = groups.abs().amax(-1, keepdim=True).float() / 448
-    return kachel.Quantized((groups / scales).to(torch.float8_e4m3fn).flatten(-2), scales[..., 0], "fp8", group)
-
-
-def pytorch_rms_norm(x: Any, weight: Any) -> Any:
-    return functional.rms_norm(x, weight.shape, weight, EPS)
-
-
 def quantizing(group: int) -> Operator:
-    return Operator(lambda i: kachel.quantize(i.x, "fp8", group), lambda i: pytorch_quantize(i.x, group), lambda i: i.x)
+    return Operator(
+        lambda i: kachel.quantize(i.x, "fp8", group), lambda i: peers.quantize(i.x, "fp8", group), lambda i: i.x
+    )
 
 
 def fused(group: int) -> Operator:
     def unquantized(i: Inputs) -> tuple[Any, Any]:
         total = i.x + i.residual
-        return pytorch_rms_norm(total, i.weight), total
+        return peers.rms_norm(total, i.weight, EPS), total
 
     def pytorch(i: Inputs) -> tuple[kachel.Quantized, Any]:
-        norm, total = unquantized(i)
-        return pytorch_quantize(norm, group), total
+        return peers.add_rms_norm_quantize(i.x, i.residual, i.weight, "fp8", group, EPS)
 
     def ours(i: Inputs) -> tuple[kachel.Quantized, Any]:
         return kachel.add_rms_norm_quantize(i.x, i.residual, i.weight, "fp8", group)
@@ -89,7 +81,7 @@ OPERATORS = {
         lambda i: kachel.layer_norm(i.x, i.weight, i.bias),
         lambda i: functional.layer_norm(i.x, i.weight.shape, i.weight, i.bias, EPS),
     ),
-    "rms_norm": Operator(lambda i: kachel.rms_norm(i.x, i.weight), lambda i: pytorch_rms_norm(i.x, i.weight)),
+    "rms_norm": Operator(lambda i: kachel.rms_norm(i.x, i.weight), lambda i: peers.rms_norm(i.x, i.weight, EPS)),
     "fused": fused(-1),
     "fused/128": fused(GROUP),
 }
@@ -131,8 +123,7 @@ def race(name: str, inputs: Inputs, calls: int, others: dict[str, timing.Walk]) 
 
 def bandwidth_row(cols: int, dtype: Any, names: Sequence[str]) -> list[object]:
     inputs = Inputs.random(timing.FEWEST_BYTES // dtype.itemsize // cols // 8 * 8, cols, dtype)
-    # The copy is the faster of the driver's and an elementwise kernel's.
-    copies = {copy.__name__: timing.Walk(copy, [inputs.x], LARGE_CALLS) for copy in (torch.clone, torch.neg)}
+    copies = peers.device_copies(inputs.x, LARGE_CALLS)
     cells: list[object] = []
     copy_rate = 0.0
     for name in names:

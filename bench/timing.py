@@ -55,6 +55,7 @@ class Walk:
 
     def __init__(self, call: Callable[[Any], Any], copies: Sequence[Any], fewest_calls: int) -> None:
         weights = list(copies) * math.ceil(fewest_calls / len(copies))
+        self._copies = copies  # The graph reads their memory.
         self._calls = len(weights)
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()

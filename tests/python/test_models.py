@@ -53,6 +53,11 @@ def test_the_decoding_benchmark_runs():
     assert re.search(r"^\| 3 \|( \d+ \(\S+ x\) \|){3} ", output, re.MULTILINE)
 
 
+def test_the_benchmark_of_the_table_runs():
+    output = run("bench/table.py", "--cpu", "--ops", "softmax", "--samples", "1", "--seed", "1")
+    assert re.search(r"^\| softmax \|( [\d.]+ \|){3} x ", output, re.MULTILINE)
+
+
 def test_llama_loads_generates_and_saves(torch_library, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 50}

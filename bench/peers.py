@@ -1,0 +1,104 @@
+"""PyTorch's nearest call to each operator, and the device copy that bandwidth is measured against."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import kachel
+import timing
+
+CODES = {"fp8": (torch.float8_e4m3fn, 448), "bf8": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
+REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
+ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda y: y,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "swiglu": lambda y: functional.silu(y[..., : y.shape[-1] // 2]) * y[..., y.shape[-1] // 2 :],
+}
+EXPRESSIONS: dict[str, Callable[..., Any]] = {
+    "a + b": lambda a, b: a + b,
+    "silu(a) * b": lambda a, b: functional.silu(a) * b,
+    "a > 0 ? a * b : b - 1": lambda a, b: torch.where(a > 0, a * b, b - 1),
+}
+
+
+class NoPeerError(Exception):
+    """PyTorch has nothing near this call."""
+
+
+def device_copies(x: Any, calls: int) -> dict[str, timing.Walk]:
+    """The driver's copy and an elementwise kernel's. The faster one counts."""
+    return {copy.__name__: timing.Walk(copy, [x], calls) for copy in (torch.clone, torch.neg)}
+
+
+def quantize(x: Any, format: str, group_size: int, **_: Any) -> kachel.Quantized:
+    if x.shape[-1] % group_size != 0:
+        raise NoPeerError  # It has no short last group.
+    dtype, top = CODES[format]
+    groups = x.unflatten(-1, (-1, group_size if group_size > 0 else x.shape[-1]))
+    scales = groups.abs().amax(-1, keepdim=True).float() / top
+    codes = groups / scales if dtype.is_floating_point else (groups / scales).round()
+    return kachel.Quantized(codes.to(dtype).flatten(-2), scales[..., 0], format, group_size)
+
+
+def rms_norm(x: Any, weight: Any, eps: float, **_: Any) -> Any:
+    return functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_rms_norm_quantize(
+    x: Any, residual: Any, weight: Any, format: str, group_size: int, eps: float, **_: Any
+) -> tuple[kachel.Quantized, Any]:
+    total = x + residual
+    return quantize(rms_norm(total, weight, eps), format, group_size), total
+
+
+def topk_softmax(x: Any, k: int, renormalize: bool, **_: Any) -> tuple[Any, Any]:
+    values, indices = x.softmax(-1, dtype=torch.float32).topk(k)
+    return values / values.sum(-1, keepdim=True) if renormalize else values, indices
+
+
+def linear(x: Any, w: Any, bias: Any, activation: str | None, **_: Any) -> Any:
+    return ACTIVATIONS[activation](functional.linear(x, w, bias))
+
+
+def grouped_linear(x: Any, w: Any, offsets: Any, activation: str | None, **_: Any) -> Any:
+    """It has no bias, so PyTorch does less."""
+    return ACTIVATIONS[activation](torch._grouped_mm(x, w.mT, offsets))
+
+
+def ck_shuffle(x: Any, shuffles: bool) -> Any:
+    run = 16 // x.element_size()
+    blocks = (16, x.shape[-1] // run) if shuffles else (x.shape[-1] // run, 16)
+    return x.view(-1, *blocks, run).transpose(1, 2).reshape(x.shape)
+
+
+def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
+    if "w" in arguments:
+        arguments["x"] = arguments["x"].bfloat16()
+    if "offsets" in arguments:
+        arguments["offsets"] = arguments["offsets"].clamp(max=len(arguments["x"]))
+    return arguments
+
+
+# Each takes the operator's arguments by name, and a weight in bf16.
+PEERS: dict[str, Callable[..., Any]] = {
+    "linear": linear,
+    "grouped_linear": grouped_linear,
+    "matmul": lambda a, b, **_: a @ b,  # Without alpha and the bias, PyTorch does less.
+    "grouped_matmul": lambda list_of_a, list_of_b, **_: [a @ b for a, b in zip(list_of_a, list_of_b, strict=True)],
+    "softmax": lambda x, **_: x.softmax(-1),
+    "rms_norm": rms_norm,
+    "layer_norm": lambda x, weight, bias, eps, **_: functional.layer_norm(x, x.shape[-1:], weight, bias, eps),
+    "reduce": lambda x, reduction, **_: REDUCTIONS[reduction](x, -1),
+    "topk_softmax": topk_softmax,
+    "quantize": quantize,
+    "add_rms_norm_quantize": add_rms_norm_quantize,
+    "permute": lambda x, dims, **_: x.permute(dims).clone(memory_format=torch.contiguous_format),
+    "transpose": lambda x, **_: x.mT.contiguous(),
+    "elementwise": lambda expression, arrays, **_: EXPRESSIONS[expression](**arrays),
+    "ck_shuffle": lambda x, **_: ck_shuffle(x, shuffles=True),
+    "ck_unshuffle": lambda x, **_: ck_shuffle(x, shuffles=False),
+}
