@@ -4,7 +4,7 @@
 
 namespace kachel::detail::op {
 
-std::int64_t Sampler::extent(const Range& range) {
+std::int64_t Sampler::draw_extent(const Range& range) {
   if (is_large()) {
     constexpr std::int64_t kSteps = 1 << 20;
     const double ratio = static_cast<double>(range.large_most) / static_cast<double>(range.large_least);
@@ -20,10 +20,12 @@ std::int64_t Sampler::extent(const Range& range) {
 Extents Sampler::leading(const Range& rows) {
   const std::int64_t count = extent(rows);
   if (is_large() || one_in(2)) return {count};
+  // What is drawn after these must not depend on the count.
+  const std::int64_t few = between(1, 3);
+  const bool has_two = one_in(2);
   if (count == 1) return {};
-  const std::int64_t outer = between(1, 3);
-  const std::int64_t inner = ceil_div(count, outer);
-  return one_in(2) ? Extents{outer, inner} : Extents{outer, 1, inner};
+  const std::int64_t many = ceil_div(count, few);
+  return has_two ? Extents{few, many} : Extents{many, 1, few};
 }
 
 Array Sampler::array(Type type, Extents leading, const Extents& others) {

@@ -1,6 +1,8 @@
 // What an entry draws its random sample calls with.
 #pragma once
 
+#include <functional>
+
 #include "op/parameter.hpp"
 
 namespace kachel::detail::op {
@@ -20,7 +22,11 @@ constexpr std::uint64_t random_bits(std::uint64_t seed, std::int64_t index) {
 
 class Sampler {
  public:
-  Sampler(std::uint64_t seed, SampleSize size) : seed_(seed), size_(size) {}
+  /// It sees each extent that is drawn, and returns the one to use. So a test can give any operator any shape.
+  using ChooseExtent = std::function<std::int64_t(std::int64_t drawn)>;
+
+  Sampler(std::uint64_t seed, SampleSize size, ChooseExtent choose = std::identity())
+      : seed_(seed), size_(size), choose_(std::move(choose)) {}
 
   bool is_large() const { return size_ == SampleSize::large; }
 
@@ -45,8 +51,9 @@ class Sampler {
     std::int64_t large_multiple = 1;
   };
 
-  /// A small extent is from 0 to small_most. A large one has its logarithm spread evenly over its range.
-  std::int64_t extent(const Range& range);
+  /// A small extent is from 0 to small_most. A large one has its logarithm spread evenly over its range. A test may
+  /// put any other number in its place, and the sample must still be a valid call.
+  std::int64_t extent(const Range& range) { return choose_(draw_extent(range)); }
 
   /// Leading dimensions for extent(rows) rows. A large sample has one, and a small one from none to three.
   Extents leading(const Range& rows);
@@ -55,8 +62,11 @@ class Sampler {
   static Array array(Type type, Extents leading, const Extents& others = {});
 
  private:
+  std::int64_t draw_extent(const Range& range);
+
   std::uint64_t seed_;
   SampleSize size_;
+  ChooseExtent choose_;
   std::int64_t drawn_ = 0;
 };
 

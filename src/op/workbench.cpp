@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/parallel.hpp"
+#include "op/overlap.hpp"
 
 namespace kachel::detail::op {
 namespace {
@@ -22,26 +23,11 @@ double usual_value(Type type, double uniform, bool small_integers) {
   return is_integer(type) ? lowest + std::floor(256 * uniform) : 2 * uniform - 1;
 }
 
-/// Whether each dimension steps over all that the dimensions with smaller strides reach.
-bool has_distinct_elements(const Tensor& tensor) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> steps;
-  for (std::size_t dim = 0; dim < tensor.rank(); ++dim) {
-    if (tensor.shape[dim] > 1) steps.emplace_back(std::abs(tensor.strides[dim]), tensor.shape[dim]);
-  }
-  std::ranges::sort(steps);
-  std::int64_t reach = 0;
-  for (const auto& [stride, extent] : steps) {
-    if (stride <= reach) return false;
-    reach += stride * (extent - 1);
-  }
-  return true;
-}
-
 /// Calls body(index, its place in row-major order) for each element, on all cores if no two of them can coincide.
 template <class Body>
 void for_each_index(const Tensor& tensor, const Body& body) {
   const std::int64_t count = count_elements(tensor.shape);
-  const std::int64_t piece = has_distinct_elements(tensor) ? 1 << 18 : std::max<std::int64_t>(count, 1);
+  const std::int64_t piece = may_repeat_elements(tensor) ? std::max<std::int64_t>(count, 1) : 1 << 18;
   in_parallel(ceil_div(count, piece), [&](std::size_t number) {
     const std::int64_t first = static_cast<std::int64_t>(number) * piece;
     Extents index = index_at(tensor.shape, first);

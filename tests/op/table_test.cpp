@@ -39,21 +39,6 @@ TEST(Table, EverySampleIsAValidCallOnEveryTarget) {
   }
 }
 
-/// tests/contract tries far more. This only shows that each entry's reference and kernel agree.
-TEST(Table, ASampleOfEachAgreesWithItsReference) {
-  Target& target = *test::test_targets().front();
-  for (const Operator* entry : all_operators()) {
-    for (std::uint64_t round = 0; round < (test::test_all() ? 12 : 1); ++round) {
-      const std::uint64_t seed = test::test_seed() + round;
-      Workbench workbench(target, OwnedCall::sample(*entry, seed, SampleSize::small));
-      const Verifier verifier(workbench.call(), target);
-      workbench.run();
-      EXPECT_EQ(verifier.verify(workbench.call()).failure, "") << entry->name() << " with seed " << seed;
-      EXPECT_EQ(workbench.find_stray_write(), std::nullopt) << entry->name() << " with seed " << seed;
-    }
-  }
-}
-
 TEST(Table, LeadingDimensionsThatDoNotMergeTakeALaunchForEachStepOfTheShorter) {
   const auto place = [](const Parameter& parameter, Array& array) -> std::int64_t {
     if (parameter.name == "x") array.strides = {8 * 64, -64, 1};

@@ -7,7 +7,6 @@ namespace {
 constexpr Placement kSlice{.offset = 16, .row_gap = 16};
 constexpr Placement kOffByOne{.offset = 1};
 constexpr Placement kAwkward{.offset = 3, .row_gap = 1, .spacing = 2, .backwards = true};
-constexpr Placement kColumnMajor{.column_major = true};
 
 /// For variants of what has run everywhere: one simulator and any GPU, unless all are asked for.
 std::vector<Target*> some_targets() { return test_all() ? all_targets() : main_targets(); }
@@ -58,12 +57,6 @@ TEST(Rows, OfEachKindOnAmd) {
   check_rows(one_amd_target(0), usual(RowOp::softmax, 2051));
   check_rows(one_amd_target(1), {.cols = 2880, .group_size = 128});
   check_rows(one_amd_target(1), with_rows(placed(usual(RowOp::layer_norm, 9001, Type::fp32), kOffByOne, {}), 2));
-}
-
-TEST_P(EachOperator, WithAnyStrides) {
-  for (const int cols : {1, 2, 31, 257, 1000}) {
-    check_rows(some_targets(), placed(usual(GetParam(), cols, Type::fp32), kAwkward, kColumnMajor));
-  }
 }
 
 /// Every kernel that the planner can pick for the usual form, but for the streaming ones.

@@ -1,4 +1,4 @@
-"""Every operator under torch.compile, through its custom operator."""
+"""The public calls under torch.compile. test_contract.py has what holds for each operator."""
 
 import subprocess
 import sys
@@ -7,12 +7,7 @@ import numpy as np
 import pytest
 
 import kachel
-from kachel._call import OPERATORS, call
-from kachel._native import WeightInfo
-
-torch = pytest.importorskip("torch")
-
-from kachel._frameworks._torch_operators import operator_call  # noqa: E402
+from compiling import assert_same, compiled, torch
 
 BF16 = torch.bfloat16
 
@@ -26,54 +21,6 @@ def forget_graphs():
 def normal(torch_library):
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(torch_library.device, BF16)
-
-
-def compiled(function, backend="aot_eager"):
-    return torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
-
-
-def flat(results):
-    if isinstance(results, kachel.Quantized):
-        return [results.codes, results.scales]
-    return [leaf for each in results for leaf in flat(each)] if isinstance(results, list | tuple) else [results]
-
-
-def assert_same(results, expected):
-    for result, wanted in zip(flat(results), flat(expected), strict=True):
-        assert (result.dtype, result.shape, result.stride()) == (wanted.dtype, wanted.shape, wanted.stride())
-        torch.testing.assert_close(result.float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
-
-
-def sample(name, normal):
-    """The first that has work to do, and no float8, on which opcheck's own comparisons fail."""
-    for seed in range(100):
-        arguments = OPERATORS[name].sample(seed, normal(1))
-        tensors = [each for each in flat(arguments) if isinstance(each, torch.Tensor)]
-        if all(each.numel() > 1 and "float8" not in str(each.dtype) for each in tensors) and "fp8" not in arguments:
-            break
-    return tuple(
-        kachel.pack(normal(*each.shape), each.format.name, gated=each.gated) if isinstance(each, WeightInfo) else each
-        for each in arguments
-    )
-
-
-@pytest.mark.parametrize("name", OPERATORS)
-def test_each_operator_is_well_formed_and_compiles(name, normal):
-    arguments = sample(name, normal)
-    results = call(name, *arguments)
-    assert OPERATORS[name].find_fault(arguments, flat(results)) == ""
-    assert_same(compiled(lambda *arguments: call(name, *arguments))(*arguments), results)
-    torch.library.opcheck(*operator_call(name, arguments, ""))
-
-    roles = [each.role for each in OPERATORS[name].parameters if each.role != "result"]
-    if "output" in roles:
-        blank = [torch.zeros_like(each) for each in flat(results)]
-        out = blank if isinstance(results, list) else blank[0]
-        arguments = tuple(out if role == "output" else each for role, each in zip(roles, arguments, strict=True))
-        returned = compiled(lambda *arguments: call(name, *arguments))(*arguments)
-        assert [each.data_ptr() for each in flat(returned)] == [each.data_ptr() for each in blank]
-        assert_same(out, results)
-        torch.library.opcheck(*operator_call(name, arguments, ""))
 
 
 def test_one_graph_of_the_public_calls_serves_every_size(normal):

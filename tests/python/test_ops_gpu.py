@@ -1,4 +1,4 @@
-"""The operators under graphs and overlapped launches, and beyond 2^31 elements."""
+"""The operators under graphs and overlapped launches, and on the longest row."""
 
 import pytest
 
@@ -41,16 +41,6 @@ def test_a_graph_replays_on_new_values():
         x.copy_(random_bf16(16, 20480, seed))
         graph.replay()
         assert torch.equal(result, chain(x, weight))
-
-
-def test_offsets_beyond_2_to_the_31():
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("the GPU has less than 12 GiB free")
-    x = torch.empty(2**19 + 8, 4096, dtype=torch.bfloat16, device="cuda").normal_()
-    tail = x[-11:].clone()
-    assert torch.equal(kachel.softmax(x)[-11:], kachel.softmax(tail))
-    assert torch.equal(kachel.quantize(x, "int8", 128).codes[-11:], kachel.quantize(tail, "int8", 128).codes)
-    assert torch.equal(kachel.transpose(x)[:, -11:], tail.T)
 
 
 def test_the_longest_row():

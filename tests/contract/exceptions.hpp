@@ -1,0 +1,56 @@
+// The lines of the contract that do not apply to some calls. Nothing else in this folder names an operator.
+#pragma once
+
+#include <algorithm>
+
+#include "op/call.hpp"
+
+namespace kachel::detail::op::contract {
+
+enum class Line : std::uint8_t { exact_small_integers, refuses_a_bad_config };
+
+struct Exception {
+  Line line;
+  std::vector<std::string_view> operators;
+  std::string_view reason;
+  bool (*covers)(const CallRef& call) = [](const CallRef&) { return true; };
+};
+
+inline std::string_view choice_of(const CallRef& call, std::string_view parameter) {
+  const auto choice = std::get<Choice>(call[parameter]);
+  return choice.names[*choice.value];
+}
+
+inline std::vector<Exception> exceptions() {
+  constexpr Line kExact = Line::exact_small_integers;
+  return {
+      {kExact, {"softmax", "topk_softmax"}, "an exponential is not exact"},
+      {kExact, {"rms_norm", "layer_norm", "add_rms_norm_quantize"}, "a square root is not exact"},
+      {kExact, {"quantize"}, "it divides by a scale that was rounded"},
+      {kExact,
+       {"reduce"},
+       "a mean divides",
+       [](const CallRef& call) { return choice_of(call, "reduction") == "mean"; }},
+      {kExact,
+       {"elementwise"},
+       "silu has an exponential",
+       [](const CallRef& call) { return std::get<std::string*>(call["expression"])->starts_with("silu"); }},
+      {kExact,
+       {"linear", "grouped_linear"},
+       "a narrow weight has been rounded to its codes, and most activations have an exponential",
+       [](const CallRef& call) {
+         const std::string_view activation = choice_of(call, "activation");
+         return std::get<WeightArgument*>(call["w"])->info.format != Format::bf16 ||
+                (activation != "none" && activation != "relu");
+       }},
+      {Line::refuses_a_bad_config, {"ck_shuffle", "ck_unshuffle"}, "they have one kernel, and take no config"},
+  };
+}
+
+inline bool applies(Line line, const CallRef& call) {
+  return std::ranges::none_of(exceptions(), [&](const Exception& each) {
+    return each.line == line && std::ranges::count(each.operators, call.entry().name()) > 0 && each.covers(call);
+  });
+}
+
+}  // namespace kachel::detail::op::contract
