@@ -24,7 +24,7 @@ void run_checked(const std::function<void()>& launches, Report& report) {
   } catch (const sim::Finding& found) {
     finding = found;
   }
-  const sim::LineCounts lines = tally.lines();
+  const sim::LineCounts& lines = tally.lines();
   report.say("check", finding ? std::string("FAILED: ") + name_of(finding->kind()) : "passed: no finding");
   report.set("/check/passed", !finding);
   report.set("/check/finding", nullptr);

@@ -24,7 +24,7 @@ class CkFlags {
   std::span<const char* const> other_words() const { return other_words_; }
 
   /// Does nothing if none was typed. Otherwise the example's defaults fill in what neither these flags nor Kachel's own
-  /// have set. `was_given` tells that of one of Kachel's own. Throws BadCall.
+  /// have set. `was_given` says whether one of Kachel's own flags was typed. Throws BadCall.
   void apply_to(GemmOptions& options, const std::function<bool(const char*)>& was_given) const;
 
  private:
