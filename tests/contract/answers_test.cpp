@@ -156,8 +156,8 @@ TEST_P(Answers, AreRightForAnyShapeStridesAndValues) {
   Sampler draw(GetParam().seed(), SampleSize::small);
   const bool is_thorough = test::is_thorough(target);
   std::vector<Trial> leading;
-  for (std::size_t i = 0; i < (is_thorough ? kLayoutNames.size() : 1); ++i) {
-    leading.push_back(leading_trial(GetParam(), static_cast<int>(i)));
+  while (leading.size() < (is_thorough ? kLayoutNames.size() : 1)) {
+    leading.push_back(leading_trial(GetParam(), static_cast<int>(leading.size())));
   }
   if (is_thorough) compile_for(leading, target);
   for (const Trial& trial : leading) {
@@ -179,7 +179,7 @@ INSTANTIATE_TEST_SUITE_P(Each, Answers, testing::ValuesIn(every_subject()), name
 std::vector<Trial> long_trials(const Subject& subject) {
   constexpr double kMostBytes = 1e8;
   std::vector<Trial> samples;
-  for (int i = 0; i < 16; ++i) samples.emplace_back(*subject.entry, random_bits(subject.seed(), i));
+  while (samples.size() < 16) samples.emplace_back(*subject.entry, random_bits(subject.seed(), std::ssize(samples)));
   const Trial richest = std::ranges::max(samples, {}, [](const Trial& each) { return each.extents.size(); });
   std::vector<Trial> trials;
   for (std::size_t i = 0; i < std::min<std::size_t>(richest.extents.size(), 5); ++i) {
