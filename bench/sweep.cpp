@@ -213,13 +213,16 @@ void upload_offsets(Target& target, void* to, std::int64_t experts, std::int64_t
   target.upload(to, ends.data(), 4 * experts, nullptr);
 }
 
+/// So many of the candidates that the cost model ranks first are timed for each problem.
+constexpr std::size_t kMostTimed = 36;
+
 /// Leaves out what is hopeless: tiles far from M, and a split of a grid that is already large.
 std::vector<Config> worth_timing(const Request& request, const Problem& problem, const Hardware& hardware) {
   std::vector<Config> configs;
   std::set<std::string> seen;
   const std::string planned = to_string(config_for(problem, hardware, {}));
   for (const std::string& text : request.constraints) {
-    for (const Config& config : candidates(problem, hardware, Constraints(text))) {
+    for (const Config& config : ranked_candidates(as_planned(problem), hardware, Constraints(text))) {
       const Grid grid = grid_of(config, problem, hardware);
       const std::int64_t m = problem.m / problem.experts;
       const bool far = config.tile.m >= std::max<std::int64_t>(problem.traits.experts ? 3 * m : 2 * m, 17) ||
@@ -228,7 +231,7 @@ std::vector<Config> worth_timing(const Request& request, const Problem& problem,
           config.split_k > 1 && grid.tiles > (2 * config.unstable.blocks_per_sm + 1) * hardware.sm_count;
       const bool sparse = 3 * grid.tiles < hardware.sm_count && config.split_k < 4 && !config.persistent;
       const bool hopeless = (far || crowded || sparse) && to_string(config) != planned;
-      if (!hopeless && seen.insert(to_string(config)).second) configs.push_back(config);
+      if (configs.size() < kMostTimed && !hopeless && seen.insert(to_string(config)).second) configs.push_back(config);
     }
   }
   return configs;

@@ -127,6 +127,7 @@ std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardwa
   std::map<std::string, Config> distinct;
   for (Problem problem : layers) {
     for (const std::int64_t m : all_planned_m()) {
+      if (m != coarse_m(m) && !test::test_all() && (m / 16 + test::test_seed()) % 11 != 0) continue;
       problem.m = m;
       const Config config = plan(problem, hardware, {});
       distinct.emplace(gemm_source(config).text, config);

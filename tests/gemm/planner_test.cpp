@@ -66,11 +66,25 @@ TEST(Planner, DoesNotSplitKAmongManySmallTiles) {
             1.3 * estimate("tile=128x64x64,split_k=1"));
 }
 
-TEST(Planner, AboutADozenKernelsServeAWeightAtEveryM) {
+TEST(Planner, AFewDozenKernelsServeAWeightAtEveryM) {
   for (const Type b : {Type::int4, Type::bf16}) {
     for (const auto& [n, k] : {std::pair{4096, 4096}, {18944, 3584}, {768, 3072}, {50257, 768}}) {
-      EXPECT_LE(kernels_for_every_m(layer(1, n, k, b), kHopper, {}).size(), 16) << n << " x " << k;
+      EXPECT_LE(kernels_for_every_m(layer(1, n, k, b), kHopper, {}).size(), 36) << n << " x " << k;
     }
+  }
+}
+
+TEST(Planner, KeepsStreamKFromReadingALargeWeightForEachTileOfTokens) {
+  for (const auto& [m, n, k] : {std::array{270, 7168, 16384}, {320, 5120, 25600}, {700, 3584, 18944}}) {
+    const Config config = plan(as_planned(layer(m, n, k, Type::bf16)), kHopper, {});
+    EXPECT_FALSE(config.unstable.stream_k && 2 * config.tile.m < m) << describe(config);
+  }
+}
+
+TEST(Planner, PadsTheTokensOfAPrefillLittle) {
+  for (std::int64_t m = 257; m < 3000; m += 37) {
+    const Config config = plan(as_planned(layer(m, 28672, 4096)), kHopper, {});
+    EXPECT_LT(round_up<std::int64_t>(m, config.tile.m), 1.2 * static_cast<double>(m)) << m << ": " << describe(config);
   }
 }
 

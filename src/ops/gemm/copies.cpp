@@ -18,7 +18,7 @@ bool copy_pays(const Call& call, const Matrices& input, std::int64_t across) {
   // The rows past the experts' last must not be read, and a prologue would make something of the padding.
   if (call.offsets || !call.of_a.source.empty() || !call.of_b.source.empty()) return false;
   // A packed weight's plans, which warm_up foresees, are for a few sizes of M.
-  const std::int64_t rows = call.weight != nullptr ? planned_m(input.rows) : input.rows;
+  const std::int64_t rows = call.weight != nullptr ? coarse_m(input.rows) : input.rows;
   const auto elements = static_cast<double>(input.rows * input.cols) * static_cast<double>(input.count);
   return aligning_pays(static_cast<double>(rows * input.cols) * static_cast<double>(call.batches), across) &&
          !contiguity_in(call, input).fits_tma && elements < 0x1p36 &&

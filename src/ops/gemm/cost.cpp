@@ -102,9 +102,11 @@ class Estimate {
     const double all_steps =
         load_.full_waves * load_.full.blocks * load_.full.steps + load_.last.blocks * load_.last.steps;
     const double in_step = (load_.memory_bytes + crossing) / std::max(all_steps, 1.0);
-    const double misses =
-        prices_.misses_out_of_step * std::min(load_.memory_bytes / static_cast<double>(hardware_.l2_bytes), 1.0);
-    const double each_step = std::max(in_step, wave.in_step ? 0 : misses * load_.step.loaded_bytes);
+    // Blocks that are at different places along K each fetch their own copy of the larger operand.
+    const double beyond_the_l2 = std::min(load_.memory_bytes / static_cast<double>(hardware_.l2_bytes), 1.0);
+    const double out_of_step =
+        std::max(prices_.misses_out_of_step * load_.step.loaded_bytes, load_.larger_operand_bytes);
+    const double each_step = std::max(in_step, wave.in_step ? 0 : beyond_the_l2 * out_of_step);
     // A last wave runs into the one before it, which keeps the memory busy.
     const double busiest = load_.full_waves > 0 && wave.blocks < load_.slots ? 0 : resident * hardware_.sm_count;
     const double blocks = soft_max(kSharpness, {wave.blocks, prices_.fewest_sms * busiest});

@@ -28,8 +28,11 @@ struct GemmKernels {
 
   static KernelSource source(const Config& config, std::string_view fusion) { return gemm_source(config, fusion); }
 
-  /// The sizes and the types are always written.
-  static std::string problem_text(const Problem& problem) { return op::facts_text(problem, 6); }
+  /// The sizes and the types are always written. One tuned choice serves the planned sizes up to a coarse one.
+  static std::string problem_text(Problem problem) {
+    if (problem.packed && !problem.traits.experts) problem.m = coarse_m(problem.m);
+    return op::facts_text(problem, 6);
+  }
 
   /// A packed weight's plan also serves the M below the planned one, which the tile need not divide.
   static bool may_be_tuned_to(const Problem& problem, const Config& config) { return !problem.packed || config.pad_m; }

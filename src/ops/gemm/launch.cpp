@@ -98,7 +98,7 @@ Problem typical_problem(Problem kind, const std::vector<const Call*>& members) {
     kind.n += call->c.cols;
     kind.k += call->k;
   }
-  for (std::int64_t* size : {&kind.m, &kind.n, &kind.k}) *size = planned_m(*size / std::ssize(members));
+  for (std::int64_t* size : {&kind.m, &kind.n, &kind.k}) *size = coarse_m(*size / std::ssize(members));
   kind.batches = std::min<std::int64_t>(std::ssize(members), GroupedArguments::kMost);
   kind.traits.grouped = true;
   return kind;

@@ -109,6 +109,23 @@ std::vector<Config> further_for_experts(int bits) {
           persistent({160, 192, 64}, 3, 1, 1)};
 }
 
+/// A prefill has any number of tokens, so only tiles of many sizes can fill the SMs without much padding.
+std::vector<Config> further_for_prefill(int bits, bool weight_is_second) {
+  const int buffers = bits == 4 ? 2 : 1;
+  std::vector<Config> designs;
+  for (int m = 144; m <= 256; m += 16) {
+    designs.push_back(persistent({m, 128, 64}, 2, 1, buffers));
+    if (weight_is_second) continue;
+    designs.push_back(persistent({m, 128, 64}, 2, 2, buffers));
+    designs.push_back(specialised({m, 128, 64}, 2, 1, 1));
+  }
+  if (weight_is_second) return designs;
+  for (const int m : {112, 144, 160}) designs.push_back(persistent({m, 192, 64}, 3, 1, 1));
+  for (const int m : {144, 160}) designs.push_back(specialised({m, 192, 64}, 3, 1, 1));
+  for (const int m : {96, 112, 128}) designs.push_back(persistent({m, 128, bits == 4 ? 128 : 64}, 2, 1));
+  return designs;
+}
+
 Config on_amd(Shape tile, int wave_tile, int wave_groups, int k_groups) {
   Config config = warp(tile, wave_groups, k_groups, 3, 2);
   config.unstable.wave_tile = wave_tile;
@@ -128,14 +145,18 @@ std::vector<Config> for_amd(Arch arch) {
 }
 
 std::vector<Config> for_nvidia(const Problem& problem, int bits) {
-  if (problem.traits.a_is_packed && problem.packed) return for_the_weight_as_second_operand();
+  const bool is_second = problem.traits.a_is_packed && problem.packed;
   std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
+                                : is_second     ? for_the_weight_as_second_operand()
                                 : bits == 4     ? for_four_bit_weights()
                                                 : for_wider_weights();
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
-  if (problem.packed && bits > 4 && !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {
+  const bool is_prefill = problem.packed && !problem.traits.experts && (is_second ? problem.n : problem.m) > 128;
+  if (is_prefill) add(further_for_prefill(bits, is_second));
+  if (problem.packed && bits > 4 && !is_second &&
+      !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {
     add(further_for_first_operands());
   }
   if (problem.traits.experts) add(further_for_experts(bits));

@@ -278,6 +278,13 @@ struct Found {
   std::string refusal;  ///< if there are none
 };
 
+/// Rounds up to one of so many sizes in each doubling, which are `least_step` or more apart.
+std::int64_t rounded_m(std::int64_t m, std::int64_t sizes, std::int64_t least_step) {
+  m = std::clamp<std::int64_t>(m, 1, kLargestPlannedM);
+  return round_up(
+      m, std::max(static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(m))) / sizes, least_step));
+}
+
 /// With either operand as the instruction's first.
 Found found_in(Menu designs, const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Config pinned;
@@ -340,18 +347,16 @@ std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& ha
 
 Problem as_planned(Problem problem) {
   if (!problem.packed) return problem;
-  const std::int64_t sharing = planned_m(problem.m) < problem.experts ? 1 : problem.experts;
-  problem.m = std::min(planned_m(ceil_div(problem.m, sharing)) * sharing, (std::int64_t{1} << 31) - 1);
+  const std::int64_t sharing = coarse_m(problem.m) < problem.experts ? 1 : problem.experts;
+  const std::int64_t each = ceil_div(problem.m, sharing);
+  problem.m =
+      std::min((problem.traits.experts ? coarse_m(each) : planned_m(each)) * sharing, (std::int64_t{1} << 31) - 1);
   return problem;
 }
 
-std::int64_t planned_m(std::int64_t m) {
-  if (m >= kLargestPlannedM) return kLargestPlannedM;
-  // Four sizes to each doubling.
-  const auto step =
-      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(std::max<std::int64_t>(m, 32))) / 4);
-  return round_up(std::max<std::int64_t>(m, 1), step);
-}
+std::int64_t coarse_m(std::int64_t m) { return rounded_m(m, 4, 8); }
+
+std::int64_t planned_m(std::int64_t m) { return m <= 128 ? coarse_m(m) : rounded_m(m, 32, 16); }
 
 std::vector<std::int64_t> all_planned_m() {
   std::vector<std::int64_t> sizes{planned_m(1)};

@@ -22,10 +22,13 @@ inline Config plan(const Problem& problem, const Hardware& hardware, const Const
   return ranked_candidates(problem, hardware, constraints).front();
 }
 
-/// For a packed weight, plans are made for a few dozen sizes of M, and any other M takes the plan of the next one. That
+/// For a packed weight, plans are made for about 200 sizes of M, and any other M takes the plan of the next one. That
 /// bounds the memory for plans, and lets warm_up know every kernel.
 std::int64_t planned_m(std::int64_t m);
 std::vector<std::int64_t> all_planned_m();
+
+/// Rounds M up to one of four sizes in each doubling. Tuned choices, and plans for sizes that vary, are made for those.
+std::int64_t coarse_m(std::int64_t m);
 
 /// The problem with that M. With experts, it is their mean M that is rounded.
 Problem as_planned(Problem problem);

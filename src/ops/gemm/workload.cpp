@@ -122,6 +122,8 @@ void count_memory(Workload& load, const Problem& problem) {
   const double of_a = size(problem.m, problem.k) * bytes_each(c, Side::a);
   const double of_b = busy_experts(problem) * size(problem.n, problem.k) * bytes_each(c, Side::b);
   load.memory_bytes = of_a + of_b + size(problem.m, problem.n) * bits_of(c.c) / 8;
+  const Side larger = of_a > of_b ? Side::a : Side::b;
+  load.larger_operand_bytes = c.tile.k * rows_of(c, larger) * bytes_each(c, larger);
   const Schedule& schedule = load.grid.schedule;
   const double sharers = problem.traits.experts
                              ? load.tiles / (busy_experts(problem) * schedule.jobs_across * load.grid.cluster)

@@ -40,10 +40,11 @@ struct Workload {
   double full_waves = 0;
   Wave full;
   Wave last;
-  double memory_bytes = 0;    ///< Each byte of the operands and of C counts once.
-  double crossing_bytes = 0;  ///< Blocks on both halves of the L2 want this much of the larger operand.
-  double empty_lines = 0;     ///< TMA fills this many lines with zeros in a tile's last step, past the end of K.
-  double parts = 0;           ///< Stream-K writes and reads this many partial tiles for a tile.
+  double memory_bytes = 0;          ///< Each byte of the operands and of C counts once.
+  double crossing_bytes = 0;        ///< Blocks on both halves of the L2 want this much of the larger operand.
+  double larger_operand_bytes = 0;  ///< One block loads so many of them in a step.
+  double empty_lines = 0;           ///< TMA fills this many lines with zeros in a tile's last step, past the end of K.
+  double parts = 0;                 ///< Stream-K writes and reads this many partial tiles for a tile.
 };
 
 }  // namespace kachel::detail
