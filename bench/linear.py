@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import math
+import random
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from floor import Floor
 
 # By the ending of a row's name. The default plan overlaps its launches.
 OVERLAPS = {"": True, ", no overlap": False}
+MOST_RANDOM_WEIGHTS = 2**27
 
 
 @dataclass
@@ -39,6 +42,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--floor", type=Path, metavar="LIBRARY", help="add the floor, by libkachel_read_once.so")
     parser.add_argument("--layers", nargs="+", type=parse_layer, default=timing.LAYERS, metavar="NxK")
     parser.add_argument("-m", "--m", nargs="+", type=int, default=timing.BATCH_SIZES, help="rows of x")
+    parser.add_argument(
+        "--random", type=int, metavar="COUNT", help="draw so many layers, each with sizes of M of its own"
+    )
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="repeats a draw")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every time there, too")
     return parser.parse_args()
 
@@ -87,15 +94,15 @@ def calls_of(entrants: dict[str, Entrant]) -> int:
     return max(len(entrant.copies) for entrant in entrants.values())
 
 
-def measure_layer(n: int, k: int, arguments: argparse.Namespace) -> list[Measurement]:
+def measure_layer(n: int, k: int, sizes: list[int], arguments: argparse.Namespace) -> list[Measurement]:
     entrants = entrants_for(timing.random_bf16(n, k, scale=k**-0.5), arguments)
-    inputs = [timing.random_bf16(m, k) for m in arguments.m]
+    inputs = [timing.random_bf16(m, k) for m in sizes]
     compile_kernels([entrants[kind] for kind in arguments.kinds], inputs)
     floor = Floor(arguments.floor, n, k) if arguments.floor else None
     floors = floor.checked_walks(overlaps_of(arguments), calls_of(entrants)) if floor else {}
     results = [measure(entrants, floors, n, x) for x in inputs]
     rows = [[name, *(cell(result.microseconds.get(name), 1) for result in results)] for name in entrants | floors]
-    print(timing.markdown_table([f"{n} x {k}, microseconds", *column_heads(arguments.m)], rows), end="\n\n", flush=True)
+    print(timing.markdown_table([f"{n} x {k}, microseconds", *column_heads(sizes)], rows), end="\n\n", flush=True)
     return results
 
 
@@ -112,12 +119,45 @@ def mean_speed_up(results: list[Measurement], name: str, m: int) -> float | None
     return statistics.geometric_mean(each[BASELINE] / each[name] for each in times) if name in times[0] else None
 
 
+def random_layers(count: int, seed: int) -> list[tuple[int, int, list[int]]]:
+    """Each has N, K and its sizes of M. Logarithms are spread evenly, over what models have and servers send."""
+    draw = random.Random(seed)
+
+    def size(least: int, most: int, multiple: int) -> int:
+        return round(math.exp(draw.uniform(math.log(least), math.log(most))) / multiple) * multiple
+
+    layers: list[tuple[int, int, list[int]]] = []
+    while len(layers) < count:
+        n, k = size(2048, 28672, 128), size(2048, 28672, 128)
+        if n * k <= MOST_RANDOM_WEIGHTS:
+            layers.append((n, k, sorted(size(128, 2900, 1) for _ in range(6))))
+    return layers
+
+
+def report_random(arguments: argparse.Namespace) -> None:
+    layers = random_layers(arguments.random, arguments.seed)
+    results = [result for layer in layers for result in measure_layer(*layer, arguments)]
+    rows = []
+    for kind in arguments.kinds:
+        cases = sorted(
+            (each.microseconds[BASELINE] / each.microseconds[kind], each.m, each.n, each.k) for each in results
+        )
+        mean = statistics.geometric_mean(ratio for ratio, m, *_ in cases if m >= 400)
+        worst = f"{cases[0][0]:.2f} at {cases[0][1:]}"
+        rows.append([kind, f"{mean:.2f}", worst, f"{sum(case[0] < 0.95 for case in cases)} of {len(cases)}"])
+    head = [f"Speed-up over {BASELINE}, seed {arguments.seed}", "Mean from M=400 up", "Worst (M, N, K)", "Under 0.95"]
+    print(timing.markdown_table(head, rows))
+
+
 def main() -> None:
     arguments = parse_arguments()
     machine = timing.describe_machine()
     print(machine, end="\n\n", flush=True)
     torch.manual_seed(0)
-    results = [result for n, k in arguments.layers for result in measure_layer(n, k, arguments)]
+    if arguments.random:
+        report_random(arguments)
+        return
+    results = [result for n, k in arguments.layers for result in measure_layer(n, k, arguments.m, arguments)]
 
     names = [name for name in max((result.microseconds for result in results), key=len) if name != BASELINE]
     means = {name: {m: mean_speed_up(results, name, m) for m in arguments.m} for name in names}
