@@ -29,7 +29,7 @@ def test_offsets_may_change_between_replays(gpu, kind):
         offsets.copy_(torch.tensor(ends))
         y.fill_(7)
         graph.replay()
-        expected = np.full((300, 96), 7.0)
+        expected = np.zeros((300, 96))  # Kachel allocated y, so each replay writes all of it.
         expected[: ends[-1]] = formats.grouped_linear(x, weight.values, ends)
         assert_rounded(gpu.read(y), expected)
 

@@ -109,17 +109,24 @@ std::vector<Config> further_for_experts(int bits) {
           persistent({160, 192, 64}, 3, 1, 1)};
 }
 
-/// A prefill has any number of tokens, so only tiles of many sizes can fill the SMs without much padding.
-std::vector<Config> further_for_prefill(int bits, bool weight_is_second) {
+/// A prefill has any number of tokens, so only tiles of many sizes can fill the SMs without much padding. With many
+/// waves that matters less than the energy that the largest tiles save.
+std::vector<Config> further_for_prefill(const Problem& problem, int bits) {
+  const bool weight_is_second = problem.traits.a_is_packed;
+  const std::int64_t tokens = weight_is_second ? problem.n : problem.m;
+  if (tokens <= 128 || tokens > 3072) return {};
+  if (weight_is_second) {
+    return {persistent({144, 128, 64}, 2, 1), persistent({176, 128, 64}, 2, 1, 1), persistent({208, 128, 64}, 2, 1, 1),
+            persistent({240, 128, 64}, 2, 1, 1)};
+  }
+  // Taller tiles would make their partial sums in halves.
+  const int tallest = bits == 4 && !is_half(problem.a) ? 192 : 240;
   const int buffers = bits == 4 ? 2 : 1;
   std::vector<Config> designs;
-  for (int m = 144; m <= 256; m += 16) {
-    designs.push_back(persistent({m, 128, 64}, 2, 1, buffers));
-    if (weight_is_second) continue;
-    designs.push_back(persistent({m, 128, 64}, 2, 2, buffers));
-    designs.push_back(specialised({m, 128, 64}, 2, 1, 1));
+  for (int m = 144; m <= tallest; m += 16) {
+    designs.insert(designs.end(), {persistent({m, 128, 64}, 2, 1, buffers), persistent({m, 128, 64}, 2, 2, buffers),
+                                   specialised({m, 128, 64}, 2, 1, 1)});
   }
-  if (weight_is_second) return designs;
   for (const int m : {112, 144, 160}) designs.push_back(persistent({m, 192, 64}, 3, 1, 1));
   for (const int m : {144, 160}) designs.push_back(specialised({m, 192, 64}, 3, 1, 1));
   for (const int m : {96, 112, 128}) designs.push_back(persistent({m, 128, bits == 4 ? 128 : 64}, 2, 1));
@@ -153,8 +160,7 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits) {
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
-  const bool is_prefill = problem.packed && !problem.traits.experts && (is_second ? problem.n : problem.m) > 128;
-  if (is_prefill) add(further_for_prefill(bits, is_second));
+  if (problem.packed && !problem.traits.experts) add(further_for_prefill(problem, bits));
   if (problem.packed && bits > 4 && !is_second &&
       !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {
     add(further_for_first_operands());

@@ -356,7 +356,7 @@ Problem as_planned(Problem problem) {
 
 std::int64_t coarse_m(std::int64_t m) { return rounded_m(m, 4, 8); }
 
-std::int64_t planned_m(std::int64_t m) { return m <= 128 ? coarse_m(m) : rounded_m(m, 32, 16); }
+std::int64_t planned_m(std::int64_t m) { return m > 128 && m <= 4096 ? rounded_m(m, 32, 16) : coarse_m(m); }
 
 std::vector<std::int64_t> all_planned_m() {
   std::vector<std::int64_t> sizes{planned_m(1)};

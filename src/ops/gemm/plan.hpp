@@ -22,7 +22,7 @@ inline Config plan(const Problem& problem, const Hardware& hardware, const Const
   return ranked_candidates(problem, hardware, constraints).front();
 }
 
-/// For a packed weight, plans are made for about 200 sizes of M, and any other M takes the plan of the next one. That
+/// For a packed weight, plans are made for about 140 sizes of M, and any other M takes the plan of the next one. That
 /// bounds the memory for plans, and lets warm_up know every kernel.
 std::int64_t planned_m(std::int64_t m);
 std::vector<std::int64_t> all_planned_m();
