@@ -37,7 +37,7 @@ std::set<Layer> layers_of(const TuneOptions& options) {
 std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
   std::map<std::int64_t, std::int64_t> plans;
   const auto add = [&](std::int64_t m) {
-    std::int64_t& largest = plans[options.problem.preshuffle ? planned_m(m) : m];
+    std::int64_t& largest = plans[options.problem.preshuffle ? coarse_m(m) : m];
     largest = std::max(largest, m);
   };
   for (const auto [first, last] : options.m) {
@@ -46,7 +46,7 @@ std::map<std::int64_t, std::int64_t> plans_along_m(const TuneOptions& options) {
           fmt::format("-m has {}-{}, but matmul has a plan for each M. List them, or add --preshuffle", first, last));
     }
     for (const std::int64_t m : all_planned_m()) {
-      if (m >= first && m <= last) add(m);
+      if (m >= first && m <= last && m == coarse_m(m)) add(m);
     }
     add(last);
   }
