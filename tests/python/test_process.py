@@ -1,4 +1,4 @@
-"""Ctrl-C and fork() during a long call, each in a process of its own."""
+"""What needs a process of its own: Ctrl-C and fork() during a long call, and the order of imports."""
 
 import os
 import signal
@@ -105,3 +105,15 @@ def test_a_child_forked_during_a_compile_compiles_for_itself(stuck_compiler):
         stuck_compiler,
     )
     assert (ended.returncode, ended.stdout) == (0, "0\n"), ended.stderr
+
+
+def test_a_compiled_layer_has_a_gradient_although_its_operator_was_traced_before_nn_was_imported():
+    pytest.importorskip("torch")
+    done = run("""
+        import torch
+        w, x = kachel.pack(torch.ones(8, 64, dtype=torch.bfloat16)), torch.ones(2, 64, dtype=torch.bfloat16)
+        torch.compile(lambda x: kachel.linear(x, w), backend="aot_eager")(x)
+        torch.compile(kachel.nn.Linear(w), backend="aot_eager")(x.requires_grad_()).sum().backward()
+        print(x.grad.unique().tolist())
+    """)
+    assert done.stdout == "[8.0]\n", done.stderr

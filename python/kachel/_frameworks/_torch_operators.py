@@ -17,6 +17,7 @@ from .._devices import CPU
 from .._dtypes import dtype_spelling, element_type
 from .._native import View
 from .._weight import WITHOUT_TENSOR, PackedWeight, not_packed
+from . import _torch_gradient
 from ._torch import DTYPES, FRAMEWORK
 from ._torch_weights import find_packed, info_in, packed_in_copy
 
@@ -225,3 +226,6 @@ for _name, _parameters in _PARAMETERS.items():
     _define(_name, writes=False)
     if any(_each.role == "output" for _each in _parameters):
         _define(_name, writes=True)
+
+# This cannot wait for kachel.nn: once PyTorch has traced an operator, it remembers that it found no gradient.
+torch.library.register_autograd("kachel::linear", _torch_gradient.backward, setup_context=_torch_gradient.remember)

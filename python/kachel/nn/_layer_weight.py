@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._frameworks import _torch_gradient
 from .._weight import PackedWeight
 from . import _operators
 
@@ -110,7 +111,7 @@ class Matrix:
         return _call(function, args, kwargs or {})
 
     def _values(self) -> Any:
-        values = _operators.unpack(self._tensor, *self._weight.shape).to(self.dtype)
+        values = _torch_gradient.unpack(self._tensor, *self._weight.shape).to(self.dtype)
         return values.t().contiguous() if self._transposed else values
 
     def _times(self, x: Any, bias: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""The table's kachel::linear with a gradient, and the quickest way to it for a layer."""
+"""The quickest way for a layer to the table's kachel::linear."""
 
 from collections.abc import Callable
 from typing import Any
@@ -71,40 +71,3 @@ def _in_graph(x: Any, memory: Any, form: str, bias: Any, activation: str | None,
     return torch.ops.kachel.linear(
         x, None, None, None, memory, form, bias, activation, dtype_spelling(out_dtype), False, ""
     )
-
-
-@torch.library.custom_op("kachel::unpack", mutates_args=())
-def unpack(memory: torch.Tensor, n: int, k: int) -> torch.Tensor:
-    return weight_in(memory)._unpack_for(TORCH)
-
-
-@unpack.register_fake
-def _(memory: Any, n: int, k: int) -> Any:
-    return memory.new_empty((n, k), dtype=torch.float32)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    x, _, _, _, memory, _, bias, ctx.activation, *_ = inputs
-    # Not save_for_backward, whose hooks would copy the weight to offload it, and would no longer see it change.
-    ctx.memory, ctx.version = memory, memory._version
-    ctx.k, ctx.x_dtype, ctx.bias_dtype = x.shape[-1], x.dtype, None if bias is None else bias.dtype
-
-
-def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    if ctx.activation is not None:
-        raise RuntimeError("kachel::linear has no gradient through a fused activation: use kachel.nn.Linear")
-    if ctx.memory._version != ctx.version:
-        raise RuntimeError(
-            "this layer's packed weight was modified by an inplace operation, such as update or load_state_dict, "
-            "after the forward pass: run backward first, or run the forward pass again"
-        )
-    n = gradient.shape[-1]
-    of_x = of_bias = None
-    if ctx.needs_input_grad[0]:
-        of_x = (gradient.float() @ unpack(ctx.memory, n, ctx.k)).to(ctx.x_dtype)
-    if ctx.bias_dtype is not None:
-        of_bias = gradient.float().unsqueeze(0).flatten(0, -2).sum(0).to(ctx.bias_dtype)
-    return of_x, None, None, None, None, None, of_bias, None, None, None, None
-
-
-torch.library.register_autograd("kachel::linear", _backward, setup_context=_remember)
