@@ -127,7 +127,9 @@ std::vector<Config> further_for_prefill(const Problem& problem, int bits) {
     designs.insert(designs.end(), {persistent({m, 128, 64}, 2, 1, buffers), persistent({m, 128, 64}, 2, 2, buffers),
                                    specialised({m, 128, 64}, 2, 1, 1)});
   }
-  for (const int m : {112, 144, 160}) designs.push_back(persistent({m, 192, 64}, 3, 1, 1));
+  for (const int m : {112, 144}) designs.push_back(persistent({m, 192, 64}, 3, 1, 1));
+  // With wider weights this one spills.
+  if (bits == 4) designs.push_back(persistent({160, 192, 64}, 3, 1, 1));
   for (const int m : {144, 160}) designs.push_back(specialised({m, 192, 64}, 3, 1, 1));
   for (const int m : {96, 112, 128}) designs.push_back(persistent({m, 128, bits == 4 ? 128 : 64}, 2, 1));
   return designs;
