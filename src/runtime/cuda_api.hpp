@@ -11,6 +11,7 @@
 namespace kachel::detail::cuda {
 
 using namespace gpu;
+using gpu::Function;  // This hides the GEMM's struct of that name.
 
 enum class Result : int { success = 0, stub_library = 34, not_found = 500, capture_implicit = 906 };
 

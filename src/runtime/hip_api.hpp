@@ -9,6 +9,7 @@
 namespace kachel::detail::hip {
 
 using namespace gpu;
+using gpu::Function;  // This hides the GEMM's struct of that name.
 
 enum class Result : int { success = 0, no_device = 100, not_found = 500, capture_implicit = 906 };
 

@@ -107,7 +107,8 @@ KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
   const Shape tile = c.tile;
   if (!within(tile.m, 8, 256) || tile.m % 8 != 0) return {"tile.m", tile.m, "it must be a multiple of 8, up to 256"};
   if (is_specialised(c) && !is_wgmma_width(instruction_of(c).shape.n)) {
-    return {"tile.m", tile.m, "the specialised loop takes 8 or a multiple of 16, and with partial sums over 192 one of 32"};
+    return {"tile.m", tile.m,
+            "the specialised loop takes 8 or a multiple of 16, and with partial sums over 192 one of 32"};
   }
   if (is_amd(c.arch) && tile.m % c.unstable.wave_tile != 0) {
     return {"tile.m", tile.m, "on AMD it must be a multiple of the wave tile, 16 or 32"};

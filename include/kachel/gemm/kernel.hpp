@@ -119,8 +119,14 @@ KACHEL_CONSTEXPR Config checked_and_oriented() {
   return kOriented;
 }
 
+/// nvcc spells a kernel's type in host code, and cannot spell a parameter of class type that is passed on as it is.
+template <Forms Of>
+KACHEL_CONSTEXPR Forms copy_of() {
+  return {Of.a, Of.b, Of.c};
+}
+
 template <Config C, class F = Fusion<>, Forms Of = Forms{}>
 using GemmKernel = Conditional<C.traits.grouped, GroupedKernel<checked_and_oriented<C>()>,
-                               OrientedKernel<checked_and_oriented<C>(), F, Of>>;
+                               OrientedKernel<checked_and_oriented<C>(), F, copy_of<Of>()>>;
 
 }  // namespace kachel::detail

@@ -78,7 +78,7 @@ auto by_strides_of(std::size_t array) {
 class Axes {
  public:
   Axes(Walks& walks, std::span<const Array> inputs) : walks_(walks) {
-    std::ranges::stable_sort(walks_, {}, by_strides_of(0));
+    std::ranges::sort(walks_, {}, by_strides_of(0));
     for (std::size_t array = 1; array <= inputs.size(); ++array) {
       if (!lies_otherwise(array, bytes_of(inputs[array - 1].type))) continue;
       split_for(array);

@@ -330,18 +330,19 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
 
 std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& hardware,
                                       const Constraints& constraints) {
-  std::vector<std::pair<double, Config>> timed;
+  const std::vector<Config> configs = candidates(problem, hardware, constraints);
+  std::vector<std::pair<double, std::size_t>> timed;
   std::size_t best = 0;
-  for (const Config& config : candidates(problem, hardware, constraints)) {
-    timed.emplace_back(estimate_seconds(config, problem, hardware), config);
+  for (const Config& config : configs) {
+    timed.emplace_back(estimate_seconds(config, problem, hardware), timed.size());
     // Of two whose times differ only by rounding, the earlier wins.
     if (timed.back().first < timed[best].first * (1 - 1e-9)) best = timed.size() - 1;
   }
   timed[best].first = -1;
-  std::ranges::stable_sort(timed, {}, &std::pair<double, Config>::first);
+  std::ranges::sort(timed);
   std::vector<Config> ranked;
   ranked.reserve(timed.size());
-  for (const auto& [seconds, config] : timed) ranked.push_back(config);
+  for (const auto& [seconds, place] : timed) ranked.push_back(configs[place]);
   return ranked;
 }
 
