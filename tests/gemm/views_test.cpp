@@ -40,8 +40,10 @@ struct Design {
 const std::array kDesigns{
     KACHEL_DESIGN("Warp", {.tile = {32, 64, 64}, .preshuffle = false}),
     KACHEL_DESIGN("WarpThroughRegisters", {.tile = {32, 64, 64}, .stages = 2, .async = false, .preshuffle = false}),
-    KACHEL_DESIGN("CpAsyncProducers", {.tile = {64, 128, 64}, .stages = 2, .wave_groups = 2, .preshuffle = false, .unstable = {.loop = Loop::specialised}}),
-    KACHEL_DESIGN("StoreBuffers", {.tile = {64, 64, 64}, .persistent = true, .wave_groups = 1, .preshuffle = false, .unstable = {.loop = Loop::specialised, .store_buffers = 2}}),
+    KACHEL_DESIGN("CpAsyncProducers", {.tile = {64, 128, 64}, .stages = 2, .wave_groups = 2, .preshuffle = false,
+                   .unstable = {.loop = Loop::specialised}}),
+    KACHEL_DESIGN("StoreBuffers", {.tile = {64, 64, 64}, .persistent = true, .wave_groups = 1, .preshuffle = false,
+                   .unstable = {.loop = Loop::specialised, .store_buffers = 2}}),
 };
 // clang-format on
 
