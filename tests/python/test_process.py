@@ -111,7 +111,7 @@ def test_a_compiled_layer_has_a_gradient_although_its_operator_was_traced_before
     pytest.importorskip("torch")
     done = run("""
         import torch
-        w, x = kachel.pack(torch.ones(8, 64, dtype=torch.bfloat16)), torch.ones(2, 64, dtype=torch.bfloat16)
+        w, x = kachel.pack(torch.ones(8, 64).bfloat16(), "bf16"), torch.ones(2, 64).bfloat16()
         torch.compile(lambda x: kachel.linear(x, w), backend="aot_eager")(x)
         torch.compile(kachel.nn.Linear(w), backend="aot_eager")(x.requires_grad_()).sum().backward()
         print(x.grad.unique().tolist())
