@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <optional>
 
 namespace kachel::detail::op {
 namespace {
@@ -34,6 +35,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
     if (!field.tuple.empty() && std::ranges::find(known, field.tuple) == known.end()) known.emplace_back(field.tuple);
     known.emplace_back(field.name);
   }
+  known.push_back(kBatchInvariant);
   throw BadCall(fmt::format("config has the unknown field '{}'. Use one of: {}", name, fmt::join(known, ", ")));
 }
 
@@ -60,15 +62,32 @@ std::int64_t parse_value(const Field& field, std::string_view text) {
   return value;
 }
 
+[[noreturn]] void refuse_repeated(std::string_view name) {
+  throw BadCall(fmt::format("config sets {} twice. Keep one", name));
+}
+
 }  // namespace
 
-Pins::Pins(const FieldList& list, std::string_view text) : list_(&list) {
+bool asks_for_batch_invariance(std::string_view text) {
+  if (text.find(kBatchInvariant) == std::string_view::npos) return false;
+  std::optional<bool> asks;
+  for (const std::string_view item : split(text, ',')) {
+    const auto sides = split(item, '=');
+    if (sides.size() != 2 || sides[0] != kBatchInvariant) continue;
+    if (asks) refuse_repeated(kBatchInvariant);
+    asks = parse_value({.name = std::string(kBatchInvariant), .is_flag = true}, sides[1]) != 0;
+  }
+  return asks.value_or(false);
+}
+
+Pins::Pins(const FieldList& list, std::string_view text)
+    : list_(&list), batch_invariant_(asks_for_batch_invariance(text)) {
   if (text.empty()) return;
   for (const std::string_view item : split(text, ',')) {
     if (item.empty()) continue;
     const auto sides = split(item, '=');
     if (sides.size() != 2) throw BadCall(fmt::format("config has '{}'. Write each as field=value", item));
-    add(sides[0], sides[1]);
+    if (sides[0] != kBatchInvariant) add(sides[0], sides[1]);
   }
 }
 
@@ -94,11 +113,11 @@ void Pins::add(std::string_view name, std::string_view value) {
 }
 
 void Pins::add(const Field& field, std::string_view value) {
-  if (pins(field.name)) throw BadCall(fmt::format("config sets {} twice. Keep one", field.name));
+  if (pins(field.name)) refuse_repeated(field.name);
   pinned_.push_back({&field, parse_value(field, value)});
 }
 
-bool Pins::pins(std::string_view field) const {
+bool Pins::is_pinned(std::string_view field) const {
   return std::ranges::any_of(pinned_, [field](const Pin& pin) { return pin.field->name == field; });
 }
 

@@ -5,11 +5,20 @@
 
 namespace kachel::detail::op {
 
+/// Every family takes this name beside its own fields. It asks that a row's bits depend on nothing but that row, and
+/// not on the number of rows, its neighbours or its place.
+inline constexpr std::string_view kBatchInvariant = "batch_invariant";
+
+/// Whether a caller's config asks for that. The other names are left for the family's Constraints to check.
+bool asks_for_batch_invariance(std::string_view text);
+
 /// It keeps only numbers, so none of the caller's text gets any further.
 class Pins {
  public:
-  bool empty() const { return pinned_.empty(); }
-  bool pins(std::string_view field) const;
+  bool empty() const { return pinned_.empty() && !batch_invariant_; }
+  bool pins_any() const { return !pinned_.empty(); }
+  bool pins(std::string_view field) const { return pins_any() && is_pinned(field); }
+  bool batch_invariant() const { return batch_invariant_; }
 
   /// Lets two fields change places.
   void exchange(std::string_view one, std::string_view other);
@@ -29,11 +38,13 @@ class Pins {
     std::int64_t value;
   };
 
+  bool is_pinned(std::string_view field) const;
   void add(std::string_view name, std::string_view value);
   void add(const Field& field, std::string_view value);
 
   const FieldList* list_;
   std::vector<Pin> pinned_;
+  bool batch_invariant_ = false;
 };
 
 template <class Config>

@@ -61,6 +61,7 @@ class Launcher {
 
   const Hardware& hardware() const { return *hardware_; }
   std::string_view constraints() const { return constraints_; }
+  bool batch_invariant() const { return asks_for_batch_invariance(constraints_); }
   Stream stream() const { return stream_; }
   /// It is null in a rehearsal, which needs no kernel arguments.
   Target* target() const { return rehearsal_ == nullptr ? target_ : nullptr; }

@@ -11,10 +11,15 @@
 // A family with nothing to choose has only Config and source. These members are optional:
 //
 //   candidates(problem, hardware, constraints)  plans around the pinned fields, where the default only filters
+//   best(problem, hardware, constraints)        finds the first of those faster
+//   kKeepsBatchInvariance                       lets the default take batch_invariant, which it otherwise refuses
 //   source(config, text)                        makes a kernel that also depends on a text, such as an expression
 //   Geometry                                    is made from the config once, for what each launch would work out anew
 //   problem_text(problem)                       names the problem in the tuned store
 //   may_be_tuned_to(problem, config)            rules a stored choice out
+//
+// A call with batch_invariant takes no tuned choice. A family keeps that promise if all its candidates give the same
+// bits, or if its entry asks Launcher::batch_invariant() and then poses a problem that does not depend on the batch.
 #pragma once
 
 #include <optional>
@@ -64,6 +69,7 @@ KernelSource source_of(const ConfigOf<Family>& config, std::string_view text = {
 }
 
 [[noreturn]] void refuse_constraints(std::string_view family, std::string_view first_candidate);
+[[noreturn]] void refuse_batch_invariance(std::string_view family);
 
 /// The expected best comes first. Throws BadCall if the constraints leave none.
 template <Tunable Family>
@@ -72,11 +78,24 @@ std::vector<ConfigOf<Family>> candidates_of(const ProblemOf<Family>& problem, co
   if constexpr (requires { Family::candidates(problem, hardware, constraints); }) {
     return Family::candidates(problem, hardware, constraints);
   } else {
+    if constexpr (!requires { requires Family::kKeepsBatchInvariance; }) {
+      if (constraints.batch_invariant()) refuse_batch_invariance(Family::kName);
+    }
     std::vector<ConfigOf<Family>> configs = Family::candidates(problem, hardware);
     const ConfigOf<Family> first = configs.at(0);
     std::erase_if(configs, [&](const auto& config) { return !constraints.allow(config); });
     if (configs.empty()) refuse_constraints(Family::kName, choices_text(first));
     return configs;
+  }
+}
+
+template <Tunable Family>
+ConfigOf<Family> best_of(const ProblemOf<Family>& problem, const Hardware& hardware,
+                         const Constraints<ConfigOf<Family>>& constraints) {
+  if constexpr (requires { Family::best(problem, hardware, constraints); }) {
+    return Family::best(problem, hardware, constraints);
+  } else {
+    return candidates_of<Family>(problem, hardware, constraints).front();
   }
 }
 
@@ -97,7 +116,7 @@ std::optional<ConfigOf<Family>> tuned_config(const ProblemOf<Family>& problem, c
   const auto take = [&](std::string_view text) {
     try {
       const Constraints<Config> stored(without_retired_fields(fields_of<Config>(), text));
-      config = candidates_of<Family>(problem, hardware, stored).front();
+      config = best_of<Family>(problem, hardware, stored);
     } catch (const BadCall&) {
       return false;
     }
@@ -187,7 +206,7 @@ class Plan final : public AnyPlan {
     if constexpr (Tunable<Family>) {
       const auto tuned = constraints.empty() ? tuned_config<Family>(problem_, hardware) : std::nullopt;
       is_tuned_ = tuned.has_value();
-      return tuned ? *tuned : candidates_of<Family>(problem_, hardware, constraints).front();
+      return tuned ? *tuned : best_of<Family>(problem_, hardware, constraints);
     } else {
       return problem_;
     }

@@ -69,6 +69,10 @@ struct Config {
     bool buffers = false;           ///< AMD's buffer instructions load and store the operands.
     bool may_spill = false;         ///< The warp loop may need more registers than there are, which is slow.
     detail::Scaling scaling = detail::Scaling::early;
+    bool serial_segments = false;  ///< One block sums all the segments of K, one after another.
+    /// If it is not 1, K is cut into this many segments at places that no tile changes. Each is summed by itself, and
+    /// then their sums in order. This is not compiled into the kernel.
+    int segments = 1;
     int wave_tile = 16;  ///< The side of an MFMA is 16 or 32.
   };
 

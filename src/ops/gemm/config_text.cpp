@@ -28,7 +28,8 @@ KACHEL_FIELDS(Shape, KACHEL_CHOICE(m), KACHEL_CHOICE(n), KACHEL_CHOICE(k))
 KACHEL_FIELDS(Config::Unstable, KACHEL_CHOICE(loop), KACHEL_CHOICE(k_groups), KACHEL_CHOICE(ping_pong),
               KACHEL_CHOICE(multicast), KACHEL_CHOICE(store_buffers), KACHEL_CHOICE(blocks_per_sm),
               KACHEL_CHOICE(stream_k), KACHEL_LAUNCH_CHOICE(overlap), KACHEL_CHOICE(transposing_loads),
-              KACHEL_CHOICE(wave_tile), KACHEL_CHOICE(buffers), KACHEL_CHOICE(scaling), KACHEL_CHOICE(may_spill))
+              KACHEL_CHOICE(wave_tile), KACHEL_CHOICE(buffers), KACHEL_CHOICE(scaling), KACHEL_CHOICE(may_spill),
+              KACHEL_CHOICE(serial_segments), KACHEL_LAUNCH_CHOICE(segments))
 
 KACHEL_FIELDS(Config, KACHEL_FACT(arch), KACHEL_FACT(a), KACHEL_FACT(b), KACHEL_FACT(c), KACHEL_FACT(traits),
               KACHEL_TUPLE_CHOICE(tile), KACHEL_LAUNCH_CHOICE(split_k), KACHEL_CHOICE(pad_m), KACHEL_CHOICE(pad_n),

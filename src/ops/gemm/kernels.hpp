@@ -23,6 +23,7 @@ struct GemmKernels {
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
                                         const Constraints& constraints) {
+    if (constraints.batch_invariant()) op::refuse_batch_invariance(kName);
     return ranked_candidates(problem, hardware, constraints);
   }
 
