@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 import kachel
+import peers
 import timing
 from kachel._call import OPERATORS
 
@@ -174,6 +175,22 @@ def copy_pairs() -> list[Pair]:
     ]
 
 
+def kv_cache_pairs() -> list[Pair]:
+    x, table, caches = timing.random_bf16(16, 8, 128), timing.random_bf16(16, 64), timing.random_bf16(2, 4, 16, 8, 128)
+    places, lse = torch.arange(16, dtype=torch.int32, device=x.device), torch.zeros(8, 16, device=x.device)
+    turned, appended, parts = (x, table, table, places), (x, x, caches[0], caches[1], places), ([x, x], [lse, lse])
+    return [
+        Pair("rope", "", lambda: kachel.rope(*turned), lambda: peers.rope(*turned, interleaved=False)),
+        Pair("append_kv", "", lambda: kachel.append_kv(*appended), lambda: peers.append_kv(*appended)),
+        Pair(
+            "merge_attention",
+            "two parts",
+            lambda: kachel.merge_attention(*parts),
+            lambda: peers.merge_attention(*parts),
+        ),
+    ]
+
+
 def host_time_row(pair: Pair) -> list[str]:
     entrants = {"ours": pair.ours, "theirs": pair.theirs}
     for call in entrants.values():
@@ -186,7 +203,7 @@ def host_time_row(pair: Pair) -> list[str]:
 
 
 def host_times() -> str:
-    pairs = [*product_pairs(), *row_pairs(), *copy_pairs()]
+    pairs = [*product_pairs(), *row_pairs(), *copy_pairs(), *kv_cache_pairs()]
     if missing := OPERATORS.keys() - {pair.operator for pair in pairs}:
         raise SystemExit(f"bench/overheads.py has no Pair for {', '.join(sorted(missing))}")
     with torch.no_grad():

@@ -74,6 +74,33 @@ def ck_shuffle(x: Any, shuffles: bool) -> Any:
     return x.view(-1, *blocks, run).transpose(1, 2).reshape(x.shape)
 
 
+def rope(x: Any, cos: Any, sin: Any, positions: Any, interleaved: bool, **_: Any) -> Any:
+    turned = 2 * cos.shape[1]
+    rows = slice(x.shape[-3]) if positions is None else positions
+    cos, sin = (table[rows].to(x.dtype).unsqueeze(-2) for table in (cos, sin))
+    a, b = x[..., :turned].unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x[..., :turned].chunk(2, -1)
+    halves = [a * cos - b * sin, b * cos + a * sin]
+    return torch.cat([*([torch.stack(halves, -1).flatten(-2)] if interleaved else halves), x[..., turned:]], -1)
+
+
+def append_kv(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, k_scale: Any = None, v_scale: Any = None) -> None:
+    """It neither saturates nor skips a slot, so PyTorch does less."""
+    for rows, cache, scale in [(k, k_cache, k_scale), (v, v_cache, v_scale)]:
+        stored = (rows if scale is None else rows / scale[:, None]).to(cache.dtype)
+        bits = torch.uint8 if cache.element_size() == 1 else cache.dtype
+        cache.view(bits).flatten(0, 1)[slots] = stored.view(bits)
+
+
+def merge_attention(outs: Any, lses: Any, stacked: bool = False, **_: Any) -> tuple[Any, Any]:
+    all_lses = lses[0] if stacked else torch.stack(lses)
+    weights = all_lses.softmax(0).mT[..., None].to(outs[0].dtype)
+    parts = outs[0] if stacked else outs
+    out = parts[0] * weights[0]
+    for part, weight in zip(parts[1:], weights[1:], strict=True):
+        out.addcmul_(part, weight)
+    return out, all_lses.logsumexp(0)
+
+
 def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
     if "w" in arguments:
@@ -101,4 +128,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "elementwise": lambda expression, arrays, **_: EXPRESSIONS[expression](**arrays),
     "ck_shuffle": lambda x, **_: ck_shuffle(x, shuffles=True),
     "ck_unshuffle": lambda x, **_: ck_shuffle(x, shuffles=False),
+    "rope": rope,
+    "append_kv": append_kv,
+    "merge_attention": merge_attention,
 }

@@ -55,7 +55,11 @@ class Sample:
     def check(self) -> tuple[float, float, str]:
         """Compiles the call. Returns its operations, its bytes, and its first wrong element or an empty string."""
         arguments = self.ours()
-        results = tree_leaves(self.run(arguments))
+        updated = {
+            each.name: arguments[each.name].clone() for each in self.operator.parameters if each.role == "updated"
+        }
+        returned = self.run(arguments | updated)
+        results = tree_leaves(updated or returned)
         values = tuple(arguments.values())
         return *self.operator.work(values), self.operator.find_fault(values, results)
 

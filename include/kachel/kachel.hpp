@@ -2,6 +2,7 @@
 // during its update().
 #pragma once
 
+#include "kachel/host/kv_cache.hpp"
 #include "kachel/host/linear.hpp"
 #include "kachel/host/map.hpp"
 #include "kachel/host/matmul.hpp"

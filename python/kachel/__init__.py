@@ -14,6 +14,7 @@ import typing as _typing
 from . import _native, _nvrtc
 from ._checkpoints import load, save
 from ._ops.elementwise import elementwise
+from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
 from ._ops.matmul import grouped_matmul, matmul
 from ._ops.permute import ck_shuffle, ck_unshuffle, permute, transpose
@@ -27,6 +28,7 @@ __all__ = [
     "Quantized",
     "__version__",
     "add_rms_norm_quantize",
+    "append_kv",
     "ck_shuffle",
     "ck_unshuffle",
     "elementwise",
@@ -36,11 +38,13 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "merge_attention",
     "pack",
     "permute",
     "quantize",
     "reduce",
     "rms_norm",
+    "rope",
     "save",
     "softmax",
     "topk_softmax",

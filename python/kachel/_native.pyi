@@ -192,7 +192,7 @@ class Operator:
 
     def find_fault(self, arguments: tuple, results: list[Any], exact: bool = False) -> str:
         """
-        Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong element, or returns an empty string.
+        Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong element, or returns an empty string. An array that the call updates counts as a result, and `arguments` has its old values.
         """
 
     def launches(self, arguments: tuple) -> int:

@@ -197,7 +197,8 @@ void read_argument(const op::CallRef& call, const op::Parameter& parameter, stri
 std::string help_of(const op::CallRef& defaults, const op::Parameter& parameter) {
   if (parameter.is_weight) return "A packed weight. It may go on with ,group=[ROWSx]SIZE ,zeros ,sparse and ,gated";
   const std::string each = parameter.is_list ? ". Repeat the flag for each array" : "";
-  if (parameter.is_written()) return "A result that the caller gives (optional)" + each;
+  if (parameter.is_returned()) return "A result that the caller gives (optional)" + each;
+  if (parameter.is_written()) return "An array that the call updates in place";
   if (is_data(parameter)) return (parameter.is_optional ? "An input (optional)" : "An input") + each;
   const Texts texts = argument_texts(defaults, parameter);
   return texts.empty() ? "(optional)" : texts[0].empty() ? "" : fmt::format("(default: {})", texts[0]);
@@ -272,7 +273,7 @@ Description describe_call(const CallOptions& options, op::SampleSize usual_size)
     if (const auto typed = options.typed.find(parameter.name); typed != options.typed.end()) {
       for (const std::string& text : typed->second) read_argument(call, parameter, text);
     } else if (!is_sample && has_flag(parameter) && is_data(parameter) && !parameter.is_optional &&
-               !parameter.is_written()) {
+               !parameter.is_returned()) {
       throw BadCall(fmt::format("{} is missing. Give it, or no array at all for a sample. See kachel run {} --help",
                                 flag_of(parameter), entry.name()));
     }

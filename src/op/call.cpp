@@ -25,7 +25,7 @@ void check_value(const Parameter& parameter, const Slot& slot) {
 void name_arrays(const Parameter& parameter, const Slot& slot) {
   if (const auto* array = std::get_if<Array*>(&slot)) {
     (*array)->name = parameter.name;
-    if (**array || parameter.is_optional || parameter.is_written()) return;
+    if (**array || parameter.is_optional || parameter.is_returned()) return;
     throw BadCall(fmt::format("{} is missing. Give an array", parameter.name));
   }
   if (parameter.is_named) return;

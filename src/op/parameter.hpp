@@ -68,8 +68,9 @@ struct Parameter {
   enum class Role : std::uint8_t {
     value,  ///< It is no array.
     input,
-    output,  ///< It is a result that a caller in Python may give, as `out`.
-    result,  ///< It is a result that Python always allocates.
+    output,   ///< It is a result that a caller in Python may give, as `out`.
+    result,   ///< It is a result that Python always allocates.
+    updated,  ///< The caller must give it, the call writes parts of it in place, and Python does not return it.
   };
 
   /// The call may lack this input.
@@ -84,7 +85,8 @@ struct Parameter {
   /// Python and the command line leave it at its default.
   Parameter cpp_only() const { return with(&Parameter::is_cpp_only, true); }
 
-  bool is_written() const { return role == Role::output || role == Role::result; }
+  bool is_returned() const { return role == Role::output || role == Role::result; }
+  bool is_written() const { return is_returned() || role == Role::updated; }
   void* member_of(void* call) const { return static_cast<char*>(call) + offset; }
   Slot in(void* call) const { return slot_at(member_of(call)); }
 
@@ -146,6 +148,11 @@ Parameter output(std::string_view name, Member Call::* member) {
 template <class Call, ArrayOrList Member>
 Parameter result(std::string_view name, Member Call::* member) {
   return parameter(name, member, Parameter::Role::result);
+}
+
+template <class Call>
+Parameter updated(std::string_view name, Array Call::* member) {
+  return parameter(name, member, Parameter::Role::updated);
 }
 
 /// A number, a flag, a text, a type, an enumeration, a list of integers or a packed weight.

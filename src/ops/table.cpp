@@ -9,7 +9,8 @@ const Operators& all_operators() {
   return table.get([] {
     Operators all;
     for (const auto family : {linear_operators, matmul_operators, grouped_matmul_operators, row_operators,
-                              quantize_operators, elementwise_operators, permute_operators, ck_shuffle_operators}) {
+                              quantize_operators, elementwise_operators, permute_operators, ck_shuffle_operators,
+                              rope_operators, append_kv_operators, merge_attention_operators}) {
       for (const Operator* entry : family()) all.push_back(entry);
     }
     return all;

@@ -128,7 +128,7 @@ ArgumentReader::ArgumentReader(const op::CallRef& call, const nb::tuple& argumen
     ++next;
     const auto read_slot = [&]<class Slot>(const Slot& slot) {
       if constexpr (op::ArrayOrList<std::remove_pointer_t<Slot>>) {
-        if (!object.is_none() || !(parameter.is_optional || parameter.is_written())) read(parameter, object, *slot);
+        if (!object.is_none() || !(parameter.is_optional || parameter.is_returned())) read(parameter, object, *slot);
       } else {
         read_value(parameter.name, object, slot);
       }

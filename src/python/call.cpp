@@ -53,15 +53,16 @@ class PythonCall {
     return list;
   }
 
-  /// Several results come as a tuple.
+  /// Several results come as a tuple, and none as None.
   nb::object gather_results() {
     const op::Parameters& parameters = call_.entry().parameters();
-    const auto count = std::ranges::count_if(parameters, &op::Parameter::is_written);
-    if (count == 1) return result_for(*std::ranges::find_if(parameters, &op::Parameter::is_written));
+    const auto count = std::ranges::count_if(parameters, &op::Parameter::is_returned);
+    if (count == 0) return nb::none();
+    if (count == 1) return result_for(*std::ranges::find_if(parameters, &op::Parameter::is_returned));
     nb::object results = nb::steal(PyTuple_New(count));
     Py_ssize_t index = 0;
     for (const op::Parameter& parameter : parameters) {
-      if (parameter.is_written()) PyTuple_SetItem(results.ptr(), index++, result_for(parameter).release().ptr());
+      if (parameter.is_returned()) PyTuple_SetItem(results.ptr(), index++, result_for(parameter).release().ptr());
     }
     return results;
   }

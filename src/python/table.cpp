@@ -21,7 +21,7 @@ using namespace nb::literals;
 constexpr std::array<const char*, std::variant_size_v<op::Slot>> kKinds{
     "array", "arrays",         "weight", "integer", "optional integer", "integers",
     "float", "optional float", "flag",   "text",    "optional type",    "choice"};
-constexpr std::array kRoles{"value", "input", "output", "result"};
+constexpr std::array kRoles{"value", "input", "output", "result", "updated"};
 
 struct ParameterInfo {
   std::string_view name;
@@ -156,16 +156,22 @@ std::string find_fault(const op::Operator& entry, const nb::tuple& arguments,
   const op::OwnedCall call(entry);
   ArgumentReader reader(call, arguments);
   const Device device = op::check_arguments(call);
+  const op::Verifier verifier = [&] {
+    const nb::gil_scoped_release without_gil;
+    return op::Verifier(call, op::target_of(call, device, {}));
+  }();
   std::size_t next = 0;
   call.for_each_array([&](const op::Parameter& parameter, op::Array& array) {
     if (!parameter.is_written()) return;
-    if (!array.is_fresh()) throw BadCall("out is given, and its old values are gone. Leave it out");
+    if (parameter.is_returned() && !array.is_fresh()) {
+      throw BadCall("out is given, and its old values are gone. Leave it out");
+    }
     const Tensor described = array;
     reader.read_again(array, results[next++]);
     check_shape(array.name, array, described.shape, "the result's shape");
   });
   const nb::gil_scoped_release without_gil;
-  return op::Verifier(call, op::target_of(call, device, {})).verify(call, exact).failure;
+  return verifier.verify(call, exact).failure;
 }
 
 std::pair<double, double> work_of(const op::Operator& entry, const nb::tuple& arguments) {
@@ -199,9 +205,11 @@ void bind_table(nb::module_& module) {
           "sample", &sample, "seed"_a, "like"_a, "large"_a = false, "small_integers"_a = false,
           "Draws the arguments of a call, with arrays of the framework and the device of `like`. A weight comes as its "
           "WeightInfo, for the caller to pack.")
-      .def("find_fault", &find_fault, "arguments"_a, "results"_a, "exact"_a = false,
-           "Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong "
-           "element, or returns an empty string.")
+      .def(
+          "find_fault", &find_fault, "arguments"_a, "results"_a, "exact"_a = false,
+          "Holds a flat list of the results of a call without out against the fp64 reference. Names the first wrong "
+          "element, or returns an empty string. An array that the call updates counts as a result, and `arguments` has "
+          "its old values.")
       .def("launches", &count_launches, "arguments"_a, "How many kernels the call launches, with no arrays staged.")
       .def("work", &work_of, "arguments"_a, "The call's arithmetic operations, and the bytes that it must move.");
   module.def("operators", &op::all_operators, nb::rv_policy::reference);

@@ -155,6 +155,9 @@ class LargeCall {
         array.device = target.device();
         if (parameter.is_written()) {
           array.data = poisoned(region_of(array).bytes + kMargin);
+          // The reference reads the old values of an array that is updated, which are all the same.
+          twin.data = host_memory_.emplace_back(bytes_of(twin.type), '\xff').data();
+          std::ranges::fill(twin.strides, 0);
         } else if (array.type == Type::bf16) {
           array.data = pool.on_device(next_in_pool);
           twin.data = pool.on_host(std::exchange(next_in_pool, next_in_pool + kBetweenInputs));

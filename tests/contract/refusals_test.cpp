@@ -49,10 +49,10 @@ class Refusals : public testing::TestWithParam<Subject> {
     if (void* const odd = static_cast<char*>(good.data) + 1; bytes_of(good.type) > 1) {
       spoil(fmt::to_string(odd), [&](Array& array) { array.data = odd; });
     }
-    if (!parameter.is_written()) {
-      if (!parameter.is_optional && !parameter.is_list) spoil("missing", [](Array& array) { array = {}; });
-      return;
+    if (!parameter.is_returned() && !parameter.is_optional && !parameter.is_list) {
+      spoil("missing", [](Array& array) { array = {}; });
     }
+    if (!parameter.is_written()) return;
     spoil("shape", [](Array& array) { ++array.shape.back(); });
     spoil("overlap", [](Array& array) { std::ranges::fill(array.strides, 0); });
     call_.for_each_array([&](const Parameter& other_parameter, const Array& other) {

@@ -1,5 +1,6 @@
 """The lines of the contract that concern PyTorch, for each operator in the table. tests/contract has the others."""
 
+import functools
 import os
 
 import pytest
@@ -30,6 +31,19 @@ def with_weights(arguments, device):
     return tuple(packed(each) if isinstance(each, WeightInfo) else each for each in arguments)
 
 
+def with_updates(function, name):
+    """Makes an operator that updates arrays in place work on copies of them, and return those."""
+    roles = [each.role for each in OPERATORS[name].parameters if each.role != "result"]
+    places = [place for place, role in enumerate(roles) if role == "updated"]
+
+    def on_copies(*arguments):
+        own = [each.clone() if place in places else each for place, each in enumerate(arguments)]
+        function(*own)
+        return [own[place] for place in places]
+
+    return on_copies if places else function
+
+
 def small_sample(name, device, round):
     """It has work to do, and no float8, on which opcheck's own comparisons fail."""
     for seed in range(1000 * (SEED + round), 1000 * (SEED + round + 1)):
@@ -46,19 +60,20 @@ def small_sample(name, device, round):
 def test_it_is_a_well_formed_operator_and_compiles(name, round, torch_library):
     torch.compiler.reset()
     arguments = small_sample(name, torch_library.device, round)
-    results = call(name, *arguments)
+    results = with_updates(functools.partial(call, name), name)(*arguments)
     assert OPERATORS[name].find_fault(arguments, flat(results)) == ""
-    assert_same(compiled(lambda *arguments: call(name, *arguments))(*arguments), results)
+    assert_same(with_updates(compiled(lambda *arguments: call(name, *arguments)), name)(*arguments), results)
     torch.library.opcheck(*operator_call(name, arguments, ""))
 
     roles = [each.role for each in OPERATORS[name].parameters if each.role != "result"]
     if "output" in roles:
-        blank = [torch.zeros_like(each) for each in flat(results)]
+        # Of several results, the first is the one that a caller can give.
+        blank = [torch.zeros_like(each) for each in flat(results[0] if isinstance(results, tuple) else results)]
         out = blank if isinstance(results, list) else blank[0]
         arguments = tuple(out if role == "output" else each for role, each in zip(roles, arguments, strict=True))
         returned = compiled(lambda *arguments: call(name, *arguments))(*arguments)
-        assert [each.data_ptr() for each in flat(returned)] == [each.data_ptr() for each in blank]
-        assert_same(out, results)
+        assert [each.data_ptr() for each in flat(returned)[: len(blank)]] == [each.data_ptr() for each in blank]
+        assert_same(returned, results)
         torch.library.opcheck(*operator_call(name, arguments, ""))
 
 
@@ -76,7 +91,7 @@ class LargeCall:
     """A call that fills the GPU, with two sets of values for its inputs, and what each gives on an idle GPU."""
 
     def __init__(self, name):
-        self.name = name
+        self.run = with_updates(functools.partial(call, name), name)
         self.arguments = with_weights(OPERATORS[name].sample(SEED, torch.empty(1, device="cuda"), large=True), "cuda")
         inputs = tensors_in(self.arguments)
         self.values = [[each.clone() for each in inputs], [self.changed(each) for each in inputs]]
@@ -99,7 +114,7 @@ class LargeCall:
             bits(tensor).copy_(bits(values))
 
     def __call__(self):
-        return call(self.name, *self.arguments)
+        return self.run(*self.arguments)
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.gpu) for name in OPERATORS])

@@ -17,6 +17,7 @@ HOST = """
     add_rms_norm_quantize ck_shuffle ck_unshuffle grouped_linear grouped_matmul layer_norm
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
     MapOptions NamedTensor TensorDescriptor elementwise permute transpose warm_up
+    AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
 """
 MEMBERS = {"shape", "threads", "elements", "kBytes"}
 # The template parameters of kLoadsOf, which clang lists as if they were the namespace's.

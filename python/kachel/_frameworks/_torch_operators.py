@@ -208,7 +208,8 @@ def _schema(name: str, writes: bool) -> str:
     for place, each in enumerate(_passed(name)):
         if each.role == "output" and not writes:
             continue
-        mark = f"(a{place}!)" if each.role == "output" else "?" if each.is_optional and each.kind == "array" else ""
+        is_written = each.role in ("output", "updated")
+        mark = f"(a{place}!)" if is_written else "?" if each.is_optional and each.kind == "array" else ""
         arguments.append(_SCHEMA_TYPES[each.kind].format(name=each.name, mark=mark))
     results = ["Tensor[]" if each.kind == "arrays" else "Tensor" for each in _returned(name, writes)]
     returns = results[0] if len(results) == 1 else f"({', '.join(results)})"

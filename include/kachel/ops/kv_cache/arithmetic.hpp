@@ -1,0 +1,92 @@
+// The arithmetic of rope, append_kv and merge_attention on tiles, for their own kernels and for any that fuses them.
+#pragma once
+
+#include "kachel/tile/arithmetic.hpp"
+
+namespace kachel::detail {
+
+/// Turns the point (first, second) by an angle.
+KACHEL_DEVICE void rotate_pair(float& first, float& second, float cos, float sin) {
+  const float turned = first * cos - second * sin;
+  second = second * cos + first * sin;
+  first = turned;
+}
+
+/// Turns each element of `first` with the same element of `second`.
+template <Distribution D, Type Table>
+KACHEL_DEVICE void rotate_halves(Tile<Type::fp32, D>& first, Tile<Type::fp32, D>& second, const Tile<Table, D>& cos,
+                                 const Tile<Table, D>& sin) {
+  KACHEL_UNROLL
+  for (int e = 0; e < Tile<Table, D>::kElements; ++e) {
+    float a = first.get(e);
+    float b = second.get(e);
+    rotate_pair(a, b, cos.get(e), sin.get(e));
+    first.set(e, a);
+    second.set(e, b);
+  }
+}
+
+/// Turns each of a thread's even elements with the next one. `cos` and `sin` have an element for each such pair.
+template <Distribution D, Type Table, Distribution Pairs>
+KACHEL_DEVICE void rotate_neighbours(Tile<Type::fp32, D>& values, const Tile<Table, Pairs>& cos,
+                                     const Tile<Table, Pairs>& sin) {
+  static_assert(D.elements() == 2 * Pairs.elements(), "rotate_neighbours needs an angle for every two values");
+  KACHEL_UNROLL
+  for (int pair = 0; pair < Tile<Table, Pairs>::kElements; ++pair) {
+    float a = values.get(2 * pair);
+    float b = values.get(2 * pair + 1);
+    rotate_pair(a, b, cos.get(pair), sin.get(pair));
+    values.set(2 * pair, a);
+    values.set(2 * pair + 1, b);
+  }
+}
+
+/// Returns values as a cache holds them. Only fp8 has a scale, by which they are truly divided, and it saturates.
+template <Type Cache, Type T, Distribution D>
+KACHEL_DEVICE auto as_cached(const Tile<T, D>& values, [[maybe_unused]] float scale) {
+  Tile<Cache, D> stored;
+  if constexpr (Cache == Type::fp8) {
+    map_tile(stored, [scale](float value) KACHEL_INLINE_LAMBDA { return value / scale; }, values);
+  } else {
+    convert_tile(stored, values);
+  }
+  return stored;
+}
+
+/// Sums results of attention over parts of the keys, as an online softmax of their natural log-sum-exps. The tile is
+/// some of one row.
+template <Distribution D>
+class MergedParts {
+ public:
+  /// A part with no visible key changes no bit, whatever its values are.
+  template <Type T>
+  KACHEL_DEVICE void add(const Tile<T, D>& values, float lse) {
+    if (lse == -kInfinity) return;
+    const float top = Maximum{}(top_, lse);
+    const float kept = fast_exp2((top_ - top) * kLog2OfE);
+    const float weight = fast_exp2((lse - top) * kLog2OfE);
+    map_tile(
+        sums_, [=](float sum, float value) KACHEL_INLINE_LAMBDA { return sum * kept + value * weight; }, sums_, values);
+    total_ = total_ * kept + weight;
+    top_ = top;
+  }
+
+  KACHEL_DEVICE auto result() const {
+    const float factor = total_ == 0 ? 0 : fast_reciprocal(total_);
+    Tile<Type::fp32, D> values;
+    map_tile(values, [factor](float sum) KACHEL_INLINE_LAMBDA { return sum * factor; }, sums_);
+    return values;
+  }
+
+  KACHEL_DEVICE float lse() const { return total_ == 0 ? -kInfinity : top_ + fast_log2(total_) * kLogOf2; }
+
+ private:
+  static constexpr float kLog2OfE = 1.44269504F;  // NOLINT(modernize-use-std-numbers): there is no <numbers> here
+  static constexpr float kLogOf2 = 0.693147181F;  // NOLINT(modernize-use-std-numbers)
+
+  Tile<Type::fp32, D> sums_;
+  float top_ = -kInfinity;
+  float total_ = 0;
+};
+
+}  // namespace kachel::detail
