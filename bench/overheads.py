@@ -141,7 +141,7 @@ def quantize_in_pytorch(x: Any) -> tuple[Any, Any]:
 
 def row_pairs() -> list[Pair]:
     x, gain, logits = timing.random_bf16(16, 4096), timing.random_bf16(4096), timing.random_bf16(16, 128)
-    width = gain.shape
+    width, ids = gain.shape, logits.topk(8).indices.int()
     return [
         Pair("softmax", "", lambda: kachel.softmax(x), lambda: torch.softmax(x, -1)),
         Pair("rms_norm", "", lambda: kachel.rms_norm(x, gain), lambda: functional.rms_norm(x, width, gain)),
@@ -153,6 +153,7 @@ def row_pairs() -> list[Pair]:
         ),
         Pair("reduce", "", lambda: kachel.reduce(x, "sum"), lambda: torch.sum(x, -1)),
         Pair("topk_softmax", "", lambda: kachel.topk_softmax(logits, 8), lambda: logits.softmax(-1).topk(8)),
+        Pair("moe_sort", "", lambda: kachel.moe_sort(ids, 128), lambda: peers.moe_sort(ids, 128)),
         Pair("quantize", "", lambda: kachel.quantize(x, "fp8"), lambda: quantize_in_pytorch(x)),
         Pair(
             "add_rms_norm_quantize",

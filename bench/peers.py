@@ -101,6 +101,13 @@ def merge_attention(outs: Any, lses: Any, stacked: bool = False, **_: Any) -> tu
     return out, all_lses.logsumexp(0)
 
 
+def moe_sort(ids: Any, experts: int) -> tuple[Any, Any]:
+    """It keeps the ids that are out of range, so PyTorch does less."""
+    ordered, order = ids.flatten().sort(stable=True)
+    every = torch.arange(experts, dtype=ids.dtype, device=ids.device)
+    return order, torch.searchsorted(ordered, every, right=True, out_int32=True)
+
+
 def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
     if "w" in arguments:
@@ -131,4 +138,5 @@ PEERS: dict[str, Callable[..., Any]] = {
     "rope": rope,
     "append_kv": append_kv,
     "merge_attention": merge_attention,
+    "moe_sort": moe_sort,
 }

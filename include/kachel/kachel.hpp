@@ -2,8 +2,10 @@
 // during its update().
 #pragma once
 
+#include "kachel/host/join.hpp"
 #include "kachel/host/kv_cache.hpp"
 #include "kachel/host/linear.hpp"
 #include "kachel/host/map.hpp"
 #include "kachel/host/matmul.hpp"
+#include "kachel/host/moe.hpp"
 #include "kachel/host/ops.hpp"

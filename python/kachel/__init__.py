@@ -13,10 +13,12 @@ import typing as _typing
 
 from . import _native, _nvrtc
 from ._checkpoints import load, save
+from ._join import concat, stack
 from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
 from ._ops.matmul import grouped_matmul, matmul
+from ._ops.moe import moe_sort
 from ._ops.permute import ck_shuffle, ck_unshuffle, permute, transpose
 from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax
 from ._quantized import Quantized
@@ -31,6 +33,7 @@ __all__ = [
     "append_kv",
     "ck_shuffle",
     "ck_unshuffle",
+    "concat",
     "elementwise",
     "grouped_linear",
     "grouped_matmul",
@@ -39,6 +42,7 @@ __all__ = [
     "load",
     "matmul",
     "merge_attention",
+    "moe_sort",
     "pack",
     "permute",
     "quantize",
@@ -47,6 +51,7 @@ __all__ = [
     "rope",
     "save",
     "softmax",
+    "stack",
     "topk_softmax",
     "transpose",
     "warm_up",

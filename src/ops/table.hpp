@@ -29,5 +29,6 @@ Operators ck_shuffle_operators();
 Operators rope_operators();
 Operators append_kv_operators();
 Operators merge_attention_operators();
+Operators moe_sort_operators();
 
 }  // namespace kachel::detail::op

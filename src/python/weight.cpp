@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <utility>
@@ -82,6 +83,19 @@ PackedWeight copy_to(const PackedWeight& weight, int device, nb::object allocate
   const Allocator allocator = allocator_from(std::move(allocate));
   const nb::gil_scoped_release no_gil;
   return weight.to(device_at(device), allocator);
+}
+
+PackedWeight stack_weights(const std::vector<PackedWeight>& weights, std::uintptr_t stream, nb::object allocate) {
+  const StackOptions options{stream_at(stream), allocator_from(std::move(allocate))};
+  const nb::gil_scoped_release no_gil;
+  return stack(weights, options);
+}
+
+PackedWeight concat_weights(const std::vector<PackedWeight>& weights, bool gated, std::uintptr_t stream,
+                            nb::object allocate) {
+  const ConcatOptions options{gated, stream_at(stream), allocator_from(std::move(allocate))};
+  const nb::gil_scoped_release no_gil;
+  return concat(weights, options);
 }
 
 void unpack(const PackedWeight& weight, const View& out, std::uintptr_t stream) {
@@ -173,6 +187,8 @@ void bind_weight(nb::module_& module) {
       .def("update", &update, "weight"_a, "scales"_a.none(), "zeros"_a.none(), "global_scale"_a.none(), "stream"_a,
            "allocate"_a)
       .def("to", &copy_to, "device"_a, "allocate"_a);
+  module.def("stack", &stack_weights, "weights"_a, "stream"_a, "allocate"_a);
+  module.def("concat", &concat_weights, "weights"_a, "gated"_a, "stream"_a, "allocate"_a);
   module.def("pack", &pack_views, "weight"_a, "scales"_a.none(), "zeros"_a.none(), "global_scale"_a.none(),
              "group_index"_a.none(), "format"_a, "group_rows"_a, "group_size"_a.none(), "sparse"_a, "gated"_a,
              "stream"_a, "allocate"_a);

@@ -7,7 +7,7 @@
 
 namespace kachel::detail::op::contract {
 
-enum class Line : std::uint8_t { exact_small_integers, refuses_a_bad_config };
+enum class Line : std::uint8_t { exact_small_integers, refuses_a_bad_config, takes_2_to_31_elements };
 
 struct Exception {
   Line line;
@@ -28,6 +28,10 @@ inline std::vector<Exception> exceptions() {
       {kExact, {"rms_norm", "layer_norm", "add_rms_norm_quantize"}, "a square root is not exact"},
       {kExact, {"quantize"}, "it divides by a scale that was rounded"},
       {kExact,
+       {"append_kv"},
+       "it multiplies by a scale's rounded inverse",
+       [](const CallRef& call) { return *std::get<Array*>(call["k_scale"]) || *std::get<Array*>(call["v_scale"]); }},
+      {kExact,
        {"reduce"},
        "a mean divides",
        [](const CallRef& call) { return choice_of(call, "reduction") == "mean"; }},
@@ -44,6 +48,7 @@ inline std::vector<Exception> exceptions() {
                 (activation != "none" && activation != "relu");
        }},
       {Line::refuses_a_bad_config, {"ck_shuffle", "ck_unshuffle"}, "they have one kernel, and take no config"},
+      {Line::takes_2_to_31_elements, {"moe_sort"}, "its result counts the ids in int32"},
   };
 }
 

@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "base/file_descriptor.hpp"
+#include "exceptions.hpp"
 #include "op/verifier.hpp"
 #include "ops/table.hpp"
 #include "support/target.hpp"
@@ -128,6 +129,7 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
 /// A reduction's result cannot be as large as its input, so calls with only a large input come second.
 std::vector<Trial> large_trials(const Subject& subject, const Scale& scale, std::size_t count) {
   std::vector<Trial> trials;
+  if (!applies(Line::takes_2_to_31_elements, OwnedCall(*subject.entry))) return trials;
   for (const bool with_result : {true, false}) {
     for (int tries = 0; tries < 2000 && trials.size() < count; ++tries) {
       const Trial sample(*subject.entry, random_bits(subject.seed(), tries));

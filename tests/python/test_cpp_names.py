@@ -18,6 +18,7 @@ HOST = """
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
     MapOptions NamedTensor TensorDescriptor elementwise permute transpose warm_up
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
+    ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack
 """
 MEMBERS = {"shape", "threads", "elements", "kBytes"}
 # The template parameters of kLoadsOf, which clang lists as if they were the namespace's.
