@@ -100,7 +100,7 @@ def test_append_kv_skips_slots_out_of_range(device):
     check_append(indices([7, -1, 15, 14, 2**31 - 1, -(2**31), 1, -5, -1], device), 3, 5, (192, 128), device)
 
 
-@pytest.mark.parametrize("rows", [2, 8, 9, 40, 1100, 8200, 50000])
+@pytest.mark.parametrize("rows", [2, 9, 257, 258, 1100, 8200, 50000])
 def test_of_rows_with_one_slot_the_last_is_written(device, rows):
     """The two may lie in one block, in two, or in two launches. Slot 0 is what a load beyond the slots gives."""
     if device == "cpu" and rows > (8200 if EVERYTHING else 1100):
@@ -119,8 +119,13 @@ def test_a_cache_in_fp8_holds_the_saturated_quotient(device):
     k_cache, v_cache = (torch.zeros(2, 16, 4, 512, device=device, dtype=FP8) for _ in range(2))
     kachel.append_kv(k, v, k_cache, v_cache, indices(range(32), device), k_scale=k_scale, v_scale=v_scale)
     for rows, cache, scale in [(k, k_cache, k_scale[:, None]), (v, v_cache, v_scale[None])]:
-        expected = (rows.float() / scale).clamp(-448, 448).to(FP8).float()
-        torch.testing.assert_close(cache.float().flatten(0, 1), expected, rtol=0, atol=0, equal_nan=True)
+        # Next to a tie, either neighbour is right.
+        one, other = (
+            (rows.float() / scale * (1 + each)).clamp(-448, 448).to(FP8).float() for each in (-(2**-22), 2**-22)
+        )
+        stored = cache.float().flatten(0, 1)
+        assert torch.equal((stored == one) | (stored == other), ~rows.isnan())
+        assert torch.equal(stored.isnan(), rows.isnan())
 
 
 def test_pytorch_knows_that_append_kv_writes_the_caches(device):

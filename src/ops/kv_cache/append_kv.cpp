@@ -4,7 +4,8 @@
 
 namespace kachel::detail::op {
 
-KACHEL_FIELDS(AppendKvConfig, KACHEL_FACT(type), KACHEL_FACT(cache), KACHEL_FACT(vector), KACHEL_CHOICE(runs))
+KACHEL_FIELDS(AppendKvConfig, KACHEL_FACT(type), KACHEL_FACT(cache), KACHEL_FACT(vector), KACHEL_FACT(dense_slots),
+              KACHEL_CHOICE(runs))
 
 namespace {
 
@@ -19,7 +20,7 @@ struct AppendKvKernels {
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
     std::vector<Config> configs;
-    for (const u8 runs : {2, 4, 1}) configs.push_back({problem.type, problem.cache, problem.vector, runs});
+    for (const u8 runs : {2, 4, 1}) configs.emplace_back(problem).runs = runs;
     return configs;
   }
 
@@ -101,7 +102,7 @@ struct AppendKv {
 
   void launch(Launcher& launcher) const {
     const u8 vector = std::min({vector_of(k), vector_of(v), vector_of(k_cache), vector_of(v_cache)});
-    const auto& plan = launcher.plan<AppendKvKernels>({k.type, k_cache.type, vector});
+    const auto& plan = launcher.plan<AppendKvKernels>({k.type, k_cache.type, vector, as_vector(slots).stride == 1});
     const std::int64_t runs = heads() * ceil_div<std::int64_t>(std::max(k.shape[2], v.shape[2]), kHeadRun);
     const std::int64_t pieces = ceil_div<std::int64_t>(runs, std::int64_t{Config::kThreadsInRow} * plan.config().runs);
     for (std::int64_t first = 0; first < k.shape[0]; first += kMostRowsInLaunch) {
@@ -136,7 +137,7 @@ struct AppendKv {
     const Array& scale = is_k ? k_scale : v_scale;
     ExpectedRow values = exactly(row_at(is_k ? k : v, {row, index[2]}));
     const double divisor = scale ? element_at(scale, broadcast_index(scale.shape, {index[2]})) : 1;
-    for (Expected& each : values) each.value /= divisor;
+    for (Expected& each : values) each = {each.value / divisor, scale ? 0x1p-22 * std::abs(each.value / divisor) : 0};
     return values;
   }
 

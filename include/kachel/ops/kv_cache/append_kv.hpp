@@ -8,67 +8,109 @@
 
 namespace kachel::detail {
 
-/// Returns whether a later row has the same slot as row `first` + `own`. The whole block calls it with the same
-/// `first`, and lends it BlockReducer::kBytes of shared memory.
-template <int Rows, int Threads>
-KACHEL_DEVICE bool is_overwritten(const GlobalView<Type::int32>& slots, int first, int own, int slot) {
-  const auto ours = load_run<Distribution{}.repeat(Axis::col, Rows)>(slots, {0, first});
-  const int count = slots.shape().col;
-  bool is_lost = false;
-  KACHEL_UNROLL
-  for (int row = 1; row < Rows; ++row) is_lost |= row > own && first + row < count && ours.code(row) == u32(slot);
-  if (first + Rows >= count) return is_lost;
-
-  constexpr int kEach = 4;
-  constexpr Distribution kLater = Distribution{}.spread(Axis::col, Threads).repeat(Axis::col, kEach);
-  u32 lost_rows = 0;
-  KACHEL_NO_UNROLL
-  for (int next = first + Rows; next < count; next += Threads * kEach) {
-    const auto window = make_window<kLater>(slots, {0, next});
-    const auto later = loaded<kLater>(window);
-    bool has_any = false;
-    KACHEL_UNROLL
-    for (int i = 0; i < kEach * Rows; ++i) has_any |= later.code(i / Rows) == ours.code(i % Rows);
-    if (!has_any) continue;
-    KACHEL_UNROLL
-    for (int i = 0; i < kEach * Rows; ++i) {
-      if (window.contains(i / Rows) && later.code(i / Rows) == ours.code(i % Rows)) lost_rows |= 1U << (i % Rows);
-    }
+/// Finds out whether a later row has a row's slot. The whole block makes each call, and lends its shared memory.
+class LaterSlots {
+ public:
+  /// The block's rows start at `first`, and this thread's is `own` rows on.
+  KACHEL_DEVICE LaterSlots(const GlobalView<Type::int32>& slots, int first, int own)
+      : slots_(slots), first_(first), own_(own), near_(make_window<kNear>(slots, {0, first + own + 1})) {
+    load_tile(near_slots_, near_);
   }
-  BlockReducer reducer(shared_memory(), Threads / kLanes);
-  lost_rows = reducer.reduce(lost_rows, 0U, [](u32 a, u32 b) KACHEL_INLINE_LAMBDA { return a | b; });
-  return is_lost || (lost_rows >> own & 1) != 0;
-}
+
+  KACHEL_DEVICE bool include(int slot) const {
+    u32 found = 0;
+    KACHEL_UNROLL
+    for (int e = 0; e < kNearEach; ++e) found |= near_.contains(e) && near_slots_.code(e) == u32(slot) ? 1 : 0;
+    found = reduce_lanes<kAcross>(found, Or{});
+    const int first_far = first_ + 1 + kNearEach * kAcross;
+    if (first_far < slots_.shape().col) found |= rows_with_far_twins(first_far) >> own_ & 1;
+    return found != 0;
+  }
+
+ private:
+  static constexpr int kRows = AppendKvConfig::kRows;
+  static constexpr int kAcross = AppendKvConfig::kThreadsInRow;
+  static constexpr int kThreads = AppendKvConfig::kThreads;
+  static_assert(BlockReducer::kBytes <= AppendKvConfig::kSharedBytes);
+
+  /// A row's own threads look at the nearest slots. In a step of decoding that is all of them, and takes no barrier.
+  static constexpr int kNearEach = 8;
+  static constexpr Distribution kNear = Distribution{}.spread(Axis::col, kAcross).repeat(Axis::col, kNearEach);
+  static constexpr int kFarEach = 16;
+  static constexpr Distribution kFar = Distribution{}.spread(Axis::col, kThreads).repeat(Axis::col, kFarEach);
+
+  struct Or {
+    KACHEL_DEVICE u32 operator()(u32 a, u32 b) const { return a | b; }
+  };
+
+  /// Returns a bit for each of the block's rows.
+  KACHEL_DEVICE u32 rows_with_far_twins(int next) const {
+    const auto ours = load_run<Distribution{}.repeat(Axis::col, kRows)>(slots_, {0, first_});
+    u32 least = ours.code(0);
+    u32 most = least;
+    KACHEL_UNROLL
+    for (int row = 1; row < kRows; ++row) {
+      least = lesser(least, ours.code(row));
+      most = greater(most, ours.code(row));
+    }
+    u32 rows = 0;
+    KACHEL_NO_UNROLL
+    for (; next < slots_.shape().col; next += kThreads * kFarEach) {
+      const auto window = make_window<kFar>(slots_, {0, next});
+      const auto later = loaded<kFar>(window);
+      // A prompt's neighbouring rows mostly share a page, so this rules out nearly all slots.
+      bool is_close = false;
+      KACHEL_UNROLL
+      for (int e = 0; e < kFarEach; ++e) is_close |= later.code(e) - least <= most - least;
+      if (!is_close) continue;
+      KACHEL_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        bool is_found = false;
+        KACHEL_UNROLL
+        for (int e = 0; e < kFarEach; ++e) is_found |= (window.contains(e) ? later.code(e) : ~0U) == ours.code(row);
+        rows |= is_found ? 1U << row : 0;
+      }
+    }
+    return BlockReducer(shared_memory(), kThreads / kLanes).reduce(rows, 0U, Or{});
+  }
+
+  GlobalView<Type::int32> slots_;
+  int first_;
+  int own_;
+  Window<GlobalView<Type::int32>, kNear> near_;
+  Tile<Type::int32, kNear> near_slots_;
+};
 
 template <AppendKvConfig C>
 struct AppendKvKernel {
   using Arguments = AppendKvArguments;
   static constexpr int kThreads = AppendKvConfig::kThreads;
   static constexpr int kBlocksPerSm = 2;
-  static_assert(BlockReducer::kBytes <= AppendKvConfig::kSharedBytes);
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    constexpr int kRows = AppendKvConfig::kRows;
-    const auto [group, piece] = split_by(arguments.pieces, block_index());
+    const Coord block = split_by(arguments.pieces, block_index());
+    const int first = block.row * AppendKvConfig::kRows;
     const int own = thread_index() / kAcross;
-    const int row = group * kRows + own;
+    const int row = first + own;
     const int heads = row < arguments.slots.cols ? arguments.heads : 0;
+    GlobalView<Type::int32> slots(arguments.slots);
+    if constexpr (C.dense_slots) slots.array.col_stride = 1;  // The compiler now knows it.
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    const GlobalView<Type::int32> slots(arguments.slots);
-    const auto slot = static_cast<int>(load_element(slots, {0, row}).code(0));
     Tile<C.type, kOneRun> runs[2][C.runs];
     float scales[2][C.runs];
-    for_each_run(arguments, piece, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
-      runs[s][i] = load_run(heads_of<C.type, C.vector>(side.rows, {0, row}, {heads, side.cols}), where);
+    for_each_run(arguments, block.col, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
+      // The rows pass the L1 by, which keeps the slots there.
+      runs[s][i] =
+          load_run(heads_of<C.type, C.vector, /*ReadOnce=*/true>(side.rows, {0, row}, {heads, side.cols}), where);
       scales[s][i] = scale_of(side.scales, where.row);
     });
-
+    const auto slot = static_cast<int>(load_element(slots, {0, row}).code(0));
+    const bool is_overwritten = LaterSlots(slots, first, own).include(slot);
     const Coord place = split_by(arguments.page_size, greater(slot, 0));
-    const bool is_lost = is_overwritten<kRows, kThreads>(slots, group * kRows, own, slot);
-    if (is_lost || slot < 0 || place.row >= arguments.pages) return;
-    for_each_run(arguments, piece, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
+    if (is_overwritten || slot < 0 || place.row >= arguments.pages) return;
+    for_each_run(arguments, block.col, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
       store_run(heads_of<C.cache, C.vector>(side.cache, place, {heads, side.cols}), where,
                 as_cached<C.cache>(runs[s][i], scales[s][i]));
     });

@@ -59,6 +59,7 @@ struct AppendKvConfig {
   Type type = Type::bf16;
   Type cache = Type::bf16;
   u8 vector = kHeadRun;
+  bool dense_slots = true;
   u8 runs = 2;  ///< A thread moves so many runs of k, and as many of v.
 };
 

@@ -41,12 +41,13 @@ KACHEL_DEVICE void rotate_neighbours(Tile<Type::fp32, D>& values, const Tile<Tab
   }
 }
 
-/// Returns values as a cache holds them. Only fp8 has a scale, by which they are truly divided, and it saturates.
+/// Returns values as a cache holds them. Only fp8 has a scale, by whose inverse they are multiplied, and it saturates.
 template <Type Cache, Type T, Distribution D>
 KACHEL_DEVICE auto as_cached(const Tile<T, D>& values, [[maybe_unused]] float scale) {
   Tile<Cache, D> stored;
   if constexpr (Cache == Type::fp8) {
-    map_tile(stored, [scale](float value) KACHEL_INLINE_LAMBDA { return value / scale; }, values);
+    const float inverse = fast_reciprocal(scale);
+    map_tile(stored, [inverse](float value) KACHEL_INLINE_LAMBDA { return value * inverse; }, values);
   } else {
     convert_tile(stored, values);
   }

@@ -9,15 +9,17 @@ namespace kachel::detail {
 inline constexpr Distribution kOneRun = Distribution{}.repeat(Axis::col, kHeadRun);
 
 /// The view for an array of which one access may move `Vector` elements.
-template <Type T, int Vector>
-using VectorView = GlobalView<T, Access{static_cast<u8>(Vector > 1 ? lesser(bytes_for<T>(Vector), 16) : 0)}>;
+template <Type T, int Vector, bool ReadOnce = false>
+using VectorView =
+    GlobalView<T, Access{.vector_bytes = static_cast<u8>(Vector > 1 ? lesser(bytes_for<T>(Vector), 16) : 0),
+                         .read_once = ReadOnce}>;
 
 /// Views one token as a matrix of `shape`, with a row for each head. With no rows, it reads zeros and drops writes.
-template <Type T, int Vector>
+template <Type T, int Vector, bool ReadOnce = false>
 KACHEL_DEVICE auto heads_of(const HeadArray& array, Coord token, Coord shape) {
   const i64 first = token.row * array.outer_stride + token.col * array.inner_stride;
-  return VectorView<T, Vector>({static_cast<char*>(array.data) + bytes_for<T>(first), shape.row, shape.col,
-                                array.head_stride, array.col_stride});
+  return VectorView<T, Vector, ReadOnce>({static_cast<char*>(array.data) + bytes_for<T>(first), shape.row, shape.col,
+                                          array.head_stride, array.col_stride});
 }
 
 template <Distribution D = kOneRun, class View>
