@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import timing
+import vllm_kernels
 from entrants import BASELINE, KINDS, Entrant, cublas, humming
 from floor import Floor
 
@@ -60,6 +61,7 @@ def entrants_for(weight: Any, arguments: argparse.Namespace) -> dict[str, Entran
     for kind in arguments.kinds:
         entrants |= KINDS[kind].entrants(weight, {kind + ending: config for ending, config in plans.items()})
         entrants |= dict(KINDS[kind].peers(weight))
+        entrants |= vllm_kernels.entrants(kind, weight)
         if arguments.humming and (weight_config := KINDS[kind].in_humming):
             entrants[f"Humming {kind}"] = humming(weight, weight_config)
     return entrants

@@ -1,15 +1,16 @@
 """Draws the table of packed weights in docs/performance.md, so that the pictures show no figure that it lacks."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-TABLE_HEAD = "| Weights \N{MULTIPLICATION SIGN} activations |"
+from tables import cells_of
+
 OWN_COLOURS = ["#0b5fa5", "#5fb0e5", "#2a9d78"]
-PEER_COLOURS = ["#d1600f", "#6b6b6b", "#8e5aa8"]
+PEER_COLOURS = ["#d1600f", "#6b6b6b", "#8e5aa8", "#b8336a"]
 
 
 @dataclass
@@ -19,13 +20,9 @@ class Line:
     is_peer: bool
 
 
-def cells_of(row: str) -> list[str]:
-    return [cell.strip() for cell in row.strip("|").split("|")]
-
-
-def read_panels(page: str) -> list[list[Line]]:
+def read_panels(table: str) -> list[list[Line]]:
     """A peer, which is in italics, and a row that starts with "the same" go with the row above."""
-    head, _, *rows = page[page.index(TABLE_HEAD) :].split("\n\n")[0].splitlines()
+    head, _, *rows = table.splitlines()
     sizes = [int(cell.removeprefix("M=")) for cell in cells_of(head)[1:]]
     panels: list[list[Line]] = []
     for name, *cells in map(cells_of, rows):
@@ -37,7 +34,7 @@ def read_panels(page: str) -> list[list[Line]]:
 
 
 def draw(axes: Any, lines: list[Line]) -> None:
-    own, peers = iter(OWN_COLOURS), iter(PEER_COLOURS)
+    own, peers = itertools.cycle(OWN_COLOURS), itertools.cycle(PEER_COLOURS)
     for line in lines:
         style = {"color": next(peers), "linestyle": "--"} if line.is_peer else {"color": next(own)}
         if line.name.startswith("floor"):
@@ -67,13 +64,9 @@ def save(panels: list[list[Line]], columns: int, inches: tuple[float, float], pa
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def main() -> None:
+def draw_pictures(table: str, folder: Path) -> None:
     # With text as text and fixed ids, the files are small and change only when the figures do.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kachel", "font.size": 8})
-    panels = read_panels((DOCS / "performance.md").read_text(encoding="utf-8"))
-    save(panels, 3, (3.4, 2.3), DOCS / "pictures" / "speed-formats.svg")
-    save(panels[:1], 1, (6, 3), DOCS / "pictures" / "speed-int4.svg")
-
-
-if __name__ == "__main__":
-    main()
+    panels = read_panels(table)
+    save(panels, 3, (3.4, 2.3), folder / "speed-formats.svg")
+    save(panels[:1], 1, (6, 3), folder / "speed-int4.svg")

@@ -4,6 +4,7 @@ import functools
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ GROUP_SIZE = 128
 FEWEST_COPIES = 8
 FEWEST_BYTES = 256 * 2**20
 TURNS = 7
+EAGER_CALLS = 50
 
 CONTRACT_ERROR = 4e-3
 BASELINE_ERROR = 1e-2  # cuBLAS may add the parts of a split K in bf16
@@ -55,7 +57,7 @@ class Walk:
 
     def __init__(self, call: Callable[[Any], Any], copies: Sequence[Any], fewest_calls: int) -> None:
         weights = list(copies) * math.ceil(fewest_calls / len(copies))
-        self._copies = copies  # The graph reads their memory.
+        self._kept = call, copies  # The graph reads their memory, and any that the call holds.
         self._calls = len(weights)
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -82,6 +84,21 @@ class Walk:
         end.record()
         end.synchronize()
         return float(begin.elapsed_time(end)) * 1000 / self._calls
+
+
+def eager(call: Callable[[Any], Any], copies: Sequence[Any]) -> Callable[[], float]:
+    """Gives what takes the microseconds of one call outside a graph: the host's or the GPU's, whichever is slower."""
+    calls = list(copies) * math.ceil(EAGER_CALLS / len(copies))
+
+    def microseconds() -> float:
+        torch.cuda.synchronize()
+        begin = time.perf_counter()
+        for copy in calls:
+            call(copy)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - begin) * 1e6 / len(calls)
+
+    return microseconds
 
 
 def race(entrants: Mapping[Key, Callable[[], float]], turns: int = TURNS) -> dict[Key, float]:

@@ -55,7 +55,7 @@ def test_the_decoding_benchmark_runs():
 
 def test_the_benchmark_of_the_table_runs():
     output = run("bench/table.py", "--cpu", "--ops", "softmax", "--samples", "1", "--seed", "1")
-    assert re.search(r"^\| softmax \|( [\d.]+ \|){3} x ", output, re.MULTILINE)
+    assert re.search(r"^\| softmax \| Python, eager \| [\d.]+ \| PyTorch \|( [\d.]+ \|){2} x ", output, re.MULTILINE)
 
 
 def test_llama_loads_generates_and_saves(torch_library, tmp_path):
