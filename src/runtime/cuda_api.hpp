@@ -32,7 +32,7 @@ enum class LaunchAttributeId : int { ignored = 0, cluster_dimension = 4, program
 enum class ElementType : int { uint8 = 0, uint16 = 1, uint32 = 2 };
 enum class Interleave : int { none = 0 };
 enum class Swizzle : int { none = 0, bytes32 = 1, bytes64 = 2, bytes128 = 3 };
-enum class L2Promotion : int { bytes256 = 3 };
+enum class L2Promotion : int { bytes128 = 2 };
 enum class OutOfBoundsFill : int { zeros = 0 };
 
 using Context = struct OpaqueContext*;

@@ -218,7 +218,7 @@ class CudaTarget final : public Target {
     const Result result = api_.encode_tensor_map(
         &map, element_type(spec.element_bytes), spec.rank, const_cast<void*>(spec.data), spec.extents.data(),
         spec.stride_bytes.data(), spec.box.data(), kEveryElement.data(), cuda::Interleave::none,
-        swizzle(spec.swizzle_bytes), cuda::L2Promotion::bytes256, cuda::OutOfBoundsFill::zeros);
+        swizzle(spec.swizzle_bytes), cuda::L2Promotion::bytes128, cuda::OutOfBoundsFill::zeros);
     if (result != Result::success) cuda::throw_failure(result, "make " + describe(spec));
     return map;
   }

@@ -183,6 +183,20 @@ TEST(Matmul, LargeUnalignedInputsAreCopiedIfThereIsRoom) {
   on_main_targets({.m = 256, .n = 259, .k = 517, .types = {Type::int8, Type::int8, Type::int32}, .workspace = true});
 }
 
+TEST(Matmul, LargeInputsThatNoLoadTransposesAreCopied) {
+  const Product tf32{
+      .m = 260, .n = 256, .k = 256, .types = {Type::fp32, Type::fp32, Type::fp32, true}, .workspace = true};
+  const Product int8{.m = 256, .n = 261, .k = 272, .types = {Type::int8, Type::int8, Type::int32}, .workspace = true};
+  for (Target* target : hopper_targets()) {
+    check_product(*target, tf32.in_layout("crr"));
+    check_product(*target, int8.in_layout("rrr"));
+  }
+}
+
+TEST(Matmul, ASmallInputWhoseLinesStraddleThoseOfTheL2IsCopied) {
+  for (Target* target : hopper_targets()) check_product(*target, {.m = 3080, .n = 104, .k = 896, .workspace = true});
+}
+
 /// Three products whose matrices are stacked. `shared` names the input that they all use.
 void check_batch(Target& target, char shared, std::int64_t m, std::int64_t k, const std::string& config) {
   constexpr std::int64_t kCount = 3;

@@ -123,13 +123,14 @@ std::vector<Config> sample_of(std::vector<Config> configs, std::size_t count) {
   return configs;
 }
 
-std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware) {
+std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware,
+                                std::string_view constraints) {
   std::map<std::string, Config> distinct;
   for (Problem problem : layers) {
     for (const std::int64_t m : all_planned_m()) {
       if (m != coarse_m(m) && !test::test_all() && (m / 16 + test::test_seed()) % 11 != 0) continue;
       problem.m = m;
-      const Config config = plan(problem, hardware, {});
+      const Config config = plan(problem, hardware, Constraints(constraints));
       distinct.emplace(gemm_source(config).text, config);
     }
   }

@@ -21,7 +21,8 @@ std::vector<Problem> every_kind_of_layer();
 std::vector<Problem> every_kind_of_matmul();
 
 /// The kernels that the planner picks at some M for such layers.
-std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware);
+std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardware& hardware,
+                                std::string_view constraints = {});
 /// What matmul takes for each type and pair of input layouts, at a few sizes, and for an unaligned problem.
 std::vector<Config> planned_for_matmul(const Hardware& hardware);
 /// What serves the kinds of call that fit none of the usual designs, but for those that are known to spill.

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <random>
+#include <set>
 
 #include "base/parallel.hpp"
 #include "kachel/gemm/config_error.hpp"
@@ -78,6 +79,56 @@ TEST(Planner, KeepsStreamKFromReadingALargeWeightForEachTileOfTokens) {
   for (const auto& [m, n, k] : {std::array{270, 7168, 16384}, {320, 5120, 25600}, {700, 3584, 18944}}) {
     const Config config = plan(as_planned(layer(m, n, k, Type::bf16)), kHopper, {});
     EXPECT_FALSE(config.unstable.stream_k && 2 * config.tile.m < m) << describe(config);
+  }
+}
+
+TEST(Planner, AShortlistIsNearlyAsGoodAsAllCandidates) {
+  constexpr int kRounds = 200;
+  std::mt19937 random(1);
+  const auto size = [&] { return std::int64_t{8 + static_cast<int>(random() % 8)} << (2 + random() % 9); };
+  double slower = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    const Problem problem{
+        .m = size(), .n = size(), .k = size(), .traits = {.b_k_major = round % 2 == 0}, .packed = false};
+    const auto seconds = [&](const Config& config) { return estimate_seconds(config, problem, kHopper); };
+    const Config chosen = plan(problem, kHopper, {});
+    EXPECT_EQ(to_string(plan(problem, kHopper, Constraints(to_string(chosen)))), to_string(chosen));
+    const std::vector<Config> all = candidates(problem, kHopper, {});
+    slower += seconds(chosen) / seconds(std::ranges::min(all, {}, seconds)) - 1;
+  }
+  EXPECT_LT(slower / kRounds, 0.02);
+}
+
+/// Returns all that decides the order of a kernel's sums.
+auto order_of(const Config& config) {
+  const Config c = oriented(config);
+  const Config::Unstable& u = c.unstable;
+  const int parts = u.serial_segments ? u.segments : c.split_k;
+  return std::tuple(u.loop, u.k_groups, u.stream_k, u.segments, parts, u.scaling, partial_k(c),
+                    instruction_of(c).shape.k);
+}
+
+TEST(Planner, BatchInvarianceLeavesEveryKindOfCallOneOrder) {
+  const Constraints invariant("batch_invariant=1");
+  std::mt19937 random(1 + test::test_seed());
+  for (const auto& kinds : {every_kind_of_layer(), every_kind_of_matmul()}) {
+    for (Problem problem : kinds) {
+      problem.n = 1001;
+      problem.k = 5001;
+      if (!test::test_all() && random() % 8 != 0) continue;
+      for (const Arch arch : kAllArchs) {
+        std::set<decltype(order_of({}))> orders;
+        for (const std::int64_t m : {1, 300}) {
+          problem.m = m;
+          for (const Config& config : candidates(problem, typical_hardware(arch), invariant)) {
+            const Config c = oriented(config);
+            const bool is_exact = instruction_of(c).sum_type() == Type::int32 && partial_k(c) == 0;
+            if (!is_exact) orders.insert(order_of(config));
+          }
+        }
+        EXPECT_LE(orders.size(), 1) << describe(plan(problem, typical_hardware(arch), invariant));
+      }
+    }
   }
 }
 
@@ -256,6 +307,13 @@ TEST_P(PtxasTest, OtherFormatsNeitherSpillNorSerialise) {
 
 TEST_P(PtxasTest, MatmulNeitherSpillsNorSerialises) {
   expect_all_clean(sample_of(planned_for_matmul(typical_hardware(GetParam()))));
+}
+
+TEST_P(PtxasTest, SerialSegmentsNeitherSpillNorSerialise) {
+  if (GetParam() != Arch::sm90) GTEST_SKIP() << "only the specialised loop has segments";
+  std::vector<Config> configs = planned_for(layers_of_all_formats(), kHopper, "batch_invariant=1");
+  std::erase_if(configs, [](const Config& config) { return !config.unstable.serial_segments; });
+  expect_all_clean(sample_of(configs, 3));
 }
 
 TEST_P(PtxasTest, LastResortsDoNotSpill) {

@@ -89,6 +89,14 @@ TEST_F(Tuned, ServesNoOtherProblemOrGpuAndYieldsToConstraints) {
   EXPECT_EQ(warnings, "");
 }
 
+TEST_F(Tuned, DoesNotServeABatchInvariantCall) {
+  store();
+  const Constraints invariant("batch_invariant=1");
+  EXPECT_TRUE(GemmPlan(problem_, hardware_, Constraints("batch_invariant=0")).is_tuned());
+  EXPECT_EQ(to_string(config_for(problem_, hardware_, invariant)), to_string(plan(problem_, hardware_, invariant)));
+  EXPECT_FALSE(GemmPlan(problem_, hardware_, invariant).is_tuned());
+}
+
 TEST_F(Tuned, EveryCandidateComesBackAsItWasStored) {
   const PackOptions blocks{.group_size = 128, .group_rows = 128};
   const Problem fp8 = contiguous_problem(256, plan_weight(Format::fp8, 1536, 2048, blocks), Type::fp8, Type::bf16,

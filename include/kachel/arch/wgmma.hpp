@@ -51,6 +51,7 @@
 
 #define KACHEL_A_NAMES(i, j, k, l) "{%" #i ", %" #j ", %" #k ", %" #l "}"
 #define KACHEL_A_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define KACHEL_A_BITS(i) "r"(bit_cast<u32>(a[i]))
 
 // i0 to i9 are the numbers of the operands that follow the accumulators.
 #define KACHEL_WGMMA_WIDTH(n, i0, i1, i2, i3, i4, i5, i6, i7, i8, i9)                                               \
@@ -68,6 +69,11 @@
       KACHEL_WGMMA_FP8(n, i0, i2, i3, i4, i5, "", "k32", KACHEL_A_NAMES(i6, i7, i8, i9) ", %" #i1,                  \
                        KACHEL_A_REGISTERS)                                                                          \
     }                                                                                                               \
+  }                                                                                                                 \
+  template <WgmmaForm F>                                                                                            \
+  KACHEL_DEVICE void wgmma(Constant<n>, float* c, const float* a, u64 b, bool add, u32 /*metadata*/) {              \
+    KACHEL_WGMMA_FLOAT(n, i0, "", "k8.f32.tf32.tf32", KACHEL_A_NAMES(i2, i3, i4, i5) ", %" #i1 ", p, 1, 1",         \
+                       KACHEL_A_BITS(0), KACHEL_A_BITS(1), KACHEL_A_BITS(2), KACHEL_A_BITS(3))                      \
   }                                                                                                                 \
   template <WgmmaForm F, class Sum>                                                                                 \
   KACHEL_DEVICE void wgmma(Constant<n>, Sum* c, u64 a, u64 b, bool add, [[maybe_unused]] u32 metadata) {            \

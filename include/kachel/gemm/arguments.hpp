@@ -20,6 +20,8 @@ struct Schedule {
   int split = 1;
   int steps_each = 0;        ///< Each split of K has at least this many steps.
   int longer_parts = 0;      ///< The first this many splits have one step more.
+  int missing_steps = 0;     ///< Where the splits are segments, the last one has this many steps less.
+  int segment_steps = 0;     ///< A block with serial segments ends one after this many steps.
   int prefetched_steps = 0;  ///< A block first prefetches this many steps of a packed weight into the L2.
 };
 

@@ -103,6 +103,11 @@ KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
          0;
 }
 
+/// Returns how much of K has the same scales, which one matrix instruction must not exceed, or 0 if there is no limit.
+KACHEL_CONSTEXPR int scaled_k(const Config& c) {
+  return dequantizes(c) && has_groups(c) ? c.traits.scale_group : partial_k(c);
+}
+
 KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
   const Shape tile = c.tile;
   if (!within(tile.m, 8, 256) || tile.m % 8 != 0) return {"tile.m", tile.m, "it must be a multiple of 8, up to 256"};
@@ -127,9 +132,8 @@ KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
   if (tile.k % c.unstable.k_groups != 0 || !suits_k(c, group_k(c))) {
     return {"unstable.k_groups", c.unstable.k_groups, "tile.k over it must be a valid tile.k"};
   }
-  const int scaled_k = dequantizes(c) && has_groups(c) ? c.traits.scale_group : partial_k(c);
-  if (scaled_k % instruction_of(c).shape.k != 0) {
-    return {"a group of scales", scaled_k, "this matrix instruction takes more of K at once"};
+  if (scaled_k(c) % instruction_of(c).shape.k != 0) {
+    return {"a group of scales", scaled_k(c), "this matrix instruction takes more of K at once"};
   }
   const char* whole_lines =
       "an operand that is not K-major needs a multiple of 128 bytes (32 rows if transposed in registers)";
@@ -242,9 +246,24 @@ KACHEL_CONSTEXPR ConfigError error_in_schedule(const Config& c) {
   return {};
 }
 
+KACHEL_CONSTEXPR ConfigError error_in_segments(const Config& c) {
+  const Config::Unstable& u = c.unstable;
+  if (u.serial_segments && (!is_specialised(c) || u.ping_pong || c.split_k > 1)) {
+    return {"unstable.serial_segments", 1, "it needs the specialised loop, no ping-pong and no split_k"};
+  }
+  if (u.segments == 1) return {};
+  if (u.stream_k || c.traits.grouped || !(u.serial_segments ? u.segments > 0 : u.segments == c.split_k)) {
+    return {"unstable.segments", u.segments,
+            "it needs a split_k of as many or serial segments, and neither stream-K nor a grouped launch"};
+  }
+  if (kSegmentUnit % c.tile.k != 0) return {"tile.k", c.tile.k, "with segments it must divide 256"};
+  return {};
+}
+
 KACHEL_CONSTEXPR ConfigError error_in_switches(const Config& c) {
-  const ConfigError error = error_in_feeds(c);
-  return error.found() ? error : error_in_schedule(c);
+  ConfigError error = error_in_feeds(c);
+  if (!error.found()) error = error_in_schedule(c);
+  return error.found() ? error : error_in_segments(c);
 }
 
 KACHEL_CONSTEXPR ConfigError error_in_resources(const Config& c) {

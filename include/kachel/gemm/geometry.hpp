@@ -80,9 +80,15 @@ KACHEL_CONSTEXPR bool stages_weights(const Config& c) {
   return c.preshuffle && !is_amd(c.arch) && (is_specialised(c) || bits_of(c.b) == 8);
 }
 
+/// wgmma cannot transpose tf32. But a register holds only one such element, so the lanes can pick B's fragments out of
+/// a stage that is not K-major.
+KACHEL_CONSTEXPR bool picks_out_b(const Config& c) {
+  return is_specialised(c) && c.b == Type::fp32 && !c.traits.b_k_major && c.unstable.transposing_loads;
+}
+
 /// Whether wgmma reads B where it lies in its stage.
 KACHEL_CONSTEXPR bool b_stays_in_stage(const Config& c) {
-  const bool in_registers = c.sparse && is_half(c.b);
+  const bool in_registers = (c.sparse && is_half(c.b)) || picks_out_b(c);
   return is_specialised(c) && !is_converted(c, Side::b) && !in_registers;
 }
 
@@ -176,6 +182,19 @@ KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
 /// Whether a step's last wgmma has ended when the step does.
 KACHEL_CONSTEXPR bool finishes_each_step(const Config& c) {
   return (partial_k(c) > 0 && !defers_partial_sum(c)) || c.stages == 1;
+}
+
+/// Segments of K are multiples of this, whatever the tile.
+inline constexpr int kSegmentUnit = 256;
+
+/// Returns the K of each segment but the last, which may be shorter.
+KACHEL_CONSTEXPR i64 segment_k(i64 k, int segments) {
+  return round_up<i64>(greater<i64>(ceil_div<i64>(k, segments), 1), kSegmentUnit);
+}
+
+/// Whether the epilogue can add up the tiles of a cluster's blocks.
+KACHEL_CONSTEXPR bool can_sum_in_cluster(const Config& c) {
+  return traits_of(c.arch).max_cluster > 1 && !c.persistent && c.unstable.store_buffers == 0;
 }
 
 /// Returns the contiguous axis of the transposed C.

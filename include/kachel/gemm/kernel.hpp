@@ -31,6 +31,7 @@ struct OrientedKernel {
 
  private:
   using OwnBlock = Block<C, F, Of>;
+  using Sums = typename Accumulator<C>::Sums;
   /// Both epilogues transpose the tile in shared memory, so that the stores to global memory are wide.
   using Epilogue = Conditional<C.unstable.store_buffers == 0, ReducingEpilogue<C, typename F::C>,
                                BufferedEpilogue<C, typename F::C>>;
@@ -40,12 +41,12 @@ struct OrientedKernel {
     clear_columns<kThreads>(block.template sink<Access{kVectorBytes, Axis::row}>({}), block.scheduler.end_of_rows());
   }
 
-  static KACHEL_DEVICE void write(const OwnBlock& block, const Work& work, Epilogue& epilogue, Accumulator<C>& sum) {
+  static KACHEL_DEVICE void write(const OwnBlock& block, const Work& work, Epilogue& epilogue, Sums& sums) {
     if constexpr (C.unstable.stream_k) {
-      if (work.is_partial()) return PartialTiles<C>::store(block.arguments, work, sum.sums());
-      PartialTiles<C>::add_up(block.arguments, work, sum.sums());
+      if (work.is_partial()) return PartialTiles<C>::store(block.arguments, work, sums);
+      PartialTiles<C>::add_up(block.arguments, work, sums);
     }
-    epilogue.write(sum.sums(), work, block.template sink<Epilogue::kAccess>(work));
+    epilogue.write(sums, work, block.template sink<Epilogue::kAccess>(work));
   }
 
   static KACHEL_DEVICE void run_warp_loop(const OwnBlock& block) {
@@ -56,7 +57,7 @@ struct OrientedKernel {
       auto b = block.template feed<Side::b>(work);
       Accumulator<C> sum(block.role);
       warp_loop<C>(a, b, sum, work.steps);
-      write(block, work, epilogue, sum);
+      write(block, work, epilogue, sum.sums());
       if constexpr (C.persistent) sync_shared(kThreads);  // The next tile's stages overwrite the epilogue's sums.
     });
     epilogue.finish();
@@ -88,11 +89,16 @@ struct OrientedKernel {
         return ring.skip(work.steps);
       const auto a = block.template stages<Side::a>(work);
       const auto b = block.template stages<Side::b>(work);
-      Accumulator<C> sum(block.role);
-      if constexpr (kPingPong) ping_pong.wait();
-      consumer_loop<C>(ring, a, b, sum, work.steps);
-      if constexpr (kPingPong) ping_pong.pass_on();
-      write(block, work, epilogue, sum);
+      if constexpr (C.unstable.serial_segments) {
+        Sums sums = sum_of_segments<C>(ring, a, b, block.role, work.steps, block.arguments.schedule.segment_steps);
+        write(block, work, epilogue, sums);
+      } else {
+        Accumulator<C> sum(block.role);
+        if constexpr (kPingPong) ping_pong.wait();
+        consumer_loop<C>(ring, a, b, sum, work.steps);
+        if constexpr (kPingPong) ping_pong.pass_on();
+        write(block, work, epilogue, sum.sums());
+      }
     });
     epilogue.finish();
   }

@@ -74,7 +74,24 @@ KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, const B& b, Accumula
     }
   });
   sum.finish();
-  if (C.persistent && !kFinishesEachStep && steps > 0) ring.release_previous();
+  if ((C.persistent || C.unstable.serial_segments) && !kFinishesEachStep && steps > 0) ring.release_previous();
+}
+
+/// Returns what a cluster would, whose blocks each summed one segment of K.
+template <Config C, class A, class B>
+KACHEL_DEVICE auto sum_of_segments(Ring<C>& ring, const A& a, const B& b, const Role<C>& role, int steps,
+                                   int segment_steps) {
+  typename Accumulator<C>::Sums total;
+  int left = steps;
+  KACHEL_NO_UNROLL
+  do {
+    Accumulator<C> sum(role);
+    consumer_loop<C>(ring, a, b, sum, lesser(left, segment_steps));
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(total)::kElements; ++e) total.words[e] += sum.sums().words[e];
+    left -= segment_steps;
+  } while (left > 0);
+  return total;
 }
 
 }  // namespace kachel::detail

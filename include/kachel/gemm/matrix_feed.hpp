@@ -18,7 +18,7 @@ class MatrixStages : public Feed {
   template <class Scales>
   KACHEL_DEVICE auto operand(Slot slot, int slice, const Scales& /*scales*/) const {
     const int k = slice * kSlice;
-    if constexpr (is_specialised(C) && !is_converted(C, S)) {
+    if constexpr (S == Side::a ? is_specialised(C) : b_stays_in_stage(C)) {
       return SharedOperand(stage(slot.shared), {S == Side::a ? 0 : role_.first_row(), role_.first_k() + k});
     } else {
       constexpr Distribution kFragment = S == Side::a ? kMma<C>.b() : kMma<C>.a();

@@ -6,7 +6,7 @@
 namespace kachel::detail {
 
 enum class LoadPath : u8 {
-  staged,  ///< It is copied into a stage. If it is not K-major, a transposing load reads it from there.
+  staged,                   ///< It is copied into a stage. If it is not K-major, it is transposed as it is read.
   transposed_in_registers,  ///< It is transposed in registers on its way to a stage.
   direct,                   ///< Each warp loads its own fragments, by transposing loads from global memory.
 };
@@ -33,6 +33,7 @@ struct Operand {
 
 KACHEL_CONSTEXPR LoadPath path_across_k(const Config& c, Side side) {
   const int bits = bits_of(type_of(c, side));
+  if (side == Side::b && picks_out_b(c)) return LoadPath::staged;
   if (!c.unstable.transposing_loads || bits == 32 || c.arch == Arch::gfx942) return LoadPath::transposed_in_registers;
   if (c.arch != Arch::gfx1201)
     return bits == 16 || c.arch == Arch::gfx950 ? LoadPath::staged : LoadPath::transposed_in_registers;

@@ -132,7 +132,8 @@ class ReducingEpilogue {
     Values values = activated<C>([&](int up) KACHEL_INLINE_LAMBDA {
       const int half = region.half + up;
       Values linear = linear_values<C>(arguments_, total(line, half), terms.rows[half], terms.cols);
-      if constexpr (!C.preshuffle) {
+      // Adding a zero could change the sign of one, which the other epilogue keeps.
+      if (!C.preshuffle && arguments_.beta != 0) {
         KACHEL_UNROLL
         for (int e = 0; e < Values::kElements; ++e) linear.words[e] += arguments_.beta * old.get(e);
       }

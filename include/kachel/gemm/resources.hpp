@@ -98,7 +98,10 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                                               : partial / 4 * (c.tile.m > 192 ? 3 : 1));
   const int staging = c.async ? 0 : staging_registers(c);
   if (is_specialised(c)) {
-    const int operands = b_stays_in_stage(c) ? (partial > 0 ? 2 : 32) : 32 * slabs;
+    const int earlier_segments = c.unstable.serial_segments ? sums : 0;
+    const int operands = earlier_segments + (!b_stays_in_stage(c)             ? 32 * slabs
+                                             : partial + earlier_segments > 0 ? 2
+                                                                              : 32);
     // The epilogue holds a piece of C, and a scale for each of its columns.
     const int storing =
         traits.a_is_packed && traits.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;

@@ -115,8 +115,7 @@ class Scheduler {
 
  private:
   static constexpr bool kExperts = C.traits.experts;
-  static constexpr bool kCanSplit =
-      traits_of(C.arch).max_cluster > 1 && !C.persistent && !C.unstable.stream_k && C.unstable.store_buffers == 0;
+  static constexpr bool kCanSplit = can_sum_in_cluster(C);
 
   KACHEL_DEVICE u32 block() const { return block_index() - (C.traits.grouped ? schedule_.first_block : 0); }
   KACHEL_DEVICE u32 cluster() const { return block() / kMulticast / splits(); }
@@ -146,6 +145,7 @@ class Scheduler {
     const u32 first_step = own_split * schedule_.steps_each + lesser(own_split, schedule_.longer_parts);
     work.k = static_cast<int>(first_step * C.tile.k);
     work.steps = schedule_.steps_each + (own_split < schedule_.longer_parts ? 1 : 0);
+    if (kCanSplit && own_split + 1 == splits()) work.steps -= schedule_.missing_steps;
     return work;
   }
 
@@ -174,7 +174,12 @@ class Scheduler {
             .rows = from_one_lane(found.rows, lane)};
   }
 
-  KACHEL_DEVICE StreamShare share() const { return {stream_, cluster(), jobs(), schedule_.steps_each}; }
+  KACHEL_DEVICE StreamShare share() const {
+    u32 place = cluster();
+    // Where every tile is split, neighbouring blocks take the same range of K, so that they want the same bytes.
+    if (!C.persistent && !stream_.finishing) place = place % jobs() * (clusters() / jobs()) + place / jobs();
+    return {stream_, place, jobs(), schedule_.steps_each};
+  }
 
   KACHEL_DEVICE Work work_of(const StreamPiece& piece) const {
     Work work = tile_of(piece.job);
@@ -182,6 +187,12 @@ class Scheduler {
     work.steps = piece.steps;
     work.first_partial = piece.first_partial;
     work.partials = piece.partials;
+    if constexpr (kCanSplit) {
+      // In the finishing launch, a cluster's blocks share the partial tiles as they would share K.
+      const int before = piece.partials * split_index() / splits();
+      work.first_partial += before;
+      work.partials = piece.partials * (split_index() + 1) / splits() - before;
+    }
     return work;
   }
 

@@ -5,11 +5,12 @@
 #include "kachel/gemm/experts.hpp"
 #include "kachel/ops/align_arguments.hpp"
 #include "kachel/tile/load_store.hpp"
+#include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
 
 /// Only the size of T matters.
-template <Type T, bool Gathers>
+template <Type T, bool Gathers, bool Vectors>
 struct AlignKernel {
   using Arguments = AlignArguments;
   static constexpr int kThreads = AlignArguments::kThreads;
@@ -17,18 +18,21 @@ struct AlignKernel {
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     constexpr Coord kShape = AlignArguments::kTile;
-    // Loads are single elements, so short runs keep a warp's loads close together.
-    constexpr Distribution kCopy = coalesced(kShape, 32 / bits_of(T), kThreads);
+    // Where loads are single elements, short runs keep a warp's loads close together.
+    constexpr u8 kBytes = Vectors ? 16 : 4;
+    constexpr Distribution kCopy = coalesced(kShape, 8 * kBytes / bits_of(T), kThreads);
     const int across = ceil_div(arguments.to.cols, kShape.col);
     const int down = ceil_div(arguments.to.rows, kShape.row);
     const int batch = block_index() / across / down;
     const Coord origin{block_index() / across % down * kShape.row, block_index() % across * kShape.col};
+    wait_for_previous_kernel();
+    let_next_kernel_start();
     StridedArray source = in_batch<T>(arguments.from, arguments.from_stride, batch);
     if (Gathers && arguments.offsets.cols > 0) {
       source.rows = ExpertTiles<kShape.row>(arguments.offsets, source.rows).end_of_rows();
     }
-    const GlobalView<T> from(source);
-    const GlobalView<T, Access{.vector_bytes = 4}> to(in_batch<T>(arguments.to, arguments.to_stride, batch));
+    const GlobalView<T, Access{.vector_bytes = Vectors ? kBytes : 0}> from(source);
+    const GlobalView<T, Access{.vector_bytes = kBytes}> to(in_batch<T>(arguments.to, arguments.to_stride, batch));
     Tile<T, kCopy> tile;
     if constexpr (Gathers) {
       const auto window = make_window<kCopy>(from, origin);

@@ -49,8 +49,10 @@ struct StreamShare {
     return static_cast<int>((end() - 1) / line.pitch - begin() / line.pitch) + 1;
   }
 
+  /// The pieces go backwards along the line. Then the clusters all start a job together, and all end one together, so
+  /// they are at only two places along K and find each other's operands in the L2.
   KACHEL_CONSTEXPR StreamPiece piece(int index) const {
-    const u32 job = line.finishing ? cluster : begin() / line.pitch + index;
+    const u32 job = line.finishing ? cluster : (end() - 1) / line.pitch - index;
     const u32 job_begin = job * line.pitch;
     StreamPiece piece{.job = line.whole_jobs + job};
     if (line.finishing) {

@@ -163,6 +163,13 @@ void set_a(sim::WarpgroupMma& operands, u32* registers) {
   operands.a_is_variable = true;
 }
 
+/// The machine only copies the bits of tf32.
+template <WgmmaForm F>
+void set_a(sim::WarpgroupMma& operands, const float* registers) {
+  static_assert(F.a == Type::fp32, "only an A of tf32 is given as floats");
+  operands.a_registers = reinterpret_cast<const u32*>(registers);
+}
+
 template <WgmmaForm F>
 void set_a(sim::WarpgroupMma& operands, u64 descriptor) {
   static_assert(!F.sparse || is_fp8(F.a), "a sparse A in shared memory must be fp8 or bf8");

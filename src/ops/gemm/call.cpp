@@ -30,8 +30,12 @@ bool fits_buffers(const Matrices& matrices) {
 /// `lines` has the lines as its rows.
 Contiguity contiguity_along(const Matrices& lines, bool along_rows) {
   if (lines.rows == 0 || lines.cols == 0) return {along_rows, 16, true};
+  constexpr int kHalfALine = 64;
   const int vector_bytes = std::min(widest_access(as_batch(lines)), 16);
-  return {along_rows, vector_bytes, vector_bytes == 16 && suits_tma(lines)};
+  const auto pitch = static_cast<std::uintptr_t>(lines.row_stride * bytes_of(lines.type));
+  const bool straddles = lines.rows > 1 && lines.cols * bytes_of(lines.type) > kHalfALine &&
+                         (std::bit_cast<std::uintptr_t>(lines.data) | pitch) % kHalfALine != 0;
+  return {along_rows, vector_bytes, vector_bytes == 16 && suits_tma(lines), straddles};
 }
 
 }  // namespace
@@ -84,6 +88,9 @@ Problem problem_of(const Call& call) {
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
                   .c_fits_tma = c.fits_tma && is_half(call.c.type) && call.beta == 0,
                   .fits_buffers = fits_buffers(call.a) && fits_buffers(call.b) && fits_buffers(call.c),
+                  // warm_up foresees a packed weight's plans, and cannot know this.
+                  .a_straddles = a.straddles && call.weight == nullptr,
+                  .b_straddles = b.straddles,
                   .batches = call.batches};
   if (call.a_scales) describe_a_scales(problem.traits, call.a_group_size);
   if (call.weight != nullptr) call.weight->describe_in(problem);

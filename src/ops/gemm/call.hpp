@@ -45,6 +45,7 @@ struct Contiguity {
   bool along_rows = true;  ///< a row is more nearly contiguous than a column
   int vector_bytes = 0;    ///< the widest access, up to 16, that the address, the strides and a line's length allow
   bool fits_tma = false;
+  bool straddles = false;  ///< most lines start within a line of the L2, so that TMA needs twice as many requests
 };
 
 Contiguity contiguity_of(const Matrices& matrices);

@@ -21,7 +21,7 @@ KACHEL_FIELDS(Problem, KACHEL_FACT(m), KACHEL_FACT(n), KACHEL_FACT(k), KACHEL_FA
               FieldOf<u8>{"earliest_scaling", offsetof(Problem, earliest_scaling), FieldRole::fact},
               KACHEL_FACT(vector_bytes), KACHEL_FACT(inputs_fit_tma), KACHEL_FACT(c_fits_tma),
               KACHEL_FACT(fits_buffers), KACHEL_FACT(has_workspace), KACHEL_FACT(batches), KACHEL_FACT(experts),
-              KACHEL_FACT(traits))
+              KACHEL_FACT(traits), KACHEL_FACT(a_straddles), KACHEL_FACT(b_straddles))
 
 KACHEL_FIELDS(Shape, KACHEL_CHOICE(m), KACHEL_CHOICE(n), KACHEL_CHOICE(k))
 

@@ -1,4 +1,5 @@
-// Copies of a call's inputs into its workspace: to align them, or to gather x's columns for a permuted weight.
+// Copies of a call's inputs into its workspace: to align them, to make them K-major, or to gather x's columns for a
+// permuted weight.
 #pragma once
 
 #include "kachel/gemm/geometry.hpp"
@@ -11,6 +12,7 @@ struct InputCopy {
   Side side;
   Matrices from;  ///< has the input's lines as its rows
   std::size_t offset;
+  bool transposes = false;  ///< The copy is K-major, and the input is not.
 };
 
 /// Whether to copy an unaligned input whose elements, a whole batch's, each meet `across` of the other input. The copy
@@ -23,14 +25,14 @@ bool aligning_pays(double elements, std::int64_t across);
 class InputCopies {
  public:
   InputCopies() = default;
-  explicit InputCopies(const Call& call);
+  InputCopies(const Call& call, Arch arch);
 
   std::size_t count() const { return copies_.size(); }
   std::size_t bytes() const { return bytes_; }
 
   /// The same call on the copies. To plan it, any aligned address will do.
   Call redirected(Call call, void* workspace) const;
-  void launch(op::Launcher& launcher, const Call& call, void* workspace) const;
+  void launch(op::Launcher& launcher, const Call& call, void* workspace, bool overlap) const;
 
  private:
   std::vector<InputCopy> copies_;

@@ -12,6 +12,7 @@ namespace {
 
 constexpr double kPeakProducts = 2048;  ///< An SM makes this many 16-bit products a cycle.
 constexpr double kSchedulers = 4;       ///< An SM has this many warp schedulers.
+constexpr double kSharp = 8;            ///< With this sharpness a soft maximum only rounds the corner.
 
 /// In this maximum the lesser terms still count, since limits that are close together do not hide each other fully.
 double soft_max(double sharpness, std::initializer_list<double> terms) {
@@ -30,17 +31,23 @@ class Estimate {
         loop_(is_specialised(c_) ? prices.specialised : prices.warp) {}
 
   double cycles() const {
-    const double start =
-        prices_.launch + (c_.unstable.multicast > 1 ? prices_.multicast_set_up : 0) + (c_.persistent ? searching() : 0);
     const double full = load_.full_waves > 0 ? load_.full_waves * wave(load_.full) : 0;
-    return start + full + wave(load_.last) + stream_k();
+    return launching() + full + wave(load_.last) + stream_k();
   }
 
  private:
+  friend class detail::RoughCost;
+
+  double launching() const {
+    // Only a packed weight's loads could have started while the cluster sets itself up.
+    const bool waits_for_cluster = c_.unstable.multicast > 1 && c_.preshuffle;
+    return prices_.launch + (waits_for_cluster ? prices_.multicast_set_up : 0) + (c_.persistent ? searching() : 0);
+  }
+
   double wave(const Wave& wave) const {
     if (wave.blocks == 0) return 0;
     const double blocks = resident(wave);
-    const double working = wave.steps * step(blocks) + starting() + writing();
+    const double working = wave.steps * step(blocks) + starting() + adding_segments() + writing();
     return std::max(soft_max(prices_.sharpness_against_memory, {working, memory(wave, blocks)}), split_loads(wave));
   }
 
@@ -72,13 +79,19 @@ class Estimate {
     // wgmma runs beside the other instructions. mma.sync takes issue slots from them.
     const double arithmetic =
         is_specialised(c_) ? soft_max(prices_.sharpness_in_sm, {multiplying, issuing}) : multiplying + issuing;
+    // A scheduler needs two warps to start a plain multiply-add in every cycle.
+    const double sharing =
+        is_scalar(c_) ? std::max(resident, std::sqrt(resident * 2 * kSchedulers / s.warps)) : resident;
     const double waiting = adding == 0 ? 0 : s.defers_sums ? prices_.wait_for_deferred_sum : prices_.wait_for_sum;
     const double of_all_warps =
         s.fragments * loop_.alone + widening * loop_.alone_widening + waiting * (multiplying + adding) * kSchedulers;
-    return soft_max(prices_.sharpness_in_sm,
-                    {resident * arithmetic, of_all_warps / s.warps + loop_.step,
-                     resident * s.shared_bytes / prices_.shared_bytes_per_cycle,
-                     resident * s.narrow_bytes / prices_.narrow_bytes_per_cycle, loop_.load_latency / s.in_flight});
+    const double requesting = resident * (s.lines * prices_.line + s.straddling_lines * prices_.straddling_line);
+    const double without_requests =
+        soft_max(prices_.sharpness_in_sm,
+                 {sharing * arithmetic, of_all_warps / s.warps + loop_.step,
+                  resident * s.shared_bytes / prices_.shared_bytes_per_cycle,
+                  resident * s.narrow_bytes / prices_.narrow_bytes_per_cycle, loop_.load_latency / s.in_flight});
+    return requesting == 0 ? without_requests : soft_max(kSharp, {without_requests, requesting});
   }
 
   double starting() const {
@@ -87,17 +100,28 @@ class Estimate {
 
   double searching() const { return c_.traits.experts ? prices_.expert_search : 0; }
 
+  /// The tensor cores run dry at the end of each serial segment, and stay so while its sums are added.
+  double adding_segments() const {
+    if (!c_.unstable.serial_segments) return 0;
+    return c_.unstable.segments * (loop_.step + prices_.partial_sum * c_.tile.m * c_.tile.n / 128);
+  }
+
   /// Returns the time of a tile's epilogue.
   double writing() const {
     const double elements = c_.tile.m * c_.tile.n;
-    if (c_.unstable.store_buffers > 0) return prices_.stored_element * elements;
+    if (c_.unstable.store_buffers > 0) {
+      // Pieces that overlap are stored twice, and with a single buffer each waits for the one before it.
+      const int piece = store_piece(c_).col;
+      const double more = prices_.stored_twice * (round_up(c_.tile.m, piece) - c_.tile.m) * c_.tile.n;
+      return (prices_.stored_element * elements + more) *
+             (c_.unstable.store_buffers == 1 ? 1 + prices_.single_buffer : 1);
+    }
     const double reducing = c_.unstable.k_groups * prices_.reduced_element * elements;
     if (c_.split_k == 1 || c_.unstable.stream_k) return reducing;
     return reducing + prices_.split + prices_.split_part * c_.split_k + prices_.split_element * elements;
   }
 
   double memory(const Wave& wave, double resident) const {
-    constexpr double kSharpness = 8;
     const double crossing = prices_.crossing * load_.crossing_bytes;
     const double all_steps =
         load_.full_waves * load_.full.blocks * load_.full.steps + load_.last.blocks * load_.last.steps;
@@ -109,14 +133,16 @@ class Estimate {
     const double each_step = std::max(in_step, wave.in_step ? 0 : beyond_the_l2 * out_of_step);
     // A last wave runs into the one before it, which keeps the memory busy.
     const double busiest = load_.full_waves > 0 && wave.blocks < load_.slots ? 0 : resident * hardware_.sm_count;
-    const double blocks = soft_max(kSharpness, {wave.blocks, prices_.fewest_sms * busiest});
+    const double blocks = soft_max(kSharp, {wave.blocks, prices_.fewest_sms * busiest});
     return blocks * wave.steps * each_step / (hardware_.bytes_per_second * loop_.memory_rate) * hardware_.clock_hertz;
   }
 
   /// Returns the time of the second launch, and of the partial tiles' trip through the L2.
   double stream_k() const {
     if (!c_.unstable.stream_k) return 0;
-    return prices_.second_launch + load_.parts * prices_.part_element * c_.tile.m * c_.tile.n * c_.unstable.k_groups;
+    const double traffic = c_.persistent ? 0 : prices_.part_byte * static_cast<double>(load_.grid.part_bytes);
+    return prices_.second_launch + traffic +
+           load_.parts * prices_.part_element * c_.tile.m * c_.tile.n * c_.unstable.k_groups;
   }
 
   const Workload& load_;
@@ -130,6 +156,54 @@ class Estimate {
 
 double estimate_seconds(const Workload& load, const Hardware& hardware, const Prices& prices) {
   return Estimate(load, hardware, prices).cycles() / hardware.clock_hertz;
+}
+
+RoughCost::RoughCost(const Config& config, const Problem& kind, const Hardware& hardware)
+    : config_(config), sms_(hardware.sm_count), cycles_a_byte_(hardware.clock_hertz / hardware.bytes_per_second) {
+  Workload load(config, kind, hardware);
+  load.empty_lines = 0;
+  const Estimate whole(load, hardware, kPrices);
+  const Config::Unstable& u = load.config.unstable;
+  launch_ = whole.launching();
+  each_tile_ = whole.starting() + whole.writing();
+  for (int blocks = 1; blocks <= u.blocks_per_sm; ++blocks) step_.push_back(whole.step(blocks));
+  for (int split = 1; split * u.multicast <= traits_of(hardware.arch).max_cluster; ++split) {
+    slots_.at(split - 1) = hardware.slots(split * u.multicast, u.blocks_per_sm);
+  }
+}
+
+RoughCost::Work RoughCost::work_of(const Problem& problem) const {
+  const auto count = [](std::int64_t length, int each) {
+    return static_cast<double>(ceil_div(static_cast<std::uint32_t>(length), static_cast<std::uint32_t>(each)));
+  };
+  const int along_m = config_.transpose_c ? 1 : config_.unstable.multicast;
+  const int along_n = config_.transpose_c ? config_.unstable.multicast : 1;
+  const auto m = static_cast<double>(problem.m);
+  const auto n = static_cast<double>(problem.n);
+  const auto k = static_cast<double>(problem.k);
+  const auto batches = static_cast<double>(problem.batches);
+  const double bits = m * k * bits_of(problem.a) + n * k * bits_of(problem.b) + m * n * bits_of(problem.c);
+  return {batches * count(problem.m, config_.tile.m * along_m) * count(problem.n, config_.tile.n * along_n) *
+              config_.unstable.multicast,
+          count(problem.k, config_.tile.k), batches * bits / 8 * cycles_a_byte_};
+}
+
+double RoughCost::cycles(const Work& work, int split_k) const {
+  const bool in_a_cluster = split_k <= kMostInACluster && slots_.at(split_k - 1) > 0;
+  const double blocks = work.tiles * split_k;
+  const double waves = blocks / slots_.at(in_a_cluster ? split_k - 1 : 0);
+  const double full_waves = std::floor(waves);
+  const double splitting = in_a_cluster && split_k > 1 ? kPrices.split + kPrices.split_part * split_k : 0;
+  const auto wave = [&](double step) { return work.steps / split_k * step + each_tile_ + splitting; };
+  const double resident = std::ceil((waves - full_waves) * static_cast<double>(step_.size()));
+  const double last = resident > 0 ? wave(step_.at(static_cast<std::size_t>(resident) - 1)) : 0;
+  const double working = full_waves * wave(step_.back()) + last;
+  const double memory = work.memory_cycles * std::max(kPrices.fewest_sms * sms_ / blocks, 1.0);
+  const double finishing = in_a_cluster
+                               ? 0
+                               : kPrices.second_launch + 4 * (kPrices.part_element + kPrices.part_byte * blocks) *
+                                                             config_.tile.m * config_.tile.n;
+  return launch_ + std::sqrt(working * working + memory * memory) + finishing;
 }
 
 }  // namespace kachel::detail

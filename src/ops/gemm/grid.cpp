@@ -57,9 +57,25 @@ void deal_out_steps(Grid& grid, const Config& config, std::int64_t jobs, std::in
                  .share = static_cast<int>(share)};
   grid.tiles = std::max(jobs, clusters) * grid.cluster;
   grid.blocks = clusters * grid.cluster;
-  grid.finishing_blocks = rest * grid.cluster;
+  // One block would add a tile's many partial tiles one after another, while most SMs had nothing to do.
+  if (can_sum_in_cluster(config)) {
+    constexpr int kFewestPartials = 3;
+    const int most = std::max(traits_of(config.arch).max_cluster / grid.cluster, 1);
+    const std::int64_t spare = concurrent_jobs / config.unstable.blocks_per_sm / std::max<std::int64_t>(rest, 1);
+    grid.finishing_split = static_cast<int>(
+        std::clamp<std::int64_t>(std::min<std::int64_t>(config.split_k / kFewestPartials, spare), 1, most));
+  }
+  grid.finishing_blocks = rest * grid.cluster * grid.finishing_split;
   const std::size_t tile_bytes = sizeof(float) * config.tile.m * config.tile.n * config.unstable.k_groups;
-  grid.part_bytes = rest == 0 ? 0 : tile_bytes * (grid.blocks + grid.finishing_blocks);
+  grid.part_bytes = rest == 0 ? 0 : tile_bytes * (grid.blocks + rest * grid.cluster);
+}
+
+void cut_into_segments(Schedule& schedule, const Config& config, std::int64_t k, int steps) {
+  schedule.segment_steps = static_cast<int>(segment_k(k, config.unstable.segments) / config.tile.k);
+  if (config.unstable.serial_segments || config.unstable.segments == 1) return;
+  schedule.steps_each = schedule.segment_steps;
+  schedule.longer_parts = 0;
+  schedule.missing_steps = schedule.split * schedule.segment_steps - steps;
 }
 
 }  // namespace
@@ -88,6 +104,7 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
                    .split = split,
                    .steps_each = steps / split,
                    .longer_parts = steps % split};
+  cut_into_segments(grid.schedule, config, problem.k, steps);
   grid.schedule.band = band_for(config, grid.schedule, concurrent_jobs);
   // Only the tiles of one expert have a weight in common.
   const int of_one_expert = std::max(count(problem.m, problem.experts * config.tile.m), 1);

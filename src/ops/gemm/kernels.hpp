@@ -23,15 +23,19 @@ struct GemmKernels {
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
                                         const Constraints& constraints) {
-    if (constraints.batch_invariant()) op::refuse_batch_invariance(kName);
     return ranked_candidates(problem, hardware, constraints);
   }
 
-  static KernelSource source(const Config& config, std::string_view fusion) { return gemm_source(config, fusion); }
+  static Config best(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+    return plan(problem, hardware, constraints);
+  }
+
+  static KernelSource source(const Config& config, std::string_view fusion);
 
   /// The sizes and the types are always written. One tuned choice serves the planned sizes up to a coarse one.
   static std::string problem_text(Problem problem) {
     if (problem.packed && !problem.traits.experts) problem.m = coarse_m(problem.m);
+    problem.a_straddles = problem.b_straddles = false;  // The sizes nearly always decide these.
     return op::facts_text(problem, 6);
   }
 

@@ -16,13 +16,17 @@ const GemmPlan& plan_for(op::Launcher& launcher, const Problem& exact) {
   return launcher.plan<GemmKernels>(pins_guard ? exact : as_planned(exact));
 }
 
+/// Says what a route may put into the workspace.
+enum class Scratch : std::uint8_t { nothing, copies, copies_and_parts };
+
 /// A product's input copies, with the problem that remains after them, its plan and its grid.
 struct Route {
-  Route(op::Launcher& launcher, const Call& call, bool has_workspace)
-      : copies(has_workspace ? InputCopies(call) : InputCopies()) {
-    if (!has_workspace && call.weight != nullptr && call.weight->is_permuted()) refuse_without_room_to_gather();
+  Route(op::Launcher& launcher, const Call& call, Scratch scratch)
+      : copies(scratch != Scratch::nothing ? InputCopies(call, launcher.hardware().arch) : InputCopies()) {
+    if (scratch == Scratch::nothing && call.weight != nullptr && call.weight->is_permuted())
+      refuse_without_room_to_gather();
     problem = copies.count() == 0 ? problem_of(call) : problem_of(copies.redirected(call, op::imagined_address(0)));
-    problem.has_workspace = has_workspace;
+    problem.has_workspace = scratch == Scratch::copies_and_parts;
     plan = &plan_for(launcher, problem);
     grid = grid_of(plan->config(), problem, launcher.hardware());
   }
@@ -38,9 +42,11 @@ struct Route {
 
 /// The fastest route for which the call has enough scratch.
 Route affordable_route(op::Launcher& launcher, const Call& call) {
-  Route route(launcher, call, true);
-  if (route.bytes() > 0 && launcher.scratch(route.bytes()) == nullptr) route = Route(launcher, call, false);
-  return route;
+  for (const Scratch scratch : {Scratch::copies_and_parts, Scratch::copies}) {
+    Route route(launcher, call, scratch);
+    if (route.bytes() == 0 || launcher.scratch(route.bytes()) != nullptr) return route;
+  }
+  return {launcher, call, Scratch::nothing};
 }
 
 void check_tiles(std::int64_t tiles) {
@@ -69,7 +75,9 @@ void launch_kernel(op::Launcher& launcher, const Route& route, const Call& call,
   op::LaunchShape shape = shape_of(plan, route.grid);
   launcher.launch(plan, shape, arguments, fusion);
   arguments.stream.finishing = true;
+  arguments.schedule.split = route.grid.finishing_split;
   shape.blocks = route.grid.finishing_blocks;
+  shape.cluster *= route.grid.finishing_split;
   launcher.launch(plan, shape, arguments, fusion);
 }
 
@@ -115,7 +123,9 @@ CallPlan plan_call(const Call& call, const Hardware& hardware, std::string_view 
           route.plan->is_tuned()};
 }
 
-std::size_t wanted_scratch(op::Launcher& launcher, const Call& call) { return Route(launcher, call, true).bytes(); }
+std::size_t wanted_scratch(op::Launcher& launcher, const Call& call) {
+  return Route(launcher, call, Scratch::copies_and_parts).bytes();
+}
 
 const Config& launch_gemm(op::Launcher& launcher, const Call& call) {
   const Route route = affordable_route(launcher, call);
@@ -124,7 +134,7 @@ const Config& launch_gemm(op::Launcher& launcher, const Call& call) {
   if (route.copies.count() == 0) {
     launch_kernel(launcher, route, call, scratch);
   } else {
-    route.copies.launch(launcher, call, scratch);
+    route.copies.launch(launcher, call, scratch, route.plan->config().unstable.overlap);
     launch_kernel(launcher, route, route.copies.redirected(call, scratch), scratch);
   }
   return route.plan->config();

@@ -70,6 +70,26 @@ std::vector<Config> for_unpacked_operands() {
   };
 }
 
+/// As in a prefill, tiles of many heights fill the SMs. An operand that is not K-major takes only multiples of 64.
+std::vector<Config> further_for_16_bit_operands() {
+  std::vector<Config> designs{specialised({160, 128, 64}, 2, 1, 1), specialised({192, 128, 64}, 2, 1, 1),
+                              specialised({128, 64, 64}, 1, 1, 2), persistent({160, 192, 64}, 3, 1, 1),
+                              persistent({192, 128, 64}, 2, 2)};
+  for (int m = 80; m <= 240; m += 16) designs.push_back(persistent({m, 128, 64}, 2, 1, m > 192 ? 1 : 2));
+  // Where a long K is split, no neighbour wants a block's bytes unless a multicast pairs them.
+  for (const int groups : {1, 2}) {
+    designs.emplace_back(specialised({128, 64 * groups, 128 / groups}, groups, 1, 1)).unstable.multicast = 2;
+  }
+  return designs;
+}
+
+/// Without tensor cores, shared memory keeps up only if each lane has about as many rows of C as columns.
+std::vector<Config> for_true_fp32() {
+  return {warp({8, 16, 512}, 1, 8, 4, 2),   warp({8, 32, 256}, 2, 4, 4, 2),  warp({32, 64, 128}, 2, 2, 3, 3),
+          warp({32, 64, 64}, 4, 1, 3, 4),   warp({32, 128, 64}, 4, 1, 3, 3), warp({64, 128, 64}, 4, 1, 3, 3),
+          warp({64, 128, 128}, 4, 2, 3, 1), warp({64, 256, 64}, 4, 1, 2, 2)};
+}
+
 std::vector<Config> for_wider_weights() {
   return {
       warp({8, 16, 512}, 1, 8, 4, 2),       warp({8, 32, 256}, 2, 4, 4, 2),       warp({32, 64, 128}, 4, 2, 3, 2),
@@ -154,6 +174,7 @@ std::vector<Config> for_amd(Arch arch) {
 }
 
 std::vector<Config> for_nvidia(const Problem& problem, int bits) {
+  if (problem.a == Type::fp32 && !problem.traits.fast_math) return for_true_fp32();
   const bool is_second = problem.traits.a_is_packed && problem.packed;
   std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
                                 : is_second     ? for_the_weight_as_second_operand()
@@ -162,6 +183,7 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits) {
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
+  if (!problem.packed && is_half(problem.a) && is_half(problem.b)) add(further_for_16_bit_operands());
   if (problem.packed && !problem.traits.experts) add(further_for_prefill(problem, bits));
   if (problem.packed && bits > 4 && !is_second &&
       !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {
@@ -171,6 +193,13 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits) {
   return designs;
 }
 
+/// Widening 8-bit codes keeps two wave groups so busy that fewer, longer steps gain more than the lost stages cost.
+int tallest_with_long_steps(const Problem& problem, const Config& design) {
+  const ProblemTraits& traits = problem.traits;
+  const bool is_plain = bits_of(problem.b) == 8 && !problem.sparse && traits.scale_group == 0 && !traits.experts;
+  return is_plain && design.wave_groups == 2 ? 192 : 128;
+}
+
 }  // namespace
 
 std::vector<Config> menu(const Problem& problem, Arch arch) {
@@ -178,7 +207,8 @@ std::vector<Config> menu(const Problem& problem, Arch arch) {
   std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits);
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.
-    const bool mostly_activations = problem.packed && is_half(problem.a) && (design.tile.m > 128 || is_amd(arch));
+    const bool mostly_activations = problem.packed && is_half(problem.a) &&
+                                    (design.tile.m > tallest_with_long_steps(problem, design) || is_amd(arch));
     if (bits > 4 && !mostly_activations) design.tile.k = design.tile.k * 16 / (problem.sparse ? 8 : bits);
     design.tile.k = std::max(design.tile.k, swizzle_width(problem.a) * design.unstable.k_groups);
   }
@@ -204,6 +234,11 @@ std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch) {
   std::vector<Config> designs = menu_of_last_resort(problem, arch);
   for (Config& design : designs) design.unstable.may_spill = true;
   return designs;
+}
+
+std::vector<Config> specialised_menu_of_last_resort(const Problem& problem, Arch /*arch*/) {
+  const int k = std::max(swizzle_width(problem.a), problem.packed ? kSliceK : swizzle_width(problem.b));
+  return {specialised({problem.packed ? 16 : 64, 64, k}, 1, 1, 1)};
 }
 
 }  // namespace kachel::detail

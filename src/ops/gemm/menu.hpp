@@ -18,4 +18,7 @@ std::vector<Config> menu_of_last_resort(const Problem& problem, Arch arch);
 /// Returns those small designs with spills allowed, for problems that leave even them too few registers.
 std::vector<Config> menu_that_may_spill(const Problem& problem, Arch arch);
 
+/// Returns the smallest design of the specialised loop, for calls that may not take the warp loop.
+std::vector<Config> specialised_menu_of_last_resort(const Problem& problem, Arch arch);
+
 }  // namespace kachel::detail

@@ -10,6 +10,8 @@
 #include "kachel/gemm/config_error.hpp"
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/menu.hpp"
+#include "ops/gemm/shortlist.hpp"
+#include "ops/gemm/sum_order.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -29,16 +31,23 @@ bool has_a_shape(const Config& c) {
 /// rest gives way.
 class Planner {
  public:
-  Planner(const Problem& problem, const Hardware& hardware, const Constraints& constraints)
-      : problem_(problem), hardware_(hardware), constraints_(constraints) {}
+  Planner(const Problem& problem, const Hardware& hardware, const Constraints& constraints,
+          const std::optional<SumOrder>& order)
+      : problem_(problem), hardware_(hardware), constraints_(constraints), order_(order) {}
 
   std::vector<Config> run(Menu designs) {
     for (const Config& design : designs(problem_, hardware_.arch)) {
       for (const Scaling scaling : scalings()) {
-        for (const Config& shaped : shapes_for(design, scaling)) add_splits(with_switches(shaped));
+        for (const Config& shaped : shapes_for(design, scaling)) add_segments(shaped);
       }
     }
     return std::move(found_);
+  }
+
+  /// Returns a design that was fitted to other sizes with the guards that these need, if it is valid for them.
+  std::optional<Config> refitted(const Config& design) const {
+    const Config config = with_switches(design);
+    return error_in(config).found() ? std::nullopt : std::optional(config);
   }
 
   /// Why run() found nothing.
@@ -54,6 +63,7 @@ class Planner {
   /// The fine way's instructions grow with the weight and the late way's with the tokens too, so either may win. Most
   /// of AMD's GPUs are slow to round to bf16.
   std::vector<Scaling> scalings() const {
+    if (order_) return {order_->scaling()};
     if (problem_.earliest_scaling != Scaling::fine) return {problem_.earliest_scaling};
     if (is_amd(hardware_.arch)) return {Scaling::late};
     return {Scaling::late, Scaling::fine};
@@ -72,10 +82,14 @@ class Planner {
     config.traits = problem_.traits;
     config.unstable.scaling = scaling;
     config.unstable.buffers = is_amd(config.arch) && problem_.fits_buffers;
+    if (order_) config.unstable.loop = order_->loop();
+    if (order_) config.unstable.k_groups = 1;
+    if (order_) config.unstable.segments = order_->segments();
     constraints_.apply_to(config);
-    if (config.unstable.loop != design.unstable.loop && !is_amd(config.arch)) return {};
+    if (config.unstable.loop != design.unstable.loop && !is_amd(config.arch) && !is_scalar(config)) return {};
     if (open("tile.n")) config.tile.n = design.tile.n / sharing_groups(design) * sharing_groups(config);
     if (open("tile.k")) config.tile.k = group_k(design) * config.unstable.k_groups;
+    if (open("tile.k") && order_ && config.unstable.k_groups == 1) config.tile.k = order_->tile_k_for(config);
     std::vector<Config> shapes{config};
     if (config.tile.n != design.tile.n && !open("tile.n") && open("wave_groups")) {
       shapes = varied(shapes, [](Config& c, int groups) { c.wave_groups = groups; });
@@ -145,9 +159,22 @@ class Planner {
 
   static bool divides(std::int64_t part, std::int64_t whole) { return part > 0 && whole % part == 0; }
 
+  /// Segments of K go to the blocks of a cluster, or all to one block.
+  void add_segments(const Config& shaped) {
+    const int segments = shaped.unstable.segments;
+    if (segments == 1) return add_splits(with_switches(shaped));
+    for (const bool serial : {false, true}) {
+      Config config = shaped;
+      if (open("unstable.serial_segments")) config.unstable.serial_segments = serial;
+      if (open("split_k")) config.split_k = config.unstable.serial_segments ? 1 : segments;
+      add_splits(with_switches(config));
+    }
+  }
+
   void add_splits(Config config) {
     if (!fit(config) || !seen_.insert(op::key_of(config)).second) return;
     found_.push_back(config);
+    if (order_ || config.unstable.segments > 1) return;
     const std::int64_t steps = ceil_div<std::int64_t>(problem_.k, config.tile.k);
     const auto add = [&](const Config& split) {
       const bool valid = split.split_k <= steps && !error_in(split).found();
@@ -166,8 +193,11 @@ class Planner {
     // Through the workspace go the splits that no cluster can take, as long as there are SMs to spare.
     const std::int64_t spare = hardware_.sm_count * config.unstable.blocks_per_sm /
                                std::max<std::int64_t>(grid_of(config, problem_, hardware_).tiles, 1);
-    config.split_k = pinned_on ? 2 : traits_of(config.arch).max_cluster + 1;
-    while (config.split_k <= spare + 1 && add(config)) config.split_k += ceil_div(config.split_k, 4);
+    const int fewest = pinned_on ? 2 : traits_of(config.arch).max_cluster + 1;
+    for (config.split_k = static_cast<int>(std::min(spare, steps)); config.split_k >= fewest;
+         config.split_k -= ceil_div(config.split_k, 4)) {
+      add(config);
+    }
   }
 
   /// Takes as many stages as there is room for, and fewer blocks an SM if even two do not fit.
@@ -210,6 +240,7 @@ class Planner {
     const ConfigError own = find_error(c);
     if (own.found() && !own.of_resources) return own;
     if (const ConfigError error = error_with_problem(c); error.found()) return error;
+    if (const ConfigError error = order_ ? order_->error_in(c) : ConfigError{}; error.found()) return error;
     if (own.found()) return own;
     const int bytes = shared_plan_of(c).bytes;
     if (bytes > hardware_.shared_bytes_per_block ||
@@ -258,6 +289,9 @@ class Planner {
     if (stages_weights(c) && !is_specialised(c) && problem_.k >= 1 << 28) {
       return {"unstable.loop", 0, "the warp loop copies an 8-bit weight only for a K under 2^28"};
     }
+    if (u.segments > 1 && (u.segments - 1) * segment_k(problem_.k, u.segments) >= problem_.k) {
+      return {"unstable.segments", u.segments, "each is a multiple of 256 along K, so the last would be empty"};
+    }
     if (u.scaling < problem_.earliest_scaling) {
       return {"unstable.scaling", static_cast<int>(u.scaling), "this weight's values need a later way"};
     }
@@ -267,6 +301,7 @@ class Planner {
   const Problem& problem_;
   const Hardware& hardware_;
   const Constraints& constraints_;
+  const std::optional<SumOrder>& order_;
   std::vector<Config> found_;
   std::set<op::FieldKey<Config>> seen_;
   ConfigError nearest_;
@@ -292,22 +327,27 @@ Found found_in(Menu designs, const Problem& problem, const Hardware& hardware, c
   const bool can_exchange = !problem.packed || (!is_amd(hardware.arch) &&
                                                 can_be_second(problem.a, problem.b, problem.sparse, problem.traits));
   const bool may_exchange = can_exchange && !(constraints.pins("transpose_c") && pinned.transpose_c);
+  const std::optional<SumOrder> order = SumOrder::of(problem, hardware.arch, constraints);
   Found found;
   if (pinned.transpose_c || !can_exchange) {
-    Planner planner(problem, hardware, constraints);
+    Planner planner(problem, hardware, constraints, order);
     found.configs = planner.run(designs);
     if (found.configs.empty()) found.refusal = planner.refusal();
   }
   if (may_exchange) {
     const Problem other = transposed(problem);
     const Constraints exchanged = transposed(constraints);
-    Planner planner(other, hardware, exchanged);
+    Planner planner(other, hardware, exchanged, order);
     for (const Config& config : planner.run(designs)) found.configs.push_back(transposed(config));
     if (found.configs.empty() && found.refusal.empty()) {
       found.refusal = planner.refusal() + " (with transpose_c=0, read N for M and M for N)";
     }
   }
   return found;
+}
+
+std::optional<Config> from_shortlist(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+  return problem.packed || !constraints.empty() ? std::nullopt : best_of_shortlist(problem, hardware);
 }
 
 }  // namespace
@@ -319,13 +359,24 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
   const bool is_sized = std::ranges::any_of(
       std::array{"tile.m", "tile.n", "tile.k", "stages", "wave_groups", "unstable.k_groups", "unstable.blocks_per_sm"},
       pins);
-  for (const Menu designs : {menu_of_last_resort, menu_that_may_spill}) {
+  for (const Menu designs : {menu_of_last_resort, menu_that_may_spill, specialised_menu_of_last_resort}) {
     if (found.configs.empty() && !is_sized) found.configs = found_in(designs, problem, hardware, constraints).configs;
   }
   if (!found.configs.empty()) return std::move(found.configs);
   throw BadCall(fmt::format("{} for N={}, K={} on {}: {}",
                             constraints.empty() ? "there is no kernel" : "config fits no kernel", problem.n, problem.k,
                             traits_of(hardware.arch).name, found.refusal));
+}
+
+std::optional<Config> fitted_to(const Problem& problem, const Hardware& hardware, const Config& design) {
+  const Problem oriented_problem = design.transpose_c ? problem : transposed(problem);
+  const std::optional<Config> config = Planner(oriented_problem, hardware, {}, std::nullopt).refitted(oriented(design));
+  return config && !design.transpose_c ? transposed(*config) : config;
+}
+
+Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
+  if (const std::optional<Config> config = from_shortlist(problem, hardware, constraints)) return *config;
+  return ranked_candidates(problem, hardware, constraints).front();
 }
 
 std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& hardware,
@@ -343,6 +394,10 @@ std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& ha
   std::vector<Config> ranked;
   ranked.reserve(timed.size());
   for (const auto& [seconds, place] : timed) ranked.push_back(configs[place]);
+  if (const std::optional<Config> first = from_shortlist(problem, hardware, constraints)) {
+    std::erase_if(ranked, [&](const Config& config) { return op::key_of(config) == op::key_of(*first); });
+    ranked.insert(ranked.begin(), *first);
+  }
   return ranked;
 }
 

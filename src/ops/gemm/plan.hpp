@@ -1,6 +1,7 @@
 // Chooses the Config for a problem.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kachel/gemm/arguments.hpp"
@@ -18,9 +19,12 @@ std::vector<Config> candidates(const Problem& problem, const Hardware& hardware,
 /// The same, by the time that the cost model expects, the shortest first.
 std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
 
-inline Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
-  return ranked_candidates(problem, hardware, constraints).front();
-}
+/// The first of those, which for an unpacked product is found without the others.
+Config plan(const Problem& problem, const Hardware& hardware, const Constraints& constraints);
+
+/// Gives a candidate for other sizes of the same kind of problem the guards that these need. There is none if it is
+/// invalid for them.
+std::optional<Config> fitted_to(const Problem& problem, const Hardware& hardware, const Config& design);
 
 /// For a packed weight, plans are made for about 140 sizes of M, and any other M takes the plan of the next one. That
 /// bounds the memory for plans, and lets warm_up know every kernel.

@@ -29,17 +29,22 @@ struct Prices {
   double shared_bytes_per_cycle;
   double narrow_bytes_per_cycle;  ///< This limits an SM's narrow loads.
   double split_bytes_per_cycle;   ///< This limits an SM's loads under split-K, where neighbours share few of them.
+  double line;                    ///< An SM takes this long to request a line,
+  double straddling_line;         ///< and this much longer for one that lies in two of the L2's.
   double launch;
   double multicast_set_up;
   double expert_search;
   double empty_line;
   double stored_element;   ///< The buffered epilogue takes this long for an element.
+  double stored_twice;     ///< It takes this long for one that two pieces have.
+  double single_buffer;    ///< With a single store buffer it takes longer by this share.
   double reduced_element;  ///< The reducing epilogue takes this long for an element of each k group.
   double split;            ///< Split-K in a cluster costs this, and the next two for each split and element.
   double split_part;
   double split_element;
   double second_launch;  ///< Stream-K costs this, and the next for each element of a partial tile.
   double part_element;
+  double part_byte;           ///< Where every tile is split, all their bytes add this.
   double misses_out_of_step;  ///< Blocks at different places along K find little of each other's data in the L2.
   double crossing;            ///< A byte between the L2's halves costs this share of one from memory.
   double fewest_sms;          ///< This share of the SMs can saturate the memory.
@@ -82,17 +87,22 @@ inline constexpr Prices kPrices{
     .shared_bytes_per_cycle = 368,
     .narrow_bytes_per_cycle = 110,
     .split_bytes_per_cycle = 35,
+    .line = 1.92,
+    .straddling_line = 3.27,
     .launch = 2040,
     .multicast_set_up = 5520,
     .expert_search = 3840,
     .empty_line = 0.941,
     .stored_element = 0.0948,
+    .stored_twice = 0.119,
+    .single_buffer = 0.227,
     .reduced_element = 0.188,
     .split = 605,
     .split_part = 545,
     .split_element = 0.00566,
     .second_launch = 8010,
     .part_element = 0.0866,
+    .part_byte = 0.000772,
     .misses_out_of_step = 0.342,
     .crossing = 0.648,
     .fewest_sms = 0.594,

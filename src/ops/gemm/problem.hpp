@@ -39,6 +39,9 @@ struct Problem {
   bool c_fits_tma = true;    ///< TMA can write C, and nothing reads it.
   bool fits_buffers = true;  ///< No stride is negative or over kLongestBufferStride.
   bool has_workspace = true;
+  bool a_straddles =
+      false;  ///< Most of the 128 bytes that TMA loads at a time of an unpacked A lie in two lines of the L2.
+  bool b_straddles = false;
   std::int64_t batches = 1;  ///< A grouped launch counts its products here.
   std::int64_t experts = 1;  ///< The experts share the M rows.
 
@@ -49,6 +52,7 @@ struct Problem {
 inline Problem transposed(Problem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
+  std::swap(problem.a_straddles, problem.b_straddles);
   problem.traits = transposed(problem.traits);
   return problem;
 }

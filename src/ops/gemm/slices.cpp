@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/gemm/copies.hpp"
 #include "ops/gemm/launch.hpp"
 #include "ops/gemm/plan.hpp"
 
@@ -41,7 +42,9 @@ Slicing slicing_for(op::Launcher& launcher, const Call& call) {
     // The last slice has a plan of its own, which may split K where the others do not.
     const auto bytes_from = [&](std::int64_t first) { return wanted_scratch(launcher, slice_of(call, first, rows)); };
     const std::size_t bytes = std::max(bytes_from(0), bytes_from((m - 1) / rows * rows));
-    if (bytes <= limit || rows == kFewestRows) return {rows, bytes};
+    if (bytes <= limit) return {rows, bytes};
+    // Even the smallest slices cannot have all that they want, but they can do without splitting K in the workspace.
+    if (rows == kFewestRows) return {rows, InputCopies(slice_of(call, 0, rows), launcher.hardware().arch).bytes()};
     most_rows = rows - kFewestRows;
   }
 }

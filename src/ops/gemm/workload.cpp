@@ -27,8 +27,13 @@ double widening(const Config& c) {
 /// estimates, which only need to rank the two loops.
 double product_cost(const Config& c) {
   constexpr double kWidenedFp8 = 1.5;
-  constexpr double kWithoutTensorCores = 12;
-  if (is_scalar(c)) return kWithoutTensorCores;
+  constexpr double kWithoutTensorCores = 9;
+  constexpr double kLoadBesideIt = 8;
+  if (is_scalar(c)) {
+    // A lane loads each of its rows and columns once for all its sums. On an H100 that fits within 5%.
+    const Shape repeats = mma_of(c).repeats;
+    return kWithoutTensorCores + kLoadBesideIt * (1.0 / repeats.m + 1.0 / repeats.n) / 2;
+  }
   if (is_fp8(multiplied_type(c, Side::a)) && !is_specialised(c)) return kWidenedFp8;
   return bits_of(multiplied_type(c, Side::a)) / (c.sparse ? 32.0 : 16.0);
 }
@@ -42,7 +47,7 @@ double bytes_each(const Config& c, Side side) {
   return bytes / (rows_of(c, side) * kWholeGroups);
 }
 
-StepCounts step_of(const Config& c) {
+StepCounts step_of(const Config& c, const Problem& problem) {
   const ProblemTraits& traits = c.traits;
   const Instruction instruction = instruction_of(c);
   const double products = 1.0 * c.tile.m * c.tile.n * c.tile.k;
@@ -50,6 +55,9 @@ StepCounts step_of(const Config& c) {
   const auto unpacked = [&](Side side) { return is_packed(c, side) ? 0 : bytes(side); };
   const double readers_of_a = is_specialised(c) ? c.tile.n / 64.0 : c.wave_groups;
   const bool b_is_staged = !c.preshuffle || stages_weights(c);
+  const auto lines = [&](Side side, bool counts) {
+    return counts && !c.preshuffle ? bytes(side) / kSwizzleBytes / (side == Side::a ? c.unstable.multicast : 1) : 0;
+  };
   return {.products = products * product_cost(c),
           .fragments = 1.0 * c.tile.n * c.tile.k / (kSlabRows * instruction.shape.k),
           .widening = widening(c),
@@ -57,6 +65,8 @@ StepCounts step_of(const Config& c) {
           .partial_sums = partial_k(c) > 0 ? products / partial_k(c) / 128 : 0,
           .shared_bytes = (b_is_staged ? 2 * bytes(Side::b) : 0) + (1 + readers_of_a) * bytes(Side::a),
           .loaded_bytes = bytes(Side::b) + bytes(Side::a) / c.unstable.multicast,
+          .lines = lines(Side::a, true) + lines(Side::b, true),
+          .straddling_lines = lines(Side::a, problem.a_straddles) + lines(Side::b, problem.b_straddles),
           .narrow_bytes = (unpacked(Side::a) + unpacked(Side::b)) * (16.0 / c.vector_bytes - 1),
           // Without async copies only one step's loads are in flight, however many stages there are.
           .in_flight = c.async ? std::max(c.stages - 1.0, 0.5) : 1,
@@ -134,15 +144,17 @@ void count_memory(Workload& load, const Problem& problem) {
 }  // namespace
 
 Workload::Workload(const Config& chosen, const Problem& problem, const Hardware& hardware)
-    : config(oriented(chosen)), grid(grid_of(chosen, problem, hardware)), step(step_of(config)) {
+    : config(oriented(chosen)), grid(grid_of(chosen, problem, hardware)) {
   const Problem oriented_problem = chosen.transpose_c ? problem : transposed(problem);
+  step = step_of(config, oriented_problem);
   tiles = std::max(expected_tiles(config, oriented_problem, grid), 1.0);
   slots = grid.slots;
   empty_lines = empty_lines_of(config, oriented_problem);
   count_waves(*this);
   count_memory(*this, oriented_problem);
-  if (config.unstable.stream_k)
-    parts = 2 + (grid.finishing_blocks == 0 ? 0 : 1.0 * grid.stream.pitch / grid.stream.share);
+  if (config.unstable.stream_k) {
+    parts = 2 + (grid.finishing_blocks == 0 ? 0 : 1.0 * grid.stream.pitch / grid.stream.share / grid.finishing_split);
+  }
 }
 
 }  // namespace kachel::detail

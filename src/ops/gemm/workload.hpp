@@ -14,9 +14,11 @@ struct StepCounts {
   double partial_sums = 0;   ///< Each of an SM's four schedulers adds up this many registers.
   double shared_bytes = 0;   ///< Both writes and reads count.
   double loaded_bytes = 0;
-  double narrow_bytes = 0;  ///< Narrow loads add instructions, which as full vectors would bring this many bytes.
-  double in_flight = 0;     ///< The loads of this many steps are in flight.
-  double warps = 0;         ///< This many warps multiply.
+  double lines = 0;  ///< The block requests this many lines of an unpacked product. A packed one's are not counted.
+  double straddling_lines = 0;  ///< So many of those need a second request.
+  double narrow_bytes = 0;      ///< Narrow loads add instructions, which as full vectors would bring this many bytes.
+  double in_flight = 0;         ///< The loads of this many steps are in flight.
+  double warps = 0;             ///< This many warps multiply.
   bool scales_columns = false;
   bool defers_sums = false;
 };

@@ -46,7 +46,8 @@ struct Permute {
 
   void launch(Launcher& launcher) const {
     const Walks walks = merge_dimensions(out.shape, std::array{out.strides, permuted(x.strides, dims)});
-    if (!launch_if_transpose(launcher, walks, out, x)) launch_map(launcher, walks, out, {&x, 1});
+    if (launcher.constraints().empty() && launch_if_transpose(launcher, walks, out, x)) return;
+    launch_map(launcher, walks, out, {&x, 1});
   }
 
   ExpectedRow reference(const Array& /*result*/, const Extents& index) const {

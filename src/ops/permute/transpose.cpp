@@ -26,7 +26,7 @@ bool launch_if_transpose(Launcher& launcher, const Walks& walks, const Array& ou
   const Walk* const cols = contiguous_in(1);
   TransposeConfig config{type_of_size(bytes_of(x.type))};
   if (walks.size() > 3 || rows == cols || rows == walks.end() || cols == walks.end()) return false;
-  if (std::min(rows->extent, cols->extent) < config.side() || !launcher.constraints().empty()) return false;
+  if (std::min(rows->extent, cols->extent) < config.side()) return false;
   Walk batch;
   for (const Walk& walk : walks) batch = &walk == rows || &walk == cols ? batch : walk;
   const ConstMatrix from{x.data, x.type, x.device, rows->extent, cols->extent, rows->strides[1]};

@@ -51,7 +51,7 @@ static_assert(same_value(Swizzle::none, CU_TENSOR_MAP_SWIZZLE_NONE));
 static_assert(same_value(Swizzle::bytes32, CU_TENSOR_MAP_SWIZZLE_32B));
 static_assert(same_value(Swizzle::bytes64, CU_TENSOR_MAP_SWIZZLE_64B));
 static_assert(same_value(Swizzle::bytes128, CU_TENSOR_MAP_SWIZZLE_128B));
-static_assert(same_value(L2Promotion::bytes256, CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
+static_assert(same_value(L2Promotion::bytes128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
 static_assert(same_value(OutOfBoundsFill::zeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 static_assert(same_value(kNonBlockingStream, CU_STREAM_NON_BLOCKING));
 static_assert(same_value(Nvrtc::kInvalidOption, NVRTC_ERROR_INVALID_OPTION));

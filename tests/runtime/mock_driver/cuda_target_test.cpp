@@ -129,7 +129,7 @@ TEST_F(CudaTarget, EncodesTensorMaps) {
   EXPECT_EQ(target.make_tensor_map(spec).opaque[15], reinterpret_cast<std::uintptr_t>(spec.data));
   EXPECT_THAT(mock_.tensor_map_call,
               ElementsAre(CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, 100, 200, 3, 208, 41600, 64, 8, 1, 1, 1, 1,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   const auto make = [&] { target.make_tensor_map(spec); };
   spec.stride_bytes[0] = 200;
