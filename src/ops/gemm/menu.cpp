@@ -84,10 +84,14 @@ std::vector<Config> further_for_16_bit_operands() {
 }
 
 /// Without tensor cores, shared memory keeps up only if each lane has about as many rows of C as columns.
-std::vector<Config> for_true_fp32() {
-  return {warp({8, 16, 512}, 1, 8, 4, 2),   warp({8, 32, 256}, 2, 4, 4, 2),  warp({32, 64, 128}, 2, 2, 3, 3),
-          warp({32, 64, 64}, 4, 1, 3, 4),   warp({32, 128, 64}, 4, 1, 3, 3), warp({64, 128, 64}, 4, 1, 3, 3),
-          warp({64, 128, 128}, 4, 2, 3, 1), warp({64, 256, 64}, 4, 1, 2, 2)};
+std::vector<Config> for_true_fp32(Arch arch) {
+  std::vector<Config> designs{warp({8, 16, 512}, 1, 8, 4, 2),  warp({8, 32, 256}, 2, 4, 4, 2),
+                              warp({32, 64, 128}, 2, 2, 3, 3), warp({32, 64, 64}, 4, 1, 3, 4),
+                              warp({32, 128, 64}, 4, 1, 3, 3), warp({64, 128, 64}, 4, 1, 3, 3),
+                              warp({64, 128, 128}, 4, 2, 3, 1)};
+  // On sm80 this one spills.
+  if (arch == Arch::sm90) designs.push_back(warp({64, 256, 64}, 4, 1, 2, 2));
+  return designs;
 }
 
 std::vector<Config> for_wider_weights() {
@@ -173,8 +177,8 @@ std::vector<Config> for_amd(Arch arch) {
           on_amd({64, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 16, 8, 1)};
 }
 
-std::vector<Config> for_nvidia(const Problem& problem, int bits) {
-  if (problem.a == Type::fp32 && !problem.traits.fast_math) return for_true_fp32();
+std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
+  if (problem.a == Type::fp32 && !problem.traits.fast_math) return for_true_fp32(arch);
   const bool is_second = problem.traits.a_is_packed && problem.packed;
   std::vector<Config> designs = !problem.packed ? for_unpacked_operands()
                                 : is_second     ? for_the_weight_as_second_operand()
@@ -197,14 +201,15 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits) {
 int tallest_with_long_steps(const Problem& problem, const Config& design) {
   const ProblemTraits& traits = problem.traits;
   const bool is_plain = bits_of(problem.b) == 8 && !problem.sparse && traits.scale_group == 0 && !traits.experts;
-  return is_plain && design.wave_groups == 2 ? 192 : 128;
+  // With a gate the tallest of those spills.
+  return is_plain && !traits.gated && design.wave_groups == 2 ? 192 : 128;
 }
 
 }  // namespace
 
 std::vector<Config> menu(const Problem& problem, Arch arch) {
   const int bits = std::min(bits_of(problem.a), bits_of(problem.b));
-  std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits);
+  std::vector<Config> designs = is_amd(arch) ? for_amd(arch) : for_nvidia(problem, bits, arch);
   for (Config& design : designs) {
     // Stages should hold as many bytes whatever the type, unless the activations would leave room for too few.
     const bool mostly_activations = problem.packed && is_half(problem.a) &&

@@ -56,7 +56,9 @@ StepCounts step_of(const Config& c, const Problem& problem) {
   const double readers_of_a = is_specialised(c) ? c.tile.n / 64.0 : c.wave_groups;
   const bool b_is_staged = !c.preshuffle || stages_weights(c);
   const auto lines = [&](Side side, bool counts) {
-    return counts && !c.preshuffle ? bytes(side) / kSwizzleBytes / (side == Side::a ? c.unstable.multicast : 1) : 0;
+    return counts && !c.preshuffle && !is_amd(c.arch)
+               ? bytes(side) / kSwizzleBytes / (side == Side::a ? c.unstable.multicast : 1)
+               : 0;
   };
   return {.products = products * product_cost(c),
           .fragments = 1.0 * c.tile.n * c.tile.k / (kSlabRows * instruction.shape.k),
