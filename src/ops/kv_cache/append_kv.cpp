@@ -5,7 +5,7 @@
 namespace kachel::detail::op {
 
 KACHEL_FIELDS(AppendKvConfig, KACHEL_FACT(type), KACHEL_FACT(cache), KACHEL_FACT(vector), KACHEL_FACT(dense_slots),
-              KACHEL_CHOICE(runs))
+              KACHEL_CHOICE(heads))
 
 namespace {
 
@@ -14,13 +14,16 @@ namespace {
 constexpr std::int64_t kMostRowsInLaunch = 8192;
 
 struct AppendKvKernels {
+  /// It is the config that suits the heads.
   using Problem = AppendKvConfig;
   using Config = AppendKvConfig;
   static constexpr std::string_view kName = "append_kv";
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
-    std::vector<Config> configs;
-    for (const u8 runs : {2, 4, 1}) configs.emplace_back(problem).runs = runs;
+    std::vector<Config> configs{problem};
+    for (const u8 heads : {1, 2, 4}) {
+      if (heads != problem.heads) configs.emplace_back(problem).heads = heads;
+    }
     return configs;
   }
 
@@ -93,8 +96,7 @@ struct AppendKv {
 
   AppendedRows side_of(const Array& rows, const Array& cache, const Array& scale, std::int64_t first) const {
     const auto cols = static_cast<int>(rows.shape[2]);
-    AppendedRows side{
-        head_array(rows), head_array(cache), {}, Divisor::of(std::max(ceil_div(cols, kHeadRun), 1)), cols};
+    AppendedRows side{head_array(rows), head_array(cache), {}, cols};
     if (cols > 0) side.rows.data = advanced(rows.data, first * rows.strides[0], rows.type);
     if (scale) side.scales = {scale.data, static_cast<int>(heads()), 1, scale_stride(scale)};
     return side;
@@ -102,15 +104,20 @@ struct AppendKv {
 
   void launch(Launcher& launcher) const {
     const u8 vector = std::min({vector_of(k), vector_of(v), vector_of(k_cache), vector_of(v_cache)});
-    const auto& plan = launcher.plan<AppendKvKernels>({k.type, k_cache.type, vector, as_vector(slots).stride == 1});
-    const std::int64_t runs = heads() * ceil_div<std::int64_t>(std::max(k.shape[2], v.shape[2]), kHeadRun);
-    const std::int64_t pieces = ceil_div<std::int64_t>(runs, std::int64_t{Config::kThreadsInRow} * plan.config().runs);
+    const auto runs = static_cast<int>(ceil_div<std::int64_t>(std::max(k.shape[2], v.shape[2]), kHeadRun));
+    const u8 in_thread = heads() > 1 && heads() * runs > Config::kThreadsInRow ? 2 : 1;
+    const auto& plan =
+        launcher.plan<AppendKvKernels>({k.type, k_cache.type, vector, as_vector(slots).stride == 1, in_thread});
+    const std::int64_t groups = ceil_div<std::int64_t>(heads(), plan.config().heads);
+    const std::int64_t pieces = ceil_div<std::int64_t>(groups * runs, Config::kThreadsInRow);
     for (std::int64_t first = 0; first < k.shape[0]; first += kMostRowsInLaunch) {
       const auto rows = static_cast<int>(std::min(k.shape[0] - first, kMostRowsInLaunch));
       const AppendKvArguments arguments{
-          .sides = {side_of(k, k_cache, k_scale, first), side_of(v, v_cache, v_scale, first)},
+          .k = side_of(k, k_cache, k_scale, first),
+          .v = side_of(v, v_cache, v_scale, first),
           .slots = {advanced(slots.data, first * slots.strides[0], slots.type), 1, rows, 0, slots.strides[0]},
           .page_size = Divisor::of(static_cast<int>(k_cache.shape[1])),
+          .runs = Divisor::of(runs),
           .pieces = Divisor::of(static_cast<int>(pieces)),
           .pages = static_cast<int>(k_cache.shape[0]),
           .heads = static_cast<int>(heads())};

@@ -43,7 +43,7 @@ struct MoeSortKernels {
 
   /// One launch beats three while each expert's block is soon through the ids, and all blocks run at about one time.
   static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
-    const bool radix = problem.id_bits > 13 || problem.id_bits + problem.expert_bits > 20;
+    const bool radix = problem.id_bits > 12 || problem.id_bits + problem.expert_bits > 21;
     return {{radix}, {!radix}};
   }
 
@@ -64,9 +64,10 @@ class Sorter {
 
   void sort_directly() const {
     Arguments arguments = call_;
-    const auto steps = static_cast<unsigned>(ceil_div(call_.count, lanes() * Arguments::kRun));
-    arguments.team = std::min(static_cast<int>(std::bit_ceil(steps)), warps_);
-    launch(arguments, Phase::direct, ceil_div(call_.experts + 1, warps_ / arguments.team));
+    const int steps = ceil_div(call_.count, lanes() * Arguments::kRun);
+    arguments.team_bits = bits_for(std::min(steps, warps_));
+    arguments.steps = ceil_div(steps, 1 << arguments.team_bits);
+    launch(arguments, Phase::direct, ceil_div(call_.experts + 1, warps_ >> arguments.team_bits));
   }
 
   /// Returns false if there is too little scratch.

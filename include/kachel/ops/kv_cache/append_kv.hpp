@@ -36,7 +36,7 @@ class LaterSlots {
   /// A row's own threads look at the nearest slots. In a step of decoding that is all of them, and takes no barrier.
   static constexpr int kNearEach = 8;
   static constexpr Distribution kNear = Distribution{}.spread(Axis::col, kAcross).repeat(Axis::col, kNearEach);
-  static constexpr int kFarEach = 16;
+  static constexpr int kFarEach = 12;
   static constexpr Distribution kFar = Distribution{}.spread(Axis::col, kThreads).repeat(Axis::col, kFarEach);
 
   struct Or {
@@ -81,11 +81,12 @@ class LaterSlots {
   Tile<Type::int32, kNear> near_slots_;
 };
 
+/// A thread moves the same run of a few neighbouring heads, of k and of v.
 template <AppendKvConfig C>
 struct AppendKvKernel {
   using Arguments = AppendKvArguments;
   static constexpr int kThreads = AppendKvConfig::kThreads;
-  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kBlocksPerSm = C.heads <= 2 && C.vector == kHeadRun && C.dense_slots ? 4 : 2;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     const Coord block = split_by(arguments.pieces, block_index());
@@ -93,49 +94,47 @@ struct AppendKvKernel {
     const int own = thread_index() / kAcross;
     const int row = first + own;
     const int heads = row < arguments.slots.cols ? arguments.heads : 0;
+    const Coord share = split_by(arguments.runs, block.col * kAcross + thread_index() % kAcross);
+    const Coord where{share.row * C.heads, share.col * kHeadRun};
     GlobalView<Type::int32> slots(arguments.slots);
     if constexpr (C.dense_slots) slots.array.col_stride = 1;  // The compiler now knows it.
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    Tile<C.type, kOneRun> runs[2][C.runs];
-    float scales[2][C.runs];
-    for_each_run(arguments, block.col, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
-      // The rows pass the L1 by, which keeps the slots there.
-      runs[s][i] =
-          load_run(heads_of<C.type, C.vector, /*ReadOnce=*/true>(side.rows, {0, row}, {heads, side.cols}), where);
-      scales[s][i] = scale_of(side.scales, where.row);
-    });
+    const Loaded k(arguments.k, row, heads, where);
+    const Loaded v(arguments.v, row, heads, where);
     const auto slot = static_cast<int>(load_element(slots, {0, row}).code(0));
     const bool is_overwritten = LaterSlots(slots, first, own).include(slot);
     const Coord place = split_by(arguments.page_size, greater(slot, 0));
     if (is_overwritten || slot < 0 || place.row >= arguments.pages) return;
-    for_each_run(arguments, block.col, [&](const AppendedRows& side, Coord where, int s, int i) KACHEL_INLINE_LAMBDA {
-      store_run(heads_of<C.cache, C.vector>(side.cache, place, {heads, side.cols}), where,
-                as_cached<C.cache>(runs[s][i], scales[s][i]));
-    });
+    k.store(arguments.k, place, heads, where);
+    v.store(arguments.v, place, heads, where);
   }
 
  private:
   static constexpr int kAcross = AppendKvConfig::kThreadsInRow;
+  static constexpr Distribution kShare = kOneRun.repeat(Axis::row, C.heads);
+  static constexpr Distribution kOfHeads = kShare.one_per_row();
 
-  template <class Body>
-  static KACHEL_DEVICE void for_each_run(const Arguments& arguments, int piece, const Body& body) {
-    KACHEL_UNROLL
-    for (int s = 0; s < 2; ++s) {
-      KACHEL_UNROLL
-      for (int i = 0; i < C.runs; ++i) {
-        const int number = (piece * C.runs + i) * kAcross + thread_index() % kAcross;
-        const auto [head, run] = split_by(arguments.sides[s].runs_in_head, number);
-        body(arguments.sides[s], Coord{head, run * kHeadRun}, s, i);
-      }
+  struct Loaded {
+    KACHEL_DEVICE Loaded(const AppendedRows& side, int row, int heads, Coord where) {
+      // The rows pass the L1 by, which keeps the slots there.
+      values = load_run<kShare>(heads_of<C.type, C.vector, /*ReadOnce=*/true>(side.rows, {0, row}, {heads, side.cols}),
+                                where);
+      if constexpr (C.cache == Type::fp8)
+        scales = load_run<kOfHeads>(GlobalView<Type::fp32>(side.scales), {where.row, 0});
     }
-  }
 
-  static KACHEL_DEVICE float scale_of(const StridedArray& scales, int head) {
-    if (C.cache != Type::fp8 || scales.data == nullptr) return 1;
-    return load_element(GlobalView<Type::fp32>(scales), {head, 0}).get(0);
-  }
+    KACHEL_DEVICE void store(const AppendedRows& side, Coord place, int heads, Coord where) const {
+      Tile<Type::fp32, kOfHeads> or_one;
+      map_tile(or_one, [&](float scale) KACHEL_INLINE_LAMBDA { return side.scales.rows > 0 ? scale : 1; }, scales);
+      store_run(heads_of<C.cache, C.vector>(side.cache, place, {heads, side.cols}), where,
+                as_cached<C.cache>(values, or_one));
+    }
+
+    Tile<C.type, kShare> values;
+    Tile<Type::fp32, kOfHeads> scales;
+  };
 };
 
 }  // namespace kachel::detail

@@ -60,22 +60,23 @@ struct AppendKvConfig {
   Type cache = Type::bf16;
   u8 vector = kHeadRun;
   bool dense_slots = true;
-  u8 runs = 2;  ///< A thread moves so many runs of k, and as many of v.
+  u8 heads = 2;  ///< A thread moves a run of so many heads.
 };
 
 /// The keys or the values.
 struct AppendedRows {
   HeadArray rows;
   HeadArray cache;
-  StridedArray scales;  ///< It is [heads, 1], and has no data if the scale is 1.
-  Divisor runs_in_head;
+  StridedArray scales;  ///< It is [heads, 1], or empty if the scale is 1.
   int cols = 0;
 };
 
 struct AppendKvArguments {
-  AppendedRows sides[2];
+  AppendedRows k;
+  AppendedRows v;
   StridedArray slots;  ///< It is [1, rows].
   Divisor page_size;
+  Divisor runs;    ///< The wider of the two heads has so many.
   Divisor pieces;  ///< So many blocks share the same rows.
   int pages = 0;
   int heads = 0;

@@ -41,13 +41,14 @@ KACHEL_DEVICE void rotate_neighbours(Tile<Type::fp32, D>& values, const Tile<Tab
   }
 }
 
-/// Returns values as a cache holds them. Only fp8 has a scale, by whose inverse they are multiplied, and it saturates.
-template <Type Cache, Type T, Distribution D>
-KACHEL_DEVICE auto as_cached(const Tile<T, D>& values, [[maybe_unused]] float scale) {
+/// Returns values as a cache holds them. Only fp8 has scales, one for each row. It multiplies by their inverses, and
+/// saturates.
+template <Type Cache, Type T, Distribution D, Distribution PerRow>
+KACHEL_DEVICE auto as_cached(const Tile<T, D>& values, [[maybe_unused]] Tile<Type::fp32, PerRow> scales) {
   Tile<Cache, D> stored;
   if constexpr (Cache == Type::fp8) {
-    const float inverse = fast_reciprocal(scale);
-    map_tile(stored, [inverse](float value) KACHEL_INLINE_LAMBDA { return value * inverse; }, values);
+    map_tile(scales, [](float scale) KACHEL_INLINE_LAMBDA { return fast_reciprocal(scale); }, scales);
+    map_tile(stored, Times{}, values, scales);
   } else {
     convert_tile(stored, values);
   }

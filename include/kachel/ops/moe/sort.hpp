@@ -12,7 +12,7 @@ namespace kachel::detail {
 struct MoeSortKernel {
   using Arguments = MoeSortArguments;
   static constexpr int kThreads = Arguments::kThreads;
-  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kBlocksPerSm = 2;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     wait_for_previous_kernel();
@@ -67,19 +67,33 @@ struct MoeSortKernel {
 
   // ---- In one launch
 
-  /// Calls body(keys, the place of the first) for each of a lane's runs in its warp's share of the ids.
-  template <class Body>
-  static KACHEL_DEVICE void for_each_run(const Arguments& arguments, int member, const Body& body) {
-    const int steps = ceil_div(arguments.count, arguments.team * kLanes * kRun);
-    KACHEL_NO_UNROLL
-    for (int step = member * steps; step < (member + 1) * steps; ++step) {
-      const int first = (step * kLanes + lane_index()) * kRun;
-      int keys[kRun];
-      KACHEL_UNROLL
-      for (int i = 0; i < kRun; ++i) keys[i] = key_at(arguments, first + i);
-      body(keys, first);
+  /// A lane's runs in its warp's share of the ids. If there is only one, it is read once.
+  class Runs {
+   public:
+    KACHEL_DEVICE Runs(const Arguments& arguments, int member)
+        : arguments_(arguments), first_((member * arguments.steps * kLanes + lane_index()) * kRun) {}
+
+    /// Calls body(keys, the place of the first) for each.
+    template <class Body>
+    KACHEL_DEVICE void for_each(const Body& body) {
+      KACHEL_NO_UNROLL
+      for (int step = 0; step < arguments_.steps; ++step) {
+        const int first = first_ + step * kLanes * kRun;
+        if (step != held_step_) {
+          KACHEL_UNROLL
+          for (int i = 0; i < kRun; ++i) keys_[i] = key_at(arguments_, first + i);
+        }
+        held_step_ = step;
+        body(keys_, first);
+      }
     }
-  }
+
+   private:
+    const Arguments& arguments_;
+    int first_;
+    int held_step_ = -1;
+    int keys_[kRun] = {};
+  };
 
   static KACHEL_DEVICE int count_below(const int (&keys)[kRun], int limit) {
     int count = 0;
@@ -91,34 +105,35 @@ struct MoeSortKernel {
   /// The ids out of range act as one more expert, who puts -1 into the end of the order.
   static KACHEL_DEVICE void sort_directly(const Arguments& arguments) {
     const int warp = own_warp();
-    const int member = warp & (arguments.team - 1);
-    const int expert = block_index() * (kWarps / arguments.team) + warp / arguments.team;
+    const int member = warp & ((1 << arguments.team_bits) - 1);
+    const int expert = (block_index() * kWarps + warp) >> arguments.team_bits;
     int before = 0;
     int through = 0;
-    for_each_run(arguments, member, [&](const int (&keys)[kRun], int /*first*/) KACHEL_INLINE_LAMBDA {
+    Runs runs(arguments, member);
+    runs.for_each([&](const int (&keys)[kRun], int /*first*/) KACHEL_INLINE_LAMBDA {
       before += count_below(keys, expert);
       through += count_below(keys, expert + 1);
     });
     int next = reduce_lanes(before, Add{});
     int end = reduce_lanes(through, Add{});
-    if (arguments.team > 1) {
+    if (arguments.team_bits > 0) {
       const Table table(shared_memory());
       const int lane = lane_index();
       if (lane < 2) write(table, {warp, lane}, lane == 0 ? next : end);
       sync_shared(kThreads);
       const auto of_member = [&](int col) KACHEL_INLINE_LAMBDA {
-        return lane < arguments.team ? read(table, {warp - member + lane, col}) : 0;
+        return lane < 1 << arguments.team_bits ? read(table, {warp - member + lane, col}) : 0;
       };
       next = reduce_lanes(of_member(lane < member ? 1 : 0), Add{});
       end = reduce_lanes(of_member(1), Add{});
     }
     if (expert > arguments.experts) return;
     if (member == 0 && lane_index() == 0) write(Integers(arguments.offsets), {0, expert}, end);
-    if (next < end) pick_out(arguments, member, expert, next);
+    if (next < end) pick_out(arguments, runs, expert, next);
   }
 
-  static KACHEL_DEVICE void pick_out(const Arguments& arguments, int member, int expert, int next) {
-    for_each_run(arguments, member, [&](const int (&keys)[kRun], int first) KACHEL_INLINE_LAMBDA {
+  static KACHEL_DEVICE void pick_out(const Arguments& arguments, Runs& runs, int expert, int next) {
+    runs.for_each([&](const int (&keys)[kRun], int first) KACHEL_INLINE_LAMBDA {
       const int own = count_below(keys, expert + 1) - count_below(keys, expert);
       const int through = scan_lanes(own, Add{});
       int at = next + through - own;
@@ -144,20 +159,13 @@ struct MoeSortKernel {
 
   /// Returns how many equal digits this warp has met before, and counts this round's in its row of the table.
   static KACHEL_DEVICE int rank_in_warp(const Table& table, int digit) {
-    const int lane = lane_index();
     const Coord bin{own_warp(), greater(digit, 0)};
     const int earlier = read(table, bin);
-    int before = 0;
-    int equal = 0;
-    KACHEL_UNROLL
-    for (int other = 0; other < kLanes; ++other) {
-      equal += from_one_lane(digit, other) == digit ? 1 : 0;
-      before = other < lane ? equal : before;
-    }
+    const EqualLanes equal = equal_lanes<Arguments::kDigitBits + 1>(digit);
     sync_warp();
-    if (digit >= 0 && before == 0) write(table, bin, earlier + equal);
+    if (digit >= 0 && equal.before == 0) write(table, bin, earlier + equal.count);
     sync_warp();
-    return earlier + before;
+    return earlier + equal.before;
   }
 
   static KACHEL_DEVICE void rank(const Arguments& arguments) {

@@ -24,10 +24,11 @@ struct MoeSortArguments {
 
   Phase phase = Phase::direct;
   int experts = 0;
-  int count = 0;  ///< There are so many ids.
-  int team = 1;   ///< So many warps share an expert in the direct phase.
-  int shift = 0;  ///< This pass sorts by the digit from this bit on.
-  int bins = 0;   ///< The digits are below this.
+  int count = 0;      ///< There are so many ids.
+  int team_bits = 0;  ///< In the direct phase, 2 to this power warps share an expert.
+  int steps = 0;      ///< Each of their lanes has so many runs.
+  int shift = 0;      ///< This pass sorts by the digit from this bit on.
+  int bins = 0;       ///< The digits are below this.
   Divisor slots;
   StridedArray ids;
   // The others have one row, and may be empty.
