@@ -28,6 +28,15 @@ TEST(StreamK, SplitsKOnEveryTargetAndBeyondACluster) {
   }
 }
 
+TEST(StreamK, AClusterAddsUpTheManyPartsOfAFewTiles) {
+  for (Target* target : hopper_targets()) {
+    Product split{.m = 70, .n = 64, .k = 2000, .bias = Type::fp32, .workspace = true};
+    // Three blocks take 7, 8 and 8 parts, some at once and some one by one.
+    split.config = "tile=64x64x64,unstable.loop=specialised,unstable.blocks_per_sm=1,split_k=23";
+    check_product(*target, split);
+  }
+}
+
 TEST(StreamK, SharesOutTheLastWave) {
   const std::vector<std::pair<bool, std::string>> designs{
       {false, "unstable.loop=warp,tile=16x16x128,wave_groups=1,unstable.k_groups=2"},

@@ -96,7 +96,7 @@ struct AlignKernels {
 /// times the columns' indices are read.
 int rows_to_stage(const Call& call, const Hardware& hardware) {
   constexpr std::int64_t kUsualBytes = 32 * 1024;
-  constexpr std::int64_t kBlocksPerSm = 8;
+  constexpr std::int64_t kBlocksPerSm = 4;
   const std::int64_t row_bytes = call.a.cols * bytes_of(call.a.type);
   if (!gathers(call) || contiguity_in(call, call.a).vector_bytes < 16) return 0;
   if (row_bytes == 0 || row_bytes > AlignArguments::kMostStagedBytes) return 0;

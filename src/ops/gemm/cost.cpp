@@ -130,7 +130,11 @@ class Estimate {
     const double beyond_the_l2 = std::min(load_.memory_bytes / static_cast<double>(hardware_.l2_bytes), 1.0);
     const double out_of_step =
         std::max(prices_.misses_out_of_step * load_.step.loaded_bytes, load_.larger_operand_bytes);
-    const double each_step = std::max(in_step, wave.in_step ? 0 : beyond_the_l2 * out_of_step);
+    // The blocks that want the same bytes lie in different clusters, if those split K, and so all over the GPU.
+    const bool is_scattered = !c_.preshuffle && load_.grid.schedule.split > 1;
+    const double scattered =
+        is_scattered ? prices_.misses_in_splits * std::max(load_.step.loaded_bytes - in_step, 0.0) : 0;
+    const double each_step = std::max(in_step + scattered, wave.in_step ? 0 : beyond_the_l2 * out_of_step);
     // A last wave runs into the one before it, which keeps the memory busy.
     const double busiest = load_.full_waves > 0 && wave.blocks < load_.slots ? 0 : resident * hardware_.sm_count;
     const double blocks = soft_max(kSharp, {wave.blocks, prices_.fewest_sms * busiest});
@@ -141,7 +145,9 @@ class Estimate {
   double stream_k() const {
     if (!c_.unstable.stream_k) return 0;
     const double traffic = c_.persistent ? 0 : prices_.part_byte * static_cast<double>(load_.grid.part_bytes);
-    return prices_.second_launch + traffic +
+    const int cluster = load_.grid.finishing_split;
+    const double in_cluster = cluster > 1 ? prices_.split + prices_.split_part * cluster : 0;
+    return (c_.preshuffle || c_.persistent ? prices_.second_launch : prices_.finishing_splits) + traffic + in_cluster +
            load_.parts * prices_.part_element * c_.tile.m * c_.tile.n * c_.unstable.k_groups;
   }
 
@@ -188,21 +194,20 @@ RoughCost::Work RoughCost::work_of(const Problem& problem) const {
           count(problem.k, config_.tile.k), batches * bits / 8 * cycles_a_byte_};
 }
 
-double RoughCost::cycles(const Work& work, int split_k) const {
-  const bool in_a_cluster = split_k <= kMostInACluster && slots_.at(split_k - 1) > 0;
-  const double blocks = work.tiles * split_k;
-  const double waves = blocks / slots_.at(in_a_cluster ? split_k - 1 : 0);
+double RoughCost::cycles(const Work& work, Split split) const {
+  const int cluster = split.in_workspace ? 1 : split.parts;
+  const double blocks = work.tiles * split.parts;
+  const double waves = blocks / slots_.at(cluster - 1);
   const double full_waves = std::floor(waves);
-  const double splitting = in_a_cluster && split_k > 1 ? kPrices.split + kPrices.split_part * split_k : 0;
-  const auto wave = [&](double step) { return work.steps / split_k * step + each_tile_ + splitting; };
+  const double splitting = cluster > 1 ? kPrices.split + kPrices.split_part * cluster : 0;
+  const auto wave = [&](double step) { return work.steps / split.parts * step + each_tile_ + splitting; };
   const double resident = std::ceil((waves - full_waves) * static_cast<double>(step_.size()));
   const double last = resident > 0 ? wave(step_.at(static_cast<std::size_t>(resident) - 1)) : 0;
   const double working = full_waves * wave(step_.back()) + last;
   const double memory = work.memory_cycles * std::max(kPrices.fewest_sms * sms_ / blocks, 1.0);
-  const double finishing = in_a_cluster
-                               ? 0
-                               : kPrices.second_launch + 4 * (kPrices.part_element + kPrices.part_byte * blocks) *
-                                                             config_.tile.m * config_.tile.n;
+  const double each_element = 4 * (kPrices.part_element + kPrices.part_byte * blocks);
+  const double finishing =
+      split.in_workspace ? kPrices.finishing_splits + each_element * config_.tile.m * config_.tile.n : 0;
   return launch_ + std::sqrt(working * working + memory * memory) + finishing;
 }
 

@@ -25,11 +25,17 @@ class RoughCost {
     double memory_cycles;
   };
 
+  struct Split {
+    int parts = 1;
+    bool in_workspace = false;
+  };
+
   RoughCost(const Config& config, const Problem& kind, const Hardware& hardware);
 
   Work work_of(const Problem& problem) const;
-  /// A split that no cluster can take goes through the workspace.
-  double cycles(const Work& work, int split_k) const;
+  /// Whether the GPU runs clusters that split K into so many parts.
+  bool has_clusters_of(int parts) const { return parts <= kMostInACluster && slots_.at(parts - 1) > 0; }
+  double cycles(const Work& work, Split split) const;
 
  private:
   static constexpr int kMostInACluster = 8;

@@ -59,11 +59,14 @@ void deal_out_steps(Grid& grid, const Config& config, std::int64_t jobs, std::in
   grid.blocks = clusters * grid.cluster;
   // One block would add a tile's many partial tiles one after another, while most SMs had nothing to do.
   if (can_sum_in_cluster(config)) {
-    constexpr int kFewestPartials = 3;
-    const int most = std::max(traits_of(config.arch).max_cluster / grid.cluster, 1);
-    const std::int64_t spare = concurrent_jobs / config.unstable.blocks_per_sm / std::max<std::int64_t>(rest, 1);
-    grid.finishing_split = static_cast<int>(
-        std::clamp<std::int64_t>(std::min<std::int64_t>(config.split_k / kFewestPartials, spare), 1, most));
+    // Each further block of the cluster costs about as much as loading this many sums.
+    constexpr double kSumsForABlock = 8192;
+    const auto best =
+        static_cast<int>(std::sqrt(1.0 * config.split_k * config.tile.m * config.tile.n / kSumsForABlock));
+    const auto spare =
+        static_cast<int>(concurrent_jobs / config.unstable.blocks_per_sm / std::max<std::int64_t>(rest, 1));
+    const int most = traits_of(config.arch).max_cluster / grid.cluster;
+    grid.finishing_split = std::max(std::min({best, spare, most, config.split_k / 2}), 1);
   }
   grid.finishing_blocks = rest * grid.cluster * grid.finishing_split;
   const std::size_t tile_bytes = sizeof(float) * config.tile.m * config.tile.n * config.unstable.k_groups;

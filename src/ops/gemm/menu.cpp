@@ -76,10 +76,8 @@ std::vector<Config> further_for_16_bit_operands() {
                               specialised({128, 64, 64}, 1, 1, 2), persistent({160, 192, 64}, 3, 1, 1),
                               persistent({192, 128, 64}, 2, 2)};
   for (int m = 80; m <= 240; m += 16) designs.push_back(persistent({m, 128, 64}, 2, 1, m > 192 ? 1 : 2));
-  // Where a long K is split, no neighbour wants a block's bytes unless a multicast pairs them.
-  for (const int groups : {1, 2}) {
-    designs.emplace_back(specialised({128, 64 * groups, 128 / groups}, groups, 1, 1)).unstable.multicast = 2;
-  }
+  // Where a cluster splits K, no neighbour wants a block's bytes unless a multicast pairs them.
+  designs.emplace_back(specialised({128, 128, 64}, 2, 1, 1)).unstable.multicast = 2;
   return designs;
 }
 

@@ -190,13 +190,16 @@ class Planner {
     if (!config.unstable.stream_k) return;
     if (config.persistent && !pinned_on) add(config);
     if (config.persistent || !open("split_k")) return;
-    // Through the workspace go the splits that no cluster can take, as long as there are SMs to spare.
+    // Through the workspace go as many splits as there are SMs to spare. A packed weight takes only those that no
+    // cluster can, as a second launch would keep it from loading early.
     const std::int64_t spare = hardware_.sm_count * config.unstable.blocks_per_sm /
                                std::max<std::int64_t>(grid_of(config, problem_, hardware_).tiles, 1);
-    const int fewest = pinned_on ? 2 : traits_of(config.arch).max_cluster + 1;
-    for (config.split_k = static_cast<int>(std::min(spare, steps)); config.split_k >= fewest;
-         config.split_k -= ceil_div(config.split_k, 4)) {
+    const int fewest = pinned_on || !problem_.packed ? 2 : traits_of(config.arch).max_cluster + 1;
+    for (auto most = static_cast<int>(std::min(spare, steps)); most >= fewest; most /= 2) {
+      config.split_k = most;
       add(config);
+      config.split_k = most - most / 4;
+      if (config.split_k != most && config.split_k >= fewest) add(config);
     }
   }
 

@@ -44,7 +44,9 @@ struct Prices {
   double split_element;
   double second_launch;  ///< Stream-K costs this, and the next for each element of a partial tile.
   double part_element;
-  double part_byte;           ///< Where every tile is split, all their bytes add this.
+  double part_byte;           ///< Where every tile is split, each of their bytes adds this.
+  double finishing_splits;    ///< There, an unpacked product pays this for the second launch.
+  double misses_in_splits;    ///< Its clusters that split K miss this share of what others have loaded.
   double misses_out_of_step;  ///< Blocks at different places along K find little of each other's data in the L2.
   double crossing;            ///< A byte between the L2's halves costs this share of one from memory.
   double fewest_sms;          ///< This share of the SMs can saturate the memory.
@@ -87,8 +89,8 @@ inline constexpr Prices kPrices{
     .shared_bytes_per_cycle = 368,
     .narrow_bytes_per_cycle = 110,
     .split_bytes_per_cycle = 35,
-    .line = 1.92,
-    .straddling_line = 3.27,
+    .line = 2.25,
+    .straddling_line = 3.8,
     .launch = 2040,
     .multicast_set_up = 5520,
     .expert_search = 3840,
@@ -102,7 +104,9 @@ inline constexpr Prices kPrices{
     .split_element = 0.00566,
     .second_launch = 8010,
     .part_element = 0.0866,
-    .part_byte = 0.000772,
+    .part_byte = 0.000397,
+    .finishing_splits = 2720,
+    .misses_in_splits = 0.164,
     .misses_out_of_step = 0.342,
     .crossing = 0.648,
     .fewest_sms = 0.594,

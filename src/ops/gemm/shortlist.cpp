@@ -10,8 +10,6 @@
 namespace kachel::detail {
 namespace {
 
-constexpr std::size_t kLength = 4;
-
 struct Design {
   Config config;  ///< It guards every edge, and does not split K.
   RoughCost cost;
@@ -32,57 +30,68 @@ const std::vector<Design>& designs_for(Problem kind, const Hardware& hardware) {
   });
 }
 
-int most_splits_in_a_cluster(const Config& c) { return traits_of(c.arch).max_cluster / c.unstable.multicast; }
-
 struct Entry {
   double cycles = std::numeric_limits<double>::infinity();
   const Design* design = nullptr;
-  int split_k = 1;
+  RoughCost::Split split = {};
 };
 
-/// Returns the design with the split of K that seems best.
-Entry entry_for(const Design& design, const Problem& problem, const Hardware& hardware) {
-  const RoughCost::Work work = design.cost.work_of(problem);
-  Entry best{design.cost.cycles(work, 1), &design};
-  if (design.config.persistent) return best;
-  const auto weigh = [&](int split_k) {
-    const double cycles = design.cost.cycles(work, split_k);
-    if (cycles < best.cycles) best = {cycles, &design, split_k};
-  };
-  const int in_a_cluster = most_splits_in_a_cluster(design.config);
-  const double spare = hardware.sm_count * design.config.unstable.blocks_per_sm / work.tiles;
-  for (int split_k = 2; split_k <= std::min({3 * spare, work.steps, 1.0 * in_a_cluster}); ++split_k) weigh(split_k);
-  if (!problem.has_workspace || problem.traits.grouped) return best;
-  for (int split_k = static_cast<int>(std::min(spare, work.steps)); split_k > in_a_cluster; split_k /= 2)
-    weigh(split_k);
-  return best;
+/// Keeps the entries that seem fastest, in that order.
+template <std::size_t Length>
+void offer(std::array<Entry, Length>& list, Entry entry) {
+  if (entry.cycles >= list.back().cycles) return;
+  for (Entry& listed : list) {
+    if (entry.cycles < listed.cycles) std::swap(entry, listed);
+  }
 }
+
+/// The rough estimate cannot tell well whether K is better split in a cluster or in the workspace, so each has a list.
+struct Shortlists {
+  std::array<Entry, 4> without_workspace;
+  std::array<Entry, 4> in_workspace;
+
+  void weigh(const Design& design, const Problem& problem, const Hardware& hardware) {
+    const RoughCost::Work work = design.cost.work_of(problem);
+    const auto entry = [&](RoughCost::Split split) { return Entry{design.cost.cycles(work, split), &design, split}; };
+    const double spare =
+        design.config.persistent ? 0 : hardware.sm_count * design.config.unstable.blocks_per_sm / work.tiles;
+    std::array best{entry({})};
+    for (int parts = 2; parts <= std::min(3 * spare, work.steps) && design.cost.has_clusters_of(parts); ++parts) {
+      offer(best, entry({parts, false}));
+    }
+    offer(without_workspace, best[0]);
+    // In the workspace's order of blocks, neighbours share their bytes without a multicast.
+    if (!problem.has_workspace || problem.traits.grouped || design.config.unstable.multicast > 1) return;
+    for (int parts = static_cast<int>(std::min(spare, work.steps)); parts > 1; parts /= 2) {
+      offer(in_workspace, entry({parts, true}));
+    }
+  }
+};
 
 }  // namespace
 
 std::optional<Config> best_of_shortlist(const Problem& problem, const Hardware& hardware) {
-  std::array<Entry, kLength> shortlist;
-  for (const Design& design : designs_for(problem, hardware)) {
-    Entry entry = entry_for(design, problem, hardware);
-    for (Entry& listed : shortlist) {
-      if (entry.cycles < listed.cycles) std::swap(entry, listed);
-    }
-  }
-  std::array<std::pair<double, Config>, kLength> timed;
-  std::size_t count = 0;
-  for (const Entry& entry : shortlist) {
-    if (entry.design == nullptr) break;
+  constexpr double kHopeless = 1.3;
+  Shortlists lists;
+  for (const Design& design : designs_for(problem, hardware)) lists.weigh(design, problem, hardware);
+  const double least = std::min(lists.without_workspace[0].cycles, lists.in_workspace[0].cycles);
+  std::optional<Config> best;
+  double best_seconds = std::numeric_limits<double>::infinity();
+  const auto consider = [&](const Entry& entry) {
+    if (entry.design == nullptr || entry.cycles > kHopeless * least) return;
     Config config = entry.design->config;
-    config.split_k = entry.split_k;
-    config.unstable.stream_k = entry.split_k > most_splits_in_a_cluster(config);
-    timed.at(count++) = {estimate_seconds(config, problem, hardware), config};
-  }
-  const std::span listed = std::span(timed).first(count);
-  std::ranges::stable_sort(listed, {}, [](const auto& each) { return each.first; });
-  for (const auto& [seconds, config] : listed) {
-    if (const std::optional<Config> fitted = fitted_to(problem, hardware, config)) return fitted;
-  }
-  return std::nullopt;
+    config.split_k = entry.split.parts;
+    config.unstable.stream_k = entry.split.in_workspace;
+    const double seconds = estimate_seconds(config, problem, hardware);
+    if (seconds >= best_seconds) return;
+    if (const std::optional<Config> fitted = fitted_to(problem, hardware, config)) {
+      best = fitted;
+      best_seconds = seconds;
+    }
+  };
+  std::ranges::for_each(lists.without_workspace, consider);
+  std::ranges::for_each(lists.in_workspace, consider);
+  return best;
 }
 
 }  // namespace kachel::detail

@@ -140,6 +140,8 @@ void count_memory(Workload& load, const Problem& problem) {
   const double sharers = problem.traits.experts
                              ? load.tiles / (busy_experts(problem) * schedule.jobs_across * load.grid.cluster)
                              : schedule.jobs_along / (load.grid.paired ? 2.0 : 1.0);
+  // Where the workspace splits every tile, the blocks that share bytes are few and neighbours.
+  if (c.unstable.stream_k && !c.persistent && !c.preshuffle) return;
   load.crossing_bytes = (1 - std::exp2(1 - std::max(sharers, 1.0))) * (schedule.along_n ? of_a : of_b);
 }
 
