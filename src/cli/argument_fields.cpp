@@ -42,7 +42,7 @@ class FieldList {
  private:
   void add(const std::string& name, const Schedule& schedule) {
     const auto& [jobs_along, jobs_across, along_n, batches, band, first_block, split, steps_each, longer_parts,
-                 prefetched_steps] = schedule;
+                 missing_steps, segment_steps, prefetched_steps] = schedule;
     add(name + ".jobs_along", jobs_along);
     add(name + ".jobs_across", jobs_across);
     add(name + ".along_n", along_n);
@@ -52,6 +52,8 @@ class FieldList {
     add(name + ".split", split);
     add(name + ".steps_each", steps_each);
     add(name + ".longer_parts", longer_parts);
+    add(name + ".missing_steps", missing_steps);
+    add(name + ".segment_steps", segment_steps);
     add(name + ".prefetched_steps", prefetched_steps);
   }
 
