@@ -24,15 +24,17 @@ Buffer buffer_of(const char* role, const Matrices& matrices) {
   return {role, std::bit_cast<std::uintptr_t>(matrices.data), region_of(matrices).bytes};
 }
 
-/// Where the library would first align an input, the loader gives the aligned one in its place.
-std::vector<Buffer> buffers_of(const Call& call, void* workspace, std::size_t workspace_bytes) {
-  const InputCopies copies(call);
+/// Where the library would first copy an input, the loader gives the copy in its place.
+std::vector<Buffer> buffers_of(const Call& call, Arch arch, void* workspace, std::size_t workspace_bytes) {
+  const InputCopies copies(call, arch);
   const Call seen = copies.redirected(call, workspace);
-  std::vector<Buffer> buffers = {buffer_of(seen.a.data == call.a.data ? "a" : "padded_a", seen.a)};
+  const char* copy_of_a = copies.transposes(Side::a) ? "k_major_a" : "padded_a";
+  const char* copy_of_b = copies.transposes(Side::b) ? "k_major_b" : "padded_b";
+  std::vector<Buffer> buffers = {buffer_of(seen.a.data == call.a.data ? "a" : copy_of_a, seen.a)};
   if (call.weight != nullptr) {
     buffers.push_back({"packed_b", std::bit_cast<std::uintptr_t>(call.weight->at(0)), call.weight->offsets.end});
   } else {
-    buffers.push_back(buffer_of(seen.b.data == call.b.data ? "b" : "padded_b", seen.b));
+    buffers.push_back(buffer_of(seen.b.data == call.b.data ? "b" : copy_of_b, seen.b));
   }
   buffers.push_back(buffer_of("c", call.c));
   if (call.bias) buffers.push_back(buffer_of("bias", as_row(*call.bias)));
@@ -153,7 +155,7 @@ void report_for_loader(Report& report, const Description& description, const Har
   };
   op::Launcher launcher(recorder, description.constraints, nullptr, {lend});
   launch_gemm(launcher, product);
-  LoaderReport(report, recording, buffers_of(product, workspace, workspace_bytes)).write();
+  LoaderReport(report, recording, buffers_of(product, hardware.arch, workspace, workspace_bytes)).write();
 }
 
 }  // namespace kachel::detail::cli

@@ -2,6 +2,8 @@
 // permuted weight.
 #pragma once
 
+#include <algorithm>
+
 #include "kachel/gemm/geometry.hpp"
 #include "op/launcher.hpp"
 #include "ops/gemm/call.hpp"
@@ -29,6 +31,9 @@ class InputCopies {
 
   std::size_t count() const { return copies_.size(); }
   std::size_t bytes() const { return bytes_; }
+  bool transposes(Side side) const {
+    return std::ranges::any_of(copies_, [side](const InputCopy& copy) { return copy.side == side && copy.transposes; });
+  }
 
   /// The same call on the copies. To plan it, any aligned address will do.
   Call redirected(Call call, void* workspace) const;
