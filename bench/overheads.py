@@ -180,7 +180,15 @@ def kv_cache_pairs() -> list[Pair]:
     x, table, caches = timing.random_bf16(16, 8, 128), timing.random_bf16(16, 64), timing.random_bf16(2, 4, 16, 8, 128)
     places, lse = torch.arange(16, dtype=torch.int32, device=x.device), torch.zeros(8, 16, device=x.device)
     turned, appended, parts = (x, table, table, places), (x, x, caches[0], caches[1], places), ([x, x], [lse, lse])
+    heads = [x[None]] * 3
+    transposed = [each.transpose(1, 2) for each in heads]
     return [
+        Pair(
+            "attention",
+            "",
+            lambda: kachel.attention(*heads),
+            lambda: torch.nn.functional.scaled_dot_product_attention(*transposed),
+        ),
         Pair("rope", "", lambda: kachel.rope(*turned), lambda: peers.rope(*turned, interleaved=False)),
         Pair("append_kv", "", lambda: kachel.append_kv(*appended), lambda: peers.append_kv(*appended)),
         Pair(

@@ -74,6 +74,21 @@ def ck_shuffle(x: Any, shuffles: bool) -> Any:
     return x.view(-1, *blocks, run).transpose(1, 2).reshape(x.shape)
 
 
+def attention(q: Any, k: Any, v: Any, causal: bool, window_left: int | None, **_: Any) -> Any:
+    """PyTorch has no window, so it takes a mask for one."""
+    queries, keys = q.shape[1], k.shape[1]
+    mask = None
+    if window_left is not None:
+        behind = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+        mask = (behind <= window_left) & (behind >= (0 if causal else -keys))
+    return torch.nn.functional.scaled_dot_product_attention(
+        *(each.transpose(1, 2) for each in (q, k, v)),
+        attn_mask=mask,
+        is_causal=causal and mask is None and queries > 1,
+        enable_gqa=q.shape[2] != k.shape[2],
+    )
+
+
 def rope(x: Any, cos: Any, sin: Any, positions: Any, interleaved: bool, **_: Any) -> Any:
     turned = 2 * cos.shape[1]
     rows = slice(x.shape[-3]) if positions is None else positions
@@ -135,6 +150,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "elementwise": lambda expression, arrays, **_: EXPRESSIONS[expression](**arrays),
     "ck_shuffle": lambda x, **_: ck_shuffle(x, shuffles=True),
     "ck_unshuffle": lambda x, **_: ck_shuffle(x, shuffles=False),
+    "attention": attention,
     "rope": rope,
     "append_kv": append_kv,
     "merge_attention": merge_attention,

@@ -2,6 +2,7 @@
 // during its update().
 #pragma once
 
+#include "kachel/host/attention.hpp"
 #include "kachel/host/join.hpp"
 #include "kachel/host/kv_cache.hpp"
 #include "kachel/host/linear.hpp"

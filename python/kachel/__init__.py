@@ -14,6 +14,7 @@ import typing as _typing
 from . import _native, _nvrtc
 from ._checkpoints import load, save
 from ._join import concat, stack
+from ._ops.attention import attention
 from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
@@ -31,6 +32,7 @@ __all__ = [
     "__version__",
     "add_rms_norm_quantize",
     "append_kv",
+    "attention",
     "ck_shuffle",
     "ck_unshuffle",
     "concat",

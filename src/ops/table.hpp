@@ -26,6 +26,7 @@ Operators quantize_operators();
 Operators elementwise_operators();
 Operators permute_operators();
 Operators ck_shuffle_operators();
+Operators attention_operators();
 Operators rope_operators();
 Operators append_kv_operators();
 Operators merge_attention_operators();

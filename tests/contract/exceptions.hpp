@@ -24,7 +24,7 @@ inline std::string_view choice_of(const CallRef& call, std::string_view paramete
 inline std::vector<Exception> exceptions() {
   constexpr Line kExact = Line::exact_small_integers;
   return {
-      {kExact, {"softmax", "topk_softmax", "merge_attention"}, "an exponential is not exact"},
+      {kExact, {"softmax", "topk_softmax", "attention", "merge_attention"}, "an exponential is not exact"},
       {kExact, {"rms_norm", "layer_norm", "add_rms_norm_quantize"}, "a square root is not exact"},
       {kExact, {"quantize"}, "it divides by a scale that was rounded"},
       {kExact,

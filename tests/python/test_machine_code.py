@@ -102,6 +102,13 @@ def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, sca
     assert clobbers(listing) == set()
 
 
+@pytest.mark.parametrize("size", [128, 256])
+def test_the_next_weights_of_attention_leave_those_of_the_running_product_alone(tmp_path, size):
+    listing = listing_of(tmp_path, ["attention", *(f"--{name}=bf16:1x1024x8x{size}" for name in "qkv")])
+    assert "HGMMA" in listing
+    assert clobbers(listing) == set()
+
+
 @pytest.mark.parametrize("weights", ["nvfp4", "int4", "fp8"])
 def test_every_descriptor_is_an_aligned_pair_of_registers(tmp_path, weights):
     """ptxas can give a cp.async with a hint for the L2 an odd one, which the GPU takes for an illegal instruction."""

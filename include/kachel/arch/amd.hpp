@@ -230,6 +230,8 @@ KACHEL_DEVICE float max_or_nan(float a, float b) {
 KACHEL_DEVICE float reciprocal(float value) { return 1 / value; }
 KACHEL_DEVICE float log2(float value) { return __builtin_log2f(value); }
 KACHEL_DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
+KACHEL_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+KACHEL_DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
 KACHEL_DEVICE float round_down(float value) { return __builtin_floorf(value); }
 KACHEL_DEVICE float root(float value) { return __builtin_sqrtf(value); }
 KACHEL_DEVICE float reciprocal_root(float value) { return 1 / __builtin_sqrtf(value); }

@@ -323,6 +323,18 @@ KACHEL_DEVICE float maximum(float a, float b) {
   return result;
 }
 
+KACHEL_DEVICE float multiply_add(float a, float b, float c) {
+  float result = 0;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
+KACHEL_DEVICE float magnitude(float value) {
+  float result = 0;
+  asm("abs.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 KACHEL_DEVICE float round_down(float value) {
   float result = 0;
   asm("cvt.rmi.f32.f32 %0, %1;" : "=f"(result) : "f"(value));

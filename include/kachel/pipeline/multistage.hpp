@@ -127,15 +127,22 @@ struct CountedLoads {
   }
 };
 
+struct DoNothing {
+  KACHEL_DEVICE void operator()() const {}
+};
+
 /// Calls compute(slot) for each step, with the feeds `stages` - 1 steps ahead, and after_loads() once the step's loads
 /// have been issued. One barrier a step says both that this step's stage has landed and that the last step's is free. A
 /// single stage needs a barrier for each.
-template <Multistage M, class A, class B, class Compute, class AfterLoads>
-KACHEL_DEVICE void multistage_loop(A& a, B& b, int steps, const Compute& compute, const AfterLoads& after_loads) {
+/// before_steps() runs while the first loads are in flight.
+template <Multistage M, class A, class B, class Compute, class AfterLoads, class BeforeSteps = DoNothing>
+KACHEL_DEVICE void multistage_loop(A& a, B& b, int steps, const Compute& compute, const AfterLoads& after_loads,
+                                   const BeforeSteps& before_steps = {}) {
   using Waits = Conditional<is_amd(kArch), CountedLoads<M, A, B>, CommitGroups<M, A, B>>;
   constexpr int kAhead = M.stages - 1;
   FeedPair<M, A, B> feeds{a, b};
   Waits::prologue(feeds, steps);
+  before_steps();
   Waits::run_steps(steps, [&](int in_registers, int step, bool near_the_end = false) KACHEL_INLINE_LAMBDA {
     const Slot slot{in_registers, M.register_stages == M.stages ? in_registers : step % M.stages};
     const int free_slot = (slot.shared + kAhead) % M.stages;

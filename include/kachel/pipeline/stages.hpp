@@ -47,9 +47,10 @@ class TileRing : public StageRing<Stages.count, Blocks> {
     return full;
   }
 
- private:
+  /// Returns the stage at which the ring stands, for a caller that waits and advances by itself.
   KACHEL_DEVICE View stage() const { return stage_at<View, Stages>(this->slot()); }
 
+ private:
   Multicast<Blocks> sharers_;
 };
 

@@ -126,6 +126,8 @@ inline float max_or_nan(float a, float b) {
 inline float reciprocal(float value) { return 1 / value; }
 inline float log2(float value) { return sim::current_machine->log2(value); }
 inline float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline float round_down(float value) { return __builtin_floorf(value); }
 inline float root(float value) { return __builtin_sqrtf(value); }
 inline float reciprocal_root(float value) { return sim::current_machine->reciprocal_root(value); }

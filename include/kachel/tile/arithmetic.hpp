@@ -13,6 +13,10 @@ KACHEL_DEVICE float fast_exp2(float x) { return detail::arch::exp2_flushed(x); }
 KACHEL_DEVICE float fast_log2(float x) { return detail::arch::log2(x); }
 KACHEL_DEVICE float fast_reciprocal(float x) { return detail::arch::reciprocal(x); }
 
+/// It rounds once. A compiler fuses a * b + c only where nothing else uses the product.
+KACHEL_DEVICE float multiply_add(float a, float b, float c) { return detail::arch::multiply_add(a, b, c); }
+KACHEL_DEVICE float absolute(float x) { return detail::arch::magnitude(x); }
+
 struct Plus {
   KACHEL_DEVICE float operator()(float a, float b) const { return a + b; }
 };
@@ -27,6 +31,9 @@ struct Maximum {
 };
 
 namespace detail {
+
+inline constexpr float kLog2OfE = 1.44269504F;  // NOLINT(modernize-use-std-numbers): there is no <numbers> here
+inline constexpr float kLogOf2 = 0.693147181F;  // NOLINT(modernize-use-std-numbers)
 
 /// This input of map_tile gives each element's Coord.
 template <Distribution D>

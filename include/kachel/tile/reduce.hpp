@@ -69,6 +69,16 @@ KACHEL_DEVICE Value reduce_lanes(Value value, const Combine& combine) {
   return value;
 }
 
+/// Whether any lane of the warp, all of which must call it, votes yes.
+KACHEL_DEVICE bool any_lane(bool vote) {
+  if constexpr (detail::is_amd(kArch)) {
+    return reduce_lanes(vote ? 1 : 0, [](int a, int b) KACHEL_INLINE_LAMBDA { return a | b; }) != 0;
+  } else {
+    const u32 votes = detail::arch::ballot(vote);
+    return votes != 0;
+  }
+}
+
 /// Combines a value from each thread of a block, or of a cluster, in a fixed order. All of them get the result.
 class BlockReducer {
   static constexpr int kMaxBlocks = detail::traits_of(kArch).max_cluster;

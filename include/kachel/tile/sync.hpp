@@ -54,17 +54,20 @@ class StageRing {
 
   /// All `threads` threads of the block call this once. `arrivals` calls of expect() or filled() make a stage full.
   KACHEL_DEVICE void initialise(int threads, int arrivals, int consumer_warps) const {
-    const int thread = detail::arch::thread_index();
-    if (thread < Stages) {
-      detail::arch::barrier_init(full(thread), arrivals);
-      detail::arch::barrier_init(empty(thread), consumer_warps * Blocks);
-      detail::arch::fence_barrier_init();
-    }
+    set_up(arrivals, consumer_warps, detail::arch::thread_index());
     if constexpr (Blocks > 1) {
       detail::sync_cluster();
     } else {
       sync_threads(threads);
     }
+  }
+
+  /// This is initialise() without its barrier, which several rings can share. The threads from 0 to Stages - 1 act.
+  KACHEL_DEVICE void set_up(int arrivals, int consumer_warps, int thread) const {
+    if (!detail::below(thread, Stages)) return;
+    detail::arch::barrier_init(full(thread), arrivals);
+    detail::arch::barrier_init(empty(thread), consumer_warps * Blocks);
+    detail::arch::fence_barrier_init();
   }
 
   KACHEL_DEVICE int slot() const { return slot_; }

@@ -94,13 +94,21 @@ struct Tile {
   }
 };
 
-/// Returns the same registers, read as the transposed matrix. It moves nothing.
-template <Type T, Distribution D>
-KACHEL_DEVICE auto transposed(const Tile<T, D>& tile) {
-  Tile<T, D.transposed()> result;
+/// Returns the same registers under any other distribution and type of their size. It moves nothing. A product stays
+/// right if both of its operands have K permuted alike in this way.
+template <Distribution To, Type As, Type T, Distribution D>
+KACHEL_DEVICE auto reinterpreted(const Tile<T, D>& tile) {
+  static_assert(Tile<As, To>::kWords == Tile<T, D>::kWords, "reinterpreted needs as many registers as the tile has");
+  Tile<As, To> result;
   KACHEL_UNROLL
   for (int i = 0; i < Tile<T, D>::kWords; ++i) result.words[i] = tile.words[i];
   return result;
+}
+
+/// Returns the same registers, read as the transposed matrix.
+template <Type T, Distribution D>
+KACHEL_DEVICE auto transposed(const Tile<T, D>& tile) {
+  return reinterpreted<D.transposed(), T>(tile);
 }
 
 /// Returns the same matrix with each thread's elements in another order, which is a transpose in registers.
@@ -133,6 +141,17 @@ KACHEL_DEVICE auto part_of(const Tile<T, D>& tile, Coord origin) {
     for (int e = 0; e < Tile<T, Part>::kElements; ++e) part.set_code(e, tile.code(first + e));
   }
   return part;
+}
+
+/// Puts back what part_of has taken out. The part must fill whole registers.
+template <Type T, Distribution D, Distribution Part>
+KACHEL_DEVICE void set_part(Tile<T, D>& tile, Coord origin, const Tile<T, Part>& part) {
+  static_assert(D.element.starts_with(Part.element) && D.thread.starts_with(Part.thread),
+                "set_part needs a part that the tile repeats, in the same threads");
+  static_assert(Part.elements() * bits_of(T) % 32 == 0, "set_part needs a part of whole registers");
+  const int first = detail::index_at<D.element>(origin) * Tile<T, D>::kBits / 32;
+  KACHEL_UNROLL
+  for (int i = 0; i < Tile<T, Part>::kWords; ++i) tile.words[first + i] = part.words[i];
 }
 
 KACHEL_DEVICE int thread_index() { return detail::arch::thread_index(); }

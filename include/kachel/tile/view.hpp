@@ -224,7 +224,8 @@ struct SharedView : detail::InSharedMemory<Where> {
 
   /// Returns the same matrix in the block of the cluster that has this rank.
   KACHEL_DEVICE auto in_block(int rank) const {
-    return SharedView<T, L, detail::ClusterAddress>(detail::arch::in_block(start, rank));
+    const detail::ClusterAddress there = detail::arch::in_block(start, rank);
+    return SharedView<T, L, detail::ClusterAddress>(there);
   }
 
  private:

@@ -18,6 +18,10 @@ KACHEL_DEVICE void check_step([[maybe_unused]] Coord step) {
 template <class View>
 inline constexpr bool kHasCursors = requires { View::kForm; };
 
+/// So has a view of gathered rows, in gathered_rows.hpp.
+template <class View>
+inline constexpr bool kHasRowsInLanes = requires(View view) { view.own_row; };
+
 /// Returns the distance in bytes that a step covers in a buffered view.
 template <class View>
 KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
@@ -74,7 +78,7 @@ template <Distribution D, class View>
 KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
   const Coord position = origin + detail::place<D.thread>(thread);
   detail::check_step<View>(origin);
-  if constexpr (detail::kHasCursors<View>) {
+  if constexpr (detail::kHasCursors<View> || detail::kHasRowsInLanes<View>) {
     return Window<View, D>(view, position);
   } else if constexpr (View::kBuffered) {
     return Window<View, D>{

@@ -31,6 +31,18 @@ inline HeadArray head_array(const ConstTensor& tensor) {
   return {const_cast<void*>(tensor.data), strides[0], strides[1], strides[2], strides[3]};
 }
 
+/// Reorders what a result [B, Sq, H, D] or [T, H, D] has for each dimension as its log-sum-exp has it.
+template <class Values>
+Values as_in_lse(const Values& of_result) {
+  return of_result.size() == 3 ? Values{of_result[1], of_result[0]} : Values{of_result[0], of_result[2], of_result[1]};
+}
+
+/// Shows log-sum-exps [B, H, Sq] or [H, T] as heads of one column.
+inline HeadArray lse_array(const ConstTensor& lse) {
+  const std::size_t heads = lse.rank() - 2;
+  return {const_cast<void*>(lse.data), heads > 0 ? lse.strides[0] : 0, lse.strides[heads + 1], lse.strides[heads]};
+}
+
 /// How many of its elements, up to a run, one access may move.
 inline u8 vector_of(const ConstTensor& tensor) {
   const int bytes = widest_access(tensor);
@@ -54,6 +66,22 @@ void launch_over_tokens(Launcher& launcher, const Plan<Family>& plan, Arguments&
                     {.blocks = ceil_div<std::int64_t>(count * each, threads), .threads = threads, .overlap = true},
                     arguments);
   }
+}
+
+template <>
+FieldList describe_fields<MergeConfig>();
+
+inline KernelSource merge_source(const MergeConfig& config) {
+  return kernel_source({"merge_attention", "ops/kv_cache/merge_attention.hpp", "MergeAttentionKernel<chosen()>"},
+                       config);
+}
+
+/// `shape` is the result's. Heads without values still have a log-sum-exp.
+template <class Family, int Arrays>
+void launch_merge(Launcher& launcher, const Plan<Family>& plan, MergeArguments<Arrays>& arguments,
+                  const Extents& shape) {
+  launch_over_tokens(launcher, plan, arguments, shape, static_cast<int>(shape[shape.size() - 2]),
+                     std::max(ceil_div(arguments.cols, kHeadRun), 1));
 }
 
 /// Draws [B, S, H, D] or [T, H, D] without its last dimension.

@@ -28,22 +28,10 @@ struct MergeKernels {
     return configs;
   }
 
-  static KernelSource source(const Config& config) {
-    return kernel_source({kName, "ops/kv_cache/merge_attention.hpp", "MergeAttentionKernel<chosen()>"}, config);
-  }
+  static KernelSource source(const Config& config) { return merge_source(config); }
 };
 
-/// Reorders what a result [B, Sq, H, D] or [T, H, D] has for each dimension as its log-sum-exp has it.
-template <class Values>
-Values as_in_lse(const Values& of_result) {
-  return of_result.size() == 3 ? Values{of_result[1], of_result[0]} : Values{of_result[0], of_result[2], of_result[1]};
-}
-
-AttentionPart part_of(const ConstTensor& out, const ConstTensor& lse) {
-  const std::size_t heads = lse.rank() - 2;
-  return {head_array(out),
-          {const_cast<void*>(lse.data), heads > 0 ? lse.strides[0] : 0, lse.strides[heads + 1], lse.strides[heads]}};
-}
+AttentionPart part_of(const ConstTensor& out, const ConstTensor& lse) { return {head_array(out), lse_array(lse)}; }
 
 template <class Values>
 Values without_first(const Values& values) {
@@ -127,9 +115,7 @@ struct MergeAttention {
       problem.vector = std::min(problem.vector, vector_of(outs[i]));
       arguments.parts[i] = part_of(part(outs, i), part(lses, i));
     }
-    // Heads without values still have a log-sum-exp.
-    launch_over_tokens(launcher, launcher.plan<MergeKernels>(problem), arguments, out.shape,
-                       static_cast<int>(out.shape[out.rank() - 2]), std::max(ceil_div(arguments.cols, kHeadRun), 1));
+    launch_merge(launcher, launcher.plan<MergeKernels>(problem), arguments, out.shape);
   }
 
   /// `index` is one of the log-sum-exp's.

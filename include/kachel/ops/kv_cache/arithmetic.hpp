@@ -83,9 +83,6 @@ class MergedParts {
   KACHEL_DEVICE float lse() const { return total_ == 0 ? -kInfinity : top_ + fast_log2(total_) * kLogOf2; }
 
  private:
-  static constexpr float kLog2OfE = 1.44269504F;  // NOLINT(modernize-use-std-numbers): there is no <numbers> here
-  static constexpr float kLogOf2 = 0.693147181F;  // NOLINT(modernize-use-std-numbers)
-
   Tile<Type::fp32, D> sums_;
   float top_ = -kInfinity;
   float total_ = 0;

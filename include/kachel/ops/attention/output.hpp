@@ -1,0 +1,102 @@
+// Ends a job: normalises one warp's rows, lets the sinks in, and writes the results and their log-sum-exps.
+#pragma once
+
+#include "kachel/ops/attention/scores.hpp"
+#include "kachel/ops/attention/softmax.hpp"
+
+namespace kachel::detail {
+
+template <Distribution PerRow>
+struct RowEnding {
+  Tile<Type::fp32, PerRow> factors;  ///< These turn a row's sums into its result.
+  Tile<Type::fp32, PerRow> lses;
+};
+
+/// D is the distribution of the scores. Of the warps that share a row's keys, one has `with_sinks`.
+template <AttentionConfig C, Distribution D, class Softmax>
+KACHEL_DEVICE auto row_ending(const Softmax& softmax, const WarpRows& rows, bool with_sinks) {
+  const AttentionArguments& a = rows.a;
+  const float scale = remaining_scale<C>(a);
+  const float v_scale = C.cache_type == C.type ? 1 : rows.of_head(a.v_scales, rows.job.kv_head, 1);
+  auto factors = softmax.total();
+  auto lses = factors;
+  map_tile(
+      lses,
+      [=](float total, float reference) KACHEL_INLINE_LAMBDA { return reference * scale + fast_log2(total) * kLogOf2; },
+      factors, softmax.reference());
+  map_tile(
+      factors, [=](float total) KACHEL_INLINE_LAMBDA { return total == 0 ? 0 : v_scale * fast_reciprocal(total); },
+      factors);
+  if (with_sinks && a.sinks.cols > 0) {
+    const auto sinks =
+        rows.for_each<D>([&](const TileRow& row) KACHEL_INLINE_LAMBDA { return rows.of_head(a.sinks, row.head, 0); });
+    KACHEL_UNROLL
+    for (int row = 0; row < decltype(lses)::kElements; ++row) {
+      const float top = Maximum{}(lses.get(row), sinks.get(row));
+      if (top == -kInfinity && lses.get(row) == sinks.get(row)) continue;
+      const float share = fast_exp2((lses.get(row) - top) * kLog2OfE);
+      const float total = share + fast_exp2((sinks.get(row) - top) * kLog2OfE);
+      factors.set(row, factors.get(row) * share * fast_reciprocal(total));
+      lses.set(row, top + fast_log2(total) * kLogOf2);
+    }
+  }
+  return RowEnding<D.one_per_row()>{factors, lses};
+}
+
+/// Writes rows to the call's results, or to the job's partial ones. The whole warp makes each call, and each lane
+/// supplies one row.
+template <AttentionConfig C>
+class ResultRows {
+ public:
+  KACHEL_DEVICE ResultRows(const AttentionArguments& a, const AttentionJob& job, const TileRow& own)
+      : a_(a), job_(job), own_(own), part_(a.cluster.quotient(job.split)) {}
+
+  KACHEL_DEVICE bool are_partial() const { return a_.lse_step != 0; }
+
+  template <Distribution D>
+  KACHEL_DEVICE void store_lses(const Tile<Type::fp32, D>& lses) const {
+    if (a_.lse.data == nullptr) return;
+    const GatheredRows<Type::fp32> view(own_.in<Type::fp32>(a_.lse, job_, part_ * a_.lse_step), 1);
+    store_tile(make_window<D>(view, {}, lane_index()), lses);
+  }
+
+  template <Distribution D>
+  KACHEL_DEVICE void store(const Tile<Type::fp32, D>& values) const {
+    if (are_partial()) {
+      store_tile(make_window<D>(view<Type::fp32>(), {}, lane_index()), values);
+    } else {
+      convert_and_store_tile(make_window<D>(view<C.type>(), {}, lane_index()), values);
+    }
+  }
+
+  /// Stores a warp's accumulator through `staging`, which the warp owns.
+  template <Distribution D, class Staging>
+  KACHEL_DEVICE void store(const Tile<Type::fp32, D>& values, const Staging& staging) const {
+    constexpr int kAcross = common_divisor(C.value_size / 8, 8);
+    constexpr Distribution kLines = Distribution{}
+                                        .repeat(Axis::col, 8)
+                                        .spread(Axis::col, kAcross)
+                                        .spread(Axis::row, kLanes / kAcross)
+                                        .repeat(Axis::col, C.value_size / 8 / kAcross)
+                                        .repeat(Axis::row, kWarpRows * kAcross / kLanes);
+    if (are_partial()) return store_tile(make_window<D>(view<Type::fp32>(), {}, lane_index()), values);
+    convert_and_store_tile(make_window<D>(staging, {}, lane_index()), values);
+    sync_warp();
+    const auto lines = loaded<kLines>(make_window<kLines>(staging, {}, lane_index()));
+    store_tile(make_window<kLines>(view<C.type>(), {}, lane_index()), lines);
+  }
+
+ private:
+  template <Type T>
+  KACHEL_DEVICE auto view() const {
+    constexpr Access kAccess{.vector_bytes = C.aligned ? 16 : 0};
+    return GatheredRows<T, kAccess>(own_.in<T>(a_.out, job_, part_ * a_.out_step), a_.value_size, a_.out.col_stride);
+  }
+
+  const AttentionArguments& a_;
+  const AttentionJob& job_;
+  TileRow own_;
+  int part_;
+};
+
+}  // namespace kachel::detail

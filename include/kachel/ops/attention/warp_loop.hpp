@@ -1,0 +1,129 @@
+// Attention in the warp loop, in which every warp loads and multiplies. It runs on all targets. With several key warps
+// and few rows it is the kernel for decoding.
+#pragma once
+
+#include "kachel/ops/attention/fragments.hpp"
+#include "kachel/ops/attention/merging.hpp"
+#include "kachel/ops/attention/row_copy.hpp"
+#include "kachel/pipeline/multistage.hpp"
+
+namespace kachel::detail {
+
+/// Brings the keys and the values of one step after another. It looks their pages up a step ahead.
+template <AttentionConfig C>
+class KeyValueFeed : public Feed {
+ public:
+  KACHEL_DEVICE KeyValueFeed(const AttentionArguments& arguments, const AttentionJob& job, int warp)
+      : a_(arguments), job_(job), first_row_(warp * kRows), key_(job.top + first_row_ + KeyCopy::own_row()) {
+    look_ahead();
+  }
+
+  KACHEL_DEVICE void fetch(int slot) {
+    char* const key = next_.in<C.cache_type>(a_.k, a_, job_);
+    char* const value = next_.in<C.cache_type>(a_.v, a_, job_);
+    look_ahead();
+    keys_.fetch(keys(slot), first_row_, {key, a_.head_size, a_.k.col_stride});
+    values_.fetch(values(slot), first_row_, {value, a_.value_size, a_.v.col_stride});
+  }
+
+  KACHEL_DEVICE void deliver(int slot) const {
+    keys_.deliver(keys(slot), first_row_);
+    values_.deliver(values(slot), first_row_);
+  }
+
+  static KACHEL_DEVICE auto keys(int slot) { return stage_at<typename Stages::Keys, kResources.keys>(slot); }
+  static KACHEL_DEVICE auto values(int slot) { return stage_at<typename Stages::Values, kResources.values>(slot); }
+
+ private:
+  using Stages = AttentionStages<C>;
+  static constexpr AttentionResources kResources = Stages::kResources;
+  static constexpr int kRows = C.keys / (kResources.threads / kLanes);
+  using KeyCopy = RowCopy<C.cache_type, typename Stages::Keys, kRows, kResources.key_width, kResources.path, C.aligned>;
+  using ValueCopy =
+      RowCopy<C.cache_type, typename Stages::Values, kRows, kResources.value_width, kResources.path, C.aligned>;
+
+  KACHEL_DEVICE void look_ahead() {
+    key_ -= C.keys;
+    next_ = KeyRow(a_, job_, key_);
+  }
+
+  const AttentionArguments& a_;
+  const AttentionJob& job_;
+  int first_row_;
+  int key_;
+  KeyRow next_;
+  KeyCopy keys_;
+  ValueCopy values_;
+};
+
+template <AttentionConfig C>
+struct WarpAttentionKernel {
+  using Arguments = AttentionArguments;
+  static constexpr AttentionResources kResources{C, kArch};
+  static constexpr int kThreads = kResources.threads;
+  static constexpr int kBlocksPerSm = C.blocks_per_sm;
+
+  /// A step of decoding takes few microseconds, in which each instruction counts. So all that follows from the sizes
+  /// alone is worked out while the previous kernel still runs.
+  static KACHEL_DEVICE void run(const Arguments& a) {
+    const bool is_packed = a.query_ends.cols > 0;
+    if (is_packed) follow_previous_kernel();
+    const AttentionJobs<C> jobs(a);
+    const int unit = a.splits.quotient(block_index());
+    if (unit >= jobs.units()) return;
+    const UnitRun run = jobs.run_of(unit);
+    AttentionJob job = jobs.job_without_keys(run, unit, false, block_index() - unit * a.splits.value);
+    const int warp = warp_index();
+    const WarpRows rows{a, job, warp / C.key_warps * kWarpRows};
+    char* const own_query = computed_here(rows.own().in<C.type>(a.q, job));
+
+    if (!is_packed) follow_previous_kernel();
+    Fragments fragments(a, own_query, warp % C.key_warps * Fragments::kKeys);
+    jobs.add_keys(job, run);
+    typename Fragments::Sums sums;
+    const Softmax softmax = attend(sums, fragments, rows, warp);
+    const auto ending = row_ending<C, Fragments::kScores>(softmax, rows, job.split == 0 && warp % C.key_warps == 0);
+    if constexpr (C.key_warps > 1) {
+      TileMerger<C>(a, job, warp).merge(Fragments::results(sums), ending);
+    } else {
+      const ResultRows<C> results(a, job, rows.own());
+      map_tile(sums, Times{}, sums, ending.factors);
+      results.store(Fragments::results(sums));
+      results.store_lses(ending.lses);
+    }
+  }
+
+ private:
+  using Fragments = WarpFragments<C>;
+  using Softmax = OnlineSoftmax<Fragments::kType, Fragments::kScores>;
+
+  static KACHEL_DEVICE Softmax attend(typename Fragments::Sums& sums, Fragments& fragments, const WarpRows& rows,
+                                      int warp) {
+    constexpr Multistage kLoop{.async = kResources.path == CopyPath::async, .stages = C.stages, .threads = kThreads};
+    KeyValueFeed<C> feed(rows.a, rows.job, warp);
+    Feed nothing;
+    Tile<Type::fp32, Fragments::kScores.one_per_row()> scales;
+    Softmax softmax(remaining_scale<C>(rows.a) * kLog2OfE);
+    int top = rows.job.top;
+    const auto compute = [&](Slot slot) KACHEL_INLINE_LAMBDA {
+      auto scores = fragments.scores(feed.keys(slot.shared));
+      const ScoreModifiers<C, Fragments::kScores> modifiers(rows, top - C.keys + fragments.first_key());
+      modifiers.apply(scores, scales);
+      if (modifiers.needs_mask(top)) modifiers.mask(scores, top);
+      typename Softmax::Weights weights;
+      softmax.begin(scores);
+      softmax.weigh(weights, scores);
+      softmax.end(weights, scores);
+      if (top != rows.job.top) softmax.rescale(sums);
+      fragments.add_values(sums, weights, feed.values(slot.shared));
+      top -= C.keys;
+    };
+    multistage_loop<kLoop>(feed, nothing, rows.job.steps, compute, DoNothing{}, [&]() KACHEL_INLINE_LAMBDA {
+      scales = scales_of<C, Fragments::kScores>(rows);
+      fragments.load_queries(scales);
+    });
+    return softmax;
+  }
+};
+
+}  // namespace kachel::detail
