@@ -68,6 +68,10 @@ def int4_with_fp16_scales(weight: Any) -> dict[str, Any]:
     return {"weight": (groups / scales + 8).round().clamp(0, 15).flatten(1).byte(), "scales": scales[..., 0]}
 
 
+def for_int8(weight: Any) -> dict[str, Any]:
+    return {"weight": weight, "activations": "int8"}
+
+
 def given_blocks(weight: Any) -> dict[str, Any]:
     codes, scales = fp8_blocks(weight)
     return {"weight": codes, "scales": scales, "group_size": (BLOCK, BLOCK)}
@@ -195,6 +199,7 @@ class Kind:
 KINDS = {
     "int4": Kind("int4", peers=pytorch_int4, in_humming={"dtype": "int4", "group_size": timing.GROUP_SIZE}),
     "int4+zeros": Kind("int4", arguments=int4_with_zeros),
+    "int4+two-level": Kind("int4", arguments=for_int8),
     "int4+gptq": Kind("int4", arguments=int4_with_fp16_scales),
     "mxfp4": Kind("mxfp4"),
     "nvfp4": Kind("nvfp4"),
@@ -205,5 +210,7 @@ KINDS = {
     "fp8+fp8+blocks": Kind("fp8", "fp8", BLOCK, given_blocks, cublas_blocks),
     "int8+int8": Kind("int8", "int8", peers=pytorch_int8),
     "int4+fp8": Kind("int4", "fp8"),
+    "mxfp4+fp8": Kind("mxfp4", "fp8"),
+    "int4+int8": Kind("int4", "int8", arguments=for_int8),
     "bf16+sparse": Kind("bf16", arguments=lambda weight: {"weight": pruned(weight), "sparse": True}, peers=cusparselt),
 }

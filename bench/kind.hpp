@@ -40,6 +40,7 @@ struct Kind {
   PackOptions packing() const {
     PackOptions options{.group_rows = blocks ? 128 : 1, .sparse = sparse};
     if (blocks) options.group_size = 128;
+    if (x == Type::int8) options.activations = x;
     if (experts > 0) options.experts = experts;
     return options;
   }

@@ -30,6 +30,8 @@ LABELS = {
     "int4": "int4, groups of 128 x bf16",
     "int4+zeros": "the same with zero points",
     "int4+gptq": "the same with fp16 scales, as in GPTQ files",
+    "int4+two-level": "the same with two-level scales",
+    "int4+int8": "int4, two-level scales x int8",
     "fp8+fp8": "fp8 x fp8, scales for rows and columns",
     "fp8+fp8+blocks": "fp8 x fp8, blocks of 128 x 128",
     "bf16+sparse": "2:4 bf16 x bf16",
@@ -39,7 +41,7 @@ LABELS = {
     "PyTorch int8, int32 out": "PyTorch, int32 out",
 }
 FLOORS_AFTER = {"int4+gptq": "4 bits", "fp8": "8 bits", "bf16": "16 bits"}
-HEADLINES = ["int4", "Marlin", "Machete", "fp8", "fp8+fp8", "bf16"]
+HEADLINES = ["int4", "Marlin", "Machete", "int4+int8", "fp8", "fp8+fp8", "bf16"]
 
 
 def cells_of(line: str) -> list[str]:

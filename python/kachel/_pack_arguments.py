@@ -7,8 +7,9 @@ import numpy as np
 
 from ._arguments import is_finite_in_fp32, reshaped, with_even_rows
 from ._frameworks import Framework, refuse_other_framework
-from ._native import Format, View
+from ._native import Format, Type, View
 from ._place import Place
+from ._quantized import CODE_TYPES
 
 GroupSize: TypeAlias = int | tuple[int, int]
 
@@ -35,6 +36,14 @@ def parse_flag(name: str, flag: object) -> bool:
     if isinstance(flag, bool | np.bool_):
         return bool(flag)
     raise ValueError(f"{name} is {flag!r}: use True or False")
+
+
+def parse_activations(activations: object) -> Type | None:
+    if activations is None:
+        return None
+    if isinstance(activations, str) and activations in CODE_TYPES:
+        return CODE_TYPES[activations]
+    raise ValueError(f"activations is {activations!r}: use one of {', '.join(map(repr, CODE_TYPES))} or None")
 
 
 def parse_group_size(group_size: object) -> tuple[int, int | None]:
@@ -69,7 +78,7 @@ def read_source(framework: Framework, weight: Any, scales: Any, zeros: Any, glob
         with_even_rows(framework, "weight", values),
         _for_each_group(framework, "scales", scales, values.shape),
         _for_each_group(framework, "zeros", zeros, values.shape),
-        _read_global_scale(framework, global_scale, values.device),
+        _read_global_scale(framework, global_scale, values),
     )
 
 
@@ -94,13 +103,16 @@ def _for_each_group(framework: Framework, name: str, array: Any, weight_shape: t
     return with_even_rows(framework, name, view)
 
 
-def _read_global_scale(framework: Framework, global_scale: Any, device: int) -> View | None:
+def _read_global_scale(framework: Framework, global_scale: Any, weight: View) -> View | None:
     if global_scale is None:
         return None
     if isinstance(global_scale, Real):
         if not is_finite_in_fp32(global_scale):
             raise ValueError(f"global_scale is {global_scale!r}: use a number that is finite in float32")
-        return Place(framework, device).upload("global_scale", np.array([global_scale], np.float32))
+        return Place(framework, weight.device).upload("global_scale", np.array([global_scale], np.float32))
     refuse_other_framework("global_scale", global_scale, "weight", framework)
     view = framework.view("global_scale", global_scale)
+    if len(view.shape) == 2 and view.shape == weight.shape[:-1]:
+        dense = framework.view("global_scale", framework.contiguous(view.array))
+        return reshaped(dense, (view.shape[0] * view.shape[1],), None)
     return view if view.shape else reshaped(view, (1,), None)

@@ -26,27 +26,31 @@ class Plain:
     codes: Array  # [N, K] or [E, N, K]
     scales: Array | None = None  # with as many dimensions
     zeros: Array | None = None
-    global_scale: Array | None = None  # [1] or [E]
+    global_scale: Array | None = None  # [1] or [E], or with two-level scales [N] or [E, N]
     group_index: Array | None = None
     group_rows: int = 1
     group_size: int | None = None
     sparse: bool = False
     gated: bool = False
+    two_level: bool = False
 
     def source(self, place: Place) -> Source:
         """It leaves nothing out that `update` would keep from the old values."""
-        lacks_global_scale = self.format == "nvfp4" and self.global_scale is None
+        global_scale = None if self.global_scale is None else self.global_scale.ravel()
+        if global_scale is None and (self.format == "nvfp4" or self.two_level):
+            global_scale = np.ones(1, np.float32)
         return Source(
             place.upload("weight", self.codes),
             _upload(place, "scales", self.scales),
             _upload(place, "zeros", self.zeros),
-            _upload(place, "global_scale", np.ones(1, np.float32) if lacks_global_scale else self.global_scale),
+            _upload(place, "global_scale", global_scale),
         )
 
     def pack(self, place: Place) -> _native.Weight:
         source, group_index = self.source(place), _upload(place, "group_index", self.group_index)
-        format, groups, flags = parse_format(self.format), (self.group_rows, self.group_size), (self.sparse, self.gated)
-        packed = _native.pack(*source, group_index, format, *groups, *flags, place.stream, place.allocate)
+        format, groups = parse_format(self.format), (self.group_rows, self.group_size)
+        flags, x_type = (self.sparse, self.gated, self.zeros is None), Type.int8 if self.two_level else None
+        packed = _native.pack(*source, group_index, format, *groups, *flags, x_type, place.stream, place.allocate)
         place.finish()
         return packed
 
@@ -55,8 +59,8 @@ class Plain:
         info = packed.info
         group_index = b"" if self.group_index is None else self.group_index.tobytes()
         return (
-            (self.format, self.codes.shape, self.sparse, self.gated)
-            == (info.format.name, info.shape, info.sparse, info.gated)
+            (self.format, self.codes.shape, self.sparse, self.gated, self.two_level)
+            == (info.format.name, info.shape, info.sparse, info.gated, info.two_level)
             and (self.group_rows, self.group_size or 0, self.zeros is not None)
             == (info.group_rows, info.group_size, info.has_zeros)
             and group_index == packed.group_index()
@@ -72,7 +76,9 @@ def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
     codes = place.empty(info.shape, code_type(info.format.name))
     scales = place.empty(groups, _scale_type(info)) if info.group_size else None
     zeros = place.empty(groups, Type.uint8) if info.has_zeros else None
-    global_scale = place.empty((*(experts or (1,)), 1), Type.fp32) if info.format is Format.nvfp4 else None
+    has_global_scale = info.format is Format.nvfp4 or info.two_level
+    global_shape = global_scale_shape(info.shape, info.two_level)
+    global_scale = place.empty((*global_shape, 1), Type.fp32) if has_global_scale else None
     place.begin()
     packed.unpack_parts(codes, scales, zeros, global_scale, place.stream)
     return Plain(
@@ -80,13 +86,18 @@ def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
         place.download(codes),
         None if scales is None else place.download(scales),
         None if zeros is None else place.download(zeros),
-        None if global_scale is None else place.download(global_scale)[:, 0],
+        None if global_scale is None else place.download(global_scale)[..., 0],
         np.frombuffer(packed.group_index(), np.int32) if packed.group_index() else None,
         info.group_rows,
         info.group_size or None,
         info.sparse,
         info.gated,
+        info.two_level,
     )
+
+
+def global_scale_shape(weight_shape: tuple[int, ...], two_level: bool) -> tuple[int, ...]:
+    return weight_shape[:-1] if two_level else weight_shape[:-2] or (1,)
 
 
 def code_type(format: str) -> Type:

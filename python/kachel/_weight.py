@@ -14,6 +14,7 @@ from ._pack_arguments import (
     GroupSize,
     Source,
     groups_of_scales,
+    parse_activations,
     parse_flag,
     parse_format,
     parse_group_size,
@@ -71,6 +72,16 @@ class PackedWeight:
     def gated(self) -> bool:
         """As given to `pack`."""
         return self._packed.info.gated
+
+    @property
+    def symmetric(self) -> bool:
+        """False if it has zero points."""
+        return not self._packed.info.has_zeros
+
+    @property
+    def activations(self) -> str | None:
+        """It is "int8" for an int4 weight that was packed for those, and otherwise None."""
+        return "int8" if self._packed.info.two_level else None
 
     @property
     def device(self) -> str:
@@ -178,8 +189,9 @@ class PackedWeight:
         )
 
     def __repr__(self) -> str:
-        optional = {"group_size": self.group_size, "sparse": self.sparse, "gated": self.gated}
-        options = "".join(f", {name}={value}" for name, value in optional.items() if value)
+        optional: dict[str, object] = {"group_size": self.group_size, "sparse": self.sparse, "gated": self.gated}
+        optional |= {"activations": self.activations}
+        options = "".join(f", {name}={value!r}" for name, value in optional.items() if value)
         return f"kachel.PackedWeight(shape={self.shape}, format={self.format!r}{options}, device={self.device!r})"
 
 
@@ -195,6 +207,8 @@ def pack(
     group_index: Any = None,
     sparse: bool = False,
     gated: bool = False,
+    symmetric: bool = True,
+    activations: str | None = None,
 ) -> PackedWeight:
     """Packs a weight on the device where it lies. A value is (code - zero) * scale.
 
@@ -207,11 +221,16 @@ def pack(
             block, and (-1, -1) a whole matrix. The default is 128 for int4, 32 for mxfp4, 16 for nvfp4, and otherwise
             -1, unless `scales` plainly has one scale for each row or each matrix.
         scales: one for each group, after the experts' dimension. e8m0 for mxfp4 and e4m3 for nvfp4, or their bits.
+            Two-level scales are uint8, and each (code - zero) * scale must fit int8.
         zeros: for int4: uint8 from 0 to 16, in the shape of `scales`. The default is 8.
-        global_scale: for nvfp4: a number that multiplies every scale, or float32 [E].
+        global_scale: a number that multiplies every scale. Or float32: [E] for nvfp4, and [N] or [E, N] for two-level
+            scales. Other weights have none.
         group_index: int32 [K], each column's group, as GPTQ's g_idx.
         sparse: keeps only the two values of each four along K that may differ from zero.
         gated: the first N / 2 rows are a gate for the others, for activation="swiglu".
+        symmetric: if False, int4 is quantised from each group's least to its largest value, with an integer zero point.
+        activations: the format of the `Quantized` x that the weight is meant for. With "int8", int4 gets two-level
+            scales: an integer for each group, times a global scale for each row. It still takes the other types of x.
     """
     framework = _framework_of_weight(weight)
     source = read_source(framework, weight, scales, zeros, global_scale)
@@ -220,10 +239,11 @@ def pack(
         groups = groups_of_scales(kind, source.weight, source.scales)
     else:
         groups = parse_group_size(group_size)
-    flags = parse_flag("sparse", sparse), parse_flag("gated", gated)
+    flags = parse_flag("sparse", sparse), parse_flag("gated", gated), parse_flag("symmetric", symmetric)
+    x_type = parse_activations(activations)
     index = None if group_index is None else view_of_indices("weight", framework, "group_index", group_index)
     place = Place(framework, source.weight.device)
-    packed = _native.pack(*source, index, kind, *groups, *flags, place.stream, place.allocate)
+    packed = _native.pack(*source, index, kind, *groups, *flags, x_type, place.stream, place.allocate)
     place.finish()
     return PackedWeight(packed, framework)
 

@@ -122,12 +122,13 @@ void read_weight_option(WeightInfo& info, string_view flag, string_view option) 
     info.group_rows = group.rows;
     return;
   }
-  bool* const is_set = option == "zeros"    ? &info.has_zeros
-                       : option == "sparse" ? &info.sparse
-                       : option == "gated"  ? &info.gated
-                                            : nullptr;
+  bool* const is_set = option == "zeros"       ? &info.has_zeros
+                       : option == "sparse"    ? &info.sparse
+                       : option == "gated"     ? &info.gated
+                       : option == "two-level" ? &info.two_level
+                                               : nullptr;
   if (is_set == nullptr)
-    throw bad_value(flag, option, "After the shape, use group=[ROWSx]SIZE, zeros, sparse or gated");
+    throw bad_value(flag, option, "After the shape, use group=[ROWSx]SIZE, zeros, two-level, sparse or gated");
   *is_set = true;
 }
 
@@ -152,7 +153,8 @@ Texts texts_of(const op::WeightArgument* weight) {
     text +=
         fmt::format(",group={}{}", info.group_rows == 1 ? "" : fmt::format("{}x", info.group_rows), info.group_size);
   }
-  return {text + (info.has_zeros ? ",zeros" : "") + (info.sparse ? ",sparse" : "") + (info.gated ? ",gated" : "")};
+  return {text + (info.has_zeros ? ",zeros" : "") + (info.two_level ? ",two-level" : "") +
+          (info.sparse ? ",sparse" : "") + (info.gated ? ",gated" : "")};
 }
 
 std::string flag_of(const op::Parameter& parameter) {

@@ -96,7 +96,9 @@ std::string flag_for_epilogue(const ProblemOptions& problem) {
 }
 
 void check_input_types(const ProblemOptions& problem) {
-  const auto can_multiply = problem.preshuffle ? can_multiply_packed : can_multiply_unpacked;
+  const auto can_multiply = [&](Type a, Type b) {
+    return problem.preshuffle ? can_multiply_packed(a, b) : can_multiply_unpacked(a, b);
+  };
   if (can_multiply(problem.a, problem.b)) return;
   std::string fitting;
   for (const Type a : {Type::bf16, Type::fp16, Type::fp32, Type::int8, Type::fp8, Type::bf8}) {

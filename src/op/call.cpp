@@ -102,7 +102,9 @@ PackOptions pack_options_for(const WeightInfo& info) {
           .group_rows = info.group_rows,
           .experts = info.experts,
           .sparse = info.sparse,
-          .gated = info.gated};
+          .gated = info.gated,
+          .symmetric = !info.has_zeros,
+          .activations = info.two_level ? std::optional(Type::int8) : std::nullopt};
 }
 
 Slot CallRef::operator[](std::string_view name) const {

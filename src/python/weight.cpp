@@ -51,8 +51,8 @@ std::optional<Result> optional_rows(std::string_view name, const View* view) {
 
 PackedWeight pack_views(const View& weight, const View* scales, const View* zeros, const View* global_scale,
                         const View* group_index, Format format, std::int64_t group_rows,
-                        std::optional<std::int64_t> group_size, bool sparse, bool gated, std::uintptr_t stream,
-                        nb::object allocate) {
+                        std::optional<std::int64_t> group_size, bool sparse, bool gated, bool symmetric,
+                        std::optional<Type> activations, std::uintptr_t stream, nb::object allocate) {
   const PackOptions options{.group_size = group_size,
                             .group_rows = group_rows,
                             .scales = optional_rows("scales", scales),
@@ -63,7 +63,9 @@ PackedWeight pack_views(const View& weight, const View* scales, const View* zero
                             .sparse = sparse,
                             .gated = gated,
                             .stream = stream_at(stream),
-                            .allocator = allocator_from(std::move(allocate))};
+                            .allocator = allocator_from(std::move(allocate)),
+                            .symmetric = symmetric,
+                            .activations = activations};
   const nb::gil_scoped_release no_gil;
   return pack(weight.as_rows("weight"), format, options);
 }
@@ -165,7 +167,8 @@ void bind_info(nb::module_& module) {
       .def_ro("scale_type", &WeightInfo::scale_type)
       .def_ro("has_zeros", &WeightInfo::has_zeros)
       .def_ro("sparse", &WeightInfo::sparse)
-      .def_ro("gated", &WeightInfo::gated);
+      .def_ro("gated", &WeightInfo::gated)
+      .def_ro("two_level", &WeightInfo::two_level);
 }
 
 }  // namespace
@@ -191,7 +194,7 @@ void bind_weight(nb::module_& module) {
   module.def("concat", &concat_weights, "weights"_a, "gated"_a, "stream"_a, "allocate"_a);
   module.def("pack", &pack_views, "weight"_a, "scales"_a.none(), "zeros"_a.none(), "global_scale"_a.none(),
              "group_index"_a.none(), "format"_a, "group_rows"_a, "group_size"_a.none(), "sparse"_a, "gated"_a,
-             "stream"_a, "allocate"_a);
+             "symmetric"_a, "activations"_a.none(), "stream"_a, "allocate"_a);
 }
 
 }  // namespace kachel::detail::python

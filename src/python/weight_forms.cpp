@@ -12,12 +12,13 @@ namespace {
 
 using namespace nb::literals;
 
-WeightInfo weight_info(Format format, const Integers& shape, bool gated) {
+WeightInfo weight_info(Format format, const Integers& shape, bool gated, bool two_level) {
   return {.format = format,
           .n = shape.at(shape.size() - 2),
           .k = shape.back(),
           .experts = shape.size() == 3 ? std::optional(shape[0]) : std::nullopt,
-          .gated = gated};
+          .gated = gated,
+          .two_level = two_level};
 }
 
 std::string layout_of(const PackedWeight& weight) {
@@ -37,6 +38,7 @@ PackedWeight weight_at(const View& bytes, const PackedWeight& like, std::uintptr
   const auto weight = std::make_shared<Weight>(plan, *like.internals().target, borrow);
   // The values have not been surveyed, and the late way takes any.
   weight->for_bf16.earliest = weight->for_fp16.earliest = Scaling::late;
+  if (plan.info.format == Format::mxfp4) weight->for_fp8.earliest = Scaling::late;
   // A kernel may read a weight before the kernel ahead of it has ended, and that may be the one which made this copy.
   // So an empty launch goes between them, as it does after pack.
   const Type source = is_narrow(weight->packing.codes) ? Type::uint8 : weight->packing.codes;
@@ -47,7 +49,7 @@ PackedWeight weight_at(const View& bytes, const PackedWeight& like, std::uintptr
 }  // namespace
 
 void bind_weight_forms(nb::module_& module) {
-  module.def("weight_info", &weight_info, "format"_a, "shape"_a, "gated"_a);
+  module.def("weight_info", &weight_info, "format"_a, "shape"_a, "gated"_a, "two_level"_a);
   module.def("layout_of", &layout_of, "weight"_a,
              "Two weights of one format, shape and gating have the same text if a product reads their bytes alike.");
   module.def("weight_at", &weight_at, "memory"_a, "like"_a, "stream"_a, nb::keep_alive<0, 1>(),

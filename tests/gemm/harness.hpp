@@ -32,8 +32,8 @@ struct Case {
   std::int64_t group_size = 128;  ///< this and the scale's type are the format's own where it has them
   std::int64_t group_rows = 1;
   Grouping grouping = Grouping::plain;
-  Type scale = Type::bf16;
-  int scale_exponent = 0;  ///< the scales are near two to this power
+  Type scale = Type::bf16;  ///< uint8 makes two-level scales
+  int scale_exponent = 0;   ///< the scales are near two to this power
   bool zeros = false;
   bool sparse = false;
   bool gated = false;

@@ -56,6 +56,10 @@ std::vector<WeightPlan> every_kind_of_weight() {
       packings.end()[-3].sparse = true;
     }
   }
+  for (const int group : {32, 128}) {
+    for (const bool symmetric : {false, true})
+      packings.push_back({.group_size = group, .symmetric = symmetric, .activations = Type::int8});
+  }
   std::vector<WeightPlan> weights;
   for (const FormatTraits& format : all_formats()) {
     for (const PackOptions& packing : packings) {
@@ -75,7 +79,8 @@ std::vector<Problem> every_kind_of_layer() {
   std::vector<Problem> problems;
   for (const WeightPlan& weight : every_kind_of_weight()) {
     for (const Type x : {Type::bf16, Type::fp16, Type::fp8, Type::bf8, Type::int8}) {
-      if (!can_multiply_packed(x, weight.packing.codes) || (x == Type::int8 && weight.packing.scale_group == 16))
+      if (!can_multiply_packed(x, weight.packing.codes, weight.info.two_level) ||
+          (x == Type::int8 && weight.packing.scale_group == 16))
         continue;
       problems.push_back(contiguous_problem(1, weight, x, Type::bf16));
     }
@@ -86,6 +91,8 @@ std::vector<Problem> every_kind_of_layer() {
   vary(problems, {Scaling::early, Scaling::fine, Scaling::late}, [](Problem& p, Scaling way) {
     const bool exists = way != Scaling::fine || (p.a == Type::bf16 && p.traits.scale_group > 0);
     if (exists && is_half(p.a) && is_narrow(p.b)) p.earliest_scaling = way;
+    if (way == Scaling::late && (p.traits.scale == Type::e8m0 || p.traits.scale == Type::uint8))
+      p.earliest_scaling = way;
   });
   vary_strides(problems);
   return problems;
@@ -182,6 +189,9 @@ std::vector<Problem> layers_of_all_formats() {
                                 {Format::int4, Type::bf16, gptq, -1, Scaling::fine},
                                 {Format::fp8, Type::bf16, blocks, -1, Scaling::fine},
                                 {Format::int4, Type::fp8},
+                                {Format::mxfp4, Type::fp8},
+                                {Format::int4, Type::int8, {.activations = Type::int8}},
+                                {Format::int4, Type::bf16, {.activations = Type::int8}},
                                 {Format::fp8, Type::fp8},
                                 {Format::fp8, Type::fp8, blocks, 128},
                                 {Format::int8, Type::int8},

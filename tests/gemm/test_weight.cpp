@@ -57,13 +57,14 @@ TestWeight make_weight(Target& target, const Case& c, std::mt19937& random) {
   const std::int64_t cols = size == -1 ? 1 : ceil_div(c.k + (c.grouping == Grouping::shifted ? 32 : 0), size);
   const std::int64_t height = c.group_rows == -1 ? c.n : c.group_rows;
   const std::int64_t rows = ceil_div(c.n, height);
-  // nvfp4's range comes from its global scale.
-  const bool global = c.format == Format::nvfp4;
-  const int exponent = c.scale_exponent - (format.codes == Type::int8 && c.data == Data::random ? 6 : 0);
+  // The range of nvfp4 and of two-level scales comes from their global scales.
+  const bool two_level = c.scale == Type::uint8;
+  const bool global = c.format == Format::nvfp4 || two_level;
+  const int exponent = c.scale_exponent - ((format.codes == Type::int8 || two_level) && c.data == Data::random ? 6 : 0);
   const Type scale_type = format.scale.value_or(c.scale);
-  const std::vector<float> scales =
-      make_scales(experts * rows * cols, c.data, scale_type, global ? 0 : exponent, random);
-  const std::vector<float> globals = make_scales(experts, c.data, Type::fp32, exponent, random);
+  std::vector<float> scales = make_scales(experts * rows * cols, c.data, scale_type, global ? 0 : exponent, random);
+  if (two_level) std::ranges::generate(scales, [&] { return static_cast<float>(random() % (c.zeros ? 8 : 17)); });
+  const std::vector<float> globals = make_scales(experts * (two_level ? c.n : 1), c.data, Type::fp32, exponent, random);
   std::vector<float> zeros(scales.size());
   std::ranges::generate(zeros, [&] { return c.zeros ? static_cast<float>(random() % 17) : 8; });
 
@@ -73,16 +74,17 @@ TestWeight make_weight(Target& target, const Case& c, std::mt19937& random) {
     const std::int64_t expert = i / c.k / c.n;
     const std::int64_t group = (expert * rows + i / c.k % c.n / height) * cols + groups[i % c.k];
     codes[i] = decode(code_type, encode(format.codes, values[i]));
-    values[i] = (values[i] + (8 - zeros[group])) * scales[group] * (global ? globals[expert] : 1);
+    values[i] = (values[i] + (8 - zeros[group])) * scales[group] * (global ? globals[two_level ? i / c.k : expert] : 1);
   }
   const PoisonedMatrix given_scales(target, scale_type, experts * rows, cols, scales, c.others);
   const PoisonedMatrix given_zeros(target, Type::uint8, experts * rows, cols, zeros, c.others);
-  const PoisonedMatrix given_globals(target, Type::fp32, 1, experts, globals, c.others);
+  const PoisonedMatrix given_globals(target, Type::fp32, 1, std::ssize(globals), globals, c.others);
   const DeviceArray<std::int32_t> index(target, groups);
   options.group_size = size;
   options.group_rows = c.group_rows;
   options.scales = given_scales.view();
   if (c.zeros) options.zeros = given_zeros.view();
+  if (two_level) options.activations = Type::int8;
   if (global) options.global_scale = given_globals.as_vector();
   if (c.grouping != Grouping::plain) options.group_index = {index.data(), Type::int32, target.device(), c.k};
   return {packed(code_type, codes), values, codes, scales, zeros};

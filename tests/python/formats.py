@@ -1,6 +1,6 @@
 """Weights in every format as codes and scales, and the values that they stand for, worked out by NumPy alone.
 
-Codes are small and scales are powers of two, so with small integers as x every sum is exact in float32.
+Codes are small and scales are powers of two or small integers, so with a small integer x every sum is exact in float32.
 """
 
 import dataclasses
@@ -73,11 +73,17 @@ def make(format, shape=(N, K), *, group_size=None, zeros=False, act_order=False,
         1 if side == -1 else -(-size // side) for size, side in zip(shape[-2:], block, strict=True)
     )
     arrays["scales"], scales = _scales(format, groups, generator)
+    two_level = flags.get("activations") == "int8"
+    if two_level:
+        scales = arrays["scales"] = generator.integers(1, 8 if zeros else 17, groups, dtype=np.uint8)
+        arrays["global_scale"] = (2.0 ** generator.integers(-4, 0, shape[:-1])).astype(FP32)
     if act_order:
         arrays["group_index"] = (generator.permutation(shape[-1]) // block[1]).astype(np.int32)
     if zeros:
         arrays["zeros"] = generator.integers(0, 17, groups, dtype=np.uint8)
         values = codes - spread(arrays["zeros"], shape, block, arrays.get("group_index"))
+    if two_level:
+        values = values * arrays["global_scale"][..., None]
     if format == "nvfp4":
         arrays["global_scale"] = (0.5 ** np.arange(1, 1 + np.prod(shape[:-2], dtype=int))).astype(FP32)
         values = values * arrays["global_scale"].reshape(*shape[:-2], 1, 1)
@@ -91,6 +97,7 @@ KINDS = {
     "int4": {"format": "int4"},
     "int4 with zeros": {"format": "int4", "zeros": True},
     "int4 in act-order": {"format": "int4", "zeros": True, "act_order": True},
+    "int4 for int8": {"format": "int4", "activations": "int8"},
     "fp8": {"format": "fp8"},
     "fp8 for the tensor": {"format": "fp8", "group_size": (-1, -1)},
     "fp8 in blocks": {"format": "fp8", "group_size": (32, 128)},

@@ -98,7 +98,13 @@ def test_repr_names_what_is_not_the_default():
 
 @pytest.mark.parametrize(
     ("x_format", "group_size", "kind"),
-    [("fp8", -1, "fp8"), ("int8", -1, "int8"), ("fp8", 128, "fp8 in blocks"), ("bf8", -1, "int4")],
+    [
+        ("fp8", -1, "fp8"),
+        ("int8", -1, "int8"),
+        ("fp8", 128, "fp8 in blocks"),
+        ("bf8", -1, "int4"),
+        ("int8", -1, "int4 for int8"),
+    ],
 )
 def test_quantized_x(library, x_format, group_size, kind):
     weight = formats.of_kind(kind)

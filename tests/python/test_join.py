@@ -51,6 +51,10 @@ def test_stack_makes_experts(library, kind):
     assert (joined.group_size, joined.gated) == (alone.group_size, alone.gated)
 
 
+def test_concat_keeps_each_row_of_each_expert_with_its_factor(library):
+    assert_joined(library, kachel.concat, weights_of("int4 for int8", [(2, N, K), (2, 6, K)]), along_n)
+
+
 def test_stack_joins_sets_of_experts(library):
     assert_joined(library, kachel.stack, weights_of("int4", [(2, N, K), (3, N, K)]), np.concatenate)
 

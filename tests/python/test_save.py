@@ -114,8 +114,8 @@ def rewrite(file, metadata=None, described=None, **changes):
 
 
 DAMAGE = {
-    "a newer file": ({"metadata": {"kachel_version": "2"}, "kachel": None}, "version 2 .* reads version 1: upgrade"),
-    "a newer layer": ({"described": {"version": 2, "new": 1}}, "layer.kachel has version 2 .*upgrade Kachel"),
+    "a newer file": ({"metadata": {"kachel_version": "3"}, "kachel": None}, "version 3 .* version 1 and 2: upgrade"),
+    "a newer layer": ({"described": {"version": 3, "new": 1}}, "layer.kachel has version 3 .*upgrade Kachel"),
     "an unknown field": ({"described": {"rotated": True}}, "rotated"),
     "an unknown format": ({"described": {"format": "int3"}}, 'format is "int3"'),
     "an unknown tensor": ({"described": {"tensors": ["codes", "scales", "offsets"]}}, "tensors is .*offsets"),

@@ -72,7 +72,8 @@ def test_codes_keep_what_is_left_out_and_floats_start_afresh(library, kind, part
     np.testing.assert_array_equal(library.read(w.unpack()), library.read(new.pack(library).unpack()))
     floats = library.make(normal(shape))
     w.update(floats)
-    np.testing.assert_array_equal(library.read(w.unpack()), library.read(kachel.pack(floats, old.format).unpack()))
+    afresh = kachel.pack(floats, old.format, symmetric=w.symmetric)
+    np.testing.assert_array_equal(library.read(w.unpack()), library.read(afresh.unpack()))
 
 
 def test_a_refused_update_keeps_the_values(library):

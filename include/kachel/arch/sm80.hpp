@@ -242,6 +242,13 @@ KACHEL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+/// Returns the absolute differences of the four pairs of unsigned bytes.
+KACHEL_DEVICE u32 byte_distances(u32 a, u32 b) {
+  u32 result = 0;
+  asm("vabsdiff4.u32.u32.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(0));
+  return result;
+}
+
 /// Copies one half of a word into both. Arithmetic on pairs does that to an operand at no cost.
 KACHEL_DEVICE u32 double_half(u32 word, bool high) {
   u32 result = 0;

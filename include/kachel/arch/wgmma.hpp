@@ -55,9 +55,9 @@
 
 // i0 to i9 are the numbers of the operands that follow the accumulators.
 #define KACHEL_WGMMA_WIDTH(n, i0, i1, i2, i3, i4, i5, i6, i7, i8, i9)                                               \
-  template <WgmmaForm F>                                                                                            \
-  KACHEL_DEVICE void wgmma(Constant<n>, float* c, const u32* a, u64 b, bool add, [[maybe_unused]] u32 metadata) {   \
-    static_assert(is_half(F.a) || (is_fp8(F.a) && !F.sparse), "wgmma takes this A only from shared memory");        \
+  template <WgmmaForm F, class Sum>                                                                                 \
+  KACHEL_DEVICE void wgmma(Constant<n>, Sum* c, const u32* a, u64 b, bool add, [[maybe_unused]] u32 metadata) {     \
+    static_assert(is_half(F.a) || (bits_of(F.a) == 8 && !F.sparse), "wgmma takes this A only from shared memory");  \
     if constexpr (F.sparse) {                                                                                       \
       KACHEL_WGMMA_HALF(n, i0, ".sp", "k32",                                                                        \
                         KACHEL_A_NAMES(i2, i3, i4, i5) ", %" #i1 ", %" #i6 ", %" #i7 ", p, 1, 1, 0",                \
@@ -65,6 +65,9 @@
     } else if constexpr (is_half(F.a)) {                                                                            \
       KACHEL_WGMMA_HALF(n, i0, "", "k16", KACHEL_A_NAMES(i2, i3, i4, i5) ", %" #i1 ", p, 1, 1, %" #i6,              \
                         KACHEL_A_REGISTERS, "n"(F.b_mn_major ? 1 : 0))                                              \
+    } else if constexpr (F.a == Type::int8) {                                                                       \
+      KACHEL_WGMMA(n, i0, "+r", KACHEL_INT_SUM, "", "k32.s32.s8.s8", KACHEL_A_NAMES(i2, i3, i4, i5) ", %" #i1 ", p",\
+                   KACHEL_A_REGISTERS)                                                                              \
     } else {                                                                                                        \
       KACHEL_WGMMA_FP8(n, i0, i2, i3, i4, i5, "", "k32", KACHEL_A_NAMES(i6, i7, i8, i9) ", %" #i1,                  \
                        KACHEL_A_REGISTERS)                                                                          \
@@ -121,7 +124,7 @@ KACHEL_WGMMA_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136, 137)
 }  // namespace helper
 
 /// Starts c[0 .. n / 2) = a x b + (add ? c : 0), over 32 bytes of K. `b` is a shared-memory descriptor. `a` is one too
-/// or, for fp16, bf16, fp8 and bf8, four registers. The sums are floats, or for int8 the bits of an int32.
+/// or, for types of 16 or 8 bits, four registers. The sums are floats, or for int8 the bits of an int32.
 ///
 /// A sparse form goes over 64 bytes of a K-major B, and `a` has the kept half of A: in registers for 16-bit types, and
 /// in shared memory for fp8 and bf8. `metadata` has a nibble for every four k, as for warp_sparse_mma. With 8-bit types

@@ -15,6 +15,10 @@ KACHEL_CONSTEXPR float least_code(Type codes) { return is_integer(codes) ? 1 : d
 /// An fp16 scale is a bf16 and three bits more. Those times a code of up to five significant bits are exact in bf16.
 KACHEL_CONSTEXPR bool scales_in_two_parts(Type codes, Type scale) { return scale == Type::fp16 && codes != Type::int8; }
 
+/// mxfp4's codes times their scales are normal numbers of an 8-bit float, while the exponents of a row's scales differ
+/// by at most this.
+inline constexpr int kFoldedSpan = 14;
+
 }  // namespace detail
 
 /// Whether dequantize_tile_finely takes a finite scale: no result, with its shortfall, may be subnormal.

@@ -6,6 +6,14 @@
 
 namespace kachel::detail {
 
+/// Returns how much too small the operands' conversions make the sums.
+KACHEL_CONSTEXPR float shortfall_of(const Config& c) {
+  if (dequantizes(c)) return dequantize_shortfall(c.a);
+  if (folds_exponents(c)) return 1 / kFoldedExcess;
+  if (c.b == Type::int4 && multiplied_type(c, Side::b) == Type::fp8) return kInt4InFp8Shortfall;
+  return halves_fp8(c) ? 4 : 1;
+}
+
 template <Config C>
 class Accumulator {
   static constexpr int kPartialK = partial_k(C);
@@ -14,7 +22,7 @@ class Accumulator {
   static constexpr Type kType = kPartialK > 0 ? Type::fp32 : kMma<C>.instruction.sum_type();
   static constexpr Distribution kDistribution = kMma<C>.c();
   /// The epilogue must multiply the sums by this to get the product.
-  static constexpr float kFactor = dequantizes(C) ? dequantize_shortfall(C.a) : halves_fp8(C) ? 4.0F : 1.0F;
+  static constexpr float kFactor = shortfall_of(C);
 
   using Sums = Tile<kType, kDistribution>;
 

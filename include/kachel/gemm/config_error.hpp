@@ -17,9 +17,9 @@ struct ConfigError {
 
 KACHEL_CONSTEXPR bool within(int value, int lowest, int highest) { return value >= lowest && value <= highest; }
 
-KACHEL_CONSTEXPR bool can_multiply_packed(Type a, Type b) {
+KACHEL_CONSTEXPR bool can_multiply_packed(Type a, Type b, bool two_level = false) {
   if (is_half(a)) return b == a || is_narrow(b);
-  return is_fp8(a) ? is_fp8(b) || bits_of(b) == 4 : a == Type::int8 && b == a;
+  return is_fp8(a) ? is_fp8(b) || bits_of(b) == 4 : a == Type::int8 && (b == a || two_level);
 }
 
 KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
@@ -38,7 +38,7 @@ KACHEL_CONSTEXPR bool is_group(int size, int least) { return size == 0 || (is_po
 
 KACHEL_CONSTEXPR ConfigError error_in_types(const Config& c) {
   const ProblemTraits& traits = c.traits;
-  if (c.preshuffle && !can_multiply_packed(c.a, c.b)) {
+  if (c.preshuffle && !can_multiply_packed(c.a, c.b, packing_of(c).is_two_level())) {
     return {"the bit width of b", bits_of(c.b),
             "a packed b must be of a's type, or narrow and fit to multiply with it"};
   }
@@ -105,7 +105,7 @@ KACHEL_CONSTEXPR bool has_whole_lines(const Operand& operand) {
 
 /// Returns how much of K has the same scales, which one matrix instruction must not exceed, or 0 if there is no limit.
 KACHEL_CONSTEXPR int scaled_k(const Config& c) {
-  return dequantizes(c) && has_groups(c) ? c.traits.scale_group : partial_k(c);
+  return common_divisor<int>(has_groups(c) && !scales_late(c) ? c.traits.scale_group : 0, partial_k(c));
 }
 
 KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {

@@ -5,7 +5,7 @@
 #include "kachel/gemm/scheduler.hpp"
 #include "kachel/pipeline/feed.hpp"
 #include "kachel/pipeline/stages.hpp"
-#include "kachel/tile/dequantize.hpp"
+#include "kachel/tile/expand.hpp"
 #include "kachel/tile/mma.hpp"
 
 namespace kachel::detail {

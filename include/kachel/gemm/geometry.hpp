@@ -59,12 +59,28 @@ KACHEL_CONSTEXPR bool widens_fp8(const Config& c) {
   return bits_of(c.b) == 4 || has_short_groups || (c.arch == Arch::gfx942 && has_infinities);
 }
 
+/// Whether mxfp4's scales, over the largest of their row, are multiplied into its codes for fp8 activations.
+KACHEL_CONSTEXPR bool folds_exponents(const Config& c) {
+  return is_fp8(c.a) && c.traits.scale == Type::e8m0 && c.unstable.scaling == Scaling::early && !is_amd(c.arch);
+}
+
+/// Whether the integers of two-level scales are multiplied into the codes for int8 activations.
+KACHEL_CONSTEXPR bool folds_integers(const Config& c) {
+  return c.a == Type::int8 && packing_of(c).is_two_level() && c.unstable.scaling == Scaling::early;
+}
+
 /// Returns the type in which an operand enters the matrix instruction.
 KACHEL_CONSTEXPR Type multiplied_type(const Config& c, Side side) {
   if (is_half(c.a)) return c.a;
   if (is_half(c.b)) return c.b;
   if (widens_fp8(c)) return Type::fp16;
-  return bits_of(type_of(c, side)) == 4 ? Type::fp8 : type_of(c, side);
+  if (bits_of(type_of(c, side)) != 4) return type_of(c, side);
+  return c.a == Type::int8 ? Type::int8 : folds_exponents(c) ? Type::bf8 : Type::fp8;
+}
+
+/// Whether 4-bit codes enter the matrix instruction as 8-bit ones.
+KACHEL_CONSTEXPR bool expands_to_bytes(const Config& c) {
+  return bits_of(c.b) == 4 && bits_of(multiplied_type(c, Side::b)) == 8;
 }
 
 KACHEL_CONSTEXPR bool is_converted(const Config& c, Side side) { return multiplied_type(c, side) != type_of(c, side); }
@@ -99,7 +115,12 @@ KACHEL_CONSTEXPR bool dequantizes(const Config& c) {
   return c.preshuffle && is_narrow(c.b) && is_half(c.a) && c.unstable.scaling != Scaling::late;
 }
 
-KACHEL_CONSTEXPR bool scales_late(const Config& c) { return has_groups(c) && !dequantizes(c); }
+KACHEL_CONSTEXPR bool scales_late(const Config& c) {
+  return has_groups(c) && !dequantizes(c) && !folds_exponents(c) && !folds_integers(c);
+}
+
+/// Whether the epilogue multiplies each of B's rows by a scale.
+KACHEL_CONSTEXPR bool scales_rows(const Config& c) { return c.traits.row_scales || folds_exponents(c); }
 
 /// Returns how much of a stage's K one k group multiplies.
 KACHEL_CONSTEXPR int group_k(const Config& c) { return c.tile.k / c.unstable.k_groups; }
@@ -131,11 +152,11 @@ KACHEL_CONSTEXPR int partial_k(const Config& c) {
 KACHEL_CONSTEXPR bool sums_in_pieces(const Config& c) { return partial_k(c) > 0 && partial_k(c) <= slice_k(c); }
 
 KACHEL_CONSTEXPR Instruction instruction_of(const Config& c) {
-  constexpr int kWidestPartialSum = 192;
+  const int widest_partial_sum = expands_to_bytes(c) ? 176 : 192;
   if (is_scalar(c)) return scalar_fma();
   const Type first = halves_fp8(c) ? Type::fp8_fnuz : multiplied_type(c, Side::b);
   const Type second = halves_fp8(c) ? Type::fp8_fnuz : multiplied_type(c, Side::a);
-  const int width = sums_in_pieces(c) && c.tile.m > kWidestPartialSum ? c.tile.m / 2 : c.tile.m;
+  const int width = sums_in_pieces(c) && c.tile.m > widest_partial_sum ? c.tile.m / 2 : c.tile.m;
   const Instruction dense = is_specialised(c) ? wgmma(first, second, width)
                             : is_gfx9(c.arch) ? mfma(first, second, c.unstable.wave_tile)
                                               : warp_instruction(c.arch, first, second);
@@ -171,11 +192,13 @@ KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
 KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) { return c.traits.a_scale_group > 0 && all_by_tma(c); }
 
 /// Whether a step's last partial sum is added in the next step, which hides the wait for that step's stage and its
-/// address arithmetic behind wgmma. The two wave groups then also ping-pong, so that one adds while the other
-/// multiplies. It needs both operands in shared memory, and few scales.
+/// address arithmetic behind wgmma. One of the two wave groups then adds while the other
+/// multiplies. It needs few scales, and both operands in shared memory, or 4-bit codes, which are then expanded beside
+/// the additions.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
   const ProblemTraits& traits = c.traits;
-  return sums_in_pieces(c) && b_stays_in_stage(c) && !c.sparse && c.stages > 2 && sharing_groups(c) == 2 &&
+  const bool suits_b = b_stays_in_stage(c) || (is_specialised(c) && expands_to_bytes(c));
+  return sums_in_pieces(c) && suits_b && !c.sparse && c.stages > 2 && sharing_groups(c) == 2 &&
          c.unstable.k_groups == 1 && (traits.a_scale_group == 0 || traits.a_is_packed);
 }
 

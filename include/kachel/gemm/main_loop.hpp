@@ -18,6 +18,8 @@ KACHEL_DEVICE void multiply_step(const A& a, const B& b, Accumulator<C>& sum, Sl
   const auto b_scales = b.scales(slot);
   KACHEL_UNROLL
   for (int slice = 0; slice < kSlices<C>; ++slice) {
+    // There are no registers for a second operand beside the partial sum.
+    if constexpr (kDefers && !b_stays_in_stage(C)) wait_mma<kMma<C>, 0>();
     sum.add(slice, b.operand(slot, slice, b_scales), a.operand(slot, slice, a_scales), b_scales, a_scales,
             last_step_done);
     wait_mma<kMma<C>, 1>();

@@ -97,7 +97,7 @@ KACHEL_CONSTEXPR int register_stages(const Config& c) {
   const bool direct = c.preshuffle && !stages_weights(c);
   if (!is_specialised(c)) return direct || has_load_path(c, LoadPath::direct) ? c.stages : 1;
   const bool odd_slices = group_k(c) / slice_k(c) % 2 == 1;
-  return odd_slices && !finishes_each_step(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
+  return odd_slices && !finishes_each_step(c) && !defers_partial_sum(c) && (c.sparse || !b_stays_in_stage(c)) ? 2 : 1;
 }
 
 }  // namespace kachel::detail

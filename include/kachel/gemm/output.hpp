@@ -37,7 +37,7 @@ class LineTerms {
 
  private:
   static constexpr ProblemTraits kTraits = C.traits;
-  static constexpr bool kScaled = A == Axis::row ? kTraits.row_scales : kTraits.a_row_scales;
+  static constexpr bool kScaled = A == Axis::row ? scales_rows(C) : kTraits.a_row_scales;
   static constexpr bool kBiased = kTraits.bias_along_m == (A == Axis::col) && C.c != Type::int32;
   static constexpr Distribution kLine = D.one_per(A);
 

@@ -14,6 +14,8 @@ class PackedFeed : public Feed {
   static constexpr int kSpread = C.sparse ? 2 : 1;
   static constexpr Coord kBlock{packing_of(C).scale_rows, kTraits.scale_group / kSpread};
 
+  static constexpr Distribution kRows = kMma<C>.a().one_per_row();
+
   template <Part P, bool Exists>
   using PartIf = Conditional<Exists, PackedPart<C, P>, NoPart>;
   using CodePart = PackedPart<C, Part::codes>;
@@ -118,7 +120,19 @@ class PackedFeed : public Feed {
         codes_(arguments, row, work.k, role.first_k()),
         scales_(arguments, row, work.k, role.first_k()),
         zeros_(arguments, row, work.k, role.first_k()),
-        metadata_(arguments, row, work.k, role.first_k()) {}
+        metadata_(arguments, row, work.k, role.first_k()) {
+    if constexpr (folds_exponents(C)) load_folding_offsets(arguments, work);
+  }
+
+  KACHEL_DEVICE void load_folding_offsets(const GemmArguments& arguments, const Work& work) {
+    const GlobalView<Type::fp32> largest(in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch));
+    KACHEL_UNROLL
+    for (int e = 0; e < decltype(offsets_)::kElements; ++e) {
+      const Coord where = Coord{work.n, 0} + place<kRows.thread>(thread_index()) + place<kRows.element>(e);
+      const int row = plain_row_of(where.row, arguments.n, kTraits.gated);
+      offsets_.words[e] = folding_offset(load_element(largest, {row, 0}).get(0));
+    }
+  }
 
   template <class Self, class Body>
   static KACHEL_DEVICE void for_each_part(Self& self, const Body& body) {
@@ -166,16 +180,31 @@ class PackedFeed : public Feed {
       constexpr int kSlice = slice_k(C);
       const auto codes = as_packed(codes_.piece(slot, slice));
       Tile<multiplied_type(C, Side::b), kMma<C>.a()> result;
-      if constexpr (C.unstable.scaling == Scaling::fine) {
-        dequantize_tile_finely(result, codes, from(step.scales, slice * kSlice), from(step.zeros, slice * kSlice));
-      } else if constexpr (dequantizes(C)) {
-        dequantize_tile(result, codes, early_scales(step, slice * kSlice), from(step.zeros, slice * kSlice));
-      } else if constexpr (is_converted(C, Side::b)) {
-        centre_tile(result, codes, from(step.zeros, slice * kSlice));
-      } else {
-        result = codes;
-      }
+      convert(result, codes, step, slice * kSlice);
       return result;
+    }
+  }
+
+  /// Converts the slice from `k` on to the instruction's type.
+  template <Type To, Distribution D, class Codes>
+  KACHEL_DEVICE void convert(Tile<To, D>& result, const Codes& codes, const Scales& step, int k) const {
+    [[maybe_unused]] const auto zeros = from(step.zeros, k);
+    if constexpr (C.unstable.scaling == Scaling::fine) {
+      dequantize_tile_finely(result, codes, from(step.scales, k), zeros);
+    } else if constexpr (dequantizes(C)) {
+      dequantize_tile(result, codes, early_scales(step, k), zeros);
+    } else if constexpr (folds_exponents(C)) {
+      fold_fp4(result, codes, from(step.scales, k), offsets_);
+    } else if constexpr (folds_integers(C)) {
+      expand_to_int8(result, codes, from(step.scales, k), zeros);
+    } else if constexpr (C.b == Type::int4 && To == Type::int8) {
+      expand_to_int8(result, codes, Absent{}, zeros);
+    } else if constexpr (C.b == Type::int4 && To == Type::fp8) {
+      expand_to_fp8(result, codes, zeros);
+    } else if constexpr (is_converted(C, Side::b)) {
+      centre_tile(result, codes, zeros);
+    } else {
+      result = codes;
     }
   }
 
@@ -186,6 +215,7 @@ class PackedFeed : public Feed {
   ScalePart scales_;
   ZeroPart zeros_;
   MetadataPart metadata_;
+  Conditional<folds_exponents(C), Tile<Type::int32, kRows>, Absent> offsets_;
 };
 
 }  // namespace kachel::detail

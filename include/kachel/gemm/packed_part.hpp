@@ -115,8 +115,9 @@ class PackedPart {
   static constexpr bool kEven = C.tile.k % kUnitK == 0;
   static constexpr Distribution kStep = kPiece.repeat(Axis::col, ceil_div(group_k(C), kPieceCols* kForm.block.col));
   // A tile for so few tokens is usually the only one along M, so its codes are read once. The smaller parts stay
-  // cached, because a warp finds the next steps' bytes in the same line of the L1.
-  static constexpr bool kReadOnce = P == Part::codes && C.tile.m <= 32;
+  // cached, because a warp finds the next steps' bytes in the same line of the L1. So do codes that are expanded to
+  // bytes, of which two loads share each sector.
+  static constexpr bool kReadOnce = P == Part::codes && C.tile.m <= 32 && !expands_to_bytes(C);
   using Source = PackedView<
       kType, kUnit,
       Access{.guard_rows = C.pad_n, .guard_cols = guards_k(C), .read_once = kReadOnce, .buffered = C.unstable.buffers}>;

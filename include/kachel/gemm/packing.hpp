@@ -23,6 +23,14 @@ inline constexpr int kPartCount = 3;
 /// Each byte of metadata is stored XORed with this, so that the zeros which are read beyond an edge are valid.
 inline constexpr u32 kMetadataMask = 0x44;
 
+/// Returns the plain row of a matrix of `n` rows that lies in a packed row, or -1 for padding. In a gated weight, each
+/// slab is eight rows of the gate and the eight that they gate.
+KACHEL_CONSTEXPR int plain_row_of(int packed_row, int n, bool gated) {
+  if (!gated) return packed_row < n ? packed_row : -1;
+  const int in_half = packed_row / kSlabRows * 8 + packed_row % 8;
+  return in_half < n / 2 ? packed_row / 8 % 2 * (n / 2) + in_half : -1;
+}
+
 /// Says how one part is stored.
 struct PackedForm {
   bool exists = false;
@@ -48,6 +56,8 @@ struct Packing {
   int scale_rows = 1;
 
   KACHEL_CONSTEXPR bool has_groups() const { return !is_half(codes) && scale_group > 0; }
+  /// Whether the groups' scales are integers whose products with the codes fit int8, and each row has a factor.
+  KACHEL_CONSTEXPR bool is_two_level() const { return scale == Type::uint8; }
 
   KACHEL_CONSTEXPR PackedForm form(Part part) const {
     if (part == Part::codes) return {true, codes, code_unit(), {1, sparse ? 2 : 1}};

@@ -98,8 +98,9 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                                               : partial / 4 * (c.tile.m > 192 ? 3 : 1));
   const int staging = c.async ? 0 : staging_registers(c);
   if (is_specialised(c)) {
+    const int each_slab = expands_to_bytes(c) && partial > 0 ? 8 : 32;
     const int earlier_segments = c.unstable.serial_segments ? sums : 0;
-    const int operands = earlier_segments + (!b_stays_in_stage(c)             ? 32 * slabs
+    const int operands = earlier_segments + (!b_stays_in_stage(c)             ? each_slab * slabs
                                              : partial + earlier_segments > 0 ? 2
                                                                               : 32);
     // The epilogue holds a piece of C, and a scale for each of its columns.

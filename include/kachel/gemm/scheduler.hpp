@@ -218,7 +218,9 @@ struct Role {
   KACHEL_DEVICE int first_row() const { return C.unstable.ping_pong ? 0 : wave_group() * (C.tile.n / C.wave_groups); }
   /// The wave groups ping-pong either on whole tiles or on partial sums. Otherwise this does nothing.
   KACHEL_DEVICE auto ping_pong() const {
-    constexpr int kGroups = C.unstable.ping_pong || defers_partial_sum(C) ? C.wave_groups : 1;
+    // A wave group that also expands codes takes so long over a step that it gains nothing by waiting for its turn.
+    constexpr bool kOnSums = defers_partial_sum(C) && b_stays_in_stage(C);
+    constexpr int kGroups = C.unstable.ping_pong || kOnSums ? C.wave_groups : 1;
     return PingPong<kGroups, kThreads<C>.wave_group>(wave_group());
   }
 };

@@ -34,7 +34,7 @@ struct LinearOptions {
 /// may be captured in a graph. x is
 /// - bf16 or fp16, and of the weight's type if that is one of the two; or
 /// - fp8 or bf8 with x_scales, for a weight of fp8, bf8, int4, mxfp4 or nvfp4; or
-/// - int8 with x_scales, for a weight of int8.
+/// - int8 with x_scales, for a weight of int8, or of int4 that was packed for such activations.
 ///
 /// Tensors may have any leading dimensions in the place of M, which are merged where the strides allow it. x_scales
 /// then has a row for each row of x, in row-major order. An epilogue with inputs needs two dimensions.

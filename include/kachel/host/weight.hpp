@@ -34,11 +34,11 @@ struct PackOptions {
   std::int64_t group_rows = 1;
   /// [ceil(N / group_rows), groups] of fp32, fp16 or bf16; for mxfp4 of e8m0, for nvfp4 of fp8, or for both their bits
   /// as uint8. With scales, the weight holds codes, one an element: int8 for int8, and otherwise their bits as uint8,
-  /// or for fp8 and bf8 that type.
+  /// or for fp8 and bf8 that type. Two-level scales are uint8, and each (code - zero) * scale must fit int8.
   std::optional<ConstMatrix> scales = {};
   /// For int4 with scales: uint8 from 0 to 16, in the scales' shape.
   std::optional<ConstMatrix> zeros = {};
-  /// For nvfp4 with scales: one fp32, or one for each expert. 1 if not given.
+  /// With scales: one fp32, or for nvfp4 one for each expert, or for two-level scales one for each row. 1 if not given.
   std::optional<ConstVector> global_scale = {};
   /// [K] of int32: each column's group, in place of column / group_size. There are as many groups as the scales have
   /// columns, or without scales as its highest entry calls for. Unless it changes only at multiples of 16, a product
@@ -56,6 +56,11 @@ struct PackOptions {
   Allocator allocator = {};
   /// What the simulator models for a weight in CPU memory, such as "sim:sm80". If empty: KACHEL_TARGET, or "sim:sm90".
   std::string target = {};
+  /// If false, int4 is quantised from each group's least to its largest value, with an integer zero point.
+  bool symmetric = true;
+  /// The 8-bit type of x that the weight is meant for. With int8, int4 gets two-level scales: an integer for each
+  /// group, times a global scale for each row. Such a weight takes int8 activations as well as the others.
+  std::optional<Type> activations = {};
 };
 
 /// Each is as in PackOptions, except that with scales the weight keeps the zeros and the global scale that are left
@@ -82,6 +87,7 @@ struct WeightInfo {
   bool has_zeros = false;
   bool sparse = false;
   bool gated = false;
+  bool two_level = false;  ///< It is int4 that was packed for int8 activations.
 };
 
 /// Where to write what a weight is made of, in the forms that pack takes. Those that are left out are not written.
@@ -91,7 +97,7 @@ struct PlainParts {
   std::optional<Matrix> codes = {};
   std::optional<Matrix> scales = {};  ///< of WeightInfo::scale_type, or uint8 if that has 8 bits
   std::optional<Matrix> zeros = {};
-  std::optional<Matrix> global_scale = {};  ///< [experts or 1, 1] of fp32
+  std::optional<Matrix> global_scale = {};  ///< [experts or 1, 1] of fp32, or for two-level scales one for each row
 };
 
 namespace detail {

@@ -1,8 +1,7 @@
 // This kernel checks a weight, quantises it, and puts it into the packed order.
 #pragma once
 
-#include "kachel/core/scaling.hpp"
-#include "kachel/ops/weight_order.hpp"
+#include "kachel/ops/pack_scales.hpp"
 
 namespace kachel::detail {
 
@@ -16,6 +15,9 @@ struct PackKernel : WeightOrder<P> {
     if constexpr (kNarrow) {
       if (arguments.phase == Phase::survey_scales) survey_scales(arguments, found);
     }
+    if constexpr (P.scale == Type::e8m0) {
+      if (arguments.phase == Phase::survey_scales) survey_spans(arguments, found);
+    }
     PackFindings* all = arguments.findings;
     report(all->bad_value, found.bad_value);
     report(all->wild_code, found.wild_code);
@@ -23,21 +25,22 @@ struct PackKernel : WeightOrder<P> {
     report(all->bad_scale, found.bad_scale);
     report(all->bad_global, found.bad_global);
     report(all->bad_zero, found.bad_zero);
+    report(all->beyond_int8, found.beyond_int8);
     report(all->scale_unfit_for_bf16, found.scale_unfit_for_bf16);
     report(all->scale_unfit_for_fp16, found.scale_unfit_for_fp16);
     report(all->tiny_scale, found.tiny_scale);
+    report(all->unfoldable, found.unfoldable);
   }
 
  private:
   using Order = WeightOrder<P>;
+  using Scales = PackScales<P, Source>;
   using Phase = PackArguments::Phase;
   using Element = Tile<Source, Distribution{}>;
 
   static constexpr bool kNarrow = is_narrow(P.codes);
   static constexpr bool kGivenCodes = Source == Type::uint8;
   static constexpr bool kQuantises = kNarrow && !kGivenCodes;
-  static constexpr float kLargestCode = kNarrow ? largest_value(P.codes) : 1;
-  static constexpr float kLargestFp8 = largest_value(Type::fp8);
 
   static KACHEL_DEVICE void report(u64& first, u64 index) {
     if (index != PackFindings::kNone) arch::atomic_min(&first, index);
@@ -87,18 +90,29 @@ struct PackKernel : WeightOrder<P> {
     Order::for_each(shape.experts * shape.n, chunks, [&](int row, i64 chunk) KACHEL_INLINE_LAMBDA {
       const PlainRow plain{row / shape.n, row % shape.n};
       const int first = static_cast<int>(chunk) * Order::kChunk;
-      float reach = 0;
+      float least = 0;
+      float most = 0;
       KACHEL_NO_UNROLL
       for (int i = 0; i < Order::kChunk; ++i) {
         const int col = Order::plain_col(shape, first + i);
-        if (col >= 0) reach = greater(reach, survey_value(arguments, plain, col, found));
+        const float value = col >= 0 ? survey_value(arguments, plain, col, found) : 0;
+        least = value < least ? value : least;
+        most = value > most ? value : most;
+        if constexpr (kGivenCodes && P.is_two_level()) {
+          const bool wild = col >= 0 && !fits_int8(arguments, value, Order::in_scales(shape, plain, first));
+          note(found.beyond_int8, wild, {row, col}, shape.k);
+        }
       }
-      if constexpr (kQuantises) raise(arguments.reach, Order::in_scales(shape, plain, first), reach);
-      if constexpr (kQuantises && Order::kHasGlobalScale) raise(arguments.expert_reach, {plain.expert, 0}, reach);
+      if constexpr (kQuantises) Scales::cover(arguments, plain, Order::in_scales(shape, plain, first), least, most);
     });
   }
 
-  /// Checks one value, and returns the magnitude that its scale must cover.
+  static KACHEL_DEVICE bool fits_int8(const PackArguments& arguments, float code, Coord group) {
+    const float product = (code - static_cast<float>(Scales::zero_at(arguments, group))) * Scales::at(arguments, group);
+    return product >= -128 && product <= 127;
+  }
+
+  /// Checks one value, and returns it.
   static KACHEL_DEVICE float survey_value(const PackArguments& arguments, PlainRow plain, int col,
                                           PackFindings& found) {
     const Coord where = Order::in_values(arguments.shape, plain, col);
@@ -112,68 +126,16 @@ struct PackKernel : WeightOrder<P> {
       const bool dense = col % 4 == 0 && without_lowest(without_lowest(pattern_at(arguments, plain, col))) != 0;
       note(found.too_dense, dense, where, arguments.shape.k);
     }
-    // int4 goes one further down than up, and has too few codes to leave that one unused.
-    return value >= 0 ? value : value * (P.codes == Type::int4 ? -7.0F / 8 : -1.0F);
+    return value;
   }
 
   // ---- Scales
 
-  static KACHEL_DEVICE float reach_at(const StridedArray& reaches, Coord where) {
-    return bit_cast<float>(~load_element(GlobalView<Type::int32>(reaches), where).code(0));
-  }
-
-  static KACHEL_DEVICE void raise(const StridedArray& reaches, Coord where, float reach) {
-    void* address = GlobalView<Type::int32>(reaches).locate(where);
-    // This spares most of the atomics. A stale reach is too small, and only costs one.
-    if (!(reach > bit_cast<float>(~arch::load_stale(static_cast<const char*>(address))))) return;
-    arch::atomic_min(static_cast<u64*>(address), ~u64{bit_cast<u32>(reach)});
-  }
-
-  static KACHEL_DEVICE float global_scale(const PackArguments& arguments, int expert) {
-    if constexpr (!Order::kHasGlobalScale) {
-      return 1;
-    } else if constexpr (kGivenCodes) {
-      if (arguments.global_scales.data == nullptr) return 1;
-      return Order::template read_value<Type::fp32>(arguments.global_scales, {expert, 0});
-    } else {
-      return greater(reach_at(arguments.expert_reach, {expert, 0}) / (kLargestCode * kLargestFp8), 0x1p-116F);
-    }
-  }
-
-  static KACHEL_DEVICE float scale_at(const PackArguments& arguments, Coord where, int expert) {
-    if constexpr (kGivenCodes) {
-      return Order::template read_value<P.scale>(arguments.scales, where);
-    } else {
-      return round_scale_up(reach_at(arguments.reach, where) / kLargestCode / global_scale(arguments, expert));
-    }
-  }
-
-  /// Rounds up, so that no value is clipped. A group's wide scale goes to bf16's precision, which fp16 holds too, and
-  /// for an fp16 weight also to a multiple of fp16's smallest step. So either type of activations can dequantise
-  /// integers early.
-  static KACHEL_DEVICE float round_scale_up(float scale) {
-    if constexpr (bits_of(P.scale) == 8) {
-      if (P.scale == Type::e8m0 && scale == 0) return 1;
-      const u32 nearest = encode(P.scale, scale);
-      const bool short_of_it = decode(P.scale, nearest) < scale && is_finite(decode(P.scale, nearest + 1));
-      return decode(P.scale, nearest + (short_of_it ? 1 : 0));
-    }
-    if (Order::kScalesRows && P.scale == Type::fp32) return scale;
-    if (Source == Type::fp16 && scale < 0x1p-17F) {
-      const auto steps = static_cast<float>(static_cast<int>(scale * 0x1p24F));
-      return (steps < scale * 0x1p24F ? steps + 1 : steps) * 0x1p-24F;
-    }
-    return bit_cast<float>((bit_cast<u32>(scale) + 0xffffU) & 0xffff0000U);
-  }
-
-  static KACHEL_DEVICE u32 zero_at(const PackArguments& arguments, Coord where) {
-    return arguments.zeros.data == nullptr ? 8 : load_element(GlobalView<Type::uint8>(arguments.zeros), where).code(0);
-  }
-
   /// Quantisers give an all-zero group of mxfp4 the least scale there is, which should not slow the whole weight down.
   static KACHEL_DEVICE bool holds_only_zeros(const PackArguments& arguments, Coord group) {
     const WeightShape& shape = arguments.shape;
-    if (!kGivenCodes || shape.group_of.data != nullptr) return false;
+    if constexpr (kQuantises) return Scales::reach_at(arguments.reach, group) == 0;
+    if (shape.group_of.data != nullptr) return false;
     KACHEL_NO_UNROLL
     for (int i = 0; i < shape.group_size; ++i) {
       const Coord where{group.row, group.col * shape.group_size + i};
@@ -186,11 +148,10 @@ struct PackKernel : WeightOrder<P> {
     const WeightShape& shape = arguments.shape;
     Order::for_each(shape.experts * shape.scale_rows, shape.scale_cols, [&](int row, i64 col) KACHEL_INLINE_LAMBDA {
       const Coord where{row, static_cast<int>(col)};
-      const int expert = row / shape.scale_rows;
-      const float scale = scale_at(arguments, where, expert);
+      const float scale = Scales::at(arguments, where);
       note(found.bad_scale, !is_finite(scale), where, shape.scale_cols);
-      note(found.bad_global, !is_finite(global_scale(arguments, expert)), {0, expert}, 0);
-      note(found.bad_zero, zero_at(arguments, where) > 16, where, shape.scale_cols);
+      note(found.bad_global, !is_finite(Scales::global_for(arguments, where)), where, shape.scale_cols);
+      note(found.bad_zero, Scales::zero_at(arguments, where) > 16, where, shape.scale_cols);
       if constexpr (P.has_groups()) {
         if (P.scale == Type::e8m0 && scale < 0x1p-14F && holds_only_zeros(arguments, where)) return;
         const bool for_bf16 = can_dequantize_with(Type::bf16, scale, P.codes, P.zeros);
@@ -198,6 +159,29 @@ struct PackKernel : WeightOrder<P> {
         note(found.scale_unfit_for_bf16, !for_bf16, where, shape.scale_cols);
         note(found.scale_unfit_for_fp16, !for_fp16, where, shape.scale_cols);
         note(found.tiny_scale, !can_dequantize_finely_with(scale, P.codes), where, shape.scale_cols);
+      }
+    });
+  }
+
+  /// Returns a row's largest e8m0 scale. The scale of a group of zeros does not count.
+  static KACHEL_DEVICE float largest_scale(const PackArguments& arguments, int row) {
+    float largest = 0;
+    KACHEL_NO_UNROLL
+    for (int col = 0; col < arguments.shape.scale_cols; ++col) {
+      const float scale = Scales::at(arguments, {row, col});
+      if (scale > largest && !holds_only_zeros(arguments, {row, col})) largest = scale;
+    }
+    return largest;
+  }
+
+  static KACHEL_DEVICE void survey_spans(const PackArguments& arguments, PackFindings& found) {
+    const WeightShape& shape = arguments.shape;
+    Order::for_each(shape.experts * shape.n, 1, [&](int row, i64 /*col*/) KACHEL_INLINE_LAMBDA {
+      const float least = largest_scale(arguments, row) / (1 << kFoldedSpan);
+      KACHEL_NO_UNROLL
+      for (int col = 0; col < shape.scale_cols; ++col) {
+        const bool too_small = Scales::at(arguments, {row, col}) < least && !holds_only_zeros(arguments, {row, col});
+        note(found.unfoldable, too_small, {row, col}, shape.scale_cols);
       }
     });
   }
@@ -228,15 +212,15 @@ struct PackKernel : WeightOrder<P> {
     }
     if constexpr (P.has_groups()) {
       write_part<Part::scales>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
-        return Order::template code_of<P.scale>(scale_at(arguments, Order::in_scales(shape, plain, col), plain.expert));
+        return Order::template code_of<P.scale>(Scales::at(arguments, Order::in_scales(shape, plain, col)));
       });
     }
     if constexpr (P.zeros) {
       write_part<Part::annex>(arguments, [&](PlainRow plain, int col) KACHEL_INLINE_LAMBDA {
-        return zero_at(arguments, Order::in_scales(shape, plain, col));
+        return Scales::zero_at(arguments, Order::in_scales(shape, plain, col));
       });
     }
-    if constexpr (Order::kScalesRows || Order::kHasGlobalScale) write_row_scales(arguments);
+    if constexpr (Order::kScalesRows || Order::kHasGlobalScale || P.scale == Type::e8m0) write_row_scales(arguments);
   }
 
   static KACHEL_DEVICE u32 code_at(const PackArguments& arguments, PlainRow plain, int packed_col) {
@@ -246,9 +230,7 @@ struct PackKernel : WeightOrder<P> {
     if constexpr (kGivenCodes || Source == P.codes) {
       return element.code(0);
     } else if constexpr (kQuantises) {
-      const float scale = scale_at(arguments, Order::in_scales(arguments.shape, plain, packed_col), plain.expert) *
-                          global_scale(arguments, plain.expert);
-      return encode(P.codes, scale == 0 ? 0 : element.get(0) / scale);
+      return Scales::quantise(arguments, Order::in_scales(arguments.shape, plain, packed_col), element.get(0));
     } else {
       return Order::template code_of<P.codes>(element.get(0));
     }
@@ -258,8 +240,9 @@ struct PackKernel : WeightOrder<P> {
     const WeightShape& shape = arguments.shape;
     Order::for_each(shape.experts * shape.n, 1, [&](int row, i64 /*col*/) KACHEL_INLINE_LAMBDA {
       const PlainRow plain{row / shape.n, row % shape.n};
-      const float scale = Order::kScalesRows ? scale_at(arguments, Order::in_scales(shape, plain, 0), plain.expert)
-                                             : global_scale(arguments, plain.expert);
+      const float scale = P.scale == Type::e8m0 ? largest_scale(arguments, row)
+                          : Order::kScalesRows  ? Scales::at(arguments, Order::in_scales(shape, plain, 0))
+                                                : Scales::global_at(arguments, Order::in_global_scales(shape, plain));
       Order::template write_code<Type::fp32>(arguments.row_scales, {row, 0}, bit_cast<u32>(scale));
     });
   }

@@ -15,9 +15,11 @@ struct PackFindings {
   u64 bad_scale = kNone;   ///< A given scale is not finite.
   u64 bad_global = kNone;  ///< A given global scale is not finite.
   u64 bad_zero = kNone;
+  u64 beyond_int8 = kNone;           ///< A given code, less its zero and times its two-level scale, does not fit int8.
   u64 scale_unfit_for_bf16 = kNone;  ///< A scale fails can_dequantize_with.
   u64 scale_unfit_for_fp16 = kNone;
   u64 tiny_scale = kNone;  ///< A scale fails can_dequantize_finely_with.
+  u64 unfoldable = kNone;  ///< An e8m0 scale is more than kFoldedSpan below the largest of its row.
 };
 
 /// Says where the plain weight's rows, columns and groups are in the packed one.
@@ -56,13 +58,16 @@ struct PackArguments {
   StridedArray codes = {};
   StridedArray scales = {};
   StridedArray zeros = {};
-  StridedArray global_scales = {};  ///< They are [experts, 1].
+  StridedArray global_scales = {};  ///< They are [experts, 1], or with two-level scales [experts * N, 1].
   PackedArray packed[kPartCount] = {};
-  StridedArray row_scales = {};  ///< They are [experts * N, 1], in the plain order.
-  /// While quantising, these hold the largest magnitude (amax) that each scale must cover, and each expert's. An
-  /// element is 8 bytes, and holds the inverted bits of an fp32, so that atomic_min raises it.
+  /// They are [experts * N, 1], in the plain order. mxfp4 keeps each row's largest scale here.
+  StridedArray row_scales = {};
+  /// While quantising, these hold the largest magnitude (amax) that each scale must cover, and each global scale. With
+  /// zero points, `depth` is for the negative values, and `reach` for the others. An element is 8 bytes, and holds the
+  /// inverted bits of an fp32, so that atomic_min raises it.
   StridedArray reach = {};
-  StridedArray expert_reach = {};
+  StridedArray depth = {};
+  StridedArray global_reach = {};
   PackFindings* findings = nullptr;
 };
 

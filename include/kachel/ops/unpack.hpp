@@ -13,9 +13,10 @@ struct UnpackKernel : WeightOrder<P> {
       if (arguments.scales.data != nullptr || arguments.zeros.data != nullptr) write_groups(arguments);
     }
     if (arguments.global_scales.data == nullptr) return;
-    Order::for_each(arguments.shape.experts, 1, [&](int expert, i64 /*col*/) KACHEL_INLINE_LAMBDA {
-      const float scale = arguments.shape.n == 0 ? 1 : row_scale(arguments, {expert, 0});
-      Order::template write_code<Type::fp32>(arguments.global_scales, {expert, 0}, bit_cast<u32>(scale));
+    const int each = P.is_two_level() ? arguments.shape.n : 1;
+    Order::for_each(arguments.shape.experts * each, 1, [&](int index, i64 /*col*/) KACHEL_INLINE_LAMBDA {
+      const float scale = arguments.shape.n == 0 ? 1 : row_scale(arguments, {index / each, index % each});
+      Order::template write_code<Type::fp32>(arguments.global_scales, {index, 0}, bit_cast<u32>(scale));
     });
   }
 

@@ -18,7 +18,8 @@ struct WeightOrder {
   static constexpr int kThreads = kPackThreads;
   static constexpr int kBlocksPerSm = 4;
 
-  static constexpr bool kHasGlobalScale = P.has_groups() && P.scale == Type::fp8;
+  /// nvfp4 has a global scale for each expert, and two-level scales have one for each row.
+  static constexpr bool kHasGlobalScale = P.has_groups() && (P.scale == Type::fp8 || P.is_two_level());
   static constexpr bool kScalesRows = is_narrow(P.codes) && !P.has_groups();
   static constexpr int kChunk = WeightShape::kChunk;
 
@@ -36,11 +37,7 @@ struct WeightOrder {
   }
 
   static KACHEL_DEVICE PlainRow plain_row(const WeightShape& shape, int packed_row) {
-    const int expert = packed_row / shape.packed_rows;
-    const int row = packed_row % shape.packed_rows;
-    if (!shape.gated) return {expert, row < shape.n ? row : -1};
-    const int in_half = row / kSlabRows * 8 + row % 8;
-    return {expert, in_half < shape.n / 2 ? row / 8 % 2 * (shape.n / 2) + in_half : -1};
+    return {packed_row / shape.packed_rows, plain_row_of(packed_row % shape.packed_rows, shape.n, shape.gated)};
   }
 
   static KACHEL_DEVICE int packed_row(const WeightShape& shape, PlainRow plain) {
@@ -64,6 +61,10 @@ struct WeightOrder {
     const int group = shape.group_of.data != nullptr ? entry(shape.group_of, packed_col / kChunk)
                                                      : lesser(packed_col / shape.group_size, shape.scale_cols - 1);
     return {plain.expert * shape.scale_rows + plain.row / shape.group_rows, group};
+  }
+
+  static KACHEL_DEVICE Coord in_global_scales(const WeightShape& shape, PlainRow plain) {
+    return P.is_two_level() ? in_values(shape, plain, 0) : Coord{plain.expert, 0};
   }
 
   template <Part Which>

@@ -99,6 +99,16 @@ inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return pick(selector) | pick(selector >> 4) << 8 | pick(selector >> 8) << 16 | pick(selector >> 12) << 24;
 }
 
+inline u32 byte_distances(u32 a, u32 b) {
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    const u32 first = a >> shift & 0xffU;
+    const u32 second = b >> shift & 0xffU;
+    result |= (greater(first, second) - lesser(first, second)) << shift;
+  }
+  return result;
+}
+
 inline u32 double_half(u32 word, bool high) { return pick_bytes(word, 0, high ? 0x3232 : 0x1010); }
 
 template <Type T>

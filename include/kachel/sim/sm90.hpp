@@ -152,7 +152,7 @@ constexpr bool are_wgmma_types(Type a, Type b) {
 
 template <WgmmaForm F>
 void set_a(sim::WarpgroupMma& operands, const u32* registers) {
-  static_assert(is_half(F.a) || (is_fp8(F.a) && !F.sparse), "wgmma takes this A only from shared memory");
+  static_assert(is_half(F.a) || (bits_of(F.a) == 8 && !F.sparse), "wgmma takes this A only from shared memory");
   static_assert(!F.a_mn_major, "only an A in shared memory can be MN-major");
   operands.a_registers = registers;
 }

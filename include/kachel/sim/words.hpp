@@ -85,10 +85,9 @@ struct WatchedWords {
 
 /// Watching slows the compiler, so tiles that cannot be wgmma's have a plain array.
 template <class Word, int Count, Type T, bool OfWarpgroup>
-using TileWords =
-    Conditional<OfWarpgroup && (T == Type::fp32 || T == Type::int32) && Count % 4 == 0,
-                WatchedWords<Word, Count, WatchSums>,
-                Conditional<OfWarpgroup && (((is_half(T) || is_fp8(T)) && Count % 4 == 0) || T == Type::uint8),
-                            WatchedWords<Word, Count, WatchOperand>, Word[Count]>>;
+using TileWords = Conditional<
+    OfWarpgroup && (T == Type::fp32 || T == Type::int32) && Count % 4 == 0, WatchedWords<Word, Count, WatchSums>,
+    Conditional<OfWarpgroup && (((is_half(T) || is_fp8(T) || T == Type::int8) && Count % 4 == 0) || T == Type::uint8),
+                WatchedWords<Word, Count, WatchOperand>, Word[Count]>>;
 
 }  // namespace kachel::detail::sim

@@ -107,15 +107,19 @@ KACHEL_DEVICE u32 widen_int4_pair(CodePair codes) {
   return add_pairs<To>(arch::mask_and_set(codes.word >> (4 * codes.index), 0x000f000fU, kBaseBits), kOffset);
 }
 
+/// Returns two fp4 codes in the matching fields of an fp16 pair, which makes them too small by 2^14.
+KACHEL_DEVICE u32 tiny_fp4_in_fp16(CodePair codes) {
+  const u32 signs = codes.spread ? spread_pair_in_place(codes.word, codes.index) : codes.word << (12 - 4 * codes.index);
+  const u32 magnitudes = codes.spread ? signs << 3 : signs >> 3;
+  return arch::mask_and_set(signs, 0x80008000U, magnitudes & 0x0e000e00U);
+}
+
 template <Type From>
 KACHEL_DEVICE u32 widen_to_fp16_pair(CodePair codes) {
   constexpr Type kTo = Type::fp16;
   if constexpr (From == Type::fp4) {
     constexpr u32 kRebias = pair_of<kTo>(0x1p14F);
-    const u32 signs =
-        codes.spread ? spread_pair_in_place(codes.word, codes.index) : codes.word << (12 - 4 * codes.index);
-    const u32 magnitudes = codes.spread ? signs << 3 : signs >> 3;
-    return multiply_pairs<kTo>((signs & 0x80008000U) | (magnitudes & 0x0e000e00U), kRebias);
+    return multiply_pairs<kTo>(tiny_fp4_in_fp16(codes), kRebias);
   } else if constexpr (From == Type::int8) {
     constexpr u32 kOffset = pair_of<kTo>(-1024 - 128);
     return add_pairs<kTo>(arch::pick_bytes(codes.word, 0x64, 0x4140) ^ 0x00800080U, kOffset);

@@ -181,8 +181,8 @@ KACHEL_DEVICE void convert_and_store_tile(const Window<View, Covered>& window, c
 
 namespace detail {
 
-/// Holds a tile that is loaded from global memory long before its use. AMD's compiler would merge or widen loads of
-/// less than a register early, and wait for them there, so each keeps a register of its own until tile().
+/// Holds a tile that is loaded from global memory long before its use. The compiler would merge loads of less than a
+/// register early (AMD's also widens them), and wait for them there, so each keeps a register of its own until tile().
 template <class View, Distribution D>
 class ArrivingTile {
  public:
@@ -204,7 +204,7 @@ class ArrivingTile {
       Tile<View::kType, D> whole;
       KACHEL_UNROLL
       for (int i = 0; i < kLoads; ++i) {
-        const auto word = static_cast<u32>(arch::opaque(static_cast<u16>(held_.words[i])));
+        const auto word = static_cast<u32>(arch::opaque(static_cast<Held>(held_.words[i])));
         whole.set_packet(i * Each::kRun, Packet<Each::kBytes>{{word}});
       }
       return whole;
@@ -215,8 +215,9 @@ class ArrivingTile {
 
  private:
   using Each = Accesses<View, D>;
-  static constexpr bool kRegisterPerLoad = is_amd(kArch) && Each::kBytes < 4;
   static constexpr int kLoads = D.elements() / Each::kRun;
+  static constexpr bool kRegisterPerLoad = Each::kBytes < 4 && (is_amd(kArch) || kLoads > 1);
+  using Held = Conditional<is_amd(kArch), u16, int>;
 
   Conditional<kRegisterPerLoad, Tile<Type::int32, Distribution{}.repeat(Axis::col, kLoads)>, Tile<View::kType, D>>
       held_;

@@ -93,9 +93,8 @@ KACHEL_DEVICE void pin(Tile<T, D>& tile) {
 template <TiledMma M, Type T, Distribution D>
 KACHEL_DEVICE const auto* a_operand(const Tile<T, D>& a, int m, int k) {
   static_assert(D == M.a(), "mma needs an A tile in the distribution TiledMma::a()");
-  static_assert(
-      is_half(T) || (T != Type::int8 && !M.instruction.sparse) || M.instruction.kind != Instruction::Kind::warpgroup,
-      "wgmma takes A from registers only for fp16, bf16, tf32, and dense fp8 and bf8: give a SharedOperand");
+  static_assert(is_half(T) || !M.instruction.sparse || M.instruction.kind != Instruction::Kind::warpgroup,
+                "wgmma takes a sparse A from registers only for fp16 and bf16: give a SharedOperand");
   constexpr int kWords = M.instruction.a().elements() * bits_of(T) / 32;
   return a.words + (m * M.repeats.k + k) * kWords;
 }

@@ -55,13 +55,14 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeight]) -> N
         f"{name}.{part}": array for name, w in weights.items() for part, array in _stored.encode(w._plain()).items()
     }
     _limits.check_shapes(str(path), {name: array.shape for name, array in tensors.items()})
+    version = _stored.version_for(any(w._packed.info.two_level for w in weights.values()))
     with tempfile.TemporaryDirectory(prefix=".kachel-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()
         # The library makes its file private. This is the old file's mode, or what the umask gives a new one.
         mode = stat.S_IMODE((file if file.exists() else draft).stat().st_mode)
         try:
-            save_file(tensors, draft, {_stored.VERSION_KEY: str(_stored.VERSION)})
+            save_file(tensors, draft, {_stored.VERSION_KEY: str(version)})
         except SafetensorError as error:
             raise OSError(f"{path} cannot be written: {error}") from error
         with draft.open("rb") as written:

@@ -1,7 +1,7 @@
 """Kachel's own form of a layer, in a file and in a state_dict alike. docs/checkpoints.md specifies it.
 
 Whatever a release has written must load in every later one. So any change of meaning, and any new field or tensor,
-takes a new version, and the older ones stay readable.
+takes a new version, and the older ones stay readable. A layer is written in the lowest version that can hold it.
 """
 
 import json
@@ -11,14 +11,13 @@ import numpy as np
 from .._dtypes import DTYPE_NAMES
 from .._native import Format
 from .._pack_arguments import ALL
-from .._plain import Array, Plain, code_type
+from .._plain import Array, Plain, code_type, global_scale_shape
 from . import _limits, _nibbles
 from ._layer import ANY, FLOATS, Layer, LayerTensors, ceil_div, group_count
 from ._scheme import Scheme
 from ._settings import Settings
 from ._tensor import Tensor
 
-VERSION = 1
 VERSION_KEY = "kachel_version"
 DESCRIPTION = "kachel"
 PARTS = ("codes", "scales", "zeros", "global_scale", "group_index")
@@ -26,10 +25,15 @@ PARTS = ("codes", "scales", "zeros", "global_scale", "group_index")
 # nothing of Kachel only warn of a missing weight, and leave it random, but they refuse one of the wrong shape.
 PLACEHOLDER = np.empty((0, 0), np.bool_)
 
-_FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
+_FIRST_FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
+_FIELDS_BY_VERSION = {"1": _FIRST_FIELDS, "2": _FIRST_FIELDS | {"two_level"}}
 _FOUR_BIT_FORMATS = ("int4", "mxfp4", "nvfp4")
 _SCALE_TYPES = {"mxfp4": ["uint8"], "nvfp4": ["uint8"]}
 _FORMATS_WITHOUT_SCALES = ("bf16", "fp16")
+
+
+def version_for(two_level: bool) -> int:
+    return 2 if two_level else 1
 
 
 def encode(plain: Plain) -> dict[str, Array]:
@@ -37,12 +41,13 @@ def encode(plain: Plain) -> dict[str, Array]:
     if plain.format in _FOUR_BIT_FORMATS:
         arrays["codes"] = _nibbles.join(plain.codes)
     description = {
-        "version": VERSION,
+        "version": version_for(plain.two_level),
         "format": plain.format,
         "shape": plain.codes.shape,
         "group_size": None if plain.group_size is None else [plain.group_rows, plain.group_size],
         "sparse": plain.sparse,
         "gated": plain.gated,
+        **({"two_level": True} if plain.two_level else {}),
         "tensors": list(arrays),
     }
     arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
@@ -55,10 +60,10 @@ def is_placeholder(tensor: Tensor) -> bool:
 
 
 def check_version(origin: str, version: object) -> None:
-    if str(version) != str(VERSION):
+    if str(version) not in _FIELDS_BY_VERSION:
         raise ValueError(
-            f"{origin} has version {version} of Kachel's format, and this release reads version {VERSION}: "
-            "upgrade Kachel"
+            f"{origin} has version {version} of Kachel's format, and this release reads version "
+            f"{' and '.join(_FIELDS_BY_VERSION)}: upgrade Kachel"
         )
 
 
@@ -69,16 +74,19 @@ class Stored(Scheme):
         description = _read_description(tensors.take(f".{DESCRIPTION}", ["uint8"], (ANY,)))
         format, shape = description.choice("format", Format.__members__), _read_shape(description)
         flags = {name: description.flag(name) for name in ("sparse", "gated")}
+        two_level = flags["two_level"] = _read_two_level(description, format)
         rows, length = (1, None) if format in _FORMATS_WITHOUT_SCALES else _read_group_size(description)
         listed = _read_list_of_tensors(description, format)
         taken = {"codes": _take_codes(tensors, format, shape)}
         if length is not None:
             columns = ANY if "group_index" in listed else group_count(shape[-1], length)
             groups = (*shape[:-2], group_count(shape[-2], rows), columns)
-            taken["scales"] = tensors.take(".scales", _SCALE_TYPES.get(format, FLOATS), groups)
+            taken["scales"] = tensors.take(
+                ".scales", ["uint8"] if two_level else _SCALE_TYPES.get(format, FLOATS), groups
+            )
             optional = {
                 "zeros": (["uint8"], taken["scales"].shape),
-                "global_scale": (["float32"], shape[:-2] or (1,)),
+                "global_scale": (["float32"], global_scale_shape(shape, two_level)),
                 "group_index": (["int32"], shape[-1:]),
             }
             taken |= {part: tensors.take(f".{part}", *form) for part, form in optional.items() if part in listed}
@@ -110,8 +118,8 @@ def _check_description(tensor: Tensor, values: object) -> Settings:
         raise tensor.error("is not a JSON object with a version")
     origin = f"{tensor.origin}: {tensor.name}"
     check_version(origin, values["version"])
-    if values.keys() != _FIELDS:
-        raise tensor.error(f"has the fields {sorted(values)}, and version {VERSION} has {sorted(_FIELDS)}")
+    if values.keys() != (fields := _FIELDS_BY_VERSION[str(values["version"])]):
+        raise tensor.error(f"has the fields {sorted(values)}, and version {values['version']} has {sorted(fields)}")
     return Settings(origin, values)
 
 
@@ -142,6 +150,13 @@ def _read_group_size(description: Settings) -> tuple[int, int]:
     if not _is_list_of_integers(sides, (2,)) or not all(0 < side <= _limits.SIDE or side == ALL for side in sides):
         raise description.error("group_size", "It must be [rows, length], each positive or -1")
     return sides[0], sides[1]
+
+
+def _read_two_level(description: Settings, format: str) -> bool:
+    two_level = "two_level" in description.values and description.flag("two_level")
+    if two_level and format != "int4":
+        raise description.error("two_level", "Only int4 can have such scales")
+    return two_level
 
 
 def _read_list_of_tensors(description: Settings, format: str) -> list[str]:

@@ -33,14 +33,15 @@ def tensor_and_form(packed: _native.Weight) -> tuple[Any, str]:
     # This is what torch._dynamo.mark_static_address sets. A CUDA graph then uses the bytes where they lie.
     memory._dynamo_static_input_type = "unguarded"
     info = packed.info
-    form = " ".join(map(str, (_native.layout_of(packed), info.format.name, int(info.gated), *info.shape)))
+    flags = int(info.gated), int(info.two_level)
+    form = " ".join(map(str, (_native.layout_of(packed), info.format.name, *flags, *info.shape)))
     _by_address[address] = Registered(packed, form, weakref.ref(memory, lambda _: _by_address.pop(address, None)))
     return memory, form
 
 
 def info_in(form: str) -> _native.WeightInfo:
-    _, format, gated, *shape = form.split()
-    return _native.weight_info(Format[format], [int(extent) for extent in shape], gated == "1")
+    _, format, gated, two_level, *shape = form.split()
+    return _native.weight_info(Format[format], [int(extent) for extent in shape], gated == "1", two_level == "1")
 
 
 def find_packed(memory: Any) -> _native.Weight | None:

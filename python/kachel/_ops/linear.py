@@ -23,7 +23,8 @@ def linear(
 
     Args:
         x: [..., K] of bfloat16 or float16, with any strides; for a bf16 or fp16 weight, of the weight's type. Or a
-            `Quantized`: int8 for an int8 weight, and fp8 or bf8 for the other weights of 8 bits or fewer.
+            `Quantized`: int8 for an int8 weight or an int4 one that was packed for it, and fp8 or bf8 for any weight
+            of 8 bits or fewer but int8.
         w: an [N, K] weight from `pack`, on x's device.
         bias: [N] of float32, float16 or bfloat16.
         activation: "relu", "gelu", "gelu_tanh", "silu" or None. Or for a gated weight "swiglu", which is
@@ -36,7 +37,7 @@ def linear(
     Returns:
         [..., N], an array of x's framework.
     """
-    return call("linear", *_parts_of(x), w, bias, activation, out, out_dtype, fast_math, config=config)
+    return call("linear", *parts_of(x), w, bias, activation, out, out_dtype, fast_math, config=config)
 
 
 def grouped_linear(
@@ -63,10 +64,10 @@ def grouped_linear(
         bias: [N], or [E, N] for one of each expert's own.
     """
     arguments = (w, offsets, bias, activation, out, out_dtype, fast_math)
-    return call("grouped_linear", *_parts_of(x), *arguments, config=config)
+    return call("grouped_linear", *parts_of(x), *arguments, config=config)
 
 
-def _parts_of(x: Any) -> tuple[Any, Any, str | None, int | None]:
+def parts_of(x: Any) -> tuple[Any, Any, str | None, int | None]:
     if isinstance(x, Quantized):
         return x.codes, x.scales, x.format, x.group_size
     return x, None, None, None

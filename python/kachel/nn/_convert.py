@@ -8,7 +8,7 @@ import torch
 
 from .._devices import device_name, parse_device
 from .._frameworks._torch import FRAMEWORK as TORCH
-from .._pack_arguments import GroupSize, parse_format
+from .._pack_arguments import GroupSize, parse_activations, parse_flag, parse_format
 from .._weight import PackedWeight, pack
 from . import _model
 from ._linear import Linear
@@ -24,6 +24,8 @@ def convert(
     format: str,
     *,
     group_size: GroupSize | None = None,
+    symmetric: bool = True,
+    activations: str | None = None,
     skip: Iterable[str] = (),
     device: object = None,
     progress: bool | None = None,
@@ -38,23 +40,31 @@ def convert(
         model: a torch.nn.Module. If it is itself such a layer, its replacement is returned.
         format: as in `kachel.pack`.
         group_size: as in `kachel.pack`.
+        symmetric: as in `kachel.pack`.
+        activations: "int8" or "fp8" packs the weights for those, and has each layer quantise its input to them.
         skip: layers to leave, by any whole parts of their dotted names, as in "lm_head", "layers.0" or "*_proj".
         device: where each layer is packed, and the whole model ends up. By default all stays where it is.
         progress: whether to show a progress bar. By default only on a terminal.
     """
     _model.check_model(model)
     parse_format(format)
+    parse_flag("symmetric", symmetric)
+    parse_activations(activations)
     home = None if device is None else device_name(parse_device(device, TORCH.current_gpu))
     skipped = _model.parse_patterns("skip", skip)
 
     def packer(values: Any) -> PackedWeight:
-        return pack(aligned(values.to(home)), format, group_size=group_size)
+        return pack(
+            aligned(values.to(home)), format, group_size=group_size, symmetric=symmetric, activations=activations
+        )
 
     ties = _names_by_weight(model, skipped)
     _check(model, ties, packer, moves=home is not None)
     # Only names are held, so that each float weight is freed as soon as its layer has been replaced.
     for names in _model.with_progress(ties, "Packing", progress):
         layers = _convert_tied(model, names, packer)
+        for layer in layers.values():
+            layer.activations = activations
         if "" in layers:
             return layers[""].to(home)
         _model.replace(model, layers)

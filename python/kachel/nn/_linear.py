@@ -8,6 +8,7 @@ from .._arguments import parse_activation
 from .._checkpoints import _stored
 from .._checkpoints._layer import Layer
 from .._frameworks._torch import FRAMEWORK as TORCH
+from .._pack_arguments import parse_activations
 from .._plain import unpack_plain
 from .._weight import PackedWeight, not_packed
 from ._layer_weight import LayerWeight
@@ -28,11 +29,18 @@ class Linear(torch.nn.Module):
         weight: an [N, K] weight from `kachel.pack` or `kachel.load`. It is shared, not copied.
         bias: a tensor or parameter of [N], on the weight's device.
         activation: as in `kachel.linear`.
+        activations: "int8", "fp8" or "bf8" to quantise each row of x to that first. A state_dict does not hold it.
     """
 
-    def __init__(self, weight: PackedWeight, bias: Any = None, *, activation: str | None = None) -> None:
+    activations: str | None = None
+
+    def __init__(
+        self, weight: PackedWeight, bias: Any = None, *, activation: str | None = None, activations: str | None = None
+    ) -> None:
         super().__init__()
         check_layer(weight, bias, activation)
+        parse_activations(activations)
+        self.activations = activations
         self.out_features, self.in_features = weight.shape
         self.activation = activation
         self._store = Store(weight, x_dtype_for(weight) if bias is None else bias.dtype)
@@ -49,7 +57,7 @@ class Linear(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         store = self._store
         x, out_dtype = narrowed(x, store.x_dtype)
-        return multiply(x, store.memory, store.form, self.bias, self.activation, out_dtype)
+        return multiply(x, store.memory, store.form, self.bias, self.activation, out_dtype, self.activations)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """torch.func.functional_call sets the names of a state_dict as attributes, where they would have no effect."""
@@ -105,8 +113,9 @@ class Linear(torch.nn.Module):
             raise ValueError(f"it has shape {shape} in the state_dict, and {self.weight.shape} in the model")
 
     def __repr__(self) -> str:
-        activation = "" if self.activation is None else f", activation={self.activation!r}"
-        return f"kachel.nn.{type(self).__name__}({self.weight!r}, bias={self.bias is not None}{activation})"
+        optional = {"activation": self.activation, "activations": self.activations}
+        options = "".join(f", {name}={value!r}" for name, value in optional.items() if value)
+        return f"kachel.nn.{type(self).__name__}({self.weight!r}, bias={self.bias is not None}{options})"
 
 
 def check_layer(weight: PackedWeight, bias: Any, activation: str | None) -> None:

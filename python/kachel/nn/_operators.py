@@ -12,6 +12,8 @@ from .._dtypes import dtype_spelling
 from .._frameworks import _torch_operators  # noqa: F401, since importing it defines the operators
 from .._frameworks._torch import FRAMEWORK as TORCH
 from .._frameworks._torch_weights import packed_in
+from .._ops.linear import parts_of
+from .._ops.row import quantize
 from .._weight import PackedWeight
 
 _LINEAR = OPERATORS["linear"]
@@ -52,22 +54,33 @@ def narrowed(x: Any, x_dtype: Any) -> tuple[Any, Any]:
     return x.to(x_dtype), torch.float32
 
 
-def multiply(x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any) -> Any:
-    """kachel.linear, by the quickest way that serves autograd and the compiler where they are at work."""
+def multiply(
+    x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any, x_format: str | None = None
+) -> Any:
+    """kachel.linear, by the quickest way that serves autograd and the compiler where they are at work.
+
+    With `x_format`, each row of x is quantised to that first.
+    """
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         TORCH.refuse_tangent("x", x)
         if bias is not None:
             TORCH.refuse_tangent("bias", bias)
-        if activation is not None:
-            return ACTIVATIONS[activation](_in_graph(x, memory, form, bias, None, torch.float32)).to(out_dtype)
-    elif not (torch.compiler.is_compiling() or torch._C._is_tracing()):
-        # PyTorch's dispatch of an operator takes longer than all the rest.
-        arguments = (x, None, None, None, packed_in(memory), bias, activation, None, out_dtype, False)
-        return _native.run(_LINEAR, arguments, "")
-    return _in_graph(x, memory, form, bias, activation, out_dtype)
+        parts = (x if x_format is None else _straight_through(x, x_format), None, None, None)
+        if activation is None:
+            return _in_graph(parts, memory, form, bias, None, out_dtype)
+        return ACTIVATIONS[activation](_in_graph(parts, memory, form, bias, None, torch.float32)).to(out_dtype)
+    parts_of_x = (x, None, None, None) if x_format is None else parts_of(quantize(x, x_format))
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return _in_graph(parts_of_x, memory, form, bias, activation, out_dtype)
+    # PyTorch's dispatch of an operator takes longer than all the rest.
+    return _native.run(_LINEAR, (*parts_of_x, packed_in(memory), bias, activation, None, out_dtype, False), "")
 
 
-def _in_graph(x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any) -> Any:
-    return torch.ops.kachel.linear(
-        x, None, None, None, memory, form, bias, activation, dtype_spelling(out_dtype), False, ""
-    )
+def _straight_through(x: Any, format: str) -> Any:
+    """The quantised values in the type of x, with the gradient of x itself, since codes can have none."""
+    quantized = quantize(x.detach(), format)
+    return (quantized.codes.float() * quantized.scales).to(x.dtype) + (x - x.detach())
+
+
+def _in_graph(x: tuple[Any, ...], memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any) -> Any:
+    return torch.ops.kachel.linear(*x, memory, form, bias, activation, dtype_spelling(out_dtype), False, "")

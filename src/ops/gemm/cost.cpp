@@ -48,7 +48,21 @@ class Estimate {
     if (wave.blocks == 0) return 0;
     const double blocks = resident(wave);
     const double working = wave.steps * step(blocks) + starting() + adding_segments() + writing();
-    return std::max(soft_max(prices_.sharpness_against_memory, {working, memory(wave, blocks)}), split_loads(wave));
+    const double both = soft_max(prices_.sharpness_against_memory, {working, memory(wave, blocks)});
+    return std::max(both * (1 + prices_.exposed_widening * exposure(wave)), split_loads(wave));
+  }
+
+  /// A warpgroup widens 4-bit codes more slowly than its SM loads them, so only three or four on each SM keep up with
+  /// the memory. Returns the share of those that are missing. The warp loop keeps up only with the narrowest tile.
+  double exposure(const Wave& wave) const {
+    constexpr double kEnoughGroups = 3.5;
+    constexpr int kMostTokenBits = 512;
+    const bool is_narrow_tile = c_.tile.m * bits_of(c_.a) <= kMostTokenBits;
+    if (c_.arch != Arch::sm90 || bits_of(c_.b) != 4 || !is_narrow_tile || c_.traits.experts) return 0;
+    if (!is_specialised(c_)) return c_.tile.m > 8 ? 1 : 0;
+    const double groups =
+        (load_.full_waves > 0 ? load_.slots : wave.blocks) * load_.step.warps / 4 / hardware_.sm_count;
+    return std::max(1 - groups / kEnoughGroups, 0.0);
   }
 
   /// SMs load faster when their neighbours want the same bytes. The blocks of a cluster that splits K never do, and

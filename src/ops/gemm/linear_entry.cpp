@@ -104,7 +104,7 @@ class WeightOfCall {
 void remember_capture(const Launcher& launcher, const Config& config, Weight& weight) {
   if (launcher.target() == nullptr || !launcher.target()->is_capturing(launcher.stream())) return;
   weight.captured = true;
-  if (!dequantizes(config)) return;
+  if (!dequantizes(config) && !folds_exponents(config)) return;
   std::atomic<Scaling>& in_a_graph = weight.ways_for(config.a).in_a_graph;
   const Scaling way = config.unstable.scaling;
   Scaling known = in_a_graph;
@@ -134,7 +134,12 @@ void check_linear_types(const WeightInfo& weight, Type x, Type out) {
         fmt::format("x has type {0}, but the weight has format {1}. Convert x to {1}, or pack the weight as {0}",
                     name_of(x), name_of(weight.format)));
   }
-  if (!can_multiply_packed(x, codes)) {
+  if (x == Type::int8 && codes == Type::int4 && !weight.two_level) {
+    throw BadCall(
+        "x has type int8, but the weight has format int4. Give x in bf16, fp16 or fp8, or pack the weight for int8 "
+        "activations");
+  }
+  if (!can_multiply_packed(x, codes, weight.two_level)) {
     throw BadCall(fmt::format("x has type {}, but the weight has format {}. Give x in bf16, fp16 or {}", name_of(x),
                               name_of(weight.format), codes == Type::int8 ? "int8" : "fp8"));
   }

@@ -30,6 +30,7 @@ WeightInfo sample_weight(Sampler& draw, bool grouped) {
                   .k = grouped ? draw.extent({200, 1024, 4096, 128}) : draw.extent({300, 2048, 8192, 128})};
   if (grouped) info.experts = draw.is_large() ? draw.pick({8, 16, 32}) : draw.between(1, 5);
   info.gated = info.n % 2 == 0 && draw.one_in(6);
+  info.two_level = info.format == Format::int4 && draw.one_in(3);
   return info;
 }
 
@@ -71,8 +72,9 @@ double LinearCall::operations() const {
 LinearCall LinearCall::sample(Sampler& draw, bool grouped) {
   const WeightInfo info = sample_weight(draw, grouped);
   const Extents leading = grouped ? Extents{draw.extent({40, 16, 8192})} : draw.leading({40, 1, 4096});
-  const bool is_quantized = info.format != Format::bf16 && draw.one_in(4);
-  const Type type = !is_quantized ? Type::bf16 : info.format == Format::int8 ? Type::int8 : Type::fp8;
+  const bool is_quantized = info.format != Format::bf16 && draw.one_in(info.two_level ? 2 : 4);
+  const bool takes_int8 = info.format == Format::int8 || info.two_level;
+  const Type type = !is_quantized ? Type::bf16 : takes_int8 ? Type::int8 : Type::fp8;
   LinearCall call{.x = Sampler::array(type, leading, {info.k}), .w = {info}};
   if (is_quantized) {
     call.x_format = type;

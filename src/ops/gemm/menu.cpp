@@ -55,6 +55,17 @@ std::vector<Config> for_four_bit_weights() {
   };
 }
 
+/// Every other instruction takes time from the tensor cores, and 8-bit products leave half as much to hide it in. So
+/// these have longer steps, or more tokens for each weight that is expanded.
+std::vector<Config> further_for_8_bit_activations() {
+  return {specialised({16, 64, 512}, 1, 2, 2),  specialised({32, 64, 256}, 1, 1, 3),
+          specialised({64, 64, 256}, 1, 2, 2),  specialised({64, 128, 256}, 2, 1, 2),
+          specialised({128, 64, 128}, 1, 1, 2), specialised({128, 128, 256}, 2, 1, 1),
+          persistent({128, 256, 128}, 2, 1),    specialised({256, 128, 128}, 2, 1, 1),
+          specialised({256, 64, 256}, 1, 2, 1), specialised({256, 64, 128}, 1, 1, 1),
+          specialised({64, 64, 256}, 1, 1, 2),  specialised({64, 64, 512}, 1, 2, 1)};
+}
+
 // From here on, a design's K is that for 16-bit types, and menu() scales it for others.
 
 std::vector<Config> for_unpacked_operands() {
@@ -141,11 +152,9 @@ std::vector<Config> further_for_prefill(const Problem& problem, int bits) {
     return {persistent({144, 128, 64}, 2, 1), persistent({176, 128, 64}, 2, 1, 1), persistent({208, 128, 64}, 2, 1, 1),
             persistent({240, 128, 64}, 2, 1, 1)};
   }
-  // Taller tiles would make their partial sums in halves.
-  const int tallest = bits == 4 && !is_half(problem.a) ? 192 : 240;
   const int buffers = bits == 4 ? 2 : 1;
   std::vector<Config> designs;
-  for (int m = 144; m <= tallest; m += 16) {
+  for (int m = 144; m <= 240; m += 16) {
     designs.insert(designs.end(), {persistent({m, 128, 64}, 2, 1, buffers), persistent({m, 128, 64}, 2, 2, buffers),
                                    specialised({m, 128, 64}, 2, 1, 1)});
   }
@@ -186,6 +195,8 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
   if (!problem.packed && is_half(problem.a) && is_half(problem.b)) add(further_for_16_bit_operands());
+  if (bits == 4 && !problem.traits.experts) designs.push_back(specialised({16, 64, 256}, 1, 1, 4));
+  if (bits == 4 && !is_half(problem.a)) add(further_for_8_bit_activations());
   if (problem.packed && !problem.traits.experts) add(further_for_prefill(problem, bits));
   if (problem.packed && bits > 4 && !is_second &&
       !can_be_second(problem.a, problem.b, problem.sparse, problem.traits)) {

@@ -26,6 +26,7 @@ struct Prices {
   double column_scale;  ///< This comes on top where the activations' scales go with the columns.
   double wait_for_sum;  ///< A warp stalls for this share of a partial sum's time.
   double wait_for_deferred_sum;
+  double exposed_widening;  ///< A narrow tile of 4-bit weights takes this share longer if nothing hides its widening.
   double shared_bytes_per_cycle;
   double narrow_bytes_per_cycle;  ///< This limits an SM's narrow loads.
   double split_bytes_per_cycle;   ///< This limits an SM's loads under split-K, where neighbours share few of them.
@@ -86,6 +87,7 @@ inline constexpr Prices kPrices{
     .column_scale = 1.35,
     .wait_for_sum = 0.717,
     .wait_for_deferred_sum = 0.158,
+    .exposed_widening = 0.12,
     .shared_bytes_per_cycle = 368,
     .narrow_bytes_per_cycle = 110,
     .split_bytes_per_cycle = 35,

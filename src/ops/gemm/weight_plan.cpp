@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kachel/gemm/config_error.hpp"
 #include "op/check.hpp"
+#include "ops/gemm/call.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -35,6 +37,40 @@ void refuse_if(bool given, std::string_view name, const FormatTraits& format, st
   if (given) throw BadCall(fmt::format("{} is given, but format {} has {}. Leave it out", name, format.name, lacks));
 }
 
+bool is_two_level(const FormatTraits& format, const PackOptions& options) {
+  return format.codes == Type::int4 && options.activations == Type::int8;
+}
+
+/// The 8-bit matrix instructions take 32 of K at once.
+int shortest_stored_group(const WeightInfo& info) { return info.two_level ? 32 : kChunk; }
+
+void check_activations(const FormatTraits& format, const PackOptions& options) {
+  if (!options.activations) return;
+  const Type x = *options.activations;
+  check_type("activations", x, {Type::fp8, Type::bf8, Type::int8});
+  const bool two_level = is_two_level(format, options);
+  if (!can_multiply_packed(x, format.codes, two_level)) {
+    throw BadCall(fmt::format("activations is {}, but format {} cannot multiply those. Leave it out{}", name_of(x),
+                              format.name,
+                              is_half(format.codes) ? ""
+                              : x == Type::int8     ? ", or use fp8"
+                                                    : ", or use int8"));
+  }
+  if (!two_level) return;
+  if (options.scales && options.scales->type != Type::uint8) {
+    throw BadCall(
+        fmt::format("scales has type {}, but int4 for int8 activations needs two-level scales. Give uint8 "
+                    "scales and a global_scale for each row, or leave activations out and use fp8 ones",
+                    name_of(options.scales->type)));
+  }
+  if (options.group_rows != 1) {
+    throw BadCall(
+        fmt::format("a group has {} rows, but two-level scales belong to one row each. Use 1, or leave "
+                    "activations out",
+                    options.group_rows));
+  }
+}
+
 void check_suits_format(const FormatTraits& format, const PackOptions& options) {
   if (format.group_size == 0) {
     if (options.group_size) {
@@ -51,6 +87,10 @@ void check_suits_format(const FormatTraits& format, const PackOptions& options) 
                               format.group_size));
   }
   refuse_if(options.zeros && format.codes != Type::int4, "zeros", format, "no zero points");
+  if (!options.symmetric && format.codes != Type::int4) {
+    throw BadCall(fmt::format("symmetric is false, but format {} has no zero points. Use int4", format.name));
+  }
+  check_activations(format, options);
   if (options.sparse && !is_half(format.codes) && !is_fp8(format.codes)) {
     throw BadCall(
         fmt::format("sparse is set, but format {} has no sparse form. Use bf16, fp16, fp8 or bf8", format.name));
@@ -72,12 +112,12 @@ std::int64_t count_groups(const std::vector<std::int32_t>& index, const PackOpti
 }
 
 /// The longest stored group that a group_index allows with the columns left where they are, or 0.
-int stored_group_in_place(const std::vector<std::int32_t>& index) {
+int stored_group_in_place(const std::vector<std::int32_t>& index, int shortest) {
   std::int64_t stored = kLongestStoredGroup;
   for (std::int64_t col = 1; col < std::ssize(index); ++col) {
     if (index[col] != index[col - 1]) stored = std::gcd(stored, col);
   }
-  return stored >= kChunk ? static_cast<int>(stored) : 0;
+  return stored >= shortest ? static_cast<int>(stored) : 0;
 }
 
 /// Sorts the columns by group, and pads each group to whole stored ones: the longest that cost little.
@@ -89,7 +129,8 @@ int permute(WeightPlan& plan) {
                            [&](std::size_t sum, const auto& group) { return sum + round_up(group.size(), stored); });
   };
   std::size_t stored = kLongestStoredGroup;
-  while (stored > kChunk && padded_k(stored) > padded_k(kChunk) + padded_k(kChunk) / 16) stored /= 2;
+  const std::size_t shortest = shortest_stored_group(plan.info);
+  while (stored > shortest && padded_k(stored) > padded_k(shortest) + padded_k(shortest) / 16) stored /= 2;
   if (padded_k(stored) > kLargestDimension - kSliceK)
     throw BadCall("group_index has too many groups. Split the weight");
   std::vector<std::int32_t>& columns = plan.tables.column_of;
@@ -104,7 +145,7 @@ int permute(WeightPlan& plan) {
 
 /// Returns the stored group.
 int follow_group_index(WeightPlan& plan) {
-  const int in_place = stored_group_in_place(plan.group_index);
+  const int in_place = stored_group_in_place(plan.group_index, shortest_stored_group(plan.info));
   const int stored = in_place > 0 ? in_place : permute(plan);
   GroupTables& tables = plan.tables;
   tables.first_chunk.assign(plan.info.scale_cols, -1);
@@ -125,7 +166,9 @@ void choose_groups(WeightPlan& plan, const FormatTraits& format, const PackOptio
   };
   info.group_size = options.group_size.value_or(format.group_size);
   info.group_rows = options.group_rows;
-  info.has_zeros = options.zeros.has_value();
+  info.has_zeros = options.zeros.has_value() || !options.symmetric;
+  info.two_level = is_two_level(format, options);
+  const std::optional<Type> prescribed = info.two_level ? Type::uint8 : format.scale;
   int stored = stored_scale_group("group_size", info.group_size, format.scale ? kLargestDimension : info.k);
   plan.shape.group_size = within(info.group_size, info.k);
   plan.shape.group_rows = within(info.group_rows, info.n);
@@ -135,16 +178,19 @@ void choose_groups(WeightPlan& plan, const FormatTraits& format, const PackOptio
     info.scale_cols = count_groups(plan.group_index, options);
     stored = follow_group_index(plan);
   }
-  const bool by_rows = info.scale_cols == 1 && !info.has_zeros && !format.scale;
+  if (stored < shortest_stored_group(info)) {
+    throw BadCall(fmt::format("group_size is {}, but int8 activations need a multiple of 32", info.group_size));
+  }
+  const bool by_rows = info.scale_cols == 1 && !info.has_zeros && !prescribed;
   const bool by_slabs =
       (plan.shape.group_rows % kSlabRows == 0 || info.scale_rows == 1) && !info.gated && !info.has_zeros;
-  info.scale_type = format.scale.value_or(options.scales ? options.scales->type : by_rows ? Type::fp32 : Type::bf16);
-  check_type("scales", info.scale_type, {format.scale.value_or(Type::fp32), Type::fp16, Type::bf16});
+  info.scale_type = prescribed.value_or(options.scales ? options.scales->type : by_rows ? Type::fp32 : Type::bf16);
+  check_type("scales", info.scale_type, {prescribed.value_or(Type::fp32), Type::fp16, Type::bf16});
   plan.packing.scale = info.scale_type;
   plan.packing.scale_group = by_rows ? 0 : stored;
   plan.packing.scale_rows = !by_rows && by_slabs && plan.shape.group_rows > 1 ? kSlabRows : 1;
   plan.packing.zeros = info.has_zeros;
-  plan.has_row_scales = by_rows || format.format == Format::nvfp4;
+  plan.has_row_scales = by_rows || plan.has_global_scales();
   if (info.sparse && !by_rows && (stored < kSliceK || plan.is_permuted())) {
     throw BadCall(
         fmt::format("sparse is set, but a scale changes after {} values along K. Use groups that are multiples of {}",
@@ -165,7 +211,7 @@ void lay_out(WeightPlan& plan) {
     plan.parts.at(part) = array;
     plan.offsets.parts.at(part) = take(std::size_t{1} * form.bytes() * array.slabs * array.units);
   }
-  plan.offsets.row_scales = take(plan.has_row_scales ? sizeof(float) * plan.shape.experts * plan.shape.n : 0);
+  plan.offsets.row_scales = take(plan.stores_row_scales() ? sizeof(float) * plan.shape.experts * plan.shape.n : 0);
   plan.offsets.column_of = take(std::span(plan.tables.column_of).size_bytes());
   plan.offsets.group_of = take(std::span(plan.tables.group_of).size_bytes());
   plan.offsets.first_chunk = take(std::span(plan.tables.first_chunk).size_bytes());
@@ -189,6 +235,8 @@ void WeightPlan::describe_in(Problem& problem) const {
   traits.row_scales = has_row_scales;
   traits.gated = info.gated;
   traits.experts = info.experts.has_value();
+  // An int32 sum over all of this K could wrap, so each group's is scaled in fp32.
+  if (info.two_level && problem.a == Type::int8 && info.k > kLongestInt8Sum) problem.earliest_scaling = Scaling::late;
 }
 
 WeightPlan plan_weight(Format format, std::int64_t rows, std::int64_t k, const PackOptions& options,

@@ -31,7 +31,7 @@ struct WeightPlan {
   WeightInfo info;
   Packing packing;  ///< its scale is the plain scales' type, even where only the rows have one
   WeightShape shape;
-  bool has_row_scales = false;
+  bool has_row_scales = false;  ///< Every product applies them.
   std::vector<std::int32_t> group_index;
   GroupTables tables;
   std::array<PackedArray, kPartCount> parts = {};  ///< without their addresses
@@ -40,7 +40,14 @@ struct WeightPlan {
   /// Whether x's columns must be gathered into the packed order.
   bool is_permuted() const { return !tables.column_of.empty(); }
 
-  /// Fills in what a problem knows of this weight, but for earliest_scaling.
+  /// mxfp4 keeps each row's largest scale in the same place, which only some products need.
+  bool stores_row_scales() const { return has_row_scales || info.format == Format::mxfp4; }
+
+  /// Returns how many global scales each expert has.
+  std::int64_t global_scales() const { return info.two_level ? info.n : info.format == Format::nvfp4 ? 1 : 0; }
+  bool has_global_scales() const { return info.two_level || info.format == Format::nvfp4; }
+
+  /// Fills in what a problem knows of this weight, but for what its values say of earliest_scaling.
   void describe_in(Problem& problem) const;
 };
 

@@ -16,7 +16,8 @@ constexpr double kExactWidening = 14;
 double widening(const Config& c) {
   if (!is_converted(c, Side::b)) return 0;
   const ProblemTraits& traits = c.traits;
-  if (is_fp8(multiplied_type(c, Side::b))) return 2 * kExactWidening;
+  // The warp loop's loads of such codes are half as wide.
+  if (expands_to_bytes(c)) return c.b == Type::fp4 || !is_specialised(c) ? 34 : c.a == Type::int8 ? 16 : 20;
   const double of_bytes = c.b == Type::int8 ? 16 : 20;  // This includes their loads, which bring only a pair each.
   const double early = c.b == Type::fp4 ? (traits.scale == Type::fp8 ? 17 : 15) : c.b == Type::int4 ? 10 : of_bytes;
   if (c.unstable.scaling == Scaling::fine) return early + (scales_in_two_parts(c.b, traits.scale) ? 8 : 20);

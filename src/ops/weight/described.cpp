@@ -19,6 +19,7 @@ void limit_scaling(Weight& weight, const ScaleTraits& scales) {
     Scaling& earliest = weight.ways_for(x).earliest;
     earliest = std::max(earliest, !scales.late && x == Type::bf16 ? Scaling::fine : Scaling::late);
   }
+  if (scales.late && weight.info.format == Format::mxfp4) weight.for_fp8.earliest = Scaling::late;
 }
 
 /// Draws the bits of a plain weight's elements from their row-major index.
@@ -45,6 +46,7 @@ class RandomCheckpoint {
       const auto steps = static_cast<float>((one + random % one) << ((random >> 32) % 3));
       return encode(info_.scale_type, steps / static_cast<float>(one) * least);
     };
+    if (info_.two_level) return 1 + random % (info_.has_zeros ? 7 : 16);
     if (codes_ == Type::int8) return of(1, 0x1p-11F);
     if (codes_ == Type::int4) return of(info_.has_zeros ? 4 : 5, 0x1p-8F);
     if (codes_ == Type::fp4) return info_.scale_type == Type::e8m0 ? of(1, 0x1p-6F) : of(4, 1);
@@ -97,7 +99,6 @@ class PlainMatrices {
 
 WeightPlan plan_described_weight(const WeightInfo& info, const ScaleTraits& scales) {
   PackOptions options = op::pack_options_for(info);
-  if (info.has_zeros) options.zeros = ConstMatrix{};
   if (scales.type) options.scales = ConstMatrix{nullptr, *scales.type};
   return plan_weight(info.format, info.experts.value_or(1) * info.n, info.k, options);
 }
@@ -123,8 +124,9 @@ PackedWeight random_checkpoint_weight(const WeightInfo& info, const ScaleTraits&
   options.target = target.name();
   if (is_narrow(codes)) options.scales = like_scales(whole.scale_type, &RandomCheckpoint::scale);
   if (info.has_zeros) options.zeros = like_scales(Type::uint8, &RandomCheckpoint::zero);
-  if (info.format == Format::nvfp4) {
-    const ConstMatrix one = plain.add(Type::fp32, 1, 1, [](std::int64_t) { return encode(Type::fp32, 0.01F); });
+  if (info.format == Format::nvfp4 || info.two_level) {
+    const float global = info.two_level ? 0x1p-10F : 0.01F;
+    const ConstMatrix one = plain.add(Type::fp32, 1, 1, [&](std::int64_t) { return encode(Type::fp32, global); });
     options.global_scale = ConstVector{one.data, one.type, one.device, 1};
   }
   // Codes of 4 bits come one to a byte.

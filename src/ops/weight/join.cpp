@@ -18,6 +18,10 @@ using Weights = std::vector<PackedWeight>;
 
 std::int64_t experts_of(const PackedWeight& weight) { return weight.info().experts.value_or(1); }
 
+std::int64_t global_scales_of(const PackedWeight& weight) {
+  return experts_of(weight) * weight.internals().global_scales();
+}
+
 template <class Count>
 std::int64_t sum_over(const Weights& weights, const Count& count) {
   return std::transform_reduce(weights.begin(), weights.end(), std::int64_t{0}, std::plus(), count);
@@ -89,7 +93,8 @@ class Joiner {
     if (like_.group_size != 0)
       parts_.scales = matrix(like_.scale_type, rows(&WeightInfo::scale_rows), like_.scale_cols);
     if (like_.has_zeros) parts_.zeros = matrix(Type::uint8, rows(&WeightInfo::scale_rows), like_.scale_cols);
-    if (like_.format == Format::nvfp4) parts_.global_scale = matrix(Type::fp32, sum_over(weights, experts_of), 1);
+    if (weights[0].internals().has_global_scales())
+      parts_.global_scale = matrix(Type::fp32, sum_over(weights, global_scales_of), 1);
     unpack();
   }
   Joiner(const Joiner&) = delete;
@@ -105,7 +110,8 @@ class Joiner {
     regroup(parts_.codes, codes_of);
     regroup(parts_.scales, scales_of);
     regroup(parts_.zeros, scales_of);
-    if (parts_.global_scale) keep_common_global_scales();
+    if (like_.two_level) regroup(parts_.global_scale, codes_of);
+    if (like_.format == Format::nvfp4) keep_common_global_scales();
   }
 
   PackedWeight pack(std::optional<std::int64_t> experts, std::int64_t group_rows, bool gated) {
@@ -118,6 +124,7 @@ class Joiner {
                         .stream = stream_,
                         .allocator = allocator_,
                         .target = target_.name()};
+    if (like_.two_level) options.activations = Type::int8;
     if (like_.group_size != 0) options.group_size = like_.group_size;
     if (const auto& global = parts_.global_scale)
       options.global_scale = {global->data, global->type, global->device, global->rows};
@@ -151,9 +158,10 @@ class Joiner {
     for (const PackedWeight& weight : weights_) {
       const WeightInfo& info = weight.info();
       const std::int64_t experts = experts_of(weight);
-      weight.unpack_parts({take(rest.codes, experts * info.n), take(rest.scales, experts * info.scale_rows),
-                           take(rest.zeros, experts * info.scale_rows), take(rest.global_scale, experts)},
-                          stream_);
+      weight.unpack_parts(
+          {take(rest.codes, experts * info.n), take(rest.scales, experts * info.scale_rows),
+           take(rest.zeros, experts * info.scale_rows), take(rest.global_scale, global_scales_of(weight))},
+          stream_);
     }
   }
 

@@ -73,13 +73,14 @@ void check_codes(const WeightPlan& plan, const ConstMatrix& plain, const ConstMa
   if (options.zeros) check_like_scales("zeros", *options.zeros, Type::uint8);
   if (!options.global_scale) return;
   const ConstVector& global = *options.global_scale;
-  if (info.format != Format::nvfp4) {
+  if (!plan.has_global_scales()) {
     throw BadCall(fmt::format("global_scale is given, but format {} has none. Leave it out", name_of(info.format)));
   }
   check_type("global_scale", global.type, {Type::fp32});
   check_array("global_scale", as_row(global), device);
-  if (global.size != 1 && global.size != plan.shape.experts) {
-    throw BadCall(fmt::format("global_scale has {} elements. Give one, or one for each expert", global.size));
+  if (global.size != 1 && global.size != plan.shape.experts * plan.global_scales()) {
+    throw BadCall(fmt::format("global_scale has {} elements. Give one, or one for each {}", global.size,
+                              info.two_level ? "row" : "expert"));
   }
 }
 
@@ -116,7 +117,7 @@ class Writer {
     if (options.scales) arguments_.scales = input(*options.scales);
     if (options.zeros) arguments_.zeros = input(*options.zeros);
     if (const auto& global = options.global_scale) {
-      arguments_.global_scales = input({global->data, global->type, global->device, weight.shape.experts, 1,
+      arguments_.global_scales = input({global->data, global->type, global->device, global_scale_count(), 1,
                                         global->size == 1 ? 0 : global->stride});
     }
   }
@@ -124,12 +125,19 @@ class Writer {
   /// The kernel writes nothing into an empty array, so the zeros and the global scale that codes come without stay.
   void keep_what_is_left_out() {
     if (!options_.scales) return;
+    if (weight_.info.two_level && weight_.info.has_zeros && !options_.zeros) {
+      throw BadCall("zeros are left out, but this weight's two-level scales are checked against them. Give them too");
+    }
     if (weight_.info.has_zeros && !options_.zeros) arguments_.packed[static_cast<int>(Part::annex)] = {};
-    if (weight_.info.format == Format::nvfp4 && !options_.global_scale) arguments_.row_scales = {};
+    if (weight_.has_global_scales() && !options_.global_scale) arguments_.row_scales = {};
   }
 
   void write() {
-    if (looks_at_values_) accept(survey());
+    if (looks_at_values_) {
+      const PackFindings found = survey();
+      refuse_faults(found);
+      choose_ways(found);
+    }
     run(Phase::write);
     // A programmatic dependent launch may read the weight before the writes of the kernel ahead of it can be seen. So
     // that kernel is an empty one, which itself starts only when the weight is complete.
@@ -143,6 +151,8 @@ class Writer {
     return strided(matrix);
   }
 
+  int global_scale_count() const { return static_cast<int>(weight_.shape.experts * weight_.global_scales()); }
+
   void run(Phase phase) {
     arguments_.phase = phase;
     weight_.launch(source_, arguments_, regions_, options_.stream);
@@ -151,13 +161,19 @@ class Writer {
   void make_reaches() {
     const WeightShape& shape = weight_.shape;
     const int rows = shape.experts * shape.scale_rows;
-    const std::size_t bytes = sizeof(u64) * (std::size_t{1} * rows * shape.scale_cols + shape.experts);
+    const std::size_t groups = std::size_t{1} * rows * shape.scale_cols;
+    const int globals = std::max(global_scale_count(), 1);
+    const std::size_t bytes = sizeof(u64) * (globals + groups * (weight_.info.has_zeros ? 2 : 1));
     reaches_ = allocate(*weight_.target, options_.allocator, bytes);
     weight_.target->fill(reaches_.get(), 0xff, bytes, options_.stream);
     regions_.push_back({reaches_.get(), bytes, true});
-    arguments_.expert_reach = {reaches_.get(), shape.experts, 1, 2, 2};
-    arguments_.reach = {static_cast<u64*>(reaches_.get()) + shape.experts, rows, shape.scale_cols,
-                        i64{2} * shape.scale_cols, 2};
+    const auto for_groups = [&](std::size_t first) {
+      return StridedArray{static_cast<u64*>(reaches_.get()) + first, rows, shape.scale_cols, i64{2} * shape.scale_cols,
+                          2};
+    };
+    arguments_.global_reach = {reaches_.get(), globals, 1, 2, 2};
+    arguments_.reach = for_groups(globals);
+    if (weight_.info.has_zeros) arguments_.depth = for_groups(globals + groups);
   }
 
   PackFindings survey() {
@@ -191,7 +207,7 @@ class Writer {
     return element(name, index, weight_.info.scale_rows, weight_.info.scale_cols);
   }
 
-  void accept(const PackFindings& found) {
+  void refuse_faults(const PackFindings& found) const {
     constexpr u64 kNone = PackFindings::kNone;
     const char* format = name_of(weight_.info.format);
     if (found.bad_value != kNone && options_.scales) {
@@ -211,17 +227,29 @@ class Writer {
     if (found.bad_scale != kNone) throw BadCall(group("scales", found.bad_scale) + " is NaN or infinite. Replace it");
     if (found.bad_global != kNone) throw BadCall("global_scale is NaN or infinite. Replace it");
     if (found.bad_zero != kNone) throw BadCall(group("zeros", found.bad_zero) + " is over 16. Give zeros from 0 to 16");
+    if (found.beyond_int8 != kNone) {
+      throw BadCall(value(found.beyond_int8) +
+                    ", less its zero and times its scale, does not fit int8. Give smaller scales");
+    }
+  }
+
+  void choose_ways(const PackFindings& found) {
+    constexpr u64 kNone = PackFindings::kNone;
     const auto scale = [&](u64 index) { return group("the new scales", index); };
     Need bf16;
     Need fp16;
+    Need fp8;
     if (found.scale_unfit_for_bf16 != kNone) bf16 = {Scaling::fine, scale(found.scale_unfit_for_bf16)};
     if (found.tiny_scale != kNone) bf16 = {Scaling::late, scale(found.tiny_scale)};
     if (found.wild_code != kNone) bf16 = {Scaling::late, value(found.wild_code)};
     if (found.scale_unfit_for_fp16 != kNone) fp16 = {Scaling::late, scale(found.scale_unfit_for_fp16)};
+    if (found.unfoldable != kNone) fp8 = {Scaling::late, scale(found.unfoldable)};
     check_against_graphs(Type::bf16, bf16);
+    check_against_graphs(Type::fp8, fp8);
     check_against_graphs(Type::fp16, fp16);
     weight_.for_bf16.earliest = bf16.earliest;
     weight_.for_fp16.earliest = fp16.earliest;
+    weight_.for_fp8.earliest = fp8.earliest;
   }
 
   /// Holds the earliest Scaling that the new values allow, and the element that rules out those before it.
@@ -258,6 +286,9 @@ PackedWeight pack(const ConstMatrix& weight, Format format, const PackOptions& o
                                                 detail::fetch_group_index(target, options, weight.cols));
   const UpdateOptions values{options.scales, options.zeros, options.global_scale, options.stream, options.allocator};
   detail::check_source(plan, weight, values, weight.device);
+  if (options.scales && !options.zeros && !options.symmetric) {
+    throw BadCall("symmetric is false, but scales are given without zeros. Give zeros too, or leave symmetric out");
+  }
   const auto packed = std::make_shared<detail::Weight>(std::move(plan), target, options.allocator);
   detail::Writer(*packed, weight, values).write();
   return PackedWeight(packed);

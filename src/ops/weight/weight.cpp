@@ -124,7 +124,8 @@ void PackedWeight::unpack_parts(const PlainParts& out, Stream stream) const {
   arguments.codes = reader.take("codes", out.codes, true, weight_->packing.codes, is.n, is.k);
   arguments.scales = reader.take("scales", out.scales, is.group_size != 0, is.scale_type, is.scale_rows, is.scale_cols);
   arguments.zeros = reader.take("zeros", out.zeros, is.has_zeros, Type::uint8, is.scale_rows, is.scale_cols);
-  arguments.global_scales = reader.take("global_scale", out.global_scale, is.format == Format::nvfp4, Type::fp32, 1, 1);
+  arguments.global_scales = reader.take("global_scale", out.global_scale, weight_->has_global_scales(), Type::fp32,
+                                        weight_->global_scales(), 1);
   reader.run(arguments, stream);
 }
 
@@ -133,6 +134,7 @@ PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   auto copy = std::make_shared<detail::Weight>(plan, detail::target_for(device), allocator);
   copy->for_bf16.earliest = weight_->for_bf16.earliest;
   copy->for_fp16.earliest = weight_->for_fp16.earliest;
+  copy->for_fp8.earliest = weight_->for_fp8.earliest;
   std::vector<char> staged(bytes());
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);

@@ -24,15 +24,19 @@ struct Weight : WeightPlan {
   std::shared_ptr<void> memory;
   ScalingWays for_bf16;
   ScalingWays for_fp16;
+  ScalingWays for_fp8;  ///< Only mxfp4 has an early way, with either 8-bit float.
   /// Whether a launch on this weight has ever been captured, so that a graph may still use its memory.
   mutable std::atomic<bool> captured = false;
 
-  ScalingWays& ways_for(Type activations) { return activations == Type::fp16 ? for_fp16 : for_bf16; }
+  /// No values rule out a way with int8 activations, so those have none.
+  ScalingWays& ways_for(Type activations) {
+    return is_fp8(activations) ? for_fp8 : activations == Type::fp16 ? for_fp16 : for_bf16;
+  }
 
   /// The type of the problem's activations must be set.
   void describe_in(Problem& problem) {
     WeightPlan::describe_in(problem);
-    if (is_half(problem.a)) problem.earliest_scaling = ways_for(problem.a).earliest;
+    if (problem.a != Type::int8) problem.earliest_scaling = ways_for(problem.a).earliest;
   }
 
   void* at(std::size_t offset) const { return static_cast<char*>(memory.get()) + offset; }
@@ -40,7 +44,7 @@ struct Weight : WeightPlan {
     return {at(offsets.parts.at(index)), parts.at(index).slabs, parts.at(index).units};
   }
   StridedArray row_scales() const {
-    return {at(offsets.row_scales), has_row_scales ? shape.experts * shape.n : 0, 1, 1, 0};
+    return {at(offsets.row_scales), stores_row_scales() ? shape.experts * shape.n : 0, 1, 1, 0};
   }
   StridedArray table(const std::vector<std::int32_t>& entries, std::size_t offset) const {
     return {entries.empty() ? nullptr : at(offset), 1, static_cast<int>(entries.size())};
