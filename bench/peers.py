@@ -146,7 +146,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "quantize": quantize,
     "add_rms_norm_quantize": add_rms_norm_quantize,
     "permute": lambda x, dims, **_: x.permute(dims).clone(memory_format=torch.contiguous_format),
-    "transpose": lambda x, **_: x.mT.contiguous(),
+    "transpose": lambda x, **_: x.mT.clone(memory_format=torch.contiguous_format),
     "elementwise": lambda expression, arrays, **_: EXPRESSIONS[expression](**arrays),
     "ck_shuffle": lambda x, **_: ck_shuffle(x, shuffles=True),
     "ck_unshuffle": lambda x, **_: ck_shuffle(x, shuffles=False),

@@ -8,7 +8,7 @@ Rows = list[list[str]]  # The first is the head.
 TIMES = "\N{MULTIPLICATION SIGN}"
 LAYER_HEAD = f"Weights {TIMES} activations"
 WORST_CALLS = 12
-LEVEL = 0.97  # Runs differ by this much.
+LEVEL = 0.995  # Anything above it would be printed as 1.00.
 
 RUNS = {
     "linear": "linear.py --overlap-only",

@@ -26,6 +26,17 @@ def test_saved_results_replace_only_their_own_tables(tmp_path):
     assert "no new figures for experts" in figures("experts", "--load", saved, "--root", tmp_path).stderr
 
 
+def test_a_layer_gets_its_label_and_a_peer_italics(tmp_path):
+    page, saved = tmp_path / "README.md", tmp_path / "taken.json"
+    page.write_text("<!-- figures: humming -->\n<!-- end -->\n")
+    rows = ["| fp8 | 2.00 | 1.50 |", "| cuSPARSELt | 1.00 | 1.00 |", "| Humming fp8 |  | 1.20 |"]
+    head = ["| Speed-up over cuBLAS bf16, geometric mean | M=1 | M=16 |", "| --- | --- | --- |"]
+    saved.write_text(json.dumps({"humming": "\n".join(head + rows)}))
+    assert figures("--load", saved, "--root", tmp_path).returncode == 0
+    lines = page.read_text(encoding="utf-8").replace("\N{MULTIPLICATION SIGN}", "x").splitlines()
+    assert lines[3:-1] == ["| fp8 x bf16 | 2.00 | 1.50 |", "| *Humming fp8* | | 1.20 |"]
+
+
 def test_every_marker_names_a_table():
     pages = "".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     marked = re.findall(r"<!-- figures: ([\w-]+) -->", pages)

@@ -41,7 +41,7 @@ bool straightening_pays(const Call& call, const Matrices& input, const Matrices&
   return !is_scalar && may_copy(call, input) && contiguity_of(input).straddles &&
          (input.rows <= kFewRows || contiguity_of(other).straddles) &&
          elements * static_cast<double>(other.rows) >= kFewestProducts &&
-         elements * bytes_of(input.type) <= kMostScratch / 2;
+         2 * elements * bytes_of(input.type) <= kMostScratch;
 }
 
 /// NVIDIA's loads can transpose only 16-bit types. Any other that is not K-major passes through the registers of the
