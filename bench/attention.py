@@ -4,6 +4,7 @@ import argparse
 import functools
 import itertools
 import math
+import os
 import random
 import statistics
 import sys
@@ -281,7 +282,13 @@ class Race:
                 row.append(f"{times[name]:.1f}" + (f" ({ratio:.2f})" if ratio else "") if name in times else "")
             rows.append(row)
         means = [f"{statistics.geometric_mean(each):.2f} / {min(each):.2f}" if each else "" for each in ratios.values()]
-        head = [f"{title}: B, H, Hk, S, D", "cuDNN", "FA3", "Target" if decodes else "Kachel's TFLOP/s", *self.variants]
+        head = [
+            f"{title.capitalize()}: B, H, Hk, S, D",
+            "cuDNN",
+            "FA3",
+            "Target" if decodes else "Kachel's TFLOP/s",
+            *self.variants,
+        ]
         return timing.markdown_table(head, [*rows, ["Geometric mean / worst", "", "", "", *means]])
 
     def compile(self, shapes: Sequence[Shape]) -> None:
@@ -301,7 +308,9 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables(0, 0), default=list(tables(0, 0)))
     parser.add_argument("--only", default="", help="keeps the rows whose label has this text, such as '128 causal'")
     parser.add_argument("--config", nargs="+", default=[], help="variants to race too, each such as 'stages=3,keys=64'")
-    parser.add_argument("--flash3", metavar="LIBRARY", help="_vllm_fa3_C.abi3.so, from vLLM's wheel")
+    parser.add_argument(
+        "--flash3", metavar="LIBRARY", default=os.environ.get("VLLM_FLASH3"), help="_vllm_fa3_C.abi3.so of vLLM's wheel"
+    )
     parser.add_argument("--draws", type=int, default=3, help="random shapes for the forward pass, and for decoding")
     parser.add_argument("--seed", type=int, default=random.randrange(2**31), help="repeats an earlier run's shapes")
     parser.add_argument("--turns", type=int, default=TURNS)

@@ -143,6 +143,12 @@ std::int64_t splits_to_fill(const AttentionConfig& config, const Hardware& hardw
              : std::int64_t{hardware.sm_count} * config.blocks_per_sm / tiles;
 }
 
+/// A cluster stays inside one GPC, so large ones leave some SMs out, and may then need a second wave.
+int cluster_in_one_wave(const AttentionConfig& config, const Hardware& hardware, std::int64_t tiles, int cluster) {
+  while (cluster > 1 && tiles * cluster > hardware.slots(cluster, config.blocks_per_sm)) --cluster;
+  return cluster;
+}
+
 }  // namespace
 
 std::vector<AttentionConfig> AttentionKernels::candidates(const Problem& problem, const Hardware& hardware,
@@ -186,7 +192,7 @@ KeySplit split_keys(const AttentionConfig& config, const Hardware& hardware, std
       std::clamp<std::int64_t>(std::min(splits_to_fill(config, hardware, tiles), steps), 1, kMostSplits));
   if (config.cluster > 0) return {config.cluster, std::max(splits / config.cluster, 1)};
   if (ceil_div<std::int64_t>(steps, most_in_cluster) - ceil_div<std::int64_t>(steps, splits) < kStepsOfAMerge) {
-    return {std::min(splits, most_in_cluster)};
+    return {cluster_in_one_wave(config, hardware, tiles, std::min(splits, most_in_cluster))};
   }
   // Small clusters spread more evenly over the SMs, and few parts are quicker to merge.
   const int cluster = std::min(static_cast<int>(std::bit_floor<u32>(ceil_div(splits, 8))), most_in_cluster);

@@ -34,15 +34,16 @@ class WarpFragments {
 
   KACHEL_DEVICE int first_key() const { return first_key_; }
 
-  /// It may change each row's scale by a power of two.
-  KACHEL_DEVICE void load_queries([[maybe_unused]] Tile<Type::fp32, kScores.one_per_row()>& scales) {
-    if constexpr (kHoldsQueries) {
-      const auto queries = loaded<kLoaded>(make_window<kLoaded>(source_, {}, lane_index()));
-      if constexpr (kType == C.type) {
-        queries_ = reinterpreted<kQueries, kType>(queries);
-      } else {
-        queries_ = reinterpreted<kQueries, kType>(in_range_of_fp16(queries, scales));
-      }
+  KACHEL_DEVICE void start_loading_queries() {
+    if constexpr (kHoldsQueries) load_tile(loaded_, make_window<kLoaded>(source_, {}, lane_index()));
+  }
+
+  /// Makes operands of the loaded queries. It may change each row's scale by a power of two.
+  KACHEL_DEVICE void prepare_queries([[maybe_unused]] Tile<Type::fp32, kScores.one_per_row()>& scales) {
+    if constexpr (kType == C.type) {
+      queries_ = reinterpreted<kQueries, kType>(loaded_);
+    } else {
+      queries_ = reinterpreted<kQueries, kType>(in_range_of_fp16(loaded_, scales));
     }
   }
 
@@ -168,6 +169,7 @@ class WarpFragments {
 
   GatheredRows<C.type, Access{.vector_bytes = C.aligned ? 16 : 0}> source_;
   int first_key_;
+  Tile<C.type, kLoaded> loaded_;
   Tile<kType, kQueries> queries_;
 };
 

@@ -12,12 +12,16 @@ struct RowEnding {
   Tile<Type::fp32, PerRow> lses;
 };
 
+template <AttentionConfig C>
+KACHEL_DEVICE float value_scale(const WarpRows& rows) {
+  return C.cache_type == C.type ? 1 : rows.of_head(rows.a.v_scales, rows.job.kv_head, 1);
+}
+
 /// D is the distribution of the scores. Of the warps that share a row's keys, one has `with_sinks`.
 template <AttentionConfig C, Distribution D, class Softmax>
-KACHEL_DEVICE auto row_ending(const Softmax& softmax, const WarpRows& rows, bool with_sinks) {
+KACHEL_DEVICE auto row_ending(const Softmax& softmax, const WarpRows& rows, float v_scale, bool with_sinks) {
   const AttentionArguments& a = rows.a;
   const float scale = remaining_scale<C>(a);
-  const float v_scale = C.cache_type == C.type ? 1 : rows.of_head(a.v_scales, rows.job.kv_head, 1);
   auto factors = softmax.total();
   auto lses = factors;
   map_tile(

@@ -166,7 +166,7 @@ class AttentionConsumer {
     const AttentionJob job = read_job(ended_job_);
     const WarpRows rows{a_, job, warp_ * kWarpRows};
     const ResultRows<C> results(a_, job, rows.own());
-    const auto ending = row_ending<C, kScores.c()>(softmax, rows, job.split == 0);
+    const auto ending = row_ending<C, kScores.c()>(softmax, rows, value_scale<C>(rows), job.split == 0);
     map_tile(sums_, Times{}, sums_, ending.factors);
     results.store_lses(ending.lses);
     rings_.jobs.release_previous();

@@ -80,9 +80,11 @@ struct WarpAttentionKernel {
     if (!is_packed) follow_previous_kernel();
     Fragments fragments(a, own_query, warp % C.key_warps * Fragments::kKeys);
     jobs.add_keys(job, run);
+    const float v_scale = value_scale<C>(rows);
     typename Fragments::Sums sums;
     const Softmax softmax = attend(sums, fragments, rows, warp);
-    const auto ending = row_ending<C, Fragments::kScores>(softmax, rows, job.split == 0 && warp % C.key_warps == 0);
+    const auto ending =
+        row_ending<C, Fragments::kScores>(softmax, rows, v_scale, job.split == 0 && warp % C.key_warps == 0);
     if constexpr (C.key_warps > 1) {
       TileMerger<C>(a, job, warp).merge(Fragments::results(sums), ending);
     } else {
@@ -102,7 +104,9 @@ struct WarpAttentionKernel {
     constexpr Multistage kLoop{.async = kResources.path == CopyPath::async, .stages = C.stages, .threads = kThreads};
     KeyValueFeed<C> feed(rows.a, rows.job, warp);
     Feed nothing;
-    Tile<Type::fp32, Fragments::kScores.one_per_row()> scales;
+    // These loads go between the first pages' look-up and its use. After the keys' they would queue behind those.
+    fragments.start_loading_queries();
+    auto scales = scales_of<C, Fragments::kScores>(rows);
     Softmax softmax(remaining_scale<C>(rows.a) * kLog2OfE);
     int top = rows.job.top;
     const auto compute = [&](Slot slot) KACHEL_INLINE_LAMBDA {
@@ -118,10 +122,8 @@ struct WarpAttentionKernel {
       fragments.add_values(sums, weights, feed.values(slot.shared));
       top -= C.keys;
     };
-    multistage_loop<kLoop>(feed, nothing, rows.job.steps, compute, DoNothing{}, [&]() KACHEL_INLINE_LAMBDA {
-      scales = scales_of<C, Fragments::kScores>(rows);
-      fragments.load_queries(scales);
-    });
+    multistage_loop<kLoop>(feed, nothing, rows.job.steps, compute, DoNothing{},
+                           [&]() KACHEL_INLINE_LAMBDA { fragments.prepare_queries(scales); });
     return softmax;
   }
 };
