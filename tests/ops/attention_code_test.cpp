@@ -58,7 +58,10 @@ void expect_good_code(const AttentionConfig& config, Arch arch) {
   const KernelSource source = AttentionKernels::source(config);
   SCOPED_TRACE(source.text);
   if (is_amd(arch)) {
-    EXPECT_EQ(compile_hip(source, arch).resources.stack_frame_bytes, 0);
+    const KernelResources used = compile_hip(source, arch).resources;
+    EXPECT_EQ(used.spill_bytes, 0);
+    // Where clang keeps scalars in the lanes of a vector register, it may reserve this frame, and never touches it.
+    EXPECT_LE(used.stack_frame_bytes, 20);
     return;
   }
   const KernelResources used = compile_cuda(source, arch == Arch::sm90 ? "sm_90a" : "sm_80").resources;

@@ -26,9 +26,10 @@ class RowCopy {
       load_tile(held_, make_window<kWhole>(source, {}, lane_index()));
     } else {
       KACHEL_NO_UNROLL
-      for (int row = 0; row < Rows; row += kPiece.shape().row) {
-        const auto piece = loaded<kPiece>(make_window<kPiece>(source, {row, 0}, lane_index()));
-        convert_and_store_tile(make_window<kPiece>(stage, {first_row + row, 0}, lane_index()), piece);
+      for (int index = 0; index < Rows / kPieceRows * (Width / kPieceCols); ++index) {
+        const Coord corner{index / (Width / kPieceCols) * kPieceRows, index % (Width / kPieceCols) * kPieceCols};
+        const auto piece = loaded<kPiece>(make_window<kPiece>(source, corner, lane_index()));
+        convert_and_store_tile(make_window<kPiece>(stage, corner + Coord{first_row, 0}, lane_index()), piece);
       }
     }
   }
@@ -45,16 +46,18 @@ class RowCopy {
   static constexpr int kDown = kLanes / kAcross;
   static_assert(Rows % kDown == 0, "a warp's rows must be a multiple of those that it copies at once");
 
-  static KACHEL_CONSTEXPR Distribution passes(int count) {
+  static KACHEL_CONSTEXPR Distribution passes(int count, int cols) {
     const Distribution lines =
         Distribution{}.repeat(Axis::col, kRun).spread(Axis::col, kAcross).spread(Axis::row, kDown);
-    return lines.repeat(Axis::col, Width / kRun / kAcross).repeat(Axis::row, count);
+    return lines.repeat(Axis::col, cols / kRun / kAcross).repeat(Axis::row, count);
   }
 
-  static constexpr Distribution kWhole = passes(Rows / kDown);
-  /// A piece is about eight loads, and on gfx1201, which is short of registers, about four.
-  static constexpr Distribution kPiece =
-      passes(common_divisor(Rows / kDown, (Width > 128 ? 2 : 4) / (kArch == Arch::gfx1201 ? 2 : 1)));
+  static constexpr Distribution kWhole = passes(Rows / kDown, Width);
+  /// A piece is about eight loads, or four on gfx1201, which is short of registers.
+  static constexpr int kPieceCols = Aligned ? Width : kRun * kAcross;
+  static constexpr int kMostPasses = (kPieceCols > 128 ? 2 : 4) / (kArch == Arch::gfx1201 ? 2 : 1);
+  static constexpr int kPieceRows = kDown * common_divisor(Rows / kDown, int{kMostPasses});
+  static constexpr Distribution kPiece = passes(kPieceRows / kDown, kPieceCols);
 
   Tile<From, Path == CopyPath::held ? kWhole : Distribution{}> held_;
 };
