@@ -192,9 +192,8 @@ KACHEL_CONSTEXPR Shape partial_repeats(const Config& c) {
 KACHEL_CONSTEXPR bool scales_have_own_warps(const Config& c) { return c.traits.a_scale_group > 0 && all_by_tma(c); }
 
 /// Whether a step's last partial sum is added in the next step, which hides the wait for that step's stage and its
-/// address arithmetic behind wgmma. One of the two wave groups then adds while the other
-/// multiplies. It needs few scales, and both operands in shared memory, or 4-bit codes, which are then expanded beside
-/// the additions.
+/// address arithmetic behind wgmma. One of the two wave groups then adds while the other multiplies. It needs few
+/// scales, and either both operands in shared memory, or 4-bit codes, which are then expanded beside the additions.
 KACHEL_CONSTEXPR bool defers_partial_sum(const Config& c) {
   const ProblemTraits& traits = c.traits;
   const bool suits_b = b_stays_in_stage(c) || (is_specialised(c) && expands_to_bytes(c));

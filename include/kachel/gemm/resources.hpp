@@ -85,6 +85,14 @@ KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
   return on_sm80 && c.b == Type::int4 ? 12 : 0;
 }
 
+/// The buffered epilogue holds a piece of C, and the scales of its rows and columns. This counts them where they can
+/// take more than the main loop does.
+KACHEL_CONSTEXPR int registers_to_store(const Config& c, int sums) {
+  if (c.traits.a_is_packed) return c.traits.a_row_scales ? lesser(sums + 80, 208) : 0;
+  if (!packing_of(c).is_two_level()) return 0;
+  return sums + greater(56, c.traits.a_row_scales && c.tile.m <= 192 ? 32 + c.tile.m / 4 : 0);
+}
+
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   if (is_amd(c.arch)) return estimate_registers_on_amd(c, consumers);
   constexpr int kAddressesAndCounters = 24;
@@ -103,9 +111,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
     const int operands = earlier_segments + (!b_stays_in_stage(c)             ? each_slab * slabs
                                              : partial + earlier_segments > 0 ? 2
                                                                               : 32);
-    // The epilogue holds a piece of C, and a scale for each of its columns.
-    const int storing =
-        traits.a_is_packed && traits.a_row_scales && c.unstable.store_buffers > 0 ? lesser(sums + 80, 208) : 0;
+    const int storing = c.unstable.store_buffers > 0 ? registers_to_store(c, sums) : 0;
     const int producing = c.preshuffle ? staging / 128 * 5 / 4 : staging / 128 + 32;
     const int later_tiles = traits.experts && c.persistent ? 8 : 0;
     return kAddressesAndCounters + later_tiles + greater(greater(held + operands, storing), producing);
