@@ -309,11 +309,12 @@ TEST_P(PtxasTest, MatmulNeitherSpillsNorSerialises) {
   expect_all_clean(sample_of(planned_for_matmul(typical_hardware(GetParam()))));
 }
 
-TEST_P(PtxasTest, SerialSegmentsNeitherSpillNorSerialise) {
-  if (GetParam() != Arch::sm90) GTEST_SKIP() << "only the specialised loop has segments";
+TEST(Ptxas, SerialSegmentsNeitherSpillNorSerialise) {
+  if (!has_nvrtc()) GTEST_SKIP() << "there is no NVRTC here";
   std::vector<Config> configs = planned_for(layers_of_all_formats(), kHopper, "batch_invariant=1");
   std::erase_if(configs, [](const Config& config) { return !config.unstable.serial_segments; });
-  expect_all_clean(sample_of(configs, 3));
+  ASSERT_FALSE(configs.empty());
+  for (const Config& config : sample_of(configs, 3)) expect_clean(config, "sm_90a");
 }
 
 TEST_P(PtxasTest, LastResortsDoNotSpill) {
