@@ -118,6 +118,7 @@ def cutlass_8_bits(format: str, weight: Any) -> Entrant:
 PEERS: dict[str, dict[str, Callable[[Any], Entrant]]] = {
     "int4": {"Marlin": marlin, "Machete": machete},
     "int4+fp8": {"CUTLASS int4, with scales in fp8": cutlass_int4_by_fp8},
+    "int4+int8": {"CUTLASS int4, with scales in fp8": cutlass_int4_by_fp8},
     "fp8+fp8": {"CUTLASS fp8": functools.partial(cutlass_8_bits, "fp8")},
     "int8+int8": {"CUTLASS int8": functools.partial(cutlass_8_bits, "int8")},
 }

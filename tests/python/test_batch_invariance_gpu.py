@@ -35,6 +35,7 @@ KINDS = {
     "int8 by int8": ("int8", {}, "int8", None),
     "int8 by int8 in groups": ("int8", {"group_size": 128}, "int8", 128),
     "int4 by fp8": ("int4", {}, "fp8", None),
+    "int4 by int8": ("int4", {"activations": "int8"}, "int8", None),
     "mxfp4 by fp8": ("mxfp4", {}, "fp8", None),
 }
 PRODUCTS = {
