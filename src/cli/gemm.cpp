@@ -1,6 +1,4 @@
 // Implements `kachel gemm`.
-#include "cli/gemm.hpp"
-
 #include <fmt/format.h>
 
 #include <set>
@@ -18,8 +16,8 @@ void report_gemm_verdict(Report& report, const op::Verdict& verdict, const Probl
   const std::int64_t rows = verdict.compared == 0 ? 0 : verdict.compared / columns;
   std::set<std::int64_t> matrices;
   for (const std::int64_t row : op::spread_over(problem.batch * problem.m, rows)) matrices.insert(row / problem.m);
-  const std::string failure = failure_of(verdict, problem);
-  const double bound = error_bound(problem);
+  const std::string failure = verdict.strict_failure();
+  const double bound = verdict.error_bound.value_or(0);
   report.say("verify",
              fmt::format("{}: relative error {:.2e}, {}, on {}", failure.empty() ? "passed" : "FAILED",
                          verdict.relative_error, bound == 0 ? "must be exact" : fmt::format("bound {:.1e}", bound),
@@ -35,21 +33,6 @@ void report_gemm_verdict(Report& report, const op::Verdict& verdict, const Probl
 }
 
 }  // namespace
-
-double error_bound(const ProblemOptions& problem) {
-  return op::error_bound({is_half(problem.b) ? problem.b : problem.a, problem.c, problem.fast_math, problem.k});
-}
-
-std::string failure_of(const op::Verdict& verdict, const ProblemOptions& problem) {
-  if (verdict.not_finite > 0) {
-    return fmt::format("{} of the {} elements of C are unwritten, NaN or infinite", verdict.not_finite,
-                       verdict.elements);
-  }
-  const double bound = error_bound(problem);
-  if (verdict.relative_error == 0 || verdict.relative_error < bound) return verdict.failure;
-  return fmt::format("the relative error is {:.2e}, and must be {}", verdict.relative_error,
-                     bound == 0 ? "0" : fmt::format("under {:.1e}", bound));
-}
 
 Report run_gemm(const GemmOptions& options) {
   const ProblemOptions& problem = options.problem;

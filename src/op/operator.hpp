@@ -13,6 +13,7 @@
 // finite, and that enumerations are in range. These members are optional:
 //
 //   double operations() const;               counts a multiply-add as two, where arithmetic limits the speed
+//   double error_bound() const;              bounds the relative_error of a result on random data
 //   std::optional<double> sample_value(const Array& input, std::int64_t index, double uniform) const;
 //                                            fills an input that cannot hold just any values, from a number in [0, 1)
 //   std::vector<KernelSource> kernels_for_other_sizes(const Hardware&, std::string_view constraints) const;
@@ -51,6 +52,7 @@ class Operator {
   virtual void launch(const void* call, Launcher& launcher) const = 0;
   virtual ExpectedRow reference(const void* call, const Array& result, const Extents& index) const = 0;
   virtual double operations(const void* call) const = 0;
+  virtual std::optional<double> error_bound(const void* call) const = 0;
   virtual std::optional<double> sample_value(const void* call, const Array& input, std::int64_t index,
                                              double uniform) const = 0;
   virtual std::vector<KernelSource> kernels_for_other_sizes(const void* call, const Hardware& hardware,
@@ -88,6 +90,10 @@ class OperatorOf final : public Operator {
   double operations(const void* call) const override {
     if constexpr (requires { of(call).operations(); }) return of(call).operations();
     return 0;
+  }
+  std::optional<double> error_bound(const void* call) const override {
+    if constexpr (requires { of(call).error_bound(); }) return of(call).error_bound();
+    return std::nullopt;
   }
   std::optional<double> sample_value(const void* call, const Array& input, std::int64_t index,
                                      double uniform) const override {

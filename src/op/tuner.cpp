@@ -157,8 +157,8 @@ SearchResult search(Workbench& workbench, std::string_view constraints, SearchOp
     } catch (const BadCall& refusal) {
       return refusal.what();  // Another launch of the same call poses a problem that this config does not fit.
     }
-    const Verdict verdict = workbench.verify(verifier);
-    return verdict.passed() ? std::nullopt : std::optional(verdict.failure);
+    const std::string failure = workbench.verify(verifier).strict_failure();
+    return failure.empty() ? std::nullopt : std::optional(failure);
   };
   return search(workbench.target(), problem, find_fault, options);
 }

@@ -99,6 +99,16 @@ std::vector<std::int64_t> spread_over(std::int64_t extent, std::int64_t count) {
   return indices;
 }
 
+std::string Verdict::strict_failure() const {
+  if (!error_bound) return failure;
+  if (not_finite > 0) {
+    return fmt::format("{} of the {} elements of C are unwritten, NaN or infinite", not_finite, elements);
+  }
+  if (relative_error == 0 || relative_error < *error_bound) return failure;
+  return fmt::format("the relative error is {:.2e}, and must be {}", relative_error,
+                     *error_bound == 0 ? "0" : fmt::format("under {:.1e}", *error_bound));
+}
+
 Verifier::Verifier(const CallRef& call, Target& target) : target_(&target) {
   HostCopies copies(target);
   const OwnedCall on_host(call);
@@ -146,7 +156,7 @@ void Verifier::compare(const Array& result, const std::vector<Row>& rows, bool e
 }
 
 Verdict Verifier::verify(const CallRef& call, bool exact) const {
-  Verdict verdict;
+  Verdict verdict{.error_bound = call.entry().error_bound(call.arguments())};
   auto rows = results_.begin();
   call.for_each_array([&](const Parameter& parameter, Array result) {
     if (!parameter.is_written()) return;

@@ -15,8 +15,12 @@ struct Verdict {
   std::string failure = {};       ///< It names the first wrong element, and is empty if there is none.
   std::int64_t not_finite = 0;    ///< So many of all the results' elements are unwritten, NaN or infinite.
   std::int64_t stray_writes = 0;  ///< A Workbench counts the changed elements around and between a result's own.
+  std::optional<double> error_bound = {};  ///< A product has this bound on relative_error. 0 asks for equality.
 
   bool passed() const { return failure.empty(); }
+  /// Also holds a product to its bound, which finds a small error in all elements. That needs random data whose results
+  /// are finite. It is empty if the result is right.
+  std::string strict_failure() const;
 };
 
 /// Works out the reference once, for any number of runs. It takes every row if that is cheap, and otherwise a seeded

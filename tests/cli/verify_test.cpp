@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "cli/gemm.hpp"
 #include "cli/problem.hpp"
 
 namespace kachel::detail::cli {
@@ -41,11 +40,11 @@ TEST(Verify, ALargeBatchIsSampledButAWrongLastElementAndAnyUnwrittenOneShow) {
   std::ranges::fill(c, 0);
   const op::Verifier verifier = made.verifier();
   const op::Verdict right = made.workbench.verify(verifier);
-  EXPECT_EQ(failure_of(right, made.problem), "");
+  EXPECT_EQ(right.strict_failure(), "");
   EXPECT_LE(right.compared * made.problem.k, 1 << 28);
 
   c.back() = 100;
-  EXPECT_NE(failure_of(made.workbench.verify(verifier), made.problem), "");
+  EXPECT_NE(made.workbench.verify(verifier).strict_failure(), "");
   c.back() = 0;
 
   const std::vector<std::int64_t> sample = op::spread_over(rows, right.compared / made.problem.n);
@@ -92,17 +91,32 @@ TEST(Verify, Int32MustBeEqualAndItsGapsUntouched) {
   const op::Verifier verifier = made.verifier();
   EXPECT_EQ(made.workbench.verify(verifier).not_finite, 12);
   write_exact_sums(made);
-  EXPECT_EQ(failure_of(made.workbench.verify(verifier), made.problem), "");
+  EXPECT_EQ(made.workbench.verify(verifier).strict_failure(), "");
   auto* const c = static_cast<std::int32_t*>(made["out"].data);
   for (int i = 0; i < 16; ++i) {
     ++c[i];
     const op::Verdict verdict = made.workbench.verify(verifier);
-    EXPECT_NE(failure_of(verdict, made.problem), "") << i;
+    EXPECT_NE(verdict.strict_failure(), "") << i;
     EXPECT_EQ(verdict.stray_writes, i % 4 == 3 ? 1 : 0) << i;
     --c[i];
   }
   c[0] = c[3];
   EXPECT_EQ(made.workbench.verify(verifier).not_finite, 1);
+}
+
+TEST(Verify, ASmallErrorInAllElementsShowsInTheNorm) {
+  const HandMade made({.m = 8, .n = 8, .k = 64, .a = Type::fp32, .b = Type::fp32, .c = Type::fp32, .batch = 2});
+  write_exact_sums(made);
+  for (float& value : std::span(static_cast<float*>(made["out"].data), 128)) value *= 1 + 2e-5F;
+  const op::Verdict verdict = made.workbench.verify(made.verifier());
+  EXPECT_EQ(verdict.failure, "");
+  EXPECT_THAT(verdict.strict_failure(), HasSubstr("must be under 1.0e-05"));
+}
+
+double error_bound(const ProblemOptions& problem) {
+  const op::OwnedCall call = describe_gemm(problem).call;
+  op::check_arguments(call);
+  return call.entry().error_bound(call.arguments()).value_or(-1);
 }
 
 double bound_of(Type inputs, Type c, bool fast_math = false, std::int64_t k = 4096) {

@@ -64,6 +64,14 @@ struct GroupedMatmul : MatmulSettings {
     return count;
   }
 
+  double error_bound() const {
+    double bound = 0;
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      bound = std::max(bound, bound_of_product(list_of_a[i], list_of_b[i], out[i]));
+    }
+    return bound;
+  }
+
   /// The groups are aligned, so that they share one kernel.
   static GroupedMatmul sample(Sampler& draw) {
     GroupedMatmul call;

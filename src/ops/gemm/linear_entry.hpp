@@ -32,6 +32,7 @@ struct LinearCall {
 
   ExpectedRow reference(const Array& result, const Extents& index) const;
   double operations() const;
+  double error_bound() const { return op::error_bound({x.type, out.type, fast_math, w.info.k}); }
   static LinearCall sample(Sampler& draw, bool grouped);
   std::optional<double> sample_value(const Array& input, std::int64_t index, double uniform) const;
 

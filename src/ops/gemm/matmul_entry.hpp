@@ -32,6 +32,10 @@ struct MatmulSettings {
 
   ExpectedRow expected_row(const Array& a, const Array& b, const Array& bias, const Array& out,
                            const Extents& index) const;
+
+  double bound_of_product(const Array& a, const Array& b, const Array& out) const {
+    return op::error_bound({is_half(b.type) ? b.type : a.type, out.type, fast_math, a.shape.back()});
+  }
 };
 
 struct Matmul : MatmulSettings {
@@ -57,6 +61,7 @@ struct Matmul : MatmulSettings {
     return expected_row(a, b, bias, out, index);
   }
   double operations() const;
+  double error_bound() const { return bound_of_product(a, b, out); }
   static Matmul sample(Sampler& draw);
 
   /// Makes one launch of as many of the batch's dimensions as it can, and leaves the others in `loops`.
