@@ -24,8 +24,9 @@ _modules = sys.modules
 def call(name: str, *arguments: Any, config: Config | None = None) -> Any:
     """Takes an argument for each of the operator's parameters but its "results", in the order of its entry."""
     constraints = "" if config is None else config_text(config)
-    torch = _modules.get("torch")
-    if torch is not None and (torch.compiler.is_compiling() or torch._C._is_tracing()):
+    # The package torch has a __getattr__, which makes its attributes slower to find than its modules.
+    compiler = _modules.get("torch.compiler")
+    if compiler is not None and (compiler.is_compiling() or _modules["torch._C"]._is_tracing()):
         from ._frameworks._torch_operators import call_in_graph
 
         return call_in_graph(name, arguments, constraints)

@@ -35,7 +35,8 @@ struct Array : Tensor {
   std::optional<ConstVector> optional_vector() const { return *this ? std::optional(as_vector(*this)) : std::nullopt; }
 
   State state = State::absent;
-  ArgumentName name;  ///< It is filled in before the entry's check().
+  std::optional<float> number;  ///< A named list may have this in an array's place. The array is then absent.
+  ArgumentName name;            ///< It is filled in before the entry's check().
 };
 
 using ArrayList = std::vector<Array>;

@@ -36,10 +36,22 @@ void read_value(std::string_view name, nb::handle object, std::int64_t* value) {
   if (!try_integer(object, *value)) refuse(name, object, "use an integer that has at most 64 bits");
 }
 
+bool is_real(nb::handle object) {
+  return nb::isinstance<nb::float_>(object) || nb::isinstance<nb::int_>(object) || is_a(object, "Real");
+}
+
+/// Unlike an operator's own numbers, it may be infinite or NaN.
+float read_operand(std::string_view name, nb::handle object) {
+  double number = 0;
+  if (!nb::try_cast(object, number) || (std::isfinite(number) && std::abs(number) > FLT_MAX)) {
+    refuse(name, object, "use a number within the range of float32");
+  }
+  return static_cast<float>(number);
+}
+
 void read_value(std::string_view name, nb::handle object, float* value) {
   double number = 0;
-  const bool is_real = nb::isinstance<nb::float_>(object) || nb::isinstance<nb::int_>(object) || is_a(object, "Real");
-  if (!is_real || !nb::try_cast(object, number) || !(std::abs(number) <= FLT_MAX)) {
+  if (!is_real(object) || !nb::try_cast(object, number) || !(std::abs(number) <= FLT_MAX)) {
     refuse(name, object, "use a plain number that is finite in float32");
   }
   *value = static_cast<float>(number);
@@ -145,15 +157,34 @@ void ArgumentReader::read(const op::Parameter& parameter, nb::handle object, op:
   if (parameter.is_named ? !nb::isinstance<nb::dict>(object) : !is_sequence(object)) {
     refuse_class(parameter.name, object, parameter.is_named ? "pass a dict of arrays" : "pass a list of arrays");
   }
+  if (parameter.is_named) {
+    read_named(parameter, object, list);
+    return;
+  }
   // Another thread may change the caller's list during the call, so a copy keeps its arrays alive.
-  const nb::tuple items(parameter.is_named ? object.attr("items")() : nb::borrow(object));
+  const nb::tuple items(object);
   kept_.push_back(items);
   list.resize(items.size());
   for (std::size_t i = 0; i < list.size(); ++i) {
-    const nb::object item = items[i];
-    list[i].name = parameter.is_named ? ArgumentName(nb::cast<std::string_view>(item[0]))
-                                      : ArgumentName(parameter.name, static_cast<int>(i));
-    read_array(parameter, list[i].name, parameter.is_named ? nb::object(item[1]) : item, list[i]);
+    list[i].name = {parameter.name, static_cast<int>(i)};
+    read_array(parameter, list[i].name, items[i], list[i]);
+  }
+}
+
+/// The dict holds a function's keywords, so no other thread can change it.
+void ArgumentReader::read_named(const op::Parameter& parameter, nb::handle dict, op::ArrayList& list) {
+  list.resize(PyDict_Size(dict.ptr()));
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  Py_ssize_t position = 0;
+  for (op::Array& array : list) {
+    if (PyDict_Next(dict.ptr(), &position, &key, &value) == 0) break;
+    array.name = nb::cast<std::string_view>(nb::handle(key));
+    if (!is_known_array(value) && is_real(value)) {
+      array.number = read_operand(array.name.base, value);
+    } else {
+      read_array(parameter, array.name, value, array);
+    }
   }
 }
 

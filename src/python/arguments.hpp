@@ -39,6 +39,7 @@ class ArgumentReader {
 
   void read(const op::Parameter& parameter, nb::handle object, op::Array& array);
   void read(const op::Parameter& parameter, nb::handle object, op::ArrayList& list);
+  void read_named(const op::Parameter& parameter, nb::handle dict, op::ArrayList& list);
   void read_array(const op::Parameter& parameter, ArgumentName name, nb::handle object, op::Array& array);
 
   Framework* framework_ = nullptr;

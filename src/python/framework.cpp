@@ -7,6 +7,15 @@
 #include "python/bindings.hpp"
 
 namespace kachel::detail::python {
+namespace {
+
+/// The GIL guards the maps of frameworks. They are never destroyed, since the interpreter may have ended by then.
+std::map<PyObject*, Framework*>& frameworks_by_class() {
+  static auto& by_class = *new std::map<PyObject*, Framework*>;
+  return by_class;
+}
+
+}  // namespace
 
 nb::object Framework::read(ArgumentName name, nb::handle array, Tensor& tensor) {
   const nb::object text = nb::cast(name.text());
@@ -35,9 +44,10 @@ void Framework::refuse_read_only(nb::handle out) { python_.attr("refuse_read_onl
 
 void Framework::mark_written(nb::handle out) { python_.attr("mark_written")(out); }
 
+bool is_known_array(nb::handle object) { return frameworks_by_class().contains(object.type().ptr()); }
+
 Framework& framework_of(ArgumentName name, nb::handle array) {
-  // The GIL guards both. They are never destroyed, since the interpreter may have ended by then.
-  static auto& by_class = *new std::map<PyObject*, Framework*>;
+  auto& by_class = frameworks_by_class();
   static auto& by_python = *new std::map<PyObject*, std::unique_ptr<Framework>>;
   const nb::handle array_class = array.type();
   if (const auto found = by_class.find(array_class.ptr()); found != by_class.end()) return *found->second;

@@ -42,6 +42,9 @@ class Framework {
 /// Raises TypeError if the argument is no array. A framework lives as long as the process.
 Framework& framework_of(ArgumentName name, nb::handle array);
 
+/// Whether framework_of has found a framework for the object's class before.
+bool is_known_array(nb::handle object);
+
 /// Does the common cases of PyTorch without running any Python code, and leaves all others to its base.
 std::unique_ptr<Framework> make_torch_framework(nb::object python);
 

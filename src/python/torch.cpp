@@ -58,6 +58,7 @@ class TorchFramework final : public Framework {
         forward_ad_(shortcuts.attr("forward_ad")),
         empty_on_cpu_(shortcuts.attr("empty_on_cpu")),
         empty_on_gpu_(shortcuts.attr("empty_on_gpu")),
+        count_gpus_(shortcuts.attr("count_gpus")),
         current_gpu_(shortcuts.attr("current_gpu")),
         current_stream_(shortcuts.attr("current_stream")),
         increment_versions_(shortcuts.attr("increment_versions")) {
@@ -76,7 +77,7 @@ class TorchFramework final : public Framework {
   nb::object allocate(Tensor& tensor) override {
     const nb::object& dtype = dtypes_.at(static_cast<std::size_t>(tensor.type));
     const bool on_cpu = tensor.device == Device::cpu();
-    if (!dtype || !(on_cpu || nb::cast<int>(call_quickly(current_gpu_)) == tensor.device.index)) {
+    if (!dtype || !(on_cpu || is_current(tensor.device))) {
       return Framework::allocate(tensor);
     }
     nb::object array =
@@ -99,6 +100,12 @@ class TorchFramework final : public Framework {
  private:
   static void* address_of(const nb::dlpack::dltensor& tensor) {
     return static_cast<char*>(tensor.data) + tensor.byte_offset;
+  }
+
+  /// A process that sees one GPU need not ask. PyTorch has counted them by the time that it has a tensor on one.
+  bool is_current(Device gpu) {
+    if (gpu_count_ == 0) gpu_count_ = nb::cast<int>(call_quickly(count_gpus_));
+    return gpu_count_ == 1 || nb::cast<int>(call_quickly(current_gpu_)) == gpu.index;
   }
 
   /// Whether the tensor's values are those in its memory, and nobody expects a derivative.
@@ -131,9 +138,11 @@ class TorchFramework final : public Framework {
   nb::object forward_ad_;
   nb::object empty_on_cpu_;
   nb::object empty_on_gpu_;
+  nb::object count_gpus_;
   nb::object current_gpu_;
   nb::object current_stream_;
   nb::object increment_versions_;
+  int gpu_count_ = 0;
   std::array<nb::object, kTypeCount> dtypes_;
   nb::object requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
   nb::object current_level_ = nb::steal(PyUnicode_InternFromString("_current_level"));

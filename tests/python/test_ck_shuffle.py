@@ -16,3 +16,9 @@ def test_experts_go_into_the_shuffle_and_back(dtype, run):
 def test_a_block_may_not_span_two_experts():
     with pytest.raises(ValueError, match="8 rows"):
         kachel.ck_unshuffle(np.zeros((2, 8, 16), np.float16))
+
+
+def test_shuffled_rows_may_have_gaps_between_them():
+    plain = np.random.default_rng(0).integers(0, 200, (32, 48)).astype(np.uint8)
+    padded = np.pad(kachel.ck_shuffle(plain), [(0, 0), (0, 5)])
+    np.testing.assert_array_equal(kachel.ck_unshuffle(padded[:, :48]), plain)

@@ -1,4 +1,4 @@
-"""permute and elementwise, which share the map kernel. The contract suite has what holds for all operators."""
+"""permute and elementwise, which share their kernels. The contract suite has what holds for all operators."""
 
 import os
 
@@ -39,6 +39,8 @@ def same_bits(a, b):
         ((2, 3, 704), (0, -1, 1), torch.float32),
         ((90, 3, 5), (0, 2, 1), torch.uint8),
         ((2, 130, 12, 11), (0, 2, 3, 1), torch.bfloat16),  # a batch of large, ragged transposes
+        ((5, 7, 23, 9, 33), (1, 3, 0, 2, 4), torch.int8),  # several bricks, of which the last ones are shorter
+        ((3, 131, 5, 151), (3, 2, 0, 1), torch.float16),
         ((4099,), (0,), torch.bfloat16),
         ((2,) * 12, (1, 3, 5, 7, 9, 11, 0, 2, 4, 6, 8, 10)[::-1], torch.int32),
         ((), (), torch.float32),
@@ -95,6 +97,35 @@ def test_elementwise_works_in_place_on_a_length_that_is_no_whole_vector(device):
     assert torch.equal(a, expected)
 
 
+@pytest.mark.parametrize("side", [3, 31])
+def test_elementwise_adds_a_bias_to_channels_that_are_no_whole_vectors(device, side):
+    x, bias = (torch.randn(shape, device=device).bfloat16() for shape in [(3, 7, side, side), (7, 1, 1)])
+    expected = x + bias
+    assert torch.equal(kachel.elementwise("x + bias", x=x, bias=bias, out=x), expected)
+
+
+def test_elementwise_gathers_arrays_that_lie_oddly_and_differently(device):
+    a, b, c = (
+        torch.randint(-40, 40, shape, dtype=torch.int8, device=device) for shape in [(151, 140), (131, 151), (151, 2)]
+    )
+    a, b, c = a[:, 3:134], b.T, c[:, :1]
+    assert torch.equal(kachel.elementwise("a + b + c", a=a, b=b, c=c), a + b + c)
+    assert torch.equal(kachel.elementwise("b * k", b=b, k=0.5, out_dtype="fp32"), b * 0.5)
+
+
+def test_numbers_change_without_a_new_kernel_and_do_not_widen_the_result(device):
+    a = torch.arange(-8, 8, device=device).bfloat16()
+
+    def scaled(a, k, low):
+        return kachel.elementwise("a < 0 ? low : a * k", k=k, a=a, low=low)
+
+    for k, low in [(0.5, -torch.inf), (3, True), (np.float32(0.25), np.int64(-7))]:
+        assert same_bits(scaled(a, k, low), torch.where(a < 0, float(low), a * float(k)))
+    compiled = torch.compile(scaled, fullgraph=True, dynamic=True, backend="aot_eager")
+    for k in (0.5, 1.5, 2):
+        assert same_bits(compiled(a, k, -1), scaled(a, k, -1))
+
+
 def test_elementwise_rounds_and_saturates_into_8_bits(device):
     a = torch.tensor([-128, -3, 5, 127], dtype=torch.int8, device=device)
     assert kachel.elementwise("a * 1.5f", a=a).tolist() == [-128, -4, 8, 127]
@@ -144,6 +175,10 @@ def test_a_bad_expression_gives_the_compilers_first_error(device):
         (dict.fromkeys("abcdefghi", np.zeros(2, np.float32)), "has 9 arrays"),
         ({"a": np.zeros(2, np.float32), "b": np.zeros(3, np.float32)}, r"b has shape \(3,\)"),
         ({"a": np.zeros(2, np.int32)}, "a has .*int32"),
+        ({"a": 1.5}, "has 0 arrays"),
+        ({"a": np.zeros(2, np.float32), "k": 1e39}, "k is 1e.39: .* float32"),
+        ({"a": np.zeros(2, np.float32), **dict.fromkeys("bcdefghij", 1)}, "has 9 numbers"),
+        ({"a": np.zeros(2, np.float32), "k; //": 1}, "is called 'k"),
         ({"a) {} //": np.zeros(2, np.float32)}, "is called 'a"),
     ],
 )

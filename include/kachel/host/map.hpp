@@ -29,4 +29,13 @@ struct NamedTensor {
 void elementwise(std::string_view expression, const std::vector<NamedTensor>& arrays, const Tensor& out,
                  const MapOptions& options = {});
 
+struct NamedNumber {
+  std::string_view name;
+  float value = 0;
+};
+
+/// The same with up to eight numbers as well. They are run-time arguments, so a new value needs no new kernel.
+void elementwise(std::string_view expression, const std::vector<NamedTensor>& arrays,
+                 const std::vector<NamedNumber>& numbers, const Tensor& out, const MapOptions& options = {});
+
 }  // namespace kachel

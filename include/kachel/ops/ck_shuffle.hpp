@@ -1,5 +1,5 @@
-// Converts a weight to or from the (16, 16) shuffle of CK and AITER. It is done once for a weight, so it goes element
-// by element.
+// Converts a weight to or from the (16, 16) shuffle of CK and AITER. It goes element by element, and serves only
+// where the shuffled rows have gaps between them, so that the shuffle is no permutation of dimensions.
 #pragma once
 
 #include "kachel/ops/ck_shuffle_arguments.hpp"

@@ -60,6 +60,7 @@ def _shortcuts() -> SimpleNamespace | None:
         forward_ad=forward_ad,
         empty_on_cpu=guards._empty_strided_cpu,
         empty_on_gpu=guards._empty_strided_cuda,
+        count_gpus=torch.cuda.device_count,
         current_gpu=getattr(torch._C, "_cuda_getDevice", None),
         current_stream=_current_stream,
         increment_versions=torch._C._increment_version,

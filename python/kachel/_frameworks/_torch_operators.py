@@ -25,7 +25,7 @@ from ._torch_weights import find_packed, info_in, packed_in_copy
 _SCHEMA_TYPES = {
     "array": "Tensor{mark} {name}",
     "arrays": "Tensor{mark}[] {name}",
-    "named arrays": "Tensor[] {name}, str {name}_names",
+    "named arrays": "Tensor[] {name}, float[] {name}_numbers, str {name}_names",
     "weight": "Tensor {name}, str {name}_form",
     "integer": "int {name}",
     "optional integer": "int? {name}",
@@ -131,7 +131,9 @@ def _flattened(parameter: Parameter, value: Any) -> list[Any]:
             _give_tensors()
         return [value._tensor, value._form]
     if kind == "named arrays":
-        return [list(value.values()), ",".join(value)]
+        numbers = {key: float(item) for key, item in value.items() if isinstance(item, int | float)}
+        arrays = {key: item for key, item in value.items() if key not in numbers}
+        return [list(arrays.values()), list(numbers.values()), ",".join([*arrays, *numbers])]
     if kind == "arrays":
         return [[] if value is None else list(value)]
     if value is None:
@@ -155,8 +157,9 @@ def _unflattened(name: str, writes: bool, flat: Iterator[Any], fake: bool) -> tu
             form = next(flat)
             value = info_in(form) if fake else find_packed(value) or packed_in_copy(value, form)
         elif each.kind == "named arrays":
-            names = next(flat)
-            value = {key: array(key, item) for key, item in zip(names.split(",") if names else [], value, strict=True)}
+            numbers, names = next(flat), next(flat)
+            named = zip(names.split(",") if names else [], [*value, *numbers], strict=True)
+            value = {key: array(key, item) if isinstance(item, torch.Tensor) else item for key, item in named}
         elif each.kind == "arrays" and value is not None:
             value = [array(each.name, item) for item in value]
         elif each.kind == "array" and value is not None:

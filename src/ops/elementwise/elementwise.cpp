@@ -3,7 +3,7 @@
 
 #include <ranges>
 
-#include "kachel/ops/elementwise/arguments.hpp"
+#include "kachel/ops/elementwise/operands.hpp"
 #include "op/entry.hpp"
 #include "ops/elementwise/map.hpp"
 #include "ops/table.hpp"
@@ -20,17 +20,32 @@ void check_element_type(ArgumentName name, Type type) {
 
 /// Of two types of one width, neither holds the other's values, but a type of twice the width holds both.
 Type widest_of(const ArrayList& arrays) {
-  const Type widest = std::ranges::max(arrays | std::views::transform(&Array::type), {}, bits_of);
+  const Type widest =
+      std::ranges::max_element(arrays, {}, [](const Array& array) { return array ? bits_of(array.type) : 0; })->type;
   const auto is_rival = [&](const Array& array) {
-    return array.type != widest && bits_of(array.type) == bits_of(widest);
+    return array && array.type != widest && bits_of(array.type) == bits_of(widest);
   };
   if (std::ranges::none_of(arrays, is_rival)) return widest;
   return bits_of(widest) == 8 ? Type::fp16 : Type::fp32;
 }
 
 bool is_identifier(std::string_view name) {
-  constexpr std::string_view kAllowed = "0123456789_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-  return !name.empty() && name.find_first_not_of(kAllowed) == std::string_view::npos && kAllowed.find(name[0]) >= 10;
+  const auto is_letter = [](char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
+  return !name.empty() && is_letter(name[0]) &&
+         std::ranges::all_of(name, [&](char c) { return is_letter(c) || (c >= '0' && c <= '9'); });
+}
+
+void check_counts(const ArrayList& operands) {
+  const auto numbers = std::ranges::count_if(operands, [](const Array& each) { return each.number.has_value(); });
+  const auto arrays = std::ssize(operands) - numbers;
+  if (arrays == 0 || arrays > kMostMapInputs) {
+    throw BadCall(
+        fmt::format("the expression has {} arrays. Give it from 1 to {}, each by name", arrays, kMostMapInputs));
+  }
+  if (numbers > kMostMapNumbers) {
+    throw BadCall(fmt::format("the expression has {} numbers. Give it up to {}, and write the others into its text",
+                              numbers, kMostMapNumbers));
+  }
 }
 
 /// The host cannot evaluate just any expression, so samples take theirs from these.
@@ -46,7 +61,7 @@ constexpr std::array kKnownExpressions{
 
 struct ElementwiseCall {
   std::string expression;
-  ArrayList arrays = {};
+  ArrayList arrays = {};  ///< Some may be numbers.
   Array out = {};
   std::optional<Type> out_dtype = {};
 
@@ -59,17 +74,17 @@ struct ElementwiseCall {
   }
 
   void check(Results& results) {
-    if (arrays.empty() || arrays.size() > kMostMapInputs) {
-      throw BadCall(fmt::format("the expression has {} arrays. Give it from 1 to {}, each by name", arrays.size(),
-                                kMostMapInputs));
-    }
+    check_counts(arrays);
     Sizes shape;
     for (const Array& array : arrays) {
       if (!is_identifier(array.name.base)) {
         throw BadCall(
             fmt::format("an array is called '{}'. Name it with letters, digits and underscores", array.name.base));
       }
+      if (array.number) continue;
       check_element_type(array.name, array.type);
+      if (shape.empty()) shape = results.shape_of(array);
+      if (std::ranges::equal(shape, array.shape, {}, &Size::value)) continue;
       const std::optional<Sizes> both = broadcast(shape, results.shape_of(array));
       if (!both) {
         throw BadCall(fmt::format(
@@ -83,18 +98,7 @@ struct ElementwiseCall {
     results.define(out, type, shape);
   }
 
-  void launch(Launcher& launcher) const {
-    std::array<Extents, 1 + kMostMapInputs> strides{out.strides};
-    std::string function = "(";
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-      strides[1 + i] = broadcast_strides(arrays[i], arrays[i].rank(), out.rank());
-      function.append(i == 0 ? "const float " : ", const float ").append(arrays[i].name.base);
-    }
-    // The expression has its own lines, as it may end in a comment.
-    function.append(") const { return (\n").append(expression).append("\n); }");
-    launch_map(launcher, merge_dimensions(out.shape, std::span(strides).first(1 + arrays.size())), out, arrays,
-               function);
-  }
+  void launch(Launcher& launcher) const { launch_expression(launcher, expression, arrays, out); }
 
   ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
     const auto* known = std::ranges::find(kKnownExpressions, expression, &KnownExpression::text);
@@ -106,7 +110,9 @@ struct ElementwiseCall {
     for (std::size_t col = 0; col < row.size(); ++col) {
       Extents place = index;
       if (!out.shape.empty()) place.push_back(static_cast<std::int64_t>(col));
-      const auto of = [&](const Array& array) { return element_at(array, broadcast_index(array.shape, place)); };
+      const auto of = [&](const Array& array) {
+        return array.number ? *array.number : element_at(array, broadcast_index(array.shape, place));
+      };
       const double value = known->value(of(arrays[0]), of(arrays[1]));
       row[col] = {value, 0x1p-20 * std::abs(value)};
     }
@@ -131,7 +137,16 @@ Operators elementwise_operators() { return operators_of<ElementwiseCall>(); }
 
 void kachel::elementwise(std::string_view expression, const std::vector<NamedTensor>& arrays, const Tensor& out,
                          const MapOptions& options) {
+  elementwise(expression, arrays, {}, out, options);
+}
+
+void kachel::elementwise(std::string_view expression, const std::vector<NamedTensor>& arrays,
+                         const std::vector<NamedNumber>& numbers, const Tensor& out, const MapOptions& options) {
   detail::op::ElementwiseCall call{.expression = std::string(expression), .out = out};
   for (const NamedTensor& array : arrays) call.arrays.emplace_back(array.tensor).name = array.name;
+  for (const NamedNumber& number : numbers) {
+    call.arrays.emplace_back().name = number.name;
+    call.arrays.back().number = number.value;
+  }
   detail::op::run(std::move(call), options);
 }

@@ -44,14 +44,17 @@ struct Permute {
     results.define(out, x.type, permuted(results.shape_of(x), dims));
   }
 
+  ConstTensor permuted_x() const { return {x.data, x.type, x.device, out.shape, permuted(x.strides, dims)}; }
+
   void launch(Launcher& launcher) const {
-    const Walks walks = merge_dimensions(out.shape, std::array{out.strides, permuted(x.strides, dims)});
+    const Array view = permuted_x();
+    const Walks walks = merge_dimensions(out.shape, std::array{out.strides, view.strides});
     if (launcher.constraints().empty() && launch_if_transpose(launcher, walks, out, x)) return;
-    launch_map(launcher, walks, out, {&x, 1});
+    launch_copy(launcher, view, out);
   }
 
   ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
-    return exactly(row_at({x.data, x.type, x.device, out.shape, permuted(x.strides, dims)}, index));
+    return exactly(row_at(permuted_x(), index));
   }
 
   static Permute sample(Sampler& draw) {

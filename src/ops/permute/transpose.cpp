@@ -29,6 +29,8 @@ bool launch_if_transpose(Launcher& launcher, const Walks& walks, const Array& ou
   if (std::min(rows->extent, cols->extent) < config.side()) return false;
   Walk batch;
   for (const Walk& walk : walks) batch = &walk == rows || &walk == cols ? batch : walk;
+  // Where the result's rows go on along the batch, the other kernels write longer stretches. They are slower on bytes.
+  if (batch.strides[0] == rows->extent && bytes_of(x.type) > 1) return false;
   const ConstMatrix from{x.data, x.type, x.device, rows->extent, cols->extent, rows->strides[1]};
   const ConstMatrix to{out.data, x.type, x.device, cols->extent, rows->extent, cols->strides[0]};
   const int vector_bytes = config.run() * bytes_of(x.type);

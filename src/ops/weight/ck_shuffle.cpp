@@ -1,6 +1,7 @@
 // ck_shuffle and ck_unshuffle, which convert a weight to and from the (16, 16) shuffle of CK and AITER.
 #include "kachel/ops/ck_shuffle_arguments.hpp"
 #include "op/entry.hpp"
+#include "ops/elementwise/map.hpp"
 #include "ops/table.hpp"
 
 namespace kachel::detail::op {
@@ -43,7 +44,35 @@ struct CkShuffle {
     results.define(out, x.type, results.shape_of(x));
   }
 
+  /// Where the shuffled matrices are dense, the shuffle is a permutation of four dimensions.
+  bool launch_as_permutation(Launcher& launcher) const {
+    const Array& plain = Shuffles ? x : out;
+    const Array& shuffled = Shuffles ? out : x;
+    const std::size_t row = x.rank() - 2;
+    const std::int64_t cols = x.shape.back();
+    if (x.rank() + 2 > kMaxTensorRank || shuffled.strides[row] != cols * shuffled.strides.back()) return false;
+    const auto in_blocks = [&](Array array, std::int64_t row_stride, std::int64_t run_stride) {
+      const std::int64_t block_stride = Arguments::kRows * array.strides[row];
+      const std::int64_t step = array.strides.back();
+      array.shape.resize(row);
+      array.strides.resize(row);
+      for (const auto& [extent, stride] : {std::pair{rows() / Arguments::kRows, block_stride},
+                                           {Arguments::kRows, row_stride},
+                                           {cols / run(), run_stride * step},
+                                           {run(), step}}) {
+        array.shape.push_back(extent);
+        array.strides.push_back(stride);
+      }
+      return array;
+    };
+    const Array of_plain = in_blocks(plain, plain.strides[row], run());
+    const Array of_shuffled = in_blocks(shuffled, run() * shuffled.strides.back(), Arguments::kRows * run());
+    launch_copy(launcher, Shuffles ? of_plain : of_shuffled, Shuffles ? of_shuffled : of_plain);
+    return true;
+  }
+
   void launch(Launcher& launcher) const {
+    if (launch_as_permutation(launcher)) return;
     const auto& plan = launcher.plan<CkShuffleKernels>({type_of_size(bytes_of(x.type))});
     // The threads loop over what is left, and the simulator is quickest with one block.
     const std::int64_t enough = launcher.checks_accesses() ? 1 : std::int64_t{launcher.hardware().sm_count} * 16;

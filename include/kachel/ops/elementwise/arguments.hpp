@@ -5,18 +5,25 @@
 #include "kachel/core/descriptor.hpp"
 #include "kachel/core/layout.hpp"
 #include "kachel/core/number.hpp"
+#include "kachel/ops/elementwise/operands.hpp"
 #include "kachel/pipeline/shared_plan.hpp"
 
 namespace kachel::detail {
-
-inline constexpr int kMostMapInputs = 8;
 
 struct MapArray {
   Type type = Type::fp32;
   u8 vector_bytes = 0;
   bool staged = false;  ///< It is more nearly contiguous along the rows, so it is transposed in shared memory.
+  /// It is broadcast along its fastest digit, and a run of the result has at most two of its elements.
+  bool stepwise = false;
   DescriptorForm form = {};
 };
+
+/// A launch takes longer with large arguments, so a descriptor is cut off after the digits that it has.
+KACHEL_CONSTEXPR int descriptor_bytes(const DescriptorForm& form) {
+  const int unused = kMaxDigits - form.batch_digits - form.row_digits - form.col_digits;
+  return static_cast<int>(sizeof(Descriptor) - unused * sizeof(DescriptorDigit));
+}
 
 struct MapConfig {
   MapArray out = {};
@@ -44,15 +51,22 @@ struct MapConfig {
   }
 
   KACHEL_CONSTEXPR int shared_bytes() const { return stage(input_count - 1).end(); }
+
+  /// Returns where a descriptor starts among the arguments. Array 0 is the result.
+  KACHEL_CONSTEXPR int descriptor_offset(int array) const {
+    int offset = 0;
+    for (int i = 0; i < array; ++i) offset += descriptor_bytes(i == 0 ? out.form : inputs[i - 1].form);
+    return offset;
+  }
 };
 
 /// A kernel's arguments are the start of the host's, which have room for the most inputs.
-template <int Inputs = kMostMapInputs>
+template <int Bytes = (1 + kMostMapInputs) * sizeof(Descriptor)>
 struct MapArguments {
   Divisor tiles_across = {};
   Divisor tiles_down = {};
-  Descriptor out = {};
-  Descriptor inputs[Inputs] = {};
+  MapNumbers numbers = {};
+  alignas(Descriptor) char descriptors[Bytes] = {};
 };
 
 }  // namespace kachel::detail

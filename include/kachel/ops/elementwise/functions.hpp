@@ -2,6 +2,7 @@
 // compiler and the simulator lack, and they hide CUDA's functions of the same names.
 #pragma once
 
+#include "kachel/ops/elementwise/operands.hpp"
 #include "kachel/tile/activation.hpp"
 #include "kachel/tile/arithmetic.hpp"
 

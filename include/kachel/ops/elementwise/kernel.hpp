@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kachel/ops/elementwise/arguments.hpp"
+#include "kachel/ops/elementwise/mapped.hpp"
 #include "kachel/pipeline/stages.hpp"
-#include "kachel/tile/arithmetic.hpp"
 #include "kachel/tile/descriptor_view.hpp"
 
 namespace kachel::detail {
@@ -20,13 +20,10 @@ KACHEL_CONSTEXPR Distribution along_lines(const MapConfig& c, Axis axis, const M
   return once.repeat(axis, length / run / across).repeat(other(axis), c.tile.along(other(axis)) / down);
 }
 
-/// In place of a function, this keeps every bit of the only input.
-struct Unchanged {};
-
-/// Function takes a float for each input, and Inputs counts them from 0.
+/// Function is as for mapped(), and Inputs counts the inputs from 0.
 template <MapConfig C, class Function, int... Inputs>
 struct MapKernel {
-  using Arguments = MapArguments<sizeof...(Inputs)>;
+  using Arguments = MapArguments<C.descriptor_offset(1 + C.input_count)>;
   static constexpr int kThreads = C.threads;
   static constexpr int kBlocksPerSm = 512 / C.threads;
 
@@ -38,7 +35,7 @@ struct MapKernel {
     wait_for_previous_kernel();
     let_next_kernel_start();
     if constexpr (C.ragged_end) {
-      if (arguments.out.cols - corner.col < C.tile.col) return map<false>(arguments, batch, corner);
+      if (descriptor<0>(arguments).cols - corner.col < C.tile.col) return map<false>(arguments, batch, corner);
     }
     map<true>(arguments, batch, corner);
   }
@@ -46,15 +43,21 @@ struct MapKernel {
  private:
   static constexpr Distribution kResult = along_lines(C, Axis::col, C.out);
 
+  template <int Array>
+  static KACHEL_DEVICE const Descriptor& descriptor(const Arguments& arguments) {
+    constexpr int kOffset = C.descriptor_offset(Array);
+    return *reinterpret_cast<const Descriptor*>(arguments.descriptors + kOffset);
+  }
+
   template <bool Vectors>
   static KACHEL_DEVICE void map(const Arguments& arguments, int batch, Coord corner) {
     // All loads are in flight before the first is waited for.
     [&](const auto&... arrived) KACHEL_INLINE_LAMBDA {
       (put_in_stage<Inputs>(arrived), ...);
       if constexpr (C.shared_bytes() > 0) sync_shared(kThreads);
-      store_tile(window<C.out, Vectors>(arguments.out, batch, corner),
-                 result_of(Function{}, as_result_lies<Inputs>(arrived)...));
-    }(load(window<C.inputs[Inputs], Vectors>(arguments.inputs[Inputs], batch, corner))...);
+      store_tile(window<C.out, Vectors>(descriptor<0>(arguments), batch, corner),
+                 mapped<C.out.type, Function>(arguments.numbers, as_result_lies<Inputs>(arrived)...));
+    }(load_input<C.inputs[Inputs], Vectors>(descriptor<1 + Inputs>(arguments), batch, corner)...);
   }
 
   template <MapArray Array, bool Vectors>
@@ -62,6 +65,33 @@ struct MapKernel {
     constexpr Access kAccess{Vectors ? Array.vector_bytes : u8{0}, Array.staged ? Axis::row : Axis::col};
     constexpr Distribution kOwn = Array.staged ? along_lines(C, Axis::row, Array) : kResult;
     return make_window<kOwn>(DescriptorView<Array.type, Array.form, kAccess>(descriptor, batch), corner);
+  }
+
+  template <MapArray Array, bool Vectors>
+  static KACHEL_DEVICE auto load_input(const Descriptor& descriptor, int batch, Coord corner) {
+    if constexpr (Array.stepwise && Vectors) {
+      return load_steps(DescriptorView<Array.type, Array.form>(descriptor, batch), descriptor.digits[0].extent, corner);
+    } else {
+      return load(window<Array, Vectors>(descriptor, batch, corner));
+    }
+  }
+
+  /// Loads only the ends of each run, from a view in which `repeats` columns on end have the same element.
+  template <class View>
+  static KACHEL_DEVICE auto load_steps(const View& view, const Divisor& repeats, Coord corner) {
+    constexpr int kElements = kResult.elements();
+    constexpr int kRun = lesser(kResult.run(Axis::col), C.out.vector_bytes * 8 / bits_of(C.out.type));
+    Tile<View::kType, kResult> tile;
+    KACHEL_UNROLL
+    for (int first = 0; first < kElements; first += kRun) {
+      const Coord where = corner + place<kResult.thread>(thread_index()) + place<kResult.element>(first);
+      const int equal = repeats.value - (where.col - repeats.quotient(where.col) * repeats.value);
+      const u32 before = load_element(view, where).code(0);
+      const u32 after = load_element(view, where + Coord{0, kRun - 1}).code(0);
+      KACHEL_UNROLL
+      for (int e = 0; e < kRun; ++e) tile.set_code(first + e, e < equal ? before : after);
+    }
+    return tile;
   }
 
   template <class View, Distribution D>
@@ -87,18 +117,6 @@ struct MapKernel {
     } else {
       return tile;
     }
-  }
-
-  template <class Only>
-  static KACHEL_DEVICE Only result_of(Unchanged /*function*/, const Only& tile) {
-    return tile;
-  }
-
-  template <class Any, class... Tiles>
-  static KACHEL_DEVICE auto result_of(const Any& function, const Tiles&... tiles) {
-    Tile<C.out.type, kResult> result;
-    map_tile(result, function, tiles...);
-    return result;
   }
 };
 
