@@ -31,6 +31,16 @@ void launch_each_step(Launcher& launcher, const Walks& walks, const Body& body) 
 template <std::size_t Count, class Body>
 void for_each_matrix(Launcher& launcher, const std::array<const Tensor*, Count>& tensors, const Body& body) {
   const std::size_t leading = tensors[0]->rank() - 1;
+  // Setting up the walks would be a tenth of the host's time in a call on matrices.
+  if (leading == 1 && !has_no_elements(tensors[0]->shape)) {
+    std::array<Matrix, Count> matrices;
+    for (std::size_t i = 0; i < Count; ++i) {
+      const Tensor* const tensor = tensors[i];
+      if (tensor != nullptr) matrices[i] = matrix_in(*tensor, 1, 0, tensor->shape[0], tensor->strides[0]);
+    }
+    body(launcher, matrices);
+    return;
+  }
   Walks walks;
   for (std::size_t dim = 0; dim < leading; ++dim) {
     Walk walk{tensors[0]->shape[dim]};

@@ -4,6 +4,9 @@
 
 #include "kachel/gemm/config.hpp"
 #include "kachel/gemm/fusion.hpp"
+#include "kachel/ops/column_arguments.hpp"
+#include "kachel/ops/elementwise/arguments.hpp"
+#include "kachel/ops/elementwise/brick_arguments.hpp"
 #include "kachel/ops/row_arguments.hpp"
 #include "kachel/ops/transpose_arguments.hpp"
 
@@ -26,9 +29,9 @@ struct Padded {
 template <class T>
 class TemplateArgument : public testing::Test {};
 
-using Structs = testing::Types<Access, Config, Config::Unstable, Coord, Digit, Digits, Dimension, Distribution,
-                               ProblemTraits, Input, Instruction, Layout, Packing, Repeats, RowConfig, Shape, TiledMma,
-                               Transform, TransposeConfig, WaveMmaForm, WgmmaForm>;
+using Structs = testing::Types<Access, BrickConfig, ColumnConfig, MapConfig, Config, Config::Unstable, Coord, Digit,
+                               Digits, Dimension, Distribution, ProblemTraits, Input, Instruction, Layout, Packing,
+                               Repeats, RowConfig, Shape, TiledMma, Transform, TransposeConfig, WaveMmaForm, WgmmaForm>;
 TYPED_TEST_SUITE(TemplateArgument, Structs);
 
 TYPED_TEST(TemplateArgument, DoesNotEndInPadding) {

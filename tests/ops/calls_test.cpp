@@ -195,9 +195,10 @@ TEST(Plans, UsualRowsAreReadOnceInVectorsByOneKernel) {
 std::vector<KernelSource> planned_kernels(Arch arch) {
   std::vector<KernelSource> sources;
   std::set<std::string> known;
-  const auto add = [&](const op::CallRef& call) {
-    const KernelSource source = op::rehearse(call, typical_hardware(arch), "").kernels().at(0);
-    if (known.insert(source.text).second) sources.push_back(source);
+  const auto add = [&](const op::CallRef& call, std::string_view config = "") {
+    for (const KernelSource& source : op::rehearse(call, typical_hardware(arch), config).kernels()) {
+      if (known.insert(source.text).second) sources.push_back(source);
+    }
   };
   for (const Type type : test_all() ? std::vector{Type::bf16, Type::fp16, Type::fp32} : std::vector{Type::bf16}) {
     for (const int cols :
@@ -210,6 +211,16 @@ std::vector<KernelSource> planned_kernels(Arch arch) {
       const auto reduction = std::get<op::Choice>(reduce["reduction"]);
       for (; *reduction.value < reduction.names.size(); ++*reduction.value) add(reduce);
     }
+  }
+  const op::OwnedCall top = call_of("topk_softmax", Type::bf16, {64, 128256});
+  *std::get<std::int64_t*>(top["k"]) = 50;
+  add(top);
+  const op::OwnedCall columns = call_of("reduce", Type::bf16, {8192, 8192});
+  std::get<op::Array*>(columns["x"])->strides = {1, 8192};
+  add(columns);
+  add(call_of("transpose", Type::uint8, {4096, 33, 23}));
+  for (const char* name : {"softmax", "layer_norm", "add_rms_norm_quantize"}) {
+    if (test_all()) add(call_of(name, Type::bf16, {64, 4099}), "batch_invariant=1");
   }
   for (const int vocabulary : {50257, 151936, 151937}) add(call_of("softmax", Type::bf16, {64, vocabulary}));
   add(call_of("layer_norm", Type::bf16, {64, 50257}));

@@ -29,6 +29,7 @@ struct RowCase {
   std::optional<std::int64_t> rows = {};
   Placement from = {};  ///< of the inputs
   Placement to = {};
+  std::string config = {};
 };
 
 inline constexpr float kEpsilon = 1e-5F;
@@ -171,23 +172,29 @@ class RowRun {
     const NormOptions norm{.weight = c_.weight ? std::optional(weight_.as_vector()) : std::nullopt,
                            .bias = c_.bias ? std::optional(bias_.as_vector()) : std::nullopt,
                            .eps = kEpsilon,
-                           .target = target};
+                           .target = target,
+                           .config = c_.config};
     switch (c_.op) {
       case RowOp::quantize:
-        return quantize(x, out_.view(), notes_.view(), {.group_size = c_.group_size, .target = target});
+        return quantize(x, out_.view(), notes_.view(),
+                        {.group_size = c_.group_size, .target = target, .config = c_.config});
       case RowOp::sum:
       case RowOp::mean:
       case RowOp::max:
-      case RowOp::min: return reduce(x, reduction(), out_.view(), {.target = target});
-      case RowOp::softmax: return softmax(x, out_.view(), {.target = target});
+      case RowOp::min: return reduce(x, reduction(), out_.view(), {.target = target, .config = c_.config});
+      case RowOp::softmax: return softmax(x, out_.view(), {.target = target, .config = c_.config});
       case RowOp::topk_softmax:
-        return topk_softmax(x, out_.view(), notes_.view(), {.renormalize = c_.renormalize, .target = target});
+        return topk_softmax(x, out_.view(), notes_.view(),
+                            {.renormalize = c_.renormalize, .target = target, .config = c_.config});
       case RowOp::layer_norm: return layer_norm(x, out_.view(), norm);
       case RowOp::rms_norm: return rms_norm(x, out_.view(), norm);
       case RowOp::add_norm_quantize:
-        return add_rms_norm_quantize(
-            x, residual_.view(), sum_.view(), out_.view(), notes_.view(),
-            {.weight = norm.weight, .eps = kEpsilon, .group_size = c_.group_size, .target = target});
+        return add_rms_norm_quantize(x, residual_.view(), sum_.view(), out_.view(), notes_.view(),
+                                     {.weight = norm.weight,
+                                      .eps = kEpsilon,
+                                      .group_size = c_.group_size,
+                                      .target = target,
+                                      .config = c_.config});
     }
   }
 

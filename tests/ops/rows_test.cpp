@@ -102,8 +102,27 @@ TEST(Rows, RaggedEndsOfEveryLength) {
   for (const RowOp op : {RowOp::softmax, RowOp::layer_norm, RowOp::add_norm_quantize}) {
     // Rows of an odd length start at each place in a vector.
     for (const int cols : {521, 527, 2051}) check_rows(some_targets(), usual(op, cols));
-    for (const int cols : {1, 3, 7, 9, 15, 17, 23, 31, 33})
-      check_rows(some_targets(), placed(usual(op, cols), kOffByOne, kOffByOne));
+    for (const int cols : {1, 3, 7, 9, 15, 17, 23, 31, 33}) {
+      RowCase c = placed(usual(op, cols), kOffByOne, kOffByOne);
+      c.config = cols > 1 ? "kernel.fit=ragged" : "";
+      check_rows(some_targets(), c);
+    }
+  }
+}
+
+TEST(Rows, ShortOddOnesShareAWarp) {
+  check_rows(some_targets(), with_rows(usual(RowOp::softmax, 33), 35));
+  check_rows(some_targets(), with_rows(usual(RowOp::layer_norm, 5), 70));
+}
+
+TEST(Rows, BatchInvariantOnesAreRightWhereverTheyLie) {
+  for (const RowOp op : {RowOp::softmax, RowOp::add_norm_quantize}) {
+    for (const int cols : {1031, 2048}) {
+      RowCase c = placed(usual(op, cols), kOffByOne, kOffByOne);
+      c.config = "batch_invariant=1";
+      c.in_place = op == RowOp::add_norm_quantize;
+      check_rows(some_targets(), c);
+    }
   }
 }
 
@@ -162,6 +181,37 @@ TEST(TopkSoftmax, OfAFewExperts) {
     }
   }
   check_rows(some_targets(), {.op = RowOp::topk_softmax, .cols = 600, .k = 70, .renormalize = true, .rows = 2});
+}
+
+/// The kinds of row have ties and masks, which give a threshold too many candidates.
+TEST(TopkSoftmax, OfAVocabulary) {
+  check_rows(some_targets(), {.op = RowOp::topk_softmax, .cols = 34000, .k = 70, .renormalize = true, .rows = 7});
+  if (!test_all()) return;
+  for (const int cols : {1032, 8191, 128256, 300009}) {
+    for (const int k : {5, 64, 200}) check_rows(all_targets(), {.op = RowOp::topk_softmax, .cols = cols, .k = k});
+  }
+}
+
+TEST(Reduce, TakesAWorkspaceOnlyForLongRowsAndColumns) {
+  const auto bytes = [](const Extents& shape, const Extents& strides = {}) {
+    return reduce_workspace_bytes({nullptr, Type::bf16, Device::cpu(), shape, strides});
+  };
+  EXPECT_EQ(bytes({4096, 151936}), 0);
+  EXPECT_EQ(bytes({2, 1 << 26}), 2 * 4096 * sizeof(float));
+  EXPECT_GT(bytes({8192, 8192}, {1, 8192}), 0);
+
+  Target& target = *test_targets().back();
+  constexpr int kCols = 300000;
+  const PoisonedMatrix x(target, Type::bf16, 2, kCols, std::vector<float>(std::size_t{2} * kCols, 1));
+  const PoisonedMatrix out(target, Type::fp32, 2, 1);
+  const std::size_t wanted = reduce_workspace_bytes(x.view());
+  const std::shared_ptr<void> memory = target.allocate(wanted);
+  RowOptions options{
+      .target = target.name(), .config = "batch_invariant=1", .workspace = memory.get(), .workspace_bytes = wanted / 2};
+  expect_error<BadCall>([&] { reduce(x.view(), Reduction::sum, out.view(), options); }, "reduce_workspace_bytes");
+  options.workspace_bytes = wanted;
+  reduce(x.view(), Reduction::sum, out.view(), options);
+  EXPECT_EQ(out.values(), std::vector<float>(2, kCols));
 }
 
 TEST(Norms, WithOtherWeightsOrNone) {

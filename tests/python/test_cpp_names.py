@@ -16,7 +16,7 @@ HOST = """
     UpdateOptions WeightInfo ConstTensor Extents Tensor kMaxTensorRank
     add_rms_norm_quantize ck_shuffle ck_unshuffle grouped_linear grouped_matmul layer_norm
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
-    MapOptions NamedTensor TensorDescriptor elementwise permute transpose warm_up
+    MapOptions NamedNumber NamedTensor TensorDescriptor elementwise permute reduce_workspace_bytes transpose warm_up
     Alignment AttentionOptions attention attention_workspace_bytes
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
     ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack

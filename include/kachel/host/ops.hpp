@@ -1,4 +1,4 @@
-// The operators around a product. Each is one kernel that takes any strides, computes in fp32, never waits for the GPU
+// The operators around a product. Each takes any strides, computes in fp32, never waits for the GPU
 // and may be captured in a graph. A "float" array is bf16, fp16 or fp32. No output may overlap another array.
 //
 // The operators on rows also take tensors, with any leading dimensions in the place of M. Those are merged into one
@@ -18,6 +18,7 @@ struct QuantizeOptions {
   Stream stream = nullptr;
   /// As in PackOptions.
   std::string target = {};
+  std::string config = {};  ///< It is as in RowOptions.
 };
 
 /// Float x[M, K] as codes[M, K] of fp8, bf8 or int8, times fp32 scales[M, ceil(K / group_size)] or [M, 1]. A scale is
@@ -43,6 +44,12 @@ void transpose(const ConstMatrix& x, const Matrix& out, const TransposeOptions& 
 struct RowOptions {
   Stream stream = nullptr;
   std::string target = {};
+  /// It constrains the plan. With "batch_invariant=1" a row's bits do not depend on its place or its neighbours.
+  std::string config = {};
+  /// Only reduce uses this memory, which is aligned to 16 bytes and need not be cleared. With less than
+  /// reduce_workspace_bytes asks for, it takes a slower way, whose sums have another order.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
 };
 
 enum class Reduction : std::uint8_t { sum, mean, max, min };
@@ -51,6 +58,8 @@ enum class Reduction : std::uint8_t { sum, mean, max, min };
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options = {});
 /// The same for tensors, where out has the shape of x without its last dimension.
 void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options = {});
+/// It is 0 unless the rows are very long or x is transposed, which take a second launch. x needs no address.
+std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options = {});
 
 /// Float out[M, N] = the softmax of each row of float x[M, N].
 void softmax(const ConstTensor& x, const Tensor& out, const RowOptions& options = {});
@@ -62,6 +71,7 @@ struct TopkSoftmaxOptions {
   bool renormalize = false;  ///< divides the k values by their sum
   Stream stream = nullptr;
   std::string target = {};
+  std::string config = {};  ///< It is as in RowOptions.
 };
 
 /// The k largest of each row's softmax, in falling order, as fp32 values[M, k] and int32 indices[M, k], for k <= N.
@@ -80,6 +90,7 @@ struct NormOptions {
   float eps = 1e-5F;
   Stream stream = nullptr;
   std::string target = {};
+  std::string config = {};  ///< It is as in RowOptions.
 };
 
 /// Float out[M, N] = (x - mean) / sqrt(variance + eps) * weight + bias, for each row of float x[M, N].
@@ -101,6 +112,7 @@ struct AddRmsNormQuantizeOptions {
   std::int64_t group_size = -1;
   Stream stream = nullptr;
   std::string target = {};
+  std::string config = {};  ///< It is as in RowOptions.
 };
 
 /// new_residual = x + residual, and codes and scales = quantize(rms_norm(new_residual)), with the norm kept in fp32.

@@ -93,11 +93,13 @@ class Piece {
   KACHEL_DEVICE Piece(Span span, int origin, const Tile<C.x, D>& x = {}) : span_(span), origin_(origin), x_(x) {}
 
   KACHEL_DEVICE void load(const RowArguments& arguments) {
-    load_tile(x_, window<C.x>(arguments.x));
+    load_like_x(x_, arguments.x);
     Tile<C.x, D> residual;
-    if constexpr (C.op == RowOp::add_norm_quantize) load_tile(residual, window<C.x>(arguments.residual));
+    if constexpr (C.op == RowOp::add_norm_quantize) load_like_x(residual, arguments.residual);
     // The weight is not needed until after a reduction, which hides the load's latency.
-    if constexpr (C.weighted && !C.writes_by_vector()) load_tile(weight_, weights<C.weight>(arguments.weight));
+    if constexpr (C.weighted && !C.writes_by_vector() && C.fit != RowFit::shifted) {
+      load_tile(weight_, weights<C.weight>(arguments.weight));
+    }
     if constexpr (C.op == RowOp::add_norm_quantize) {
       Values sums;
       KACHEL_UNROLL
@@ -160,6 +162,25 @@ class Piece {
     return total;
   }
 
+  /// Calls visit(element) where test(x) holds. Registers have no run-time index, so those are read again from `array`.
+  template <class Test, class Visit>
+  KACHEL_DEVICE void for_the_few(const StridedArray& array, const Test& test, const Visit& visit) const {
+    KACHEL_UNROLL
+    for (int first = 0; first < kElements; first += 32) {
+      u32 hits = 0;
+      KACHEL_UNROLL
+      for (int e = first; e < lesser(first + 32, int{kElements}); ++e) hits |= test(x_.get(e)) ? 1U << (e - first) : 0;
+      KACHEL_NO_UNROLL
+      for (; hits != 0; hits &= hits - 1) {
+        // The lowest bit's place is its exponent as a float.
+        const int e = first + (bit_cast<int>(static_cast<float>(hits & (0 - hits))) >> 23) - 127;
+        if (!contains(e)) continue;
+        const auto col = static_cast<int>(span_.first + offset_of(e));
+        visit(Element{.x = load_element(GlobalView<C.x>(array), {span_.row, col}).get(0), .col = col});
+      }
+    }
+  }
+
   template <class Function>
   KACHEL_DEVICE Values map(const Function& function) const {
     Values values;
@@ -193,6 +214,30 @@ class Piece {
     const i64 col_stride = Vectors ? 1 : array.col_stride;
     const i64 start = span_.row * array.row_stride + span_.first * col_stride;
     return {static_cast<char*>(array.data) + bytes_for<T>(start), 1, span_.length, 0, col_stride};
+  }
+
+  KACHEL_DEVICE void load_like_x(Tile<C.x, D>& tile, const StridedArray& array) const {
+    if constexpr (Vectors && C.fit == RowFit::shifted) {
+      load_shifted(tile, array);
+    } else {
+      load_tile(tile, window<C.x>(array));
+    }
+  }
+
+  /// Straddling loads reach past their vector, so a span's first and last vectors are read element by element.
+  KACHEL_DEVICE void load_shifted(Tile<C.x, D>& tile, const StridedArray& array) const {
+    constexpr Distribution kVector = Distribution{}.repeat(Axis::col, C.run);
+    const GlobalView<C.x> singles = GlobalView<C.x>(array).slice({span_.row, span_.first}, {1, span_.length});
+    const int inner = array.col_stride == 1 ? greater(span_.length - 2 * C.run, 0) : 0;
+    constexpr int kUnit = C.op == RowOp::add_norm_quantize ? 8 : 16;  // Two arrays leave few registers to shift in.
+    const StraddlingView<C.x, kRowVectorBytes, kUnit> vectors({singles.locate({0, C.run}), 1, inner});
+    load_tile(tile, make_window<D>(vectors, {0, origin_ - C.run}));
+    KACHEL_UNROLL
+    for (int first = 0; first < kElements; first += C.run) {
+      if (!contains(first) || offset_of(first) - C.run < static_cast<u32>(inner)) continue;
+      const auto each = make_window<kVector>(singles, {0, static_cast<int>(offset_of(first))}, 0);
+      tile.set_packet(first, loaded<kVector>(each).template packet<kRowVectorBytes>(0));
+    }
   }
 
   /// Each ragged row's vectors start at a column of its own, which a weight cannot follow.
@@ -233,7 +278,10 @@ class Row {
         body_(body_of(span)),
         held_(body_, first_origin()),
         end_(own_end(), 0) {
-    if constexpr (!C.streamed && C.fit != RowFit::strided && C.lanes == kLanes && C.group == 0) prefetch_later_row();
+    constexpr bool kAlignedBody = C.fit == RowFit::aligned || C.fit == RowFit::ragged;
+    if constexpr (!C.streamed && kAlignedBody && C.lanes == kLanes && C.group == 0) prefetch_later_row();
+    // Shifted vectors are waited for as they are loaded, so the ends go first there.
+    if constexpr (kHasEnds && !kRagged) end_.load(arguments);
     if constexpr (!C.streamed) held_.load(arguments);
     if constexpr (kRagged) end_.load(arguments);
   }
@@ -261,12 +309,18 @@ class Row {
       if constexpr (C.elements > 32) keep_narrow();  // As floats they would take all the registers.
       visit(held_);
     }
-    if constexpr (kRagged) visit(end_);
+    if constexpr (kHasEnds) visit(end_);
   }
 
   /// Combines term(element) over the span, for the whole team. The order depends on the span's length and fit alone.
   template <class Value, class Term, class Combine>
   KACHEL_DEVICE Value fold(Value neutral, const Term& term, const Combine& combine) {
+    return team_.reduce(own_fold(neutral, term, combine), neutral, combine);
+  }
+
+  /// The same over this thread's elements alone.
+  template <class Value, class Term, class Combine>
+  KACHEL_DEVICE Value own_fold(Value neutral, const Term& term, const Combine& combine) {
     Value total = neutral;
     sweep([&](const auto& piece) KACHEL_INLINE_LAMBDA {
       if constexpr (C.streamed) {
@@ -275,7 +329,18 @@ class Row {
         total = piece.fold(total, term, combine);
       }
     });
-    return team_.reduce(total, neutral, combine);
+    return total;
+  }
+
+  /// Calls visit(row) with the row from which results can be written.
+  template <class Visit>
+  KACHEL_DEVICE void for_writing(const Visit& visit) {
+    if constexpr (C.fit == RowFit::shifted) {
+      Row<C.writing()> again(arguments_, team_, span_);
+      visit(again);
+    } else {
+      visit(*this);
+    }
   }
 
   /// Writes function(element) to the output.
@@ -285,11 +350,14 @@ class Row {
       each.load_rest(arguments_);
       convert_and_store_tile(each.template window<C.out>(arguments_.out), each.map(function));
     };
-    sweep([&](auto& piece) KACHEL_INLINE_LAMBDA { piece.for_each_vector(write_piece); });
+    for_writing([&](auto& row) KACHEL_INLINE_LAMBDA {
+      row.sweep([&](auto& piece) KACHEL_INLINE_LAMBDA { piece.for_each_vector(write_piece); });
+    });
   }
 
  private:
   static constexpr bool kRagged = C.fit == RowFit::ragged;
+  static constexpr bool kHasEnds = kRagged || (C.fit == RowFit::shifted && C.lanes == kLanes);
   using Body = Piece<C, kShare, C.fit != RowFit::strided>;
   using End = Piece<C, Distribution{}, false>;
 
@@ -312,6 +380,8 @@ class Row {
       constexpr int kMargin = C.weighted || C.biased ? C.run : 0;
       const int head = lesser(static_cast<int>((0 - start - span.first) % C.run) + kMargin, span.length);
       return {span.row, span.first + head, greater(span.length - head - kMargin, 0) / C.run * C.run};
+    } else if constexpr (C.fit == RowFit::shifted) {
+      return {span.row, span.first, span.length / C.run * C.run};
     } else {
       return span;
     }

@@ -1,42 +1,27 @@
 // Each row-wise operator is a few folds and a write.
 #pragma once
 
-#include "kachel/ops/quantize.hpp"
+#include "kachel/ops/reduction.hpp"
+#include "kachel/ops/top_ranks.hpp"
 
 namespace kachel::detail {
-
-struct Plus {
-  KACHEL_DEVICE float operator()(float a, float b) const { return a + b; }
-};
-
-struct Maximum {
-  KACHEL_DEVICE float operator()(float a, float b) const { return arch::max_or_nan(a, b); }
-};
 
 struct Itself {
   KACHEL_DEVICE float operator()(Element e) const { return e.x; }
 };
 
-KACHEL_DEVICE float infinity() { return bit_cast<float>(kFloatInfinity); }
-
 template <RowConfig C>
-KACHEL_DEVICE void reduce_row(const RowArguments& arguments, Row<C>& row) {
-  float result = 0;
-  if constexpr (C.op == RowOp::max) {
-    result = row.fold(-infinity(), Itself{}, Maximum{});
-  } else if constexpr (C.op == RowOp::min) {
-    result = -row.fold(-infinity(), [](Element e) KACHEL_INLINE_LAMBDA { return -e.x; }, Maximum{});
-  } else {
-    result = row.fold(0.0F, Itself{}, Plus{});
-    if constexpr (C.op == RowOp::mean) result /= static_cast<float>(arguments.x.cols);
-  }
-  if (row.team().member() == 0) store_value<C.out>(arguments.out, {row.span().row, 0}, result);
+KACHEL_DEVICE void reduce_row(const RowArguments& arguments, Row<C>& row, int segment) {
+  using Op = Reducing<C.op>;
+  const float total = row.fold(Op::kNeutral, [](Element e) KACHEL_INLINE_LAMBDA { return Op::term(e.x); }, Op{});
+  if (row.team().member() != 0) return;
+  store_value<C.out>(arguments.out, {row.span().row, segment}, Op::result(total, arguments.x.cols));
 }
 
 /// Maps an element to its softmax. A NaN, +inf or a row of -inf makes the sum NaN, and with it every result.
 struct Softmax {
   template <RowConfig C>
-  KACHEL_DEVICE explicit Softmax(Row<C>& row) : top(row.fold(-infinity(), Itself{}, Maximum{})) {
+  KACHEL_DEVICE explicit Softmax(Row<C>& row) : top(row.fold(-kInfinity, Itself{}, Reducing<RowOp::max>{})) {
     factor = arch::reciprocal(row.fold(0.0F, [&](Element e) KACHEL_INLINE_LAMBDA { return power(e); }, Plus{}));
   }
 
@@ -48,40 +33,22 @@ struct Softmax {
   float factor = 0;
 };
 
-/// Returns a key that orders a row's elements by value, with NaN on top, and among equals the first column on top.
-KACHEL_DEVICE u64 rank_of(Element e) {
-  const u32 magnitude = magnitude_bits(e.x);
-  const u32 value = magnitude > kFloatInfinity ? ~0U : e.x < 0 ? kFloatSign - magnitude : kFloatSign + magnitude;
-  return static_cast<u64>(value) << 32 | (kFloatSign - 1 - static_cast<u32>(e.col));
-}
-
-KACHEL_DEVICE Element element_of(u64 rank) {
-  const auto value = static_cast<u32>(rank >> 32);
-  return {.x = bit_cast<float>(value < kFloatSign ? (kFloatSign - value) | kFloatSign : value - kFloatSign),
-          .col = static_cast<int>(kFloatSign - 1 - static_cast<u32>(rank))};
-}
-
-/// Each round takes the highest rank below the last one, so nothing has to be marked as taken.
 template <RowConfig C>
 KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) {
   const Softmax softmax(row);
   const int k = arguments.out.cols;
-  const auto& team = row.team();
-  u64 last = ~0ULL;
+  auto& team = row.team();
   float sum = 0;
-  KACHEL_NO_UNROLL
-  for (int place = 0; place < k; ++place) {
-    const auto candidate = [&](Element e) KACHEL_INLINE_LAMBDA { return rank_of(e) < last ? rank_of(e) : 0; };
-    last = row.fold(0ULL, candidate, Greater{});
-    const Element winner = element_of(last);
+  row.keep_narrow();
+  for_each_of_the_top(arguments, row, k, [&](int place, Element winner) KACHEL_INLINE_LAMBDA {
     sum += softmax(winner);
-    if (place % team.size() != team.member()) continue;
     Tile<Type::int32, Distribution{}> index;
     index.set_code(0, winner.col);
     store_tile(window_at<Type::int32>(arguments.notes, {row.span().row, place}), index);
     store_value<Type::fp32>(arguments.out, {row.span().row, place}, softmax(winner));
-  }
+  });
   if (!arguments.renormalize) return;
+  sum = team.reduce(sum, 0.0F, Plus{});
   // Each thread reads back only what it wrote.
   for (i64 place = team.member(); place < k; place += team.size()) {
     const Coord where{row.span().row, static_cast<int>(place)};
@@ -144,14 +111,18 @@ struct RmsNorm {
 
 template <RowConfig C>
 KACHEL_DEVICE void add_norm_quantize_row(const RowArguments& arguments, Row<C>& row) {
+  constexpr bool kReadsOnce = !C.streamed && C.fit != RowFit::shifted;
   const auto store_sum = [&](const auto& piece) KACHEL_INLINE_LAMBDA { piece.store_x(arguments.new_residual); };
-  if constexpr (!C.streamed) row.sweep(store_sum);
-  quantize_row(arguments, row, 0, RmsNorm(arguments, row));
-  if constexpr (C.streamed) {
-    // The sum may replace the residual, which every sweep reads.
-    row.team().sync();
-    row.sweep(store_sum);
-  }
+  if constexpr (kReadsOnce) row.sweep(store_sum);
+  const RmsNorm norm(arguments, row);
+  row.for_writing([&](auto& source) KACHEL_INLINE_LAMBDA {
+    quantize_row(arguments, source, 0, norm);
+    if constexpr (!kReadsOnce) {
+      // The sum may replace the residual, which every sweep reads.
+      row.team().sync();
+      source.sweep(store_sum);
+    }
+  });
 }
 
 template <RowConfig C>
@@ -162,7 +133,7 @@ struct RowKernel {
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     Team<C.lanes> team(arguments);
-    const u32 segments = C.op == RowOp::quantize ? arguments.segments : 1;
+    const u32 segments = C.op <= RowOp::min ? arguments.segments : 1;
     const auto segment = static_cast<int>(team.index() % segments);
     Span span{static_cast<int>(team.index() / segments), segment * arguments.segment_cols};
     // A team past the last row stays, for its warp's shuffles, with nothing to read or write.
@@ -184,7 +155,7 @@ struct RowKernel {
     } else if constexpr (C.op == RowOp::add_norm_quantize) {
       add_norm_quantize_row(arguments, row);
     } else {
-      reduce_row(arguments, row);
+      reduce_row(arguments, row, segment);
     }
     team.finish();
   }

@@ -1,17 +1,21 @@
-"""The operators that work on each row."""
+"""The operators that work on each row.
+
+With `config={"batch_invariant": True}`, a row's bits depend neither on its place nor on the other rows.
+"""
 
 from typing import Any
 
 from .._call import call
+from .._config import Config
 from .._quantized import WHOLE_ROW, Quantized
 
 
-def softmax(x: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
+def softmax(x: Any, *, out: Any = None, out_dtype: Any = None, config: Config | None = None) -> Any:
     """The softmax of each row of x[..., N]. A row with a NaN or +inf, or of -inf alone, gives NaN."""
-    return call("softmax", x, out, out_dtype)
+    return call("softmax", x, out, out_dtype, config=config)
 
 
-def topk_softmax(x: Any, k: int, *, renormalize: bool = False) -> tuple[Any, Any]:
+def topk_softmax(x: Any, k: int, *, renormalize: bool = False, config: Config | None = None) -> tuple[Any, Any]:
     """The k largest values of each row's softmax, in falling order, and their columns: a router's choice of experts.
 
     Among equal elements the first comes first. With `renormalize` the k values are divided by their sum.
@@ -19,28 +23,43 @@ def topk_softmax(x: Any, k: int, *, renormalize: bool = False) -> tuple[Any, Any
     Returns:
         float32 values and int32 indices, each [..., k].
     """
-    results: tuple[Any, Any] = call("topk_softmax", x, k, renormalize)
+    results: tuple[Any, Any] = call("topk_softmax", x, k, renormalize, config=config)
     return results
 
 
-def reduce(x: Any, reduction: str, *, out: Any = None, out_dtype: Any = None) -> Any:
+def reduce(x: Any, reduction: str, *, out: Any = None, out_dtype: Any = None, config: Config | None = None) -> Any:
     """The "sum", "mean", "max" or "min" of each row of x[..., N], as [...]. A NaN is passed on."""
-    return call("reduce", x, reduction, out, out_dtype)
+    return call("reduce", x, reduction, out, out_dtype, config=config)
 
 
 def layer_norm(
-    x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, out: Any = None, out_dtype: Any = None
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    out: Any = None,
+    out_dtype: Any = None,
+    config: Config | None = None,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias for each row of x[..., N]. weight and bias are [N]."""
-    return call("layer_norm", x, weight, bias, eps, out, out_dtype)
+    return call("layer_norm", x, weight, bias, eps, out, out_dtype, config=config)
 
 
-def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-5, out: Any = None, out_dtype: Any = None) -> Any:
+def rms_norm(
+    x: Any,
+    weight: Any = None,
+    *,
+    eps: float = 1e-5,
+    out: Any = None,
+    out_dtype: Any = None,
+    config: Config | None = None,
+) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight for each row of x[..., N]. weight is [N]."""
-    return call("rms_norm", x, weight, eps, out, out_dtype)
+    return call("rms_norm", x, weight, eps, out, out_dtype, config=config)
 
 
-def quantize(x: Any, format: str, group_size: int | None = None) -> Quantized:
+def quantize(x: Any, format: str, group_size: int | None = None, *, config: Config | None = None) -> Quantized:
     """Rounds x to 8-bit codes, with a float32 scale for each group. `linear` takes the result as its x.
 
     A scale is its group's largest magnitude over 448, 57344 or 127, and at least 2^-126. A NaN or an infinity in the
@@ -52,17 +71,24 @@ def quantize(x: Any, format: str, group_size: int | None = None) -> Quantized:
         group_size: how many neighbours in a row share a scale: a multiple of 32, or None or -1 for all. The last group
             may be short.
     """
-    codes, scales = call("quantize", x, format, group_size)
+    codes, scales = call("quantize", x, format, group_size, config=config)
     return Quantized(codes, scales, format, WHOLE_ROW if group_size is None else group_size)
 
 
 def add_rms_norm_quantize(
-    x: Any, residual: Any, weight: Any, format: str, group_size: int | None = None, *, eps: float = 1e-5
+    x: Any,
+    residual: Any,
+    weight: Any,
+    format: str,
+    group_size: int | None = None,
+    *,
+    eps: float = 1e-5,
+    config: Config | None = None,
 ) -> tuple[Quantized, Any]:
     """quantize(rms_norm(x + residual, weight), format, group_size), and x + residual.
 
     The sum is rounded to x's type, and the norm stays in float32. residual has x's shape and type, and weight is [K]
     or None. Whole rows and groups of 32, 64 or 128 are the fast ones.
     """
-    codes, scales, total = call("add_rms_norm_quantize", x, residual, weight, format, group_size, eps)
+    codes, scales, total = call("add_rms_norm_quantize", x, residual, weight, format, group_size, eps, config=config)
     return Quantized(codes, scales, format, WHOLE_ROW if group_size is None else group_size), total

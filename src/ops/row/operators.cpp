@@ -1,4 +1,5 @@
 // The entries of the norms, the softmaxes and reduce.
+#include "ops/row/reduce.hpp"
 #include "ops/row/reference.hpp"
 #include "ops/row/rows.hpp"
 #include "ops/table.hpp"
@@ -115,7 +116,7 @@ struct Reduce {
 
   void launch(Launcher& launcher) const {
     constexpr std::array kOps{RowOp::sum, RowOp::mean, RowOp::max, RowOp::min};
-    launch_rows({.op = kOps.at(static_cast<std::size_t>(reduction)), .x = &x, .out = &out}, launcher);
+    launch_reduction(kOps.at(static_cast<std::size_t>(reduction)), x, out, launcher);
   }
 
   ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
@@ -192,6 +193,11 @@ namespace op = detail::op;
 
 void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options) {
   op::run(op::Reduce{x, reduction, out}, options);
+}
+
+std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options) {
+  op::Reduce call{x};
+  return op::rehearse(call, op::run_options(options)).scratch_bytes;
 }
 
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options) {

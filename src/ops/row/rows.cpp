@@ -11,6 +11,8 @@ struct RowProblem {
   RowConfig facts;  ///< Its choices are left at their defaults.
   int length = 0;   ///< So many columns are reduced together.
   bool few_rows = false;
+  bool large_k = false;
+  bool has_tail = false;  ///< Shifted rows are no whole number of vectors.
 };
 
 struct RowChoice {
@@ -23,11 +25,13 @@ struct RowChoice {
 
 KACHEL_VALUE_NAMES(RowOp, "quantize", "sum", "mean", "max", "min", "softmax", "topk_softmax", "layer_norm", "rms_norm",
                    "add_norm_quantize")
-KACHEL_VALUE_NAMES(RowFit, "aligned", "ragged", "strided")
+KACHEL_VALUE_NAMES(RowFit, "aligned", "ragged", "strided", "shifted")
 KACHEL_FIELDS(RowConfig, KACHEL_FACT(op), KACHEL_FACT(x), KACHEL_FACT(out), KACHEL_FACT(weight), KACHEL_FACT(bias),
               KACHEL_FACT(weighted), KACHEL_FACT(biased), KACHEL_CHOICE(fit), KACHEL_CHOICE(lanes), KACHEL_CHOICE(run),
-              KACHEL_CHOICE(elements), KACHEL_CHOICE(streamed), KACHEL_FACT(group))
-KACHEL_FIELDS(RowProblem, KACHEL_FACT(facts), KACHEL_FACT(length), KACHEL_FACT(few_rows))
+              KACHEL_CHOICE(elements), KACHEL_CHOICE(streamed), KACHEL_FACT(top_in_batches), KACHEL_FACT(writing_fit),
+              KACHEL_FACT(group))
+KACHEL_FIELDS(RowProblem, KACHEL_FACT(facts), KACHEL_FACT(length), KACHEL_FACT(few_rows), KACHEL_FACT(large_k),
+              KACHEL_FACT(has_tail))
 KACHEL_FIELDS(RowChoice, KACHEL_CHOICE(kernel), KACHEL_LAUNCH_CHOICE(warps), KACHEL_LAUNCH_CHOICE(blocks))
 
 namespace {
@@ -36,24 +40,16 @@ constexpr int kFewestLanes = 4;
 /// The longest group that lies across one warp's lanes in every type and on every target.
 constexpr int kLongestGroupInLanes = 128;
 
-/// The matrices of one launch. Those that the operator lacks have no rows.
-struct RowMatrices {
-  ConstMatrix x;
-  ConstMatrix residual;
-  ConstMatrix out;
-  ConstMatrix new_residual;
-  ConstMatrix notes;
-  ConstMatrix weight;
-  ConstMatrix bias;
-};
-
 int power_of_two_from(std::int64_t value) { return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(value))); }
 
 ConstMatrix row_or_none(const std::optional<ConstVector>& vector) { return vector ? as_row(*vector) : ConstMatrix{}; }
 
 bool has_whole_vectors(const ConstMatrix& matrix, int run) {
   if (matrix.rows == 0) return true;
-  return matrix.cols % run == 0 && widest_access(matrix) >= std::min(run * bytes_of(matrix.type), kRowVectorBytes);
+  const int bytes = bytes_of(matrix.type);
+  const auto start = reinterpret_cast<std::uintptr_t>(matrix.data) | (matrix.rows > 1 ? matrix.row_stride * bytes : 0);
+  return matrix.col_stride == 1 && (matrix.cols & (run - 1)) == 0 &&
+         (start & (std::min(run * bytes, kRowVectorBytes) - 1)) == 0;
 }
 
 /// Whether each row of both reaches a whole vector at the same column.
@@ -66,16 +62,15 @@ bool in_step(const ConstMatrix& x, const ConstMatrix& other, int run) {
          (x.rows == 1 || x.row_stride % run == other.row_stride % run);
 }
 
-bool writes_rows(RowOp op) {
-  return op != RowOp::sum && op != RowOp::mean && op != RowOp::max && op != RowOp::min && op != RowOp::topk_softmax;
-}
+bool is_reduction(RowOp op) { return op >= RowOp::sum && op <= RowOp::min; }
+bool writes_rows(RowOp op) { return !is_reduction(op) && op != RowOp::topk_softmax; }
 
 int group_of(const RowCall& call, std::int64_t cols) {
   if (call.group_size == kWholeRow || call.group_size >= cols) return 0;
   if (call.group_size <= kLongestGroupInLanes && is_power_of_two(call.group_size)) {
     return static_cast<int>(call.group_size);
   }
-  return call.op == RowOp::quantize ? 0 : kGroupsInTurn;  // quantize makes each group a segment of its own.
+  return call.op <= RowOp::min ? 0 : kGroupsInTurn;  // Each group is then a segment of its own.
 }
 
 RowFit fit_of(RowOp op, const RowMatrices& m, int group) {
@@ -98,11 +93,16 @@ int group_length(const RowCall& call, std::int64_t cols) {
   return static_cast<int>(call.group_size == kWholeRow ? cols : std::min(call.group_size, cols));
 }
 
-RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Hardware& hardware) {
+/// The others take maxima, which are the same in any order.
+bool has_sums(RowOp op) { return op != RowOp::quantize && op != RowOp::max && op != RowOp::min; }
+
+RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher& launcher) {
   const int group = group_of(call, m.x.cols);
   const std::int64_t length = group > 0 ? m.x.cols : group_length(call, m.x.cols);
   // Past one step, every choice changes only at its multiples. So rows that grow from call to call share few plans.
   constexpr std::int64_t kStep = 128;
+  const RowFit fit = fit_of(call.op, m, group);
+  const bool shifts = fit != RowFit::aligned && has_sums(call.op) && launcher.batch_invariant();
   return {.facts = {.op = call.op,
                     .x = m.x.type,
                     .out = m.out.type,
@@ -110,40 +110,49 @@ RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Hardware&
                     .bias = call.bias ? call.bias->type : m.x.type,
                     .weighted = call.weight.has_value(),
                     .biased = call.bias.has_value(),
-                    .fit = fit_of(call.op, m, group),
+                    .fit = shifts ? RowFit::shifted : fit,
+                    .writing_fit = shifts && writes_rows(call.op) ? fit : RowFit::aligned,
                     .group = group},
           .length = static_cast<int>(length <= kStep ? length : std::min(round_up(length, kStep), kLargestDimension)),
           // Few rows would leave most SMs idle. The other operators keep their split, as it decides their sums' order.
           .few_rows = call.op == RowOp::quantize && group == 0 && length > 0 &&
-                      m.x.rows * ceil_div(m.x.cols, length) * 4 <= hardware.sm_count};
+                      m.x.rows * ceil_div(m.x.cols, length) * 4 <= launcher.hardware().sm_count,
+          .large_k = call.op == RowOp::topk_softmax && m.out.cols >= kLeastTopInBatches,
+          .has_tail = shifts && m.x.cols * bytes_of(m.x.type) % kRowVectorBytes != 0};
 }
 
 /// It is halved where the weights would not fit in the registers beside x.
-int usual_vectors(const RowConfig& c, std::int64_t vectors, const ArchTraits& arch) {
-  const RowTuning tuning = row_tuning(c.op, c.x);
+int usual_vectors(const RowProblem& problem, int lanes, std::int64_t vectors, const ArchTraits& arch) {
+  const RowConfig& c = problem.facts;
+  const RowTuning tuning = row_tuning(c.op, c.x, problem.large_k && problem.length > 1024);
+  // A reduction of two half-empty warps is over sooner than the GPU can start blocks.
+  if (is_reduction(c.op) && vectors > tuning.vectors * lanes && vectors <= 6 * lanes) return 6;
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
   const int usual = c.fit == RowFit::ragged ? tuning.ragged_vectors : tuning.vectors;
   if (wider) return std::max(usual / 2, 1);
-  const std::int64_t threads = arch.max_cluster * kWarpsOfOneBlock * c.lanes;
+  const std::int64_t threads = arch.max_cluster * kWarpsOfOneBlock * lanes;
   const bool is_long = vectors > threads * usual && vectors <= 2 * threads * tuning.long_vectors;
-  return is_long && c.fit == RowFit::aligned ? tuning.long_vectors : usual;
+  return is_long && c.fit != RowFit::ragged ? tuning.long_vectors : usual;
 }
 
-/// Sets lanes, run and elements for spans of `length`. Short ones get few lanes, with two vectors each to keep enough
-/// bytes in flight.
-RowConfig shared_out(RowConfig c, std::int64_t length, std::optional<int> most_vectors, const ArchTraits& arch) {
-  const int run = kRowVectorBytes / bytes_of(c.x);
-  const std::int64_t vectors = ceil_div<std::int64_t>(length, run);
-  const bool whole_warps = c.fit != RowFit::aligned || c.group != 0;
-  c.lanes = whole_warps ? arch.lanes : std::clamp(power_of_two_from(vectors) / 2, kFewestLanes, arch.lanes);
+/// Sets lanes, run and elements. Short spans get few lanes, with two vectors each to keep enough bytes in flight.
+/// Shifted rows of whole vectors are shared out exactly as aligned ones.
+RowConfig shared_out(const RowProblem& problem, std::optional<int> most_vectors, const ArchTraits& arch) {
+  RowConfig c = problem.facts;
+  c.top_in_batches = problem.large_k;
+  c.run = kRowVectorBytes / bytes_of(c.x);
+  const std::int64_t vectors = ceil_div<std::int64_t>(problem.length, c.run);
+  const auto lanes_for = [&](int wanted) {
+    return c.group != 0 ? arch.lanes : std::clamp(wanted, kFewestLanes, arch.lanes);
+  };
   if (c.fit == RowFit::strided) {
-    c.run = c.group > 0 ? run : 1;
-    c.elements = kStridedElements;
-  } else {
-    c.run = run;
-    c.elements = run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)),
-                                most_vectors.value_or(usual_vectors(c, vectors, arch)));
+    c.lanes = lanes_for(power_of_two_from(problem.length) / kStridedElements);
+    return c.strided();
   }
+  c.lanes = c.fit == RowFit::ragged || problem.has_tail ? arch.lanes : lanes_for(power_of_two_from(vectors) / 2);
+  c.elements = c.run * std::min(power_of_two_from(ceil_div<std::int64_t>(vectors, c.lanes)),
+                                most_vectors.value_or(usual_vectors(problem, c.lanes, vectors, arch)));
+  if (c.writing_fit == RowFit::ragged && c.lanes < arch.lanes) c.writing_fit = RowFit::strided;
   return c;
 }
 
@@ -156,13 +165,12 @@ RowChoice with_team(RowConfig c, std::int64_t length, int warps_of_one_block, co
       has_a_segment_for_each_warp(c) ? 1
                                      : std::max<std::int64_t>(ceil_div<std::int64_t>(length, c.lanes * c.elements), 1));
   const int most_warps = kRowMaxThreads / arch.lanes;
-  const int wanted = warps <= warps_of_one_block ? 1 : power_of_two_from(ceil_div(warps, kWarpsInACluster));
+  const int wanted = warps <= warps_of_one_block
+                         ? 1
+                         : power_of_two_from(ceil_div(warps, c.top_in_batches ? warps_of_one_block : kWarpsInACluster));
   const int blocks = std::min(wanted, arch.max_cluster);
-  c.streamed = warps > blocks * most_warps || c.group == kGroupsInTurn;
-  // The loop's addresses need registers too.
-  if (c.streamed && c.weighted && c.fit != RowFit::aligned && c.run > 1) {
-    c.elements = std::min(c.elements, (c.op == RowOp::add_norm_quantize ? 1 : 2) * c.run);
-  }
+  c.top_in_batches = c.top_in_batches && warps > 1;
+  if (warps > blocks * most_warps || c.group == kGroupsInTurn) c = c.streaming();
   return {c, std::min(ceil_div(warps, blocks), most_warps), blocks};
 }
 
@@ -171,13 +179,23 @@ struct RowKernels {
   using Config = RowChoice;
   static constexpr std::string_view kName = "row";
 
+  static constexpr bool kKeepsBatchInvariance = true;
+
   static std::vector<Config> candidates(const Problem& problem, const Hardware& hardware) {
     const ArchTraits arch = traits_of(hardware.arch);
     std::vector<Config> configs;
-    for (const std::optional<int> vectors : std::initializer_list<std::optional<int>>{std::nullopt, 4, 2}) {
-      const RowConfig kernel = shared_out(problem.facts, problem.length, vectors, arch);
-      for (const int warps : {problem.few_rows ? kWarpsInACluster : kWarpsOfOneBlock, kWarpsInACluster,
-                              kWarpsOfOneBlock, 2 * kWarpsOfOneBlock}) {
+    if (problem.facts.fit == RowFit::ragged && problem.length <= kLongestOddRowInLanes && problem.facts.group == 0) {
+      Problem one_by_one = problem;
+      one_by_one.facts.fit = RowFit::strided;
+      configs = candidates(one_by_one, hardware);
+    }
+    // Each block of a selection has the same costs, however short its share of the row.
+    const int usual_warps = problem.large_k    ? kRowMaxThreads / arch.lanes
+                            : problem.few_rows ? kWarpsInACluster
+                                               : kWarpsOfOneBlock;
+    for (const std::optional<int> vectors : std::initializer_list<std::optional<int>>{std::nullopt, 4, 2, 8}) {
+      const RowConfig kernel = shared_out(problem, vectors, arch);
+      for (const int warps : {usual_warps, kWarpsInACluster, kWarpsOfOneBlock, 2 * kWarpsOfOneBlock}) {
         const Config config = with_team(kernel, problem.length, warps, arch);
         if (std::ranges::count(configs, key_of(config), key_of<Config>) == 0) configs.push_back(config);
       }
@@ -208,7 +226,7 @@ RowArguments arguments_of(const RowCall& call, const RowMatrices& m, const RowCh
   const auto cols = static_cast<int>(m.x.cols);
   const int group_size = group_length(call, cols);
   const int segment_cols = has_a_segment_for_each_warp(c) ? c.lanes * c.elements
-                           : c.op == RowOp::quantize      ? group_size
+                           : c.op <= RowOp::min           ? group_size
                                                           : cols;
   const int warps_in_block = choice.warps * choice.blocks == 1 ? kWarpsOfShortRows : choice.warps;
   return {.x = strided(m.x),
@@ -229,8 +247,10 @@ RowArguments arguments_of(const RowCall& call, const RowMatrices& m, const RowCh
           .renormalize = call.renormalize};
 }
 
+}  // namespace
+
 void launch_matrices(const RowCall& call, const RowMatrices& m, Launcher& launcher) {
-  const auto& plan = launcher.plan<RowKernels>(problem_of(call, m, launcher.hardware()));
+  const auto& plan = launcher.plan<RowKernels>(problem_of(call, m, launcher));
   const RowArguments arguments = arguments_of(call, m, plan.config(), launcher.hardware());
   const std::int64_t teams = m.x.rows * arguments.segments;
   if (teams > kLargestDimension) {
@@ -242,12 +262,10 @@ void launch_matrices(const RowCall& call, const RowMatrices& m, Launcher& launch
                   {.blocks = ceil_div<std::int64_t>(teams, teams_in_block) * arguments.blocks,
                    .threads = arguments.threads,
                    .cluster = arguments.blocks,
-                   .shared_bytes = kRowSharedBytes,
+                   .shared_bytes = plan.config().kernel.top_in_batches ? kTopSharedBytes : kRowSharedBytes,
                    .overlap = true},
                   arguments);
 }
-
-}  // namespace
 
 void launch_rows(const RowCall& call, Launcher& launcher) {
   const std::array tensors{call.x, call.residual, call.out, call.new_residual, call.notes};

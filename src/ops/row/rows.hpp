@@ -7,6 +7,9 @@
 
 namespace kachel::detail::op {
 
+template <>
+ValueNames value_names<RowOp>();
+
 /// A call that has passed its checks. The arrays that an operator lacks are null.
 struct RowCall {
   RowOp op = RowOp::quantize;
@@ -16,13 +19,27 @@ struct RowCall {
   std::optional<ConstVector> bias = {};
   const Tensor* out = nullptr;
   const Tensor* new_residual = nullptr;
-  const Tensor* notes = nullptr;  ///< They are the scales, or the indices of the top k.
-  std::int64_t group_size = kWholeRow;
+  const Tensor* notes = nullptr;        ///< They are the scales, or the indices of the top k.
+  std::int64_t group_size = kWholeRow;  ///< A reduction gives a column of `out` for each group.
   float epsilon = 0;
   bool renormalize = false;
 };
 
+/// The matrices of one launch. Those that the operator lacks have no rows.
+struct RowMatrices {
+  ConstMatrix x;
+  ConstMatrix residual = {};
+  ConstMatrix out = {};
+  ConstMatrix new_residual = {};
+  ConstMatrix notes = {};
+  ConstMatrix weight = {};
+  ConstMatrix bias = {};
+};
+
 void launch_rows(const RowCall& call, Launcher& launcher);
+
+/// Makes one of the launches of launch_rows.
+void launch_matrices(const RowCall& call, const RowMatrices& m, Launcher& launcher);
 
 /// Checks that x has rows of floats.
 void check_rows(const Array& x);

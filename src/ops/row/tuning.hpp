@@ -13,7 +13,8 @@ struct RowTuning {
   int long_vectors = vectors;
 };
 
-constexpr RowTuning row_tuning(RowOp op, Type x) {
+constexpr RowTuning row_tuning(RowOp op, Type x, bool top_in_batches) {
+  if (top_in_batches) return {};
   if (x == Type::fp32 && (op == RowOp::add_norm_quantize || op == RowOp::topk_softmax)) return {.ragged_vectors = 2};
   if (x == Type::fp32) return {.vectors = op < RowOp::topk_softmax ? 8 : 4};
   switch (op) {
@@ -38,7 +39,22 @@ inline constexpr double kPrefetchedSeconds = 0.8e-6;
 /// The warps of a block in which each warp has rows of its own. From 1 to 16.
 inline constexpr int kWarpsOfShortRows = 4;
 
-/// The elements that a thread holds of rows that it must read one by one: 8 or 16.
-inline constexpr int kStridedElements = 8;
+/// Rows of up to this many columns that are no whole vectors share a warp, and are read one by one. Up to 256.
+inline constexpr int kLongestOddRowInLanes = 128;
+
+/// From this k on, a block finds the top k by a threshold, and not by a reduction for each.
+inline constexpr int kLeastTopInBatches = 5;
+
+/// A reduction cuts a longer row than this into segments, which a second launch combines.
+inline constexpr int kLongestWholeRow = 1 << 18;
+inline constexpr int kReducedSegment = 1 << 14;
+
+/// A block that reduces columns reads this much of each row: much where it has a segment of them, and else little.
+inline constexpr int kWideColumnBytes = 512;
+inline constexpr int kNarrowColumnBytes = 64;
+/// Segments are chosen to give each SM this many blocks, as far as each then makes a number of loops in this range.
+inline constexpr int kColumnBlocksPerSm = 4;
+inline constexpr int kFewestColumnLoops = 2;
+inline constexpr int kMostColumnLoops = 32;
 
 }  // namespace kachel::detail

@@ -1,0 +1,31 @@
+// What the kernel that reduces columns is compiled for, and what it learns at run time.
+#pragma once
+
+#include "kachel/ops/row_arguments.hpp"
+
+namespace kachel::detail {
+
+struct ColumnConfig {
+  static constexpr int kThreads = 256;
+
+  RowOp op = RowOp::sum;
+  Type x = Type::bf16;
+  Type out = Type::bf16;
+  u8 run = 1;  ///< A thread loads this many neighbouring columns at once.
+
+  /// A thread has this many loads in flight.
+  KACHEL_CONSTEXPR int loads() const { return run * bits_of(x) >= 64 ? 8 : 16; }
+  KACHEL_CONSTEXPR int shared_bytes() const { return kThreads * run * 4; }
+};
+
+/// Each segment of x's rows gives one row of out.
+struct ColumnArguments {
+  StridedArray x = {};
+  StridedArray out = {};
+  int across = 1;  ///< This many threads lie along a row. It is a power of two.
+  int tiles = 1;   ///< This many blocks lie along a row.
+  int segment_rows = 0;
+  int count = 0;  ///< A mean divides by this.
+};
+
+}  // namespace kachel::detail
