@@ -229,6 +229,8 @@ TileMap::TileMap(Walks walks, const Array& out, MapInputs inputs, bool copies) {
     const bool may_be_narrow = array.stepwise || axes.repeats_of(i) > 1 || (inputs.size() > 1 && widest > 1);
     is_fast_ = is_fast_ && (may_be_narrow || array.vector_bytes * widest >= 16 * bytes);
   }
+  // A batch of transposes gets here only if its sides are short or its result's rows go on along the batch.
+  if (copies && walks.size() == 3 && problem_.inputs[0].staged && walks[0].strides[1] != 1) is_fast_ = false;
   problem_.tile = tile_for(axes.rows(), axes.cols(), tile_elements(widest, inputs.size()),
                            problem_.out.vector_bytes > bytes_of(out.type));
 }
