@@ -40,7 +40,7 @@ struct Attention {
 
   void check(Results& results);
   void launch(Launcher& launcher) const;
-  std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view constraints) const;
+  std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view config) const;
 
   ExpectedRow reference(const Array& result, const Extents& index) const;
   double operations() const;

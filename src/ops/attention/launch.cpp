@@ -220,9 +220,9 @@ void Attention::launch(Launcher& launcher) const {
   if (parts) parts->merge(launcher, out, return_lse ? &lse : nullptr);
 }
 
-std::vector<KernelSource> Attention::kernels_for_other_sizes(const Hardware& hardware, std::string_view text) const {
+std::vector<KernelSource> Attention::kernels_for_other_sizes(const Hardware& hardware, std::string_view config) const {
   if (has_no_elements({heads(), kv_heads()})) return {};
-  const Constraints<AttentionConfig> constraints(text);
+  const Constraints<AttentionConfig> constraints(config);
   AttentionProblem problem = problem_of(*this, hardware, constraints.batch_invariant());
   std::vector<KernelSource> sources;
   if (constraints.pins_any() || constraints.batch_invariant()) return sources;
