@@ -34,13 +34,15 @@ class WarpFragments {
 
   KACHEL_DEVICE int first_key() const { return first_key_; }
 
+  /// Queries that must be converted are loaded before the keys, behind which they would queue. Others only delay those.
   KACHEL_DEVICE void start_loading_queries() {
-    if constexpr (kHoldsQueries) load_tile(loaded_, make_window<kLoaded>(source_, {}, lane_index()));
+    if constexpr (kType != C.type) load_queries();
   }
 
   /// Makes operands of the loaded queries. It may change each row's scale by a power of two.
   KACHEL_DEVICE void prepare_queries([[maybe_unused]] Tile<Type::fp32, kScores.one_per_row()>& scales) {
     if constexpr (kType == C.type) {
+      if constexpr (kHoldsQueries) load_queries();
       queries_ = reinterpreted<kQueries, kType>(loaded_);
     } else {
       queries_ = reinterpreted<kQueries, kType>(in_range_of_fp16(loaded_, scales));
@@ -101,6 +103,8 @@ class WarpFragments {
       kWidens ? Distribution{Digits{}.then(2, {0, 1}).then(2, {8, 0}).then(2, {0, 2}).then(C.head_size / 16, {0, 16}),
                              kFourInLane}
               : kQueries;
+
+  KACHEL_DEVICE void load_queries() { load_tile(loaded_, make_window<kLoaded>(source_, {}, lane_index())); }
 
   /// Scales each row so that its largest value is just under 2^15. All of bf16's bits then fit, down to 2^-31 of that.
   static KACHEL_DEVICE auto in_range_of_fp16(const Tile<C.type, kLoaded>& queries,

@@ -104,7 +104,6 @@ struct WarpAttentionKernel {
     constexpr Multistage kLoop{.async = kResources.path == CopyPath::async, .stages = C.stages, .threads = kThreads};
     KeyValueFeed<C> feed(rows.a, rows.job, warp);
     Feed nothing;
-    // These loads go between the first pages' look-up and its use. After the keys' they would queue behind those.
     fragments.start_loading_queries();
     auto scales = scales_of<C, Fragments::kScores>(rows);
     Softmax softmax(remaining_scale<C>(rows.a) * kLog2OfE);
