@@ -54,8 +54,18 @@ def add_rms_norm_quantize(
     return quantize(rms_norm(total, weight, eps), format, group_size), total
 
 
-def topk_softmax(x: Any, k: int, renormalize: bool, **_: Any) -> tuple[Any, Any]:
-    values, indices = x.softmax(-1, dtype=torch.float32).topk(k)
+def topk_softmax(
+    x: Any, k: int, renormalize: bool, scoring: str, bias: Any, groups: int, top_groups: int, **_: Any
+) -> tuple[Any, Any]:
+    scores = x.float().sigmoid() if scoring == "sigmoid" else x.softmax(-1, dtype=torch.float32)
+    choice = scores if bias is None else scores + bias
+    if groups > 1:
+        grouped = choice.unflatten(-1, (groups, -1))
+        merits = grouped.amax(-1) if bias is None else grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+        dropped = torch.ones_like(merits, dtype=torch.bool).scatter_(-1, merits.topk(top_groups).indices, False)
+        choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(-2)
+    values, indices = choice.topk(k)
+    values = values if bias is None else scores.gather(-1, indices)
     return values / values.sum(-1, keepdim=True) if renormalize else values, indices
 
 

@@ -161,13 +161,13 @@ TEST_F(BadCalls, OfTranspose) {
                         "beyond any memory");
 }
 
-/// Describes a call on contiguous arrays, with a weight and a bias wherever the operator takes them.
+/// Describes a call on contiguous arrays, with a weight and a bias wherever a norm takes them.
 op::OwnedCall call_of(std::string_view name, Type type, const Extents& shape, std::int64_t group_size = -1) {
   const op::OwnedCall call(op::find_operator(name));
   for (const op::Parameter& parameter : call.entry().parameters()) {
     if (parameter.name == "k") *std::get<std::int64_t*>(call[parameter]) = 1;
     if (parameter.name == "group_size") *std::get<std::optional<std::int64_t>*>(call[parameter]) = group_size;
-    if (parameter.role != op::Parameter::Role::input) continue;
+    if (parameter.role != op::Parameter::Role::input || (name == "topk_softmax" && parameter.is_optional)) continue;
     call.arrays_of(parameter)[0] = op::Sampler::array(type, parameter.is_optional ? Extents{shape.back()} : shape);
   }
   return call;

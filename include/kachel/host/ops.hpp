@@ -67,11 +67,20 @@ inline void softmax(const ConstMatrix& x, const Matrix& out, const RowOptions& o
   softmax(ConstTensor(x), Tensor(out), options);
 }
 
+enum class Scoring : std::uint8_t { softmax, sigmoid };
+
 struct TopkSoftmaxOptions {
   bool renormalize = false;  ///< divides the k values by their sum
   Stream stream = nullptr;
   std::string target = {};
   std::string config = {};  ///< It is as in RowOptions.
+  /// These four make DeepSeek's router, for up to 1024 experts, 32 groups and a k of 32. The float bias [N] is added to
+  /// the scores for the choice alone. The experts form equal groups, and only those of the top groups can be chosen. A
+  /// group counts by its two best experts with a bias, and by its best without.
+  Scoring scoring = Scoring::softmax;
+  std::optional<ConstVector> bias = {};
+  std::int64_t groups = 1;
+  std::int64_t top_groups = 1;
 };
 
 /// The k largest of each row's softmax, in falling order, as fp32 values[M, k] and int32 indices[M, k], for k <= N.

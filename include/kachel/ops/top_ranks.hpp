@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/ops/quantize.hpp"
+#include "kachel/tile/arithmetic.hpp"
 #include "kachel/tile/lanes.hpp"
 
 namespace kachel::detail {

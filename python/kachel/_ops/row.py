@@ -15,15 +15,33 @@ def softmax(x: Any, *, out: Any = None, out_dtype: Any = None, config: Config | 
     return call("softmax", x, out, out_dtype, config=config)
 
 
-def topk_softmax(x: Any, k: int, *, renormalize: bool = False, config: Config | None = None) -> tuple[Any, Any]:
+def topk_softmax(
+    x: Any,
+    k: int,
+    *,
+    renormalize: bool = False,
+    scoring: str = "softmax",
+    bias: Any = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    config: Config | None = None,
+) -> tuple[Any, Any]:
     """The k largest values of each row's softmax, in falling order, and their columns: a router's choice of experts.
 
     Among equal elements the first comes first. With `renormalize` the k values are divided by their sum.
 
+    Args:
+        scoring: "softmax" or "sigmoid". This and the next three make DeepSeek's router, for up to 1024 experts, 32
+            groups and a k of 32.
+        bias: [N], added to the scores for the choice and its order alone.
+        groups: the experts form so many groups of neighbours. A group counts by the sum of its two best experts with a
+            bias, and by its best without.
+        top_groups: only the experts of so many of the best groups can be chosen.
+
     Returns:
         float32 values and int32 indices, each [..., k].
     """
-    results: tuple[Any, Any] = call("topk_softmax", x, k, renormalize, config=config)
+    results: tuple[Any, Any] = call("topk_softmax", x, k, renormalize, scoring, bias, groups, top_groups, config=config)
     return results
 
 

@@ -1,4 +1,5 @@
 // The entries of the norms, the softmaxes and reduce.
+#include "ops/moe/router.hpp"
 #include "ops/row/reduce.hpp"
 #include "ops/row/reference.hpp"
 #include "ops/row/rows.hpp"
@@ -136,18 +137,14 @@ struct Reduce {
   }
 };
 
-struct TopkSoftmax {
-  Array x;
-  std::int64_t k = 0;
-  bool renormalize = false;
-  Array values = {};
-  Array indices = {};
-
+struct TopkSoftmax : Router {
   static constexpr std::string_view kName = "topk_softmax";
 
   static Parameters parameters() {
-    return {input("x", &TopkSoftmax::x).by_rows(), value("k", &TopkSoftmax::k),
-            value("renormalize", &TopkSoftmax::renormalize), result("values", &TopkSoftmax::values),
+    return {input("x", &TopkSoftmax::x).by_rows(),           value("k", &TopkSoftmax::k),
+            value("renormalize", &TopkSoftmax::renormalize), value("scoring", &TopkSoftmax::scoring),
+            input("bias", &TopkSoftmax::bias).optional(),    value("groups", &TopkSoftmax::groups),
+            value("top_groups", &TopkSoftmax::top_groups),   result("values", &TopkSoftmax::values),
             result("indices", &TopkSoftmax::indices)};
   }
 
@@ -156,6 +153,7 @@ struct TopkSoftmax {
     if (k < 0 || k > x.shape.back()) {
       throw BadCall(fmt::format("k is {}. Use a number from 0 to the length of x's rows, {}", k, x.shape.back()));
     }
+    if (!is_plain()) check_router();
     Sizes shape = results.shape_of(x);
     shape.back() = k;
     results.define(values, Type::fp32, shape);
@@ -163,11 +161,13 @@ struct TopkSoftmax {
   }
 
   void launch(Launcher& launcher) const {
+    if (!is_plain()) return launch_router(launcher);
     launch_rows({.op = RowOp::topk_softmax, .x = &x, .out = &values, .notes = &indices, .renormalize = renormalize},
                 launcher);
   }
 
   ExpectedRow reference(const Array& result, const Extents& index) const {
+    if (!is_plain()) return router_reference(result, index);
     const std::vector<double> row = row_at(x, index);
     return &result == &indices ? exactly(expected_top_columns(row, k)) : expected_top_values(row, k, renormalize);
   }
@@ -175,9 +175,11 @@ struct TopkSoftmax {
   /// A large sample is a router's choice of experts.
   static TopkSoftmax sample(Sampler& draw) {
     const std::int64_t experts = draw.extent({300, 32, 512, 8});
-    return {.x = Sampler::array(draw.float_type(), draw.leading({9, 1024, 65536}), {experts}),
-            .k = std::min(draw.extent({9, 2, 8}), experts),
-            .renormalize = draw.one_in(2)};
+    TopkSoftmax call{{.x = Sampler::array(draw.float_type(), draw.leading({9, 1024, 65536}), {experts}),
+                      .k = std::min(draw.extent({9, 2, 8}), experts),
+                      .renormalize = draw.one_in(2)}};
+    call.draw_options(draw);
+    return call;
   }
 };
 
@@ -212,7 +214,9 @@ void softmax(const ConstTensor& x, const Tensor& out, const RowOptions& options)
 void topk_softmax(const ConstTensor& x, const Tensor& values, const Tensor& indices,
                   const TopkSoftmaxOptions& options) {
   detail::check_leading("values", values, 1);
-  op::run(op::TopkSoftmax{x, values.shape.back(), options.renormalize, values, indices}, options);
+  op::run(op::TopkSoftmax{{x, values.shape.back(), options.renormalize, options.scoring, options.bias, options.groups,
+                           options.top_groups, values, indices}},
+          options);
 }
 
 void layer_norm(const ConstTensor& x, const Tensor& out, const NormOptions& options) {
