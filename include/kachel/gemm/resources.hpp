@@ -90,7 +90,7 @@ KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
 KACHEL_CONSTEXPR int registers_to_store(const Config& c, int sums) {
   if (c.traits.a_is_packed) return c.traits.a_row_scales ? lesser(sums + 80, 208) : 0;
   if (!packing_of(c).is_two_level()) return 0;
-  return sums + greater(56, c.traits.a_row_scales && c.tile.m <= 192 ? 32 + c.tile.m / 4 : 0);
+  return sums + 52 + 8 * mma_of(c).repeats.m + (c.traits.a_row_scales && c.tile.m <= 192 ? c.tile.m / 4 : 0);
 }
 
 KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {

@@ -58,12 +58,12 @@ std::vector<Config> for_four_bit_weights() {
 /// Every other instruction takes time from the tensor cores, and 8-bit products leave half as much to hide it in. So
 /// these have longer steps, or more tokens for each weight that is expanded.
 std::vector<Config> further_for_8_bit_activations() {
-  return {specialised({16, 64, 512}, 1, 2, 2),  specialised({32, 64, 256}, 1, 1, 3),
-          specialised({64, 64, 256}, 1, 2, 2),  specialised({64, 128, 256}, 2, 1, 2),
-          specialised({128, 64, 128}, 1, 1, 2), specialised({128, 128, 256}, 2, 1, 1),
-          persistent({128, 256, 128}, 2, 1),    specialised({256, 128, 128}, 2, 1, 1),
-          specialised({256, 64, 256}, 1, 2, 1), specialised({256, 64, 128}, 1, 1, 1),
-          specialised({64, 64, 256}, 1, 1, 2),  specialised({64, 64, 512}, 1, 2, 1)};
+  return {specialised({16, 64, 512}, 1, 2, 2),   specialised({32, 64, 256}, 1, 1, 3),
+          specialised({64, 64, 256}, 1, 2, 2),   specialised({64, 128, 256}, 2, 1, 2),
+          specialised({128, 64, 128}, 1, 1, 2),  specialised({128, 128, 256}, 2, 1, 1),
+          specialised({128, 256, 128}, 2, 1, 1), specialised({256, 128, 128}, 2, 1, 1),
+          specialised({256, 64, 256}, 1, 2, 1),  specialised({256, 64, 128}, 1, 1, 1),
+          specialised({64, 64, 256}, 1, 1, 2),   specialised({64, 64, 512}, 1, 2, 1)};
 }
 
 // From here on, a design's K is that for 16-bit types, and menu() scales it for others.
