@@ -89,9 +89,10 @@ def test_keys_that_a_batch_shares_by_a_stride_of_0(device):
 
 @on_kernels_of(BIASED)
 @pytest.mark.parametrize("value", [-60000.0, -1e9, torch.finfo(torch.bfloat16).min])
-def test_a_finite_mask_value_is_a_number_like_any_other(device, value):
+@pytest.mark.parametrize(("queries", "keys"), [(37, 70), (3, 70), (37, 600)], ids=["whole", "decoding", "split"])
+def test_a_finite_mask_value_is_a_number_like_any_other(device, value, queries, keys):
     """Where it is on all keys of a row, it hides none of them. transformers masks with the least number."""
-    arguments = arguments_of(BIASED, device, flat=True)
+    arguments = arguments_of(BIASED.but(q_lengths=(queries,), k_lengths=(keys,)), device, flat=True)
     bias = arguments["bias"]
     bias.zero_()
     bias[:, :, ::2, :66] = value
@@ -211,5 +212,15 @@ def test_retrieval_from_a_long_cache_in_fp8(device):
     k[:, 3, :, 0] = 1
     v[:], v[:, 3] = 1, torch.arange(FP8_CACHE.d, device=device)
     arguments["q"].zero_()[..., 0] = math.log(length)
+    arguments["k_scale"].fill_(1)
+    check(arguments | {"k": k.to(FP8), "v": v.to(FP8)})
+
+
+@on_kernels_of(FP8_CACHE)
+def test_small_weights_on_a_cache_in_fp8_keep_the_bits_of_bf16(device):
+    arguments = arguments_of(FP8_CACHE.but(q_lengths=(1,), k_lengths=(64,), scale=1.0), device)
+    k, v = torch.zeros(1, 64, 2, FP8_CACHE.d, device=device), torch.full((1, 64, 2, FP8_CACHE.d), 448.0, device=device)
+    k[:, -1, :, 0], v[:, -1] = 1, 0
+    arguments["q"].zero_()[..., 0] = 17.5
     arguments["k_scale"].fill_(1)
     check(arguments | {"k": k.to(FP8), "v": v.to(FP8)})

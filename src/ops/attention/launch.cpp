@@ -212,7 +212,10 @@ void Attention::launch(Launcher& launcher) const {
 
   const std::int64_t seen = std::min(mean_keys(*this), left() + right() + a.tile_queries.value);
   const KeySplit split = split_keys(config, launcher.hardware(), tiles, ceil_div<std::int64_t>(seen, config.keys));
-  const bool may_split = split.parts > 1 && tiles * split.parts * split.cluster <= kLargestDimension / 2;
+  // Parts in the scratch have only a log-sum-exp, in which a finite mask's huge value would drown their totals.
+  const bool may_be_huge = bias && bias.type != Type::uint8;
+  const bool may_split =
+      split.parts > 1 && !may_be_huge && tiles * split.parts * split.cluster <= kLargestDimension / 2;
   const auto parts = may_split ? redirect_to_parts(a, *this, launcher, split.parts) : std::nullopt;
   a.cluster = Divisor::of(split.cluster);
   a.splits = Divisor::of(split.cluster * (parts ? split.parts : 1));

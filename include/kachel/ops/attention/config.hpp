@@ -114,7 +114,7 @@ struct AttentionResources {
     threads = warps * traits_of(arch).lanes;
     result_pitch = c.value_size + 8;
     results = {0, c.key_warps > 1 ? 4 * kWarpRows * result_pitch : 0, warps};
-    endings = results.then(8 * kWarpRows, warps, 16);
+    endings = results.then(16 * kWarpRows, warps, 16);
     shared_bytes = greater(values.end(), endings.end());
   }
 };

@@ -18,8 +18,10 @@ class TileMerger {
   KACHEL_DEVICE void merge(const Tile<Type::fp32, D>& sums, const RowEnding<PerRow>& ending) const {
     sync_shared(kResources.threads);
     store_tile(make_window<D>(sums_of(warp_), {}, lane_index()), sums);
-    store_tile(make_window<PerRow>(endings_of(warp_), {0, 0}, lane_index()), ending.factors);
-    store_tile(make_window<PerRow>(endings_of(warp_), {0, 1}, lane_index()), ending.lses);
+    store_tile(make_window<PerRow>(endings_of(warp_), {0, kScale}, lane_index()), ending.scale);
+    store_tile(make_window<PerRow>(endings_of(warp_), {0, kTop}, lane_index()), ending.top);
+    store_tile(make_window<PerRow>(endings_of(warp_), {0, kTotal}, lane_index()), ending.total);
+    store_tile(make_window<PerRow>(endings_of(warp_), {0, kSpare}, lane_index()), ending.total);
     sync_shared(kResources.threads);
     const bool is_alone = !kHasClusters || a_.cluster.value == 1;
     KACHEL_NO_UNROLL
@@ -39,17 +41,19 @@ class TileMerger {
   static constexpr int kRun = common_divisor(C.value_size / 32, 4);
   static constexpr Distribution kRow =
       Distribution{}.repeat(Axis::col, kRun).spread(Axis::col, 32).repeat(Axis::col, C.value_size / 32 / kRun);
-  static constexpr Distribution kEnding = Distribution{}.repeat(Axis::col, 2);
+  /// These are the columns of a row's ending. The spare one fills a vector.
+  static constexpr int kScale = 0;
+  static constexpr int kTop = 1;
+  static constexpr int kTotal = 2;
+  static constexpr int kSpare = 3;
+  static constexpr Distribution kEnding = Distribution{}.repeat(Axis::col, 4);
   using Sums = SharedView<Type::fp32, Layout::strided(kWarpRows, C.value_size, kResources.result_pitch)>;
-  using Endings = SharedView<Type::fp32, Layout::strided(kWarpRows, 2, 2)>;
+  using Endings = SharedView<Type::fp32, Layout::strided(kWarpRows, 4, 4)>;
 
   /// One row's result over some of the keys.
   struct Part {
     Tile<Type::fp32, kRow> sums;
     Tile<Type::fp32, kEnding> ending;
-
-    KACHEL_DEVICE float factor() const { return ending.get(0); }
-    KACHEL_DEVICE float lse() const { return ending.get(1); }
 
     template <class SumView, class EndingView>
     KACHEL_DEVICE void load(const SumView& from_sums, const EndingView& from_endings, int row) {
@@ -69,21 +73,21 @@ class TileMerger {
   static KACHEL_DEVICE Part merged(const Part (&parts)[Count]) {
     float top = -kInfinity;
     KACHEL_UNROLL
-    for (const Part& part : parts) top = Maximum{}(top, part.lse());
-    top = top == -kInfinity ? 0 : top;
+    for (const Part& part : parts) top = Maximum{}(top, part.ending.get(kTop));
     Part all;
     float total = 0;
     KACHEL_UNROLL
     for (const Part& part : parts) {
-      const float share = fast_exp2((part.lse() - top) * kLog2OfE);
-      const float weight = share * part.factor();
+      const float share = weight_below(part.ending.get(kTop), top);
+      const float weight = share * part.ending.get(kScale);
       map_tile(
           all.sums, [=](float sum, float more) KACHEL_INLINE_LAMBDA { return sum + more * weight; }, all.sums,
           part.sums);
-      total += share;
+      total += share * part.ending.get(kTotal);
     }
-    all.ending.set(0, total == 0 ? 0 : fast_reciprocal(total));
-    all.ending.set(1, top + fast_log2(total) * kLogOf2);
+    all.ending.set(kScale, 1);
+    all.ending.set(kTop, top);
+    all.ending.set(kTotal, total);
     return all;
   }
 
@@ -122,19 +126,21 @@ class TileMerger {
     for (int i = 0; i < Most; ++i) {
       const int rank = lesser(i, a_.cluster.value - 1);
       parts[i].load(sums_of(first_warp_of(row)).in_block(rank), endings_of(first_warp_of(row)).in_block(rank), row);
-      if (rank != i) parts[i].ending.set(1, -kInfinity);
+      if (rank != i) parts[i].ending.set(kTop, -kInfinity);
     }
     return merged(parts);
   }
 
   KACHEL_DEVICE void write(int row, Part part) const {
     const ResultRows<C> results(a_, job_, TileRow(a_, job_, row));
-    const float factor = part.factor();
+    RowEnding<Distribution{}> ending;
+    ending.scale.set(0, part.ending.get(kScale));
+    ending.top.set(0, part.ending.get(kTop));
+    ending.total.set(0, part.ending.get(kTotal));
+    const float factor = ending.factors().get(0);
     map_tile(part.sums, [=](float sum) KACHEL_INLINE_LAMBDA { return sum * factor; }, part.sums);
     results.store(part.sums);
-    Tile<Type::fp32, Distribution{}> lse;
-    lse.set(0, part.lse());
-    results.store_lses(lse);
+    results.store_lses(ending.lses());
   }
 
   const AttentionArguments& a_;

@@ -6,11 +6,36 @@
 
 namespace kachel::detail {
 
+/// A row's result is its sums times `scale` over `total`, and its weights are relative to a score of `top`. One
+/// log-sum-exp would not do for merging: beside a finite mask's huge value it has no bits left for the total.
 template <Distribution PerRow>
 struct RowEnding {
-  Tile<Type::fp32, PerRow> factors;  ///< These turn a row's sums into its result.
-  Tile<Type::fp32, PerRow> lses;
+  using Rows = Tile<Type::fp32, PerRow>;
+
+  Rows scale;
+  Rows top;
+  Rows total;
+
+  KACHEL_DEVICE Rows factors() const {
+    Rows factors;
+    map_tile(
+        factors, [](float by, float sum) KACHEL_INLINE_LAMBDA { return sum == 0 ? 0 : by * fast_reciprocal(sum); },
+        scale, total);
+    return factors;
+  }
+
+  KACHEL_DEVICE Rows lses() const {
+    Rows lses;
+    map_tile(
+        lses, [](float score, float sum) KACHEL_INLINE_LAMBDA { return score + fast_log2(sum) * kLogOf2; }, top, total);
+    return lses;
+  }
 };
+
+/// Returns the weight of a score beside one that is no lower.
+KACHEL_DEVICE float weight_below(float score, float top) {
+  return score == top ? 1 : fast_exp2((score - top) * kLog2OfE);
+}
 
 template <AttentionConfig C>
 KACHEL_DEVICE float value_scale(const WarpRows& rows) {
@@ -22,29 +47,22 @@ template <AttentionConfig C, Distribution D, class Softmax>
 KACHEL_DEVICE auto row_ending(const Softmax& softmax, const WarpRows& rows, float v_scale, bool with_sinks) {
   const AttentionArguments& a = rows.a;
   const float scale = remaining_scale<C>(a);
-  auto factors = softmax.total();
-  auto lses = factors;
-  map_tile(
-      lses,
-      [=](float total, float reference) KACHEL_INLINE_LAMBDA { return reference * scale + fast_log2(total) * kLogOf2; },
-      factors, softmax.reference());
-  map_tile(
-      factors, [=](float total) KACHEL_INLINE_LAMBDA { return total == 0 ? 0 : v_scale * fast_reciprocal(total); },
-      factors);
-  if (with_sinks && a.sinks.cols > 0) {
-    const auto sinks =
-        rows.for_each<D>([&](const TileRow& row) KACHEL_INLINE_LAMBDA { return rows.of_head(a.sinks, row.head, 0); });
-    KACHEL_UNROLL
-    for (int row = 0; row < decltype(lses)::kElements; ++row) {
-      const float top = Maximum{}(lses.get(row), sinks.get(row));
-      if (top == -kInfinity && lses.get(row) == sinks.get(row)) continue;
-      const float share = fast_exp2((lses.get(row) - top) * kLog2OfE);
-      const float total = share + fast_exp2((sinks.get(row) - top) * kLog2OfE);
-      factors.set(row, factors.get(row) * share * fast_reciprocal(total));
-      lses.set(row, top + fast_log2(total) * kLogOf2);
-    }
+  RowEnding<D.one_per_row()> ending{{}, softmax.reference(), softmax.total()};
+  fill_tile(ending.scale, v_scale / Softmax::kReferenceWeight);
+  map_tile(ending.top, [=](float reference) KACHEL_INLINE_LAMBDA { return reference * scale; }, ending.top);
+  if (!with_sinks || a.sinks.cols == 0) return ending;
+  const auto sinks =
+      rows.for_each<D>([&](const TileRow& row) KACHEL_INLINE_LAMBDA { return rows.of_head(a.sinks, row.head, 0); });
+  KACHEL_UNROLL
+  for (int row = 0; row < decltype(sinks)::kElements; ++row) {
+    const float top = Maximum{}(ending.top.get(row), sinks.get(row));
+    const float kept = weight_below(ending.top.get(row), top);
+    const float sink = sinks.get(row) == -kInfinity ? 0 : weight_below(sinks.get(row), top);
+    ending.scale.set(row, ending.scale.get(row) * kept);
+    ending.total.set(row, ending.total.get(row) * kept + sink);
+    ending.top.set(row, top);
   }
-  return RowEnding<D.one_per_row()>{factors, lses};
+  return ending;
 }
 
 /// Writes rows to the call's results, or to the job's partial ones. The whole warp makes each call, and each lane

@@ -12,14 +12,15 @@ namespace kachel::detail {
 /// usual step looks for no maximum, and rescales nothing: it checks its sums, and starts again if one is too large.
 ///
 /// A step is begin(), weigh() for all of its keys, and end(). Each row decides by its own scores, so its bits do not
-/// depend on its neighbours. The whole warp makes each call.
-template <Type T, Distribution D>
+/// depend on its neighbours. The whole warp makes each call. The reference weighs 2 to the power Boost.
+template <Type T, Distribution D, int Boost = 0>
 class OnlineSoftmax {
  public:
   using Rows = Tile<Type::fp32, D.one_per_row()>;
   using Scores = Tile<Type::fp32, D>;
   using Weights = Tile<T, D>;
   static constexpr int kKeys = D.shape().col;
+  static constexpr float kReferenceWeight = 1 << Boost;
 
   /// `to_log2` is positive, and brings a score to units of log 2.
   KACHEL_DEVICE explicit OnlineSoftmax(float to_log2) : to_log2_(to_log2) { fill_tile(reference_, -kInfinity); }
@@ -76,15 +77,17 @@ class OnlineSoftmax {
 
   KACHEL_DEVICE const Rows& reference() const { return reference_; }
 
+  /// Returns each row's sum of weights, as if the reference weighed 1.
   KACHEL_DEVICE Rows total() const {
-    Rows total = total_;
+    Rows total;
+    map_tile(total, [](float sum) KACHEL_INLINE_LAMBDA { return sum / kReferenceWeight; }, total_);
     join_rows<D>(total, Plus{});
     return total;
   }
 
  private:
   /// No weight exceeds it. bf16 has the range of fp32, and leaves most of that to the values.
-  static constexpr float kLargestSum = T == Type::fp16 ? 0x1p15F : 0x1p24F;
+  static constexpr float kLargestSum = T == Type::fp16 ? 0x1p15F : 0x1p20F;
 
   /// Only then is the rounding error of a shift too small to matter. Any other reference is subtracted from the scores
   /// first, which is exact where it counts.
@@ -111,7 +114,7 @@ class OnlineSoftmax {
       reference_.set(row, reference);
       total_.set(row, total_.get(row) * factor);
       factors_.set(row, has_moved_ ? factors_.get(row) * factor : factor);
-      shifts_.set(row, is_moderate(reference) ? reference * to_log2_ : 0);
+      shifts_.set(row, (is_moderate(reference) ? reference * to_log2_ : 0) - Boost);
       unsettled.set(row, is_moderate(reference) ? 0 : 1);
       subtracted.set(row, moves.get(row) == 0 || is_moderate(reference) || reference == -kInfinity ? 0 : reference);
     }

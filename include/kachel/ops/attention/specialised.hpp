@@ -167,8 +167,8 @@ class AttentionConsumer {
     const WarpRows rows{a_, job, warp_ * kWarpRows};
     const ResultRows<C> results(a_, job, rows.own());
     const auto ending = row_ending<C, kScores.c()>(softmax, rows, value_scale<C>(rows), job.split == 0);
-    map_tile(sums_, Times{}, sums_, ending.factors);
-    results.store_lses(ending.lses);
+    map_tile(sums_, Times{}, sums_, ending.factors());
+    results.store_lses(ending.lses());
     rings_.jobs.release_previous();
     if constexpr (C.staged_output) {
       using Staging = SharedView<C.type, Layout::strided(kWarpRows, C.value_size, kResources.result_pitch)>;

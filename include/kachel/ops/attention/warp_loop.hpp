@@ -89,15 +89,16 @@ struct WarpAttentionKernel {
       TileMerger<C>(a, job, warp).merge(Fragments::results(sums), ending);
     } else {
       const ResultRows<C> results(a, job, rows.own());
-      map_tile(sums, Times{}, sums, ending.factors);
+      map_tile(sums, Times{}, sums, ending.factors());
       results.store(Fragments::results(sums));
-      results.store_lses(ending.lses);
+      results.store_lses(ending.lses());
     }
   }
 
  private:
   using Fragments = WarpFragments<C>;
-  using Softmax = OnlineSoftmax<Fragments::kType, Fragments::kScores>;
+  /// Weights in fp16 that stand in for bf16 lie high in its range, so that small ones keep their bits.
+  using Softmax = OnlineSoftmax<Fragments::kType, Fragments::kScores, Fragments::kType == C.type ? 0 : 10>;
 
   static KACHEL_DEVICE Softmax attend(typename Fragments::Sums& sums, Fragments& fragments, const WarpRows& rows,
                                       int warp) {
