@@ -18,15 +18,37 @@ Result = TypeVar("Result")
 OPERATORS = {operator.name: operator for operator in _native.operators()}
 
 _run = _native.run
-_modules = sys.modules
+# These are torch.compiler and torch._C, once the program has imported PyTorch.
+_compiler: Any = None
+_torch_core: Any = None
+
+
+def _run_while_tracing(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Does what torch.compiler.assume_constant_result does, without an import of PyTorch.
+
+    Tracing a read of sys.modules, Dynamo would walk all of it, and fail if one of its own imports came in between.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@_run_while_tracing
+def _find_torch() -> bool:
+    global _compiler, _torch_core
+    if _compiler is None:
+        _torch_core, _compiler = sys.modules.get("torch._C"), sys.modules.get("torch.compiler")
+    return _compiler is not None
+
+
+@_run_while_tracing
+def _has_dynamo() -> bool:
+    return "torch._dynamo" in sys.modules and _find_torch()
 
 
 def call(name: str, *arguments: Any, config: Config | None = None) -> Any:
     """Takes an argument for each of the operator's parameters but its "results", in the order of its entry."""
     constraints = "" if config is None else config_text(config)
-    # The package torch has a __getattr__, which makes its attributes slower to find than its modules.
-    compiler = _modules.get("torch.compiler")
-    if compiler is not None and (compiler.is_compiling() or _modules["torch._C"]._is_tracing()):
+    if _find_torch() and (_compiler.is_compiling() or _torch_core._is_tracing()):
         from ._frameworks._torch_operators import call_in_graph
 
         return call_in_graph(name, arguments, constraints)
@@ -38,11 +60,10 @@ def outside_graphs(function: Callable[Parameters, Result]) -> Callable[Parameter
 
     @functools.wraps(function)
     def untraced(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        torch = _modules.get("torch")
         # Until that module is loaded, nothing has been compiled, and loading it takes a second.
-        if torch is None or "torch._dynamo" not in _modules:
+        if not _has_dynamo():
             return function(*arguments, **keywords)
-        result: Result = torch.compiler.disable(function)(*arguments, **keywords)
+        result: Result = _compiler.disable(function)(*arguments, **keywords)
         return result
 
     return untraced

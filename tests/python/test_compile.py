@@ -107,3 +107,11 @@ function = torch.compile(lambda x: kachel.linear(x, w), fullgraph=True, dynamic=
 assert function(torch.ones(5, 256, dtype=torch.float16)).eq(256).all()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_tracing_a_call_reads_no_table_of_modules():
+    """Dynamo would walk all of sys.modules, and fail if one of its own imports came in between."""
+    exported = torch._dynamo.export(lambda x: kachel.softmax(x), aten_graph=False)(torch.ones(2, 8))
+    names = [guard.name for guard in exported.guards]
+    assert any("kachel" in name for name in names)
+    assert [name for name in names if "modules" in name] == []
