@@ -86,6 +86,10 @@ struct Footprint {
       result_bytes += static_cast<double>(elements) * bytes_of(array.type);
       if (elements > result) std::tie(result, result_rows) = std::pair(elements, count_elements(rows_of(array)));
     });
+    call.for_each_array([&](const Parameter& parameter, const Array& array) {
+      if (!parameter.is_written() || array.rank() == 0 || count_elements(array.shape) == result) return;
+      longest_other_row = std::max(longest_other_row, array.shape.back());
+    });
     work = call.entry().operations(call.arguments()) + bytes_moved(call);
   }
 
@@ -94,6 +98,8 @@ struct Footprint {
   std::int64_t other_input = 0;
   std::int64_t result = 0;
   std::int64_t result_rows = 0;
+  /// A row of a smaller result, such as a log-sum-exp, can take as much work as many rows of the largest.
+  std::int64_t longest_other_row = 0;
   double result_bytes = 0;
   double work = 0;
 };
@@ -115,7 +121,7 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
 
   const Footprint footprint(trial.described());
   if (2 * footprint.pooled_input > static_cast<std::int64_t>(scale.pool_bytes()) || footprint.other_input > 1 << 20 ||
-      footprint.work > 0x1p18 * static_cast<double>(footprint.result_rows)) {
+      footprint.longest_other_row > 1 << 12 || footprint.work > 0x1p18 * static_cast<double>(footprint.result_rows)) {
     return std::nullopt;
   }
   const Rehearsal rehearsal = trial.rehearsed(target);
