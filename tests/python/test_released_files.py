@@ -49,3 +49,20 @@ def test_a_folder_from_save_pretrained(name):
     config = transformers.AutoConfig.from_pretrained(RELEASE / name)
     model = getattr(transformers, config.architectures[0])(config)
     assert_holds(values_of(kachel.nn.load(model, RELEASE / name)), name)
+
+
+@pytest.mark.filterwarnings("ignore:Kachel leaves")
+@pytest.mark.parametrize(("format", "group_size"), [("nvfp4", None), ("fp8", (-1, -1)), ("fp8", (12, 16))])
+def test_concatenated_layers_whose_rows_share_scales(tmp_path, format, group_size):
+    """The release let transformers concatenate q, k and v in every format, as this save does."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(RELEASE / "nomic_bert")
+    saved = kachel.nn.convert(transformers.NomicBertModel(config), format, group_size=group_size)
+    del saved._weight_conversions
+    tensors = {name: each for name, each in saved.state_dict().items() if each.dtype != torch.bool}
+    saved.save_pretrained(tmp_path, state_dict=tensors)
+    with pytest.raises(ValueError, match=r"holds 3 concatenated layers.*kachel\.nn\.load"):
+        kachel.load(tmp_path)
+    loaded = kachel.nn.load(transformers.NomicBertModel(config), tmp_path)
+    np.testing.assert_equal(values_of(loaded), values_of(saved))

@@ -143,6 +143,16 @@ def test_load_refuses(file, name):
         kachel.load(file)
 
 
+def test_concatenated_layers_must_fill_their_tensors(file):
+    third = json.loads(safetensors.numpy.load_file(file)["layer.kachel"].tobytes()) | {"shape": [N // 3, K]}
+    tensors = safetensors.numpy.load_file(file)
+    for count in (2, 4):
+        description = np.frombuffer((json.dumps(third) * count).encode(), np.uint8)
+        safetensors.numpy.save_file(tensors | {"layer.kachel": description}, file)
+        with pytest.raises(ValueError, match=rf"layer.codes has the shape \[{N}, .*call for \[{N // 3 * count}"):
+            kachel.load(file)
+
+
 @pytest.mark.parametrize("change", [{"format": "nvfp4"}, {"shape": [N // 2, K + 1]}, {"gated": True}])
 def test_concatenated_layers_load_only_where_they_make_one(file, change):
     half = json.loads(safetensors.numpy.load_file(file)["layer.kachel"].tobytes()) | {"shape": [N // 2, K]}

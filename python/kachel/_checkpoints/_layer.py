@@ -8,6 +8,7 @@ import numpy as np
 from .._frameworks import Framework
 from .._pack_arguments import ALL
 from .._plain import Array, Plain
+from .._shard import select_rows
 from .._weight import PackedWeight, from_plain
 from ._tensor import Tensor
 
@@ -24,6 +25,16 @@ class Layer:
     shape: tuple[int, ...]
     tensors: Sequence[str]
     read: Callable[[], Plain]
+    parts: Sequence["Layer"] = ()  # if it is a concatenation, those that it was made of
+
+    def rows(self, rows: Array) -> "Layer":
+        start = 0
+        for part in self.parts:
+            if ((start <= rows) & (rows < start + part.shape[0])).all():
+                return part.rows(rows - start)
+            start += part.shape[0]
+        shape = (len(rows), *self.shape[1:])
+        return dataclasses.replace(self, shape=shape, read=lambda: select_rows(self.read(), rows), parts=())
 
     def pack(self, framework: Framework, device: int) -> PackedWeight:
         plain = self.read()

@@ -13,6 +13,7 @@ from .._native import Format
 from .._pack_arguments import ALL
 from .._plain import Array, Plain, code_type, global_scale_shape
 from . import _limits, _nibbles
+from ._concatenated import RowsInTurn, Take, concatenated
 from ._layer import ANY, FLOATS, Layer, LayerTensors, ceil_div, group_count
 from ._scheme import Scheme
 from ._settings import Settings
@@ -71,46 +72,53 @@ class Stored(Scheme):
     marks = (f".{DESCRIPTION}",)
 
     def layer(self, tensors: LayerTensors) -> Layer:
-        description = _read_description(tensors.take(f".{DESCRIPTION}", ["uint8"], (ANY,)))
-        format, shape = description.choice("format", Format.__members__), _read_shape(description)
-        flags = {name: description.flag(name) for name in ("sparse", "gated")}
-        two_level = flags["two_level"] = _read_two_level(description, format)
-        rows, length = (1, None) if format in _FORMATS_WITHOUT_SCALES else _read_group_size(description)
-        listed = _read_list_of_tensors(description, format)
-        taken = {"codes": _take_codes(tensors, format, shape)}
-        if length is not None:
-            columns = ANY if "group_index" in listed else group_count(shape[-1], length)
-            groups = (*shape[:-2], group_count(shape[-2], rows), columns)
-            taken["scales"] = tensors.take(
-                ".scales", ["uint8"] if two_level else _SCALE_TYPES.get(format, FLOATS), groups
-            )
-            optional = {
-                "zeros": (["uint8"], taken["scales"].shape),
-                "global_scale": (["float32"], global_scale_shape(shape, two_level)),
-                "group_index": (["int32"], shape[-1:]),
-            }
-            taken |= {part: tensors.take(f".{part}", *form) for part, form in optional.items() if part in listed}
-
-        def read() -> Plain:
-            def array(part: str, tensor: Tensor) -> Array:
-                in_pairs = part == "codes" and format in _FOUR_BIT_FORMATS
-                return _nibbles.read_rows(tensor, shape) if in_pairs else tensor.read()
-
-            arrays = {part: array(part, tensor) for part, tensor in taken.items()}
-            return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
-
-        return tensors.layer(shape, read)
+        descriptions = _read_descriptions(tensors.take(f".{DESCRIPTION}", ["uint8"], (ANY,)))
+        if len(descriptions) == 1:
+            return _layer(descriptions[0], tensors, tensors.take)
+        _check_alike(*descriptions)
+        rows = RowsInTurn(tensors)
+        parts = [_layer(each, tensors, rows.take) for each in descriptions]
+        rows.check_lengths()
+        return concatenated(tensors, parts)
 
 
-def _read_description(tensor: Tensor) -> Settings:
+def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
+    format, shape = description.choice("format", Format.__members__), _read_shape(description)
+    flags = {name: description.flag(name) for name in ("sparse", "gated")}
+    two_level = flags["two_level"] = _read_two_level(description, format)
+    rows, length = (1, None) if format in _FORMATS_WITHOUT_SCALES else _read_group_size(description)
+    listed = _read_list_of_tensors(description, format)
+    taken = {"codes": _take_codes(take, format, shape)}
+    if length is not None:
+        columns = ANY if "group_index" in listed else group_count(shape[-1], length)
+        groups = (*shape[:-2], group_count(shape[-2], rows), columns)
+        taken["scales"] = take(".scales", ["uint8"] if two_level else _SCALE_TYPES.get(format, FLOATS), groups)
+        optional = {
+            "zeros": (["uint8"], taken["scales"].shape),
+            "global_scale": (["float32"], global_scale_shape(shape, two_level)),
+            "group_index": (["int32"], shape[-1:]),
+        }
+        taken |= {part: take(f".{part}", *form) for part, form in optional.items() if part in listed}
+
+    def read() -> Plain:
+        def array(part: str, tensor: Tensor) -> Array:
+            in_pairs = part == "codes" and format in _FOUR_BIT_FORMATS
+            return _nibbles.read_rows(tensor, shape) if in_pairs else tensor.read()
+
+        arrays = {part: array(part, tensor) for part, tensor in taken.items()}
+        return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
+
+    return tensors.layer(shape, read)
+
+
+def _read_descriptions(tensor: Tensor) -> list[Settings]:
     if tensor.shape[0] > _limits.DESCRIPTION_BYTES:
         raise tensor.error(f"has {tensor.shape[0]} bytes, and the limit is {_limits.DESCRIPTION_BYTES}")
     try:
         listed = json.loads(b"[%s]" % tensor.read().tobytes().replace(b"}{", b"},{"))
     except (ValueError, RecursionError) as error:
         raise tensor.error(f"is not valid JSON: {error}") from error
-    first, *others = [_check_description(tensor, values) for values in listed or [None]]
-    return _joined(first, others) if others else first
+    return [_check_description(tensor, values) for values in listed or [None]]
 
 
 def _check_description(tensor: Tensor, values: object) -> Settings:
@@ -123,15 +131,12 @@ def _check_description(tensor: Tensor, values: object) -> Settings:
     return Settings(origin, values)
 
 
-def _joined(first: Settings, others: list[Settings]) -> Settings:
-    """transformers saves some models' q, k and v as one layer, by concatenating each of their tensors."""
+def _check_alike(first: Settings, *others: Settings) -> None:
+    """Concatenated layers are matrices that differ only in N."""
     shapes = [_read_shape(each) for each in (first, *others)]
-    whole = {"shape": [sum(shape[0] for shape in shapes), shapes[0][-1]]}
-    alike = all(each.values | whole == first.values | whole for each in others)
-    rows_stand_alone = "group_size" not in first.values or _read_group_size(first)[0] == 1
-    if not alike or not rows_stand_alone or first.flag("gated") or {shape[1:] for shape in shapes} != {shapes[0][-1:]}:
+    alike = all(each.values | {"shape": None} == first.values | {"shape": None} for each in others)
+    if not alike or first.flag("gated") or {shape[1:] for shape in shapes} != {shapes[0][-1:]}:
         raise ValueError(f"{first.origin} describes {len(shapes)} concatenated layers, which do not make one")
-    return Settings(first.origin, first.values | whole)
 
 
 def _is_list_of_integers(value: object, lengths: tuple[int, ...]) -> bool:
@@ -168,6 +173,6 @@ def _read_list_of_tensors(description: Settings, format: str) -> list[str]:
     return listed
 
 
-def _take_codes(tensors: LayerTensors, format: str, shape: tuple[int, ...]) -> Tensor:
+def _take_codes(take: Take, format: str, shape: tuple[int, ...]) -> Tensor:
     stored_shape = (*shape[:-1], ceil_div(shape[-1], 2)) if format in _FOUR_BIT_FORMATS else shape
-    return tensors.take(".codes", [DTYPE_NAMES[code_type(format)]], stored_shape)
+    return take(".codes", [DTYPE_NAMES[code_type(format)]], stored_shape)

@@ -19,7 +19,6 @@ from .._checkpoints import _stored
 from .._checkpoints._layer import Layer
 from .._checkpoints._tensor import Tensor
 from .._plain import Array
-from .._shard import select_rows
 from ._tensors import as_stored, from_array
 
 # The fewest with which a converter that interleaves columns shows.
@@ -127,7 +126,7 @@ class _Renamer:
         for target, moved in results.items():
             if moved.shape[1:] != probe.shape[1:] or not torch.equal(moved, probe[moved[:, 0] // _PROBE_COLUMNS]):
                 raise ValueError(f"{where} has its columns rearranged in {target}, which its scales do not allow")
-            yield target.removesuffix(".weight"), _rows_of(layer, (moved[:, 0] // _PROBE_COLUMNS).numpy())
+            yield target.removesuffix(".weight"), layer.rows((moved[:, 0] // _PROBE_COLUMNS).numpy())
 
     def _tensors(self, conversion: _Conversion) -> Iterator[tuple[str, Tensor]]:
         """A run on the meta device gives their shapes, so nothing is read yet."""
@@ -170,11 +169,6 @@ class _ModelInOutline:
 
 def _on_meta(tensor: Tensor) -> Any:
     return torch.empty(tensor.shape, dtype=getattr(torch, tensor.numpy_dtype().name), device="meta")
-
-
-def _rows_of(layer: Layer, rows: Array) -> Layer:
-    shape = (len(rows), *layer.shape[1:])
-    return dataclasses.replace(layer, shape=shape, read=lambda: select_rows(layer.read(), rows))
 
 
 def _add(contents: Contents, name: str, item: Any) -> None:
