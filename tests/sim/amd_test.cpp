@@ -69,7 +69,8 @@ KACHEL_DEVICE void transpose_shared(const Arguments& a) {
 KACHEL_DEVICE void transpose_global(const Arguments& a) {
   const char* own = a.in + a.option[0] * (a.threads - 1 - THREAD);
   const bool valid = THREAD != a.option[1];
-  a.option[0] == 16 ? output_packet(a, load_transposed<16>(own, valid)) : output_packet(a, load_transposed<8>(own, valid));
+  a.option[0] == 16 ? output_packet(a, load_transposed<16>(own, valid))
+                    : output_packet(a, load_transposed<8>(own, valid));
 }
 
 template <int Bytes>

@@ -22,7 +22,9 @@ KACHEL_DEVICE void shuffles(const Arguments& a) {
   output(a, thread_index(), shuffle(input(a, thread_index()), 5 * thread_index() + 3));
 }
 
-KACHEL_DEVICE void votes(const Arguments& a) { output(a, thread_index(), arch::ballot(input(a, thread_index()) % 2 == 1)); }
+KACHEL_DEVICE void votes(const Arguments& a) {
+  output(a, thread_index(), arch::ballot(input(a, thread_index()) % 2 == 1));
+}
 
 // The halves of the block pass different numbers of barriers, so they must not share one.
 KACHEL_DEVICE void named_barriers(const Arguments& a) {

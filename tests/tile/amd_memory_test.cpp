@@ -48,7 +48,8 @@ KACHEL_DEVICE void k_major(const Arguments& a) {
   constexpr Distribution kCopy = line_after_line(T, {128, Depth}, kArch == Arch::gfx942 ? 4 : 16, 256);
   const SharedView<T, operand_layout(kArch, T, {128, Depth})> stage(shared_memory());
   const int copier = async_copier<kCopy>(stage);
-  async_load_tile(make_window<kCopy>(stage, {}, copier), make_window<kCopy>(Buffered<T, 16>(a.in), a.in_origin, copier));
+  async_load_tile(make_window<kCopy>(stage, {}, copier),
+                  make_window<kCopy>(Buffered<T, 16>(a.in), a.in_origin, copier));
   commit_async_loads();
   wait_async_loads<0>();
   read_stage<kOperand<T, Side, Depth>>(a, stage);
@@ -223,7 +224,8 @@ struct FarCopy {
   static KACHEL_DEVICE void run(const Arguments& a) {
     constexpr Distribution kRuns =
         Distribution{}.repeat(Axis::col, 4).spread(Axis::col, 16).spread(Axis::row, 4).repeat(Axis::row, 4);
-    auto window = make_window<kRuns>(GlobalView<Type::uint8, Access{.vector_bytes = 4, .buffered = true}>(a.array), {a.row, 0});
+    const GlobalView<Type::uint8, Access{.vector_bytes = 4, .buffered = true}> view(a.array);
+    auto window = make_window<kRuns>(view, {a.row, 0});
     const auto stage = make_window<kRuns>(SharedView<Type::uint8, Layout::strided(16, 64, 64)>(shared_memory()));
     Tile<Type::uint8, kRuns> tile;
     async_load_tile(stage, window);

@@ -36,7 +36,8 @@ KACHEL_DEVICE void combine(const Arguments& a) {
 KACHEL_DEVICE void gather(const Arguments& a) {
   const Plain<Type::int32> places(a.other);
   const auto place = [&](int col) { return static_cast<int>(load_element(places, {thread_index(), col}).code(0)); };
-  store_element(Plain<Type::fp8>(a.out), {0, thread_index()}, load_element(Plain<Type::fp8>(a.in), {place(0), place(1)}));
+  store_element(Plain<Type::fp8>(a.out), {0, thread_index()},
+                load_element(Plain<Type::fp8>(a.in), {place(0), place(1)}));
 }
 
 /// Each warp has a row. It gets the running sums, the latest values that are not zero, and the row reversed.
