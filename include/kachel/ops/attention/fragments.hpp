@@ -22,7 +22,8 @@ class WarpFragments {
   static constexpr bool kHoldsQueries = kArch != Arch::gfx1201;
 
  public:
-  static constexpr Type kType = kWidens ? Type::fp16 : C.type;
+  // NVRTC 12.4 takes a const member of a template argument for another type than an enumerator.
+  static constexpr Type kType = kWidens ? Type::fp16 : Type{C.type};
   static constexpr int kKeys = C.keys / C.key_warps;
   static constexpr Distribution kScores = kWarpSums<kKeys>;
   using Scores = Tile<Type::fp32, kScores>;
