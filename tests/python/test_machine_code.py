@@ -75,15 +75,20 @@ def test_the_reader_finds_a_planted_fault(in_flight, expected):
     assert clobbers(listing) == expected
 
 
-def listing_of(tmp_path, problem):
+def listing_of(tmp_path, problem, output="kernel.cubin"):
     if not (KACHEL and NVDISASM):
         pytest.skip("needs the kachel command and nvdisasm")
-    cubin = tmp_path / "kernel.cubin"
     made = subprocess.run(
-        [KACHEL, "compile", *problem, "--arch", "sm_90a", "-o", cubin], capture_output=True, text=True, check=False
+        [KACHEL, "compile", *problem, "--arch", "sm_90a", "-o", tmp_path / output],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if "NVRTC" in made.stderr or "number of registers" in made.stderr:
         pytest.skip(made.stderr)
+    assert made.returncode == 0, made.stderr
+    # A call can have a second kernel, which merges the first one's parts and is much the smaller.
+    cubin = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
     return subprocess.run([NVDISASM, "-c", cubin], capture_output=True, text=True, check=True).stdout
 
 
@@ -104,7 +109,7 @@ def test_nothing_overwrites_an_operand_of_a_running_wgmma(tmp_path, weights, sca
 
 @pytest.mark.parametrize("size", [128, 256])
 def test_the_next_weights_of_attention_leave_those_of_the_running_product_alone(tmp_path, size):
-    listing = listing_of(tmp_path, ["attention", *(f"--{name}=bf16:1x1024x8x{size}" for name in "qkv")])
+    listing = listing_of(tmp_path, ["attention", *(f"--{name}=bf16:1x1024x8x{size}" for name in "qkv")], ".")
     assert "HGMMA" in listing
     assert clobbers(listing) == set()
 
