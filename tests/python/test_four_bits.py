@@ -131,18 +131,34 @@ def test_plain_int4_says_how_to_take_int8():
         product(formats.make("int4"), "int8")
 
 
-def test_convert_packs_for_int8_and_quantises_the_inputs():
+def test_convert_packs_for_int8_and_quantises_inputs_of_many_rows():
     torch = pytest.importorskip("torch")
     import kachel.nn
 
     dense = torch.nn.Linear(K, N, dtype=torch.bfloat16)
     layer = kachel.nn.convert(dense, "int4", symmetric=False, **FOR_INT8)
     assert (layer.activations, layer.weight.activations, layer.weight.symmetric) == ("int8", "int8", False)
-    x = torch.randn(6, K, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.randn(5, 13, K, dtype=torch.bfloat16, requires_grad=True)
     with torch.no_grad():
+        assert torch.equal(layer(x[0]), kachel.linear(x[0], layer.weight, layer.bias))
         expected = kachel.linear(kachel.quantize(x, "int8"), layer.weight, layer.bias)
         assert torch.equal(layer(x), expected)
         assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), expected)
     (y := layer(x)).sum().backward()
     torch.testing.assert_close(y, expected, atol=0.02, rtol=0.01)
-    torch.testing.assert_close(x.grad[0], layer.weight.unpack().sum(0).bfloat16())
+    torch.testing.assert_close(x.grad[0, 0], layer.weight.unpack().sum(0).bfloat16())
+
+
+@pytest.mark.parametrize("activations", ["int8", "fp8"])
+def test_a_saved_model_keeps_its_activations(activations, tmp_path):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import save_file
+
+    def new_model():
+        return torch.nn.Sequential(torch.nn.Linear(K, N, dtype=torch.bfloat16))
+
+    state = kachel.nn.convert(new_model(), "int4", activations=activations).state_dict()
+    save_file(state, tmp_path / "model.safetensors")
+    assert kachel.nn.load(new_model(), tmp_path)[0].activations == activations
+    (other := kachel.nn.convert(new_model(), "int4")).load_state_dict(state)
+    assert other[0].activations == activations

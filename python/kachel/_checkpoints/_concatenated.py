@@ -52,7 +52,7 @@ def concatenated(tensors: LayerTensors, parts: Sequence[Layer]) -> Layer:
         return dataclasses.replace(first, **joined)
 
     shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
-    return dataclasses.replace(tensors.layer(shape, read), parts=parts)
+    return dataclasses.replace(tensors.layer(shape, read), parts=parts, activations=parts[0].activations)
 
 
 def _share_alike(a: Plain, b: Plain) -> bool:

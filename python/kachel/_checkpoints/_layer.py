@@ -26,6 +26,7 @@ class Layer:
     tensors: Sequence[str]
     read: Callable[[], Plain]
     parts: Sequence["Layer"] = ()  # if it is a concatenation, those that it was made of
+    activations: str | None = None  # the format to which its module quantises x
 
     def rows(self, rows: Array) -> "Layer":
         start = 0

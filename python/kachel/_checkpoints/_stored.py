@@ -4,6 +4,7 @@ Whatever a release has written must load in every later one. So any change of me
 takes a new version, and the older ones stay readable. A layer is written in the lowest version that can hold it.
 """
 
+import dataclasses
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from .._dtypes import DTYPE_NAMES
 from .._native import Format
 from .._pack_arguments import ALL
 from .._plain import Array, Plain, code_type, global_scale_shape
+from .._quantized import CODE_TYPES
 from . import _limits, _nibbles
 from ._concatenated import RowsInTurn, Take, concatenated
 from ._layer import ANY, FLOATS, Layer, LayerTensors, ceil_div, group_count
@@ -28,6 +30,7 @@ PLACEHOLDER = np.empty((0, 0), np.bool_)
 
 _FIRST_FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
 _FIELDS_BY_VERSION = {"1": _FIRST_FIELDS, "2": _FIRST_FIELDS | {"two_level"}}
+_OPTIONAL_FIELDS = {"1": set(), "2": {"activations"}}
 _FOUR_BIT_FORMATS = ("int4", "mxfp4", "nvfp4")
 _SCALE_TYPES = {"mxfp4": ["uint8"], "nvfp4": ["uint8"]}
 _FORMATS_WITHOUT_SCALES = ("bf16", "fp16")
@@ -37,7 +40,8 @@ def version_for(two_level: bool) -> int:
     return 2 if two_level else 1
 
 
-def encode(plain: Plain) -> dict[str, Array]:
+def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
+    """`activations` is the format to which a module quantises its input."""
     arrays = {part: getattr(plain, part) for part in PARTS if getattr(plain, part) is not None}
     if plain.format in _FOUR_BIT_FORMATS:
         arrays["codes"] = _nibbles.join(plain.codes)
@@ -51,6 +55,8 @@ def encode(plain: Plain) -> dict[str, Array]:
         **({"two_level": True} if plain.two_level else {}),
         "tensors": list(arrays),
     }
+    if activations is not None:
+        description |= {"version": 2, "two_level": plain.two_level, "activations": activations}
     arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
 
@@ -108,7 +114,8 @@ def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
         arrays = {part: array(part, tensor) for part, tensor in taken.items()}
         return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
 
-    return tensors.layer(shape, read)
+    activations = description.choice("activations", CODE_TYPES) if "activations" in description.values else None
+    return dataclasses.replace(tensors.layer(shape, read), activations=activations)
 
 
 def _read_descriptions(tensor: Tensor) -> list[Settings]:
@@ -126,7 +133,8 @@ def _check_description(tensor: Tensor, values: object) -> Settings:
         raise tensor.error("is not a JSON object with a version")
     origin = f"{tensor.origin}: {tensor.name}"
     check_version(origin, values["version"])
-    if values.keys() != (fields := _FIELDS_BY_VERSION[str(values["version"])]):
+    version = str(values["version"])
+    if values.keys() - _OPTIONAL_FIELDS[version] != (fields := _FIELDS_BY_VERSION[version]):
         raise tensor.error(f"has the fields {sorted(values)}, and version {values['version']} has {sorted(fields)}")
     return Settings(origin, values)
 

@@ -41,7 +41,7 @@ def convert(
         format: as in `kachel.pack`.
         group_size: as in `kachel.pack`.
         symmetric: as in `kachel.pack`.
-        activations: "int8" or "fp8" packs the weights for those, and has each layer quantise its input to them.
+        activations: "int8" or "fp8" packs the weights for those, and layers quantise inputs of many rows to them.
         skip: layers to leave, by any whole parts of their dotted names, as in "lm_head", "layers.0" or "*_proj".
         device: where each layer is packed, and the whole model ends up. By default all stays where it is.
         progress: whether to show a progress bar. By default only on a terminal.

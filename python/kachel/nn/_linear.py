@@ -12,7 +12,7 @@ from .._pack_arguments import parse_activations
 from .._plain import unpack_plain
 from .._weight import PackedWeight, not_packed
 from ._layer_weight import LayerWeight
-from ._operators import multiply, narrowed, x_dtype_for
+from ._operators import narrowed, x_dtype_for
 from ._store import Store
 from ._tensors import aligned, as_stored, from_array
 
@@ -29,7 +29,8 @@ class Linear(torch.nn.Module):
         weight: an [N, K] weight from `kachel.pack` or `kachel.load`. It is shared, not copied.
         bias: a tensor or parameter of [N], on the weight's device.
         activation: as in `kachel.linear`.
-        activations: "int8", "fp8" or "bf8" to quantise each row of x to that first. A state_dict does not hold it.
+        activations: "int8", "fp8" or "bf8" to quantise each row of x to that first, where x has so many rows that
+            it pays.
     """
 
     activations: str | None = None
@@ -57,7 +58,7 @@ class Linear(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         store = self._store
         x, out_dtype = narrowed(x, store.x_dtype)
-        return multiply(x, store.memory, store.form, self.bias, self.activation, out_dtype, self.activations)
+        return store.multiply(x, self.bias, self.activation, out_dtype, self.activations)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """torch.func.functional_call sets the names of a state_dict as attributes, where they would have no effect."""
@@ -70,7 +71,7 @@ class Linear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for part, array in _stored.encode(unpack_plain(self.weight._packed, TORCH)).items():
+        for part, array in _stored.encode(unpack_plain(self.weight._packed, TORCH), self.activations).items():
             destination[prefix + part] = from_array(array)
         destination[f"{prefix}weight"] = from_array(_stored.PLACEHOLDER)
 
@@ -90,6 +91,7 @@ class Linear(torch.nn.Module):
                 layer = _stored_layer(state_dict, prefix)
                 self._check_shape(layer.shape)
                 self._store.load(layer)
+                self.activations = layer.activations or self.activations
                 taken = [prefix + name.rpartition(".")[2] for name in layer.tensors]
                 if (values := state_dict.get(f"{prefix}weight")) is not None and not values.numel():
                     taken.append(f"{prefix}weight")

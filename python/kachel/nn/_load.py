@@ -60,6 +60,8 @@ def load(
         if not isinstance(dense := model.get_submodule(name), Linear):
             weight = packed.pop(name) or _pack(dense, layer, home)
             _model.replace(model, {name: _model.packed_like(dense, weight)})
+        if layer.activations is not None:
+            model.get_submodule(name).activations = layer.activations
     for name, bias in plan.new_biases.items():
         module = model.get_submodule(name)
         module.bias = torch.nn.Parameter(bias.to(module.weight.device), requires_grad=False)

@@ -54,6 +54,14 @@ def narrowed(x: Any, x_dtype: Any) -> tuple[Any, Any]:
     return x.to(x_dtype), torch.float32
 
 
+def rows_worth_quantising(weight: PackedWeight) -> int:
+    """From so many rows on, 8-bit tensor cores save more time than the kernel that quantises x takes.
+
+    With fewer, reading the weight sets the pace. 4-bit codes that are expanded to fp8 gain less, and so start later.
+    """
+    return 65 if weight.format in ("fp8", "bf8", "int8") or weight.activations else 129
+
+
 def multiply(
     x: Any, memory: Any, form: str, bias: Any, activation: str | None, out_dtype: Any, x_format: str | None = None
 ) -> Any:

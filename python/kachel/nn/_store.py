@@ -1,5 +1,6 @@
 """Where a layer keeps its packed weight."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._place import Place
 from .._plain import Plain
 from .._weight import PackedWeight, from_plain
 from ._layer_weight import LayerWeight
-from ._operators import weight_in
+from ._operators import multiply, rows_worth_quantising, weight_in
 from ._tensors import aligned
 
 
@@ -32,6 +33,7 @@ class Store(torch.nn.Module):
         # A buffer, so that PyTorch's CUDA graphs use it where it lies, and tools count its size.
         self.register_buffer("memory", weight._tensor, persistent=False)
         self.form, self.x_dtype = weight._form, self._own._x_dtype
+        self._rows_worth_quantising = rows_worth_quantising(weight)
 
     @property
     def weight(self) -> LayerWeight:
@@ -43,6 +45,14 @@ class Store(torch.nn.Module):
     @property
     def is_captured(self) -> bool:
         return self._own._packed.captured
+
+    def x_format(self, activations: str | None, rows: int) -> str | None:
+        """What a layer with these `activations` quantises so many rows to."""
+        return activations if activations is not None and rows >= self._rows_worth_quantising else None
+
+    def multiply(self, x: Any, bias: Any, activation: str | None, out_dtype: Any, activations: str | None) -> Any:
+        x_format = activations and self.x_format(activations, math.prod(x.shape[:-1]))
+        return multiply(x, self.memory, self.form, bias, activation, out_dtype, x_format)
 
     def load(self, layer: Layer) -> None:
         """In place where the two differ only in their values, so that a captured graph sees the new ones."""
