@@ -34,6 +34,11 @@ class Plain:
     gated: bool = False
     two_level: bool = False
 
+    @property
+    def has_global_scale_by_row(self) -> bool:
+        scale = self.global_scale
+        return scale is not None and (self.two_level or scale.shape != global_scale_shape(self.codes.shape, False))
+
     def source(self, place: Place) -> Source:
         """It leaves nothing out that `update` would keep from the old values."""
         global_scale = None if self.global_scale is None else self.global_scale.ravel()

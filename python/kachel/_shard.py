@@ -71,7 +71,7 @@ def _cut_experts(plain: Plain, experts: range) -> Plain:
 
 
 def select_rows(plain: Plain, rows: Array) -> Plain:
-    if plain.two_level and plain.global_scale is not None:
+    if plain.has_global_scale_by_row and plain.global_scale is not None:
         plain = dataclasses.replace(plain, global_scale=plain.global_scale[..., rows])
     if plain.group_rows == ALL:
         return _select(plain, -2, rows, [0])

@@ -1,6 +1,10 @@
 """Tiny random models of the causal language models in transformers. Importing this skips a test without that."""
 
+import contextlib
+import importlib
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 
@@ -54,8 +58,10 @@ _SPECIAL = {
     "dots3_note_text": {"layer_types": None},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"intermediate_size": 64},
+    "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "hy_v4_vl_text": {"qk_rope_head_dim": 64},
     "inkling2_loop_text": {
         "num_hidden_layers": 3,
         "layer_types": None,
@@ -89,6 +95,11 @@ _SPECIAL = {
     "zamba2": {"hybrid_layer_ids": [1]},
     "zaya": {"num_experts_per_tok": 1},
 }
+_EXPERTS_ARGUMENTS = {
+    "ernie4_5_vl_moe": {"intermediate_size": 64},
+    "bailing_hybrid": {"layer_idx": 0},
+    "step3p7": {"layer_idx": 0},
+}
 
 
 def _tiny_settings(default):
@@ -115,6 +126,37 @@ def tiny(name):
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def experts_classes():
+    """Those that use the experts interface, also in models that are no causal language models, as "model.Class"."""
+    files = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    pattern = re.compile(r"^@use_experts_implementation.*\nclass (\w+)", re.MULTILINE)
+    return [f"{file.parent.name}.{name}" for file in files for name in pattern.findall(file.read_text("utf-8"))]
+
+
+def tiny_experts(name):
+    """From the first of its model's configs that it takes."""
+    folder, kind = name.split(".")
+    modeling, configs = (
+        importlib.import_module(f"transformers.models.{folder}.{each}_{folder}")
+        for each in ("modeling", "configuration")
+    )
+    for config_class in (getattr(configs, each) for each in configs.__all__):
+        with contextlib.suppress(Exception):
+            config = config_class(**_tiny_settings(config_class()))
+            config._experts_implementation = "eager"
+            with torch.device("meta"):
+                experts = getattr(modeling, kind)(config, **_EXPERTS_ARGUMENTS.get(folder, {}))
+            if sum(each.numel() for each in experts.parameters()) <= _MOST_PARAMETERS:
+                break
+    else:
+        raise ValueError(f"no config makes a tiny {name}")
+    torch.manual_seed(0)
+    experts = getattr(modeling, kind)(config, **_EXPERTS_ARGUMENTS.get(folder, {})).eval()
+    for parameter in experts.parameters():
+        parameter.data.normal_(std=0.5)
+    return experts
 
 
 @torch.no_grad()

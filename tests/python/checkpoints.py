@@ -95,11 +95,10 @@ def tensor_fp8(config):
     )
 
 
-def mxfp4():
-    weight = formats.make("mxfp4", (2, N, K))
-    tensors = named(
-        NAME, "_", blocks=pairs(weight.arrays["weight"]).reshape(2, N, -1, 16), scales=weight.arrays["scales"]
-    )
+def mxfp4(name=NAME, shape=(2, N, K), seed=0):
+    weight = formats.make("mxfp4", tuple(shape), seed=seed)
+    blocks = pairs(weight.arrays["weight"]).reshape(*shape[:-1], -1, 16)
+    tensors = named(name, "_", blocks=blocks, scales=weight.arrays["scales"])
     return Checkpoint({"quant_method": "mxfp4"}, tensors, weight.values)
 
 

@@ -10,6 +10,7 @@ import pytest
 import formats
 import kachel
 import reference
+from experts import Case
 from models import tensor, torch, values
 from reference import BF16, K, N, integers
 
@@ -71,6 +72,33 @@ class Rank:
         with pytest.raises(ValueError, match="would mix a gated weight's two halves"):
             kachel.nn.ColumnParallelLinear(up.pack(self), gather_output=True)
 
+    def check_experts(self, by):
+        """By columns, four ranks cut w2 inside its groups."""
+        case = Case()
+        case.ids[0, 0] = -1
+        layer, (x, ids, weights) = kachel.nn.ParallelExperts(case.layer(self), by=by), case.inputs(self)
+        assert layer.w1.shape == (
+            (4 // self.world_size, 192, 64) if by == "expert" else (4, 192 // self.world_size, 64)
+        )
+        case.assert_close(copy.deepcopy(layer)(x, ids, weights))
+
+        wide = [torch.tensor(each.astype(float), requires_grad=True) for each in (case.x, case.weights)]
+        case.expected(*wide, *(torch.tensor(each.astype(float)) for each in (case.bias1, case.bias2))).sum().backward()
+        layer(x.requires_grad_(), ids, weights.requires_grad_()).sum().backward()
+        for leaf, wanted in zip((x, weights), wide, strict=True):
+            assert reference.relative_error(values(leaf.grad), values(wanted.grad)) < 8e-3
+
+    def check_functions_of_the_model(self):
+        case = Case()
+        whole, inputs = case.layer(self), case.inputs(self)
+        whole.norm = lambda rows, ids: rows * (1 + ids[:, None])
+        torch.testing.assert_close(kachel.nn.ParallelExperts(whole)(*inputs), whole(*inputs))
+        with pytest.raises(ValueError, match="have a norm"):
+            kachel.nn.ParallelExperts(whole, by="columns")
+        whole.norm, whole.activation = None, lambda sums: sums.chunk(2, -1)[0].softmax(-1)
+        with pytest.raises(ValueError, match="does not treat all columns alike"):
+            kachel.nn.ParallelExperts(whole, by="columns")
+
 
 def main(backend, rank, world_size, file):
     device = f"cuda:{rank}" if backend == "nccl" else "cpu"
@@ -82,6 +110,9 @@ def main(backend, rank, world_size, file):
     checks.check_columns()
     checks.check_rows_cut_inside_a_group()
     checks.check_a_gated_pair()
+    checks.check_experts("expert")
+    checks.check_experts("columns")
+    checks.check_functions_of_the_model()
     torch.distributed.destroy_process_group()
 
 

@@ -185,7 +185,7 @@ def test_an_offloaded_model_is_refused(tmp_path):
 
 
 def test_experts_and_buffers_without_values_are_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"holds experts.*grouped_linear"):
+    with pytest.raises(ValueError, match=r"holds experts.*nn.Experts"):
         kachel.nn.load(Model(), checkpoints.mxfp4().write(tmp_path))
     model = on_meta()
     model.register_buffer("angles", torch.empty(4, device="meta"), persistent=False)

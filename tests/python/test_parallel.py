@@ -1,4 +1,4 @@
-"""The column- and row-parallel layers, in several processes on this machine."""
+"""The parallel layers and experts, in several processes on this machine."""
 
 import os
 import subprocess

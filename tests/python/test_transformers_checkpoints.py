@@ -132,10 +132,7 @@ def test_what_transformers_knows_to_be_unused_is_dropped(tmp_path):
     assert_same_weights(kachel.nn.load(model, checkpoint.write(tmp_path)), expected)
 
 
-def test_quantised_experts_and_missing_ones_are_refused(tmp_path):
-    checkpoint, _ = quantise_file(build("stacked experts"), tmp_path, ["experts"])
-    with pytest.raises(ValueError, match=r"layer .*experts\.0\.w1 is a part of .*gate_up_proj in the model"):
-        kachel.nn.load(build("stacked experts"), checkpoint.write(tmp_path))
+def test_a_missing_expert_is_refused(tmp_path):
     checkpoint, _ = quantise_file(build("stacked experts"), tmp_path, ["attn"])
     del checkpoint.tensors["model.layers.0.block_sparse_moe.experts.3.w3.weight"]
     with pytest.raises(ValueError, match=r"does not fit .*gate_up_proj in the model"):

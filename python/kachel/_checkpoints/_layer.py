@@ -27,6 +27,7 @@ class Layer:
     read: Callable[[], Plain]
     parts: Sequence["Layer"] = ()  # if it is a concatenation, those that it was made of
     activations: str | None = None  # the format to which its module quantises x
+    gated: bool = False
 
     def rows(self, rows: Array) -> "Layer":
         start = 0
@@ -34,7 +35,7 @@ class Layer:
             if ((start <= rows) & (rows < start + part.shape[0])).all():
                 return part.rows(rows - start)
             start += part.shape[0]
-        shape = (len(rows), *self.shape[1:])
+        shape = (*self.shape[:-2], len(rows), self.shape[-1])
         return dataclasses.replace(self, shape=shape, read=lambda: select_rows(self.read(), rows), parts=())
 
     def pack(self, framework: Framework, device: int) -> PackedWeight:

@@ -115,7 +115,7 @@ def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
         return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
 
     activations = description.choice("activations", CODE_TYPES) if "activations" in description.values else None
-    return dataclasses.replace(tensors.layer(shape, read), activations=activations)
+    return dataclasses.replace(tensors.layer(shape, read), activations=activations, gated=flags["gated"])
 
 
 def _read_descriptions(tensor: Tensor) -> list[Settings]:

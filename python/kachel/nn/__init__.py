@@ -5,8 +5,9 @@ model = kachel.nn.load(model, folder)     # or takes them from a quantised check
 """
 
 from ._convert import convert
+from ._experts import Experts
 from ._linear import Linear
 from ._load import load
-from ._parallel import ColumnParallelLinear, RowParallelLinear
+from ._parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
 
-__all__ = ["ColumnParallelLinear", "Linear", "RowParallelLinear", "convert", "load"]
+__all__ = ["ColumnParallelLinear", "Experts", "Linear", "ParallelExperts", "RowParallelLinear", "convert", "load"]

@@ -13,7 +13,9 @@ from .._checkpoints._tensor import Tensor
 from .._devices import CPU, device_name, parse_device
 from .._frameworks._torch import FRAMEWORK as TORCH
 from .._weight import PackedWeight
-from . import _model
+from . import _model, _model_experts
+from ._experts import Experts
+from ._float_experts import WEIGHTS
 from ._linear import Linear
 from ._load_plan import LoadPlan, owner_of
 from ._report import report_unpacked
@@ -33,8 +35,9 @@ def load(
 ) -> Any:
     """Loads a whole quantised checkpoint into a model, in place, and returns the model.
 
-    Each quantised layer becomes a `Linear`, with exactly its stored codes and scales. The other tensors are copied into
-    the model's parameters and buffers, which keep their dtypes. If the checkpoint is refused, nothing has changed.
+    Each quantised layer becomes a `Linear`, and each set of experts an `Experts`, with exactly the stored codes and
+    scales. The other tensors are copied into the model's parameters and buffers, which keep their dtypes. If the
+    checkpoint is refused, nothing has changed.
 
     Args:
         model: a torch.nn.Module with the checkpoint's names, or with those to which transformers maps them. Its
@@ -49,19 +52,24 @@ def load(
     home = None if device is None else parse_device(device, TORCH.current_gpu)
     ignored = _model.parse_patterns("ignore", ignore)
     plan = LoadPlan(model, Checkpoint(path), ignored)
+    weights = {(name, "weight"): _Weight(model, name, "weight", layer, home) for name, layer in plan.layers.items()}
+    for stored, (name, *_) in plan.experts:
+        weights |= {(name, part): _Weight(model, name, part, stored.weights[part], home) for part in WEIGHTS}
     # Only packing shows whether a layer's values are good, so all are packed before the first change.
-    packed = {
-        name: _pack_ahead(model.get_submodule(name), plan.layers[name], home)
-        for name in _model.with_progress(list(plan.layers), "Loading", progress)
-    }
+    for weight in _model.with_progress(list(weights.values()), "Loading", progress):
+        weight.pack_ahead()
 
-    _load_in_place({model.get_submodule(name)._store: plan.layers[name] for name in plan.packed_already})
-    for name, layer in plan.layers.items():
+    _load_in_place({each.store: each.layer for each in weights.values() if each.store is not None})
+    for name in plan.layers:
         if not isinstance(dense := model.get_submodule(name), Linear):
-            weight = packed.pop(name) or _pack(dense, layer, home)
-            _model.replace(model, {name: _model.packed_like(dense, weight)})
-        if layer.activations is not None:
-            model.get_submodule(name).activations = layer.activations
+            _model.replace(model, {name: _model.packed_like(dense, weights[name, "weight"].take())})
+        _set_activations(model.get_submodule(name), plan.layers[name])
+    for stored, names in plan.experts:
+        _replace_experts(model, names, [weights[names[0], part] for part in WEIGHTS])
+        for name in names:
+            _set_activations(model.get_submodule(name), stored.weights["w1"])
+            for part, bias in stored.biases.items():
+                _copy(model, bias, [f"{name}.{part}"], CPU if home is None else home)
     for name, bias in plan.new_biases.items():
         module = model.get_submodule(name)
         module.bias = torch.nn.Parameter(bias.to(module.weight.device), requires_grad=False)
@@ -78,20 +86,41 @@ def load(
     return model
 
 
-def _device_of(module: Any) -> int | None:
-    """None for the meta device."""
-    return None if str(module.weight.device) == "meta" else parse_device(module.weight.device, TORCH.current_gpu)
+class _Weight:
+    """A stored layer on its way into a module. It does not hold the module, whose float weight is to be freed."""
+
+    def __init__(self, model: Any, name: str, part: str, layer: Layer, home: int | None) -> None:
+        module = model.get_submodule(name)
+        self.layer = layer
+        self.store: Store | None = None  # that of a module which is packed already
+        if isinstance(module, Linear | Experts):
+            self.store = module._store if isinstance(module, Linear) else module._stores[WEIGHTS.index(part)]
+            old = self.store.memory
+        else:
+            old = _model_experts.float_tensors(module)[part] if part in WEIGHTS else module.weight
+        self._old_device = None if old.is_meta else parse_device(old.device, TORCH.current_gpu)
+        self._device = next(each for each in (home, self._old_device, CPU) if each is not None)
+        self._packed: PackedWeight | None = None
+
+    def pack_ahead(self) -> None:
+        """It is packed again later if that is in place, or since a GPU may lack the room for two of every weight."""
+        packed = self.take()
+        if self.store is None and not self._old_device == self._device != CPU:
+            self._packed = packed
+
+    def take(self) -> PackedWeight:
+        packed, self._packed = self._packed, None
+        return packed or self.layer.pack(TORCH, self._device)
 
 
-def _pack(module: Any, layer: Layer, home: int | None) -> PackedWeight:
-    device = _device_of(module) if home is None else home
-    return layer.pack(TORCH, CPU if device is None else device)
+def _replace_experts(model: Any, names: list[str], weights: list[_Weight]) -> None:
+    if weights[0].store is None:
+        w1, w2 = (each.take() for each in weights)
+        _model.replace(model, _model_experts.tied_like(model, names, w1, w2))
 
 
-def _pack_ahead(module: Any, layer: Layer, home: int | None) -> PackedWeight | None:
-    """None where it is packed again later: in place, or since a GPU may lack the room for two of every weight."""
-    weight = _pack(module, layer, home)
-    return None if isinstance(module, Linear) or _device_of(module) == weight._packed.device != CPU else weight
+def _set_activations(module: Any, layer: Layer) -> None:
+    module.activations = layer.activations or module.activations
 
 
 def _load_in_place(layers: dict[Store, Layer]) -> None:

@@ -14,8 +14,12 @@ from .._checkpoints import _limits, _stored
 from .._checkpoints._checkpoint import Checkpoint
 from .._checkpoints._layer import Layer
 from .._checkpoints._tensor import Tensor
-from . import _model, _scaled
+from . import _model, _model_experts, _scaled
+from ._experts import Experts
+from ._float_experts import WEIGHTS
 from ._linear import Linear
+from ._load_experts import StoredExperts, experts_in, places_of, take_experts
+from ._model import OTHER_MODEL
 from ._renaming import Contents, rename
 from ._tensors import from_array
 
@@ -24,7 +28,6 @@ _NOT_NEEDED = re.compile(
     r"\.((input|output)_(global_scale|scale|zero_point)|(q|k|v|kv)_(scale|zero_point)"
     r"|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$"
 )
-_OTHER_MODEL = "build the model from the checkpoint's own config"
 
 
 class LoadPlan:
@@ -32,6 +35,7 @@ class LoadPlan:
 
     Attributes:
         layers: the quantised layers.
+        experts: the quantised experts, each with the names of the modules that share them.
         packed_already: the names of those that replace a packed weight.
         new_biases: by layer, those that the checkpoint has and the model lacks.
         activation_scales: by activation, its scales and the layer that takes its result.
@@ -46,7 +50,11 @@ class LoadPlan:
         self._linear_shapes = _linear_shapes(self._modules)
         self._activations = _scaled.scalable_activations(model)
         self._refuse_offloading()
-        self.layers, self._tensors = rename(model, self._wanted(checkpoint), checkpoint.is_own, self._shapes())
+        self._experts = experts_in(self._modules)
+        wanted = self._wanted(checkpoint)
+        contents, renamed = rename(model, wanted, checkpoint.is_own, self._shapes(), self._float_experts())
+        self.experts = self._tie_experts(take_experts(self._experts, contents, renamed))
+        self.layers, self._tensors = contents.layers, contents.tensors
         self._check_layers()
         self._check_ties()
         self.packed_already = [name for name in self.layers if isinstance(self._modules[name], Linear)]
@@ -79,6 +87,7 @@ class LoadPlan:
                 for name, tensor in checkpoint.other_tensors.items()
                 if name.endswith(_scaled.ENDINGS) or not self._is_ignored(name)
             },
+            {},
         )
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -86,19 +95,36 @@ class LoadPlan:
         shapes: dict[str, tuple[int, ...]] = {name + _scaled.SUFFIX: () for name in self._activations}
         for name, shape in self._linear_shapes.items():
             shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        for name, module in self._experts.items():
+            shapes |= places_of(name, module)
         return shapes | {name: tuple(tensor.shape) for name, tensor in self._held.items()}
+
+    def _float_experts(self) -> dict[str, bool]:
+        layouts = {name: _model_experts.layout_of(module) for name, module in self._experts.items()}
+        return {f"{name}.{each.float_name(w)}": each.transposed for name, each in layouts.items() for w in WEIGHTS}
+
+    def _tie_experts(self, found: dict[str, StoredExperts]) -> list[tuple[StoredExperts, list[str]]]:
+        tied = []
+        for names in _grouped((name, _home_of_experts(module)) for name, module in self._experts.items()):
+            stored = [found[name] for name in names if name in found]
+            if not stored and isinstance(self._modules[names[0]], Experts):
+                raise ValueError(f"{self._origin} has no codes for {names[0]}, which is packed: load before converting")
+            for part in WEIGHTS:
+                _check_same_layers([each.weights[part] for each in stored])
+            tied += [(first, names) for first in stored[:1]]
+        return tied
 
     def _check_layers(self) -> None:
         for name, layer in self.layers.items():
             module, where = self._modules.get(name) if name else None, f"{layer.origin}: layer {layer.name}"
             if len(layer.shape) != 2:
-                raise ValueError(f"{where} holds experts, which no module takes: use kachel.load and grouped_linear")
+                raise ValueError(f"{where} holds experts, which no module takes: use kachel.load and kachel.nn.Experts")
             if module is None:
-                raise ValueError(f"{where} is not in the model: {_OTHER_MODEL}")
+                raise ValueError(f"{where} is not in the model: {OTHER_MODEL}")
             if not isinstance(module, Linear):
-                _model.check_replaceable(where, module, f"{_OTHER_MODEL}, and change its layers only after loading")
+                _model.check_replaceable(where, module, f"{OTHER_MODEL}, and change its layers only after loading")
             if (shape := self._linear_shapes[name]) != layer.shape:
-                raise ValueError(f"{where} has the shape {layer.shape}, and in the model {shape}: {_OTHER_MODEL}")
+                raise ValueError(f"{where} has the shape {layer.shape}, and in the model {shape}: {OTHER_MODEL}")
 
     def _home_of(self, layer: str) -> object:
         """Equal for layers that will have one weight: tied packed ones, and those in a module with several names."""
@@ -110,10 +136,7 @@ class LoadPlan:
             stored = [self.layers[name] for name in names if name in self.layers]
             if not stored and isinstance(self._modules[names[0]], Linear):
                 raise ValueError(f"{self._origin} has no codes for {names[0]}, which is packed: load before converting")
-            for other in stored[1:]:
-                if not _same_layers(stored[0], other):
-                    cause = f"layer {other.name} differs from {stored[0].name}, to which the model ties it"
-                    raise ValueError(f"{other.origin}: {cause}: {_OTHER_MODEL}")
+            _check_same_layers(stored)
 
     def _take_new_biases(self) -> dict[str, Any]:
         """Some tools store a bias for every layer that they quantise. Those that are all zero are dropped."""
@@ -138,6 +161,8 @@ class LoadPlan:
     def _take_copies(self) -> list[tuple[Tensor, list[str]]]:
         homes = set(map(self._home_of, self.layers))
         replaced = {f"{name}.weight" for name in self._linear_shapes if self._home_of(name) in homes}
+        experts = [name for _, names in self.experts for name in names]
+        replaced |= {f"{name}.{attribute}" for name in experts for attribute in self._modules[name]._parameters}
         left = {name: (_model.identity(each), each.shape) for name, each in self._held.items() if name not in replaced}
         copies, missing = [], []
         for names in _grouped(left.items()):
@@ -154,7 +179,7 @@ class LoadPlan:
                 )
         if missing:
             tie = ", and call its tie_weights()" if hasattr(self._model, "tie_weights") else ""
-            raise ValueError(f"{self._origin} lacks {_model.some(missing)}: {_OTHER_MODEL}{tie}")
+            raise ValueError(f"{self._origin} lacks {_model.some(missing)}: {OTHER_MODEL}{tie}")
         return copies
 
     def _is_saved(self, name: str) -> bool:
@@ -165,7 +190,7 @@ class LoadPlan:
     def _refuse_the_rest(self) -> None:
         names = [tensor.name for tensor in self._tensors.values()]
         if extra := [name for name in names if not _NOT_NEEDED.search(name) and not self._is_ignored(name)]:
-            raise ValueError(f"{self._origin} has {_model.some(extra)}, which the model lacks: {_OTHER_MODEL}")
+            raise ValueError(f"{self._origin} has {_model.some(extra)}, which the model lacks: {OTHER_MODEL}")
 
     def _refuse_to_outgrow_a_graph(self) -> None:
         added = [f"{name}.bias" for name in self.new_biases] + [
@@ -204,12 +229,26 @@ def _check_stored(tied: list[Tensor], shape: tuple[int, ...]) -> None:
     for tensor in tied:
         tensor.numpy_dtype()  # raises for one that cannot be read
         if tensor.shape != shape:
-            raise tensor.error(f"has the shape {tensor.shape}, and in the model {shape}: {_OTHER_MODEL}")
+            raise tensor.error(f"has the shape {tensor.shape}, and in the model {shape}: {OTHER_MODEL}")
     first, *others = tied
     for other in others:
         pieces = zip(first.pieces(1), other.pieces(1), strict=False)
         if first.dtype != other.dtype or not all(np.array_equal(a, b) for (_, a), (_, b) in pieces):
             raise other.error(f"differs from {first.name}, to which the model ties it: untie them")
+
+
+def _home_of_experts(module: Any) -> object:
+    """Equal for experts that share their weights."""
+    if isinstance(module, Experts):
+        return module._stores
+    return tuple(map(_model.identity, _model_experts.float_tensors(module).values()))
+
+
+def _check_same_layers(tied: list[Layer]) -> None:
+    for other in tied[1:]:
+        if not _same_layers(tied[0], other):
+            cause = f"layer {other.name} differs from {tied[0].name}, to which the model ties it"
+            raise ValueError(f"{other.origin}: {cause}: {OTHER_MODEL}")
 
 
 def _same_layers(first: Layer, second: Layer) -> bool:

@@ -1,6 +1,6 @@
 """Finds and replaces the linear layers of a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ from ._same_forward import computes_as_linear
 from ._store import Store
 
 Item = TypeVar("Item")
+
+OTHER_MODEL = "build the model from the checkpoint's own config"
 
 # What a subclass may define and still be replaced. Python itself adds names that begin with two underscores.
 _DISPENSABLE_MEMBERS = ("forward", "reset_parameters", "extra_repr", "_abc_impl")
@@ -35,8 +37,7 @@ def why_not_replaceable(module: Any) -> str | None:
         return "MultiheadAttention never calls its out_proj"
     if {*module._parameters, *module._buffers, *module._modules} - {"bias"} != {"weight"}:
         return f"this {kind} holds more than a weight and a bias"
-    has_own_operators = getattr(type(module.weight), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
-    if has_own_operators or module.weight.layout is not torch.strided:
+    if not is_plain_dense(module.weight):
         return f"the weight, a {type(module.weight).__name__}, is not a plain dense tensor"
     if type(module) is torch.nn.Linear or is_conv1d(module):
         return None
@@ -45,6 +46,11 @@ def why_not_replaceable(module: Any) -> str | None:
     if not computes_as_linear(type(module), module.bias is not None):
         return f"the forward of {kind} may compute something else than that of torch.nn.Linear"
     return None
+
+
+def is_plain_dense(tensor: Any) -> bool:
+    has_own_operators = getattr(type(tensor), "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+    return not has_own_operators and tensor.layout is torch.strided
 
 
 def _added_members(subclass: type) -> list[str]:
@@ -67,9 +73,11 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is of type {type(model).__name__}: pass a torch.nn.Module")
 
 
-def check_replaceable(name: str, module: Any, advice: str) -> None:
+def check_replaceable(
+    name: str, module: Any, advice: str, why_not: Callable[[Any], str | None] = why_not_replaceable
+) -> None:
     """Raises ValueError unless `packed_like` keeps all that the module does. The advice ends the message."""
-    if reason := why_not_replaceable(module) or _what_would_be_lost(module):
+    if reason := why_not(module) or _what_would_be_lost(module):
         raise ValueError(f"{name or 'model'} cannot be packed, since {reason}: {advice}")
 
 
@@ -90,7 +98,14 @@ def packed_like(dense: Any, weight: PackedWeight, store: Store | None = None) ->
     """A layer with the dense one's bias, mode, hooks and attributes. Tied layers pass the first one's store."""
     layer = Linear(weight, dense.bias)
     layer._store = Store(weight, dense.weight.dtype, is_conv1d(dense)) if store is None else store
-    layer.train(dense.training)
+    take_over(layer, dense)
+    return layer
+
+
+def take_over(layer: Any, dense: Any) -> None:
+    """Gives a packed module the mode, hooks and attributes of the one that it replaces."""
+    for module in (layer, *(each for each in layer.children() if isinstance(each, Store))):
+        module.training = dense.training
     for name, value in vars(dense).items():
         # The tables of hooks themselves go over, so that a hook's handle can still remove it.
         holds_hooks = "_hook" in name and ("forward" in name or "backward" in name)
@@ -100,10 +115,9 @@ def packed_like(dense: Any, weight: PackedWeight, store: Store | None = None) ->
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(layer, hook)
-    return layer
 
 
-def replace(model: Any, layers: Mapping[str, Linear]) -> None:
+def replace(model: Any, layers: Mapping[str, Any]) -> None:
     """This cannot fail, so a caller that makes and checks all else first changes all or nothing."""
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")

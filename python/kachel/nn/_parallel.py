@@ -1,4 +1,4 @@
-"""Linear layers whose weight is cut over the ranks of a torch.distributed group."""
+"""Linear layers and experts whose weights are cut over the ranks of a torch.distributed group."""
 
 import dataclasses
 from typing import Any
@@ -8,8 +8,11 @@ from torch import distributed
 
 from .._shard import row_shares, share_of
 from .._weight import PackedWeight
+from ._experts import Experts
+from ._gates import acts_by_column
 from ._linear import Linear, check_layer
 from ._operators import ACTIVATIONS, multiply, narrowed
+from ._unfused import needs_gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,9 +112,7 @@ class ColumnParallelLinear(Linear):
         if weight.gated and gather_output and activation != "swiglu":
             raise ValueError("gather_output would mix a gated weight's two halves: use activation='swiglu' with it")
         if bias is not None:
-            shares = row_shares(n, weight.gated, ranks.rank, ranks.size)
-            own = torch.cat([bias.detach()[share.start : share.stop] for share in shares])
-            bias = torch.nn.Parameter(own, bias.requires_grad)
+            bias = _share_of_bias(bias, -1, row_shares(n, weight.gated, ranks.rank, ranks.size))
         super().__init__(weight.shard(0, ranks.rank, ranks.size), bias, activation=activation)
         self.gather_output = gather_output
         self._ranks = ranks
@@ -151,3 +152,62 @@ class RowParallelLinear(Linear):
         part = multiply(x, self._store.memory, self._store.form, None, None, torch.float32)
         sums = _Sum.apply(part, self._ranks) if part.requires_grad else self._ranks.sum_in_place(part)
         return ACTIVATIONS[self.activation](sums if self.bias is None else sums + self.bias).to(out_dtype)
+
+
+class ParallelExperts(Experts):
+    """Each rank takes all of x and of the routing, and all get the whole output. Their parts are summed in float32.
+
+    Args:
+        experts: the whole layer, on this rank's device. Only this rank's shard is kept.
+        by: "expert" gives each rank some of the experts. "columns" gives it some of the columns between the two
+            products, of every expert.
+        group: a process group. The default is the whole world.
+    """
+
+    def __init__(self, experts: Experts, *, by: str = "expert", group: Any = None) -> None:
+        if not isinstance(experts, Experts) or isinstance(experts, ParallelExperts):
+            raise TypeError(f"experts is of type {type(experts).__name__}: pass a whole kachel.nn.Experts")
+        if by not in ("expert", "columns"):
+            raise ValueError(f"by is {by!r}: use 'expert' or 'columns'")
+        ranks = _Ranks.of(group)
+        parts = (_by_expert if by == "expert" else _by_columns)(experts, ranks)
+        super().__init__(*parts, activation=experts.activation, norm=experts.norm, activations=experts.activations)
+        self.by, self._ranks, self._layout = by, ranks, experts._layout
+        self._first_expert = share_of(experts.num_experts, ranks.rank, ranks.size).start if by == "expert" else 0
+        self._modules.update({name: each for name, each in experts._modules.items() if name not in self._modules})
+        self.train(experts.training)
+
+    def forward(self, x: Any, ids: Any, weights: Any) -> Any:
+        x, weights = (_Spread.apply(each, self._ranks) if needs_gradient(each) else each for each in (x, weights))
+        x, out_dtype = narrowed(x, self._store1.x_dtype)
+        part = self._compute(
+            x, ids - self._first_expert if self._first_expert else ids, weights, out_dtype, torch.float32
+        )
+        sums = _Sum.apply(part, self._ranks) if part.requires_grad else self._ranks.sum_in_place(part)
+        return sums.to(out_dtype)
+
+
+def _by_expert(whole: Experts, ranks: _Ranks) -> tuple[Any, ...]:
+    if ranks.size > whole.num_experts:
+        raise ValueError(f"there are {whole.num_experts} experts for {ranks.size} ranks: use by='columns'")
+    share = share_of(whole.num_experts, ranks.rank, ranks.size)
+    weights = (each.shard(0, ranks.rank, ranks.size) for each in (whole.w1, whole.w2))
+    return *weights, *(
+        None if each is None else _share_of_bias(each, 0, [share]) for each in (whole.bias1, whole.bias2)
+    )
+
+
+def _by_columns(whole: Experts, ranks: _Ranks) -> tuple[Any, ...]:
+    if whole.norm is not None:
+        raise ValueError("these experts have a norm, which needs their whole result: use by='expert'")
+    if not acts_by_column(whole.activation, whole.w1.shape[1], whole.w1.gated):
+        raise ValueError(f"{whole.activation!r} does not treat all columns alike and apart: use by='expert'")
+    shares = row_shares(whole.w1.shape[1], whole.w1.gated, ranks.rank, ranks.size)
+    bias1 = None if whole.bias1 is None else _share_of_bias(whole.bias1, -1, shares)
+    weights = whole.w1.shard(1, ranks.rank, ranks.size), whole.w2.shard(2, ranks.rank, ranks.size)
+    return *weights, bias1, whole.bias2 if ranks.rank == 0 else None
+
+
+def _share_of_bias(bias: Any, dim: int, shares: list[range]) -> Any:
+    own = torch.cat([bias.detach().narrow(dim, share.start, len(share)) for share in shares], dim)
+    return torch.nn.Parameter(own, bias.requires_grad)

@@ -1,13 +1,14 @@
 """Brings a checkpoint's names and layouts to a model's, by the mapping that transformers has for the model.
 
 transformers renames tensors between file and module, and it also splits, stacks and permutes some. Its own converters
-do that here: for a tensor on the values, and for a quantised layer on the numbers of its rows.
+do that here: for a tensor on the values, and for quantised layers on the numbers of their rows.
 """
 
 import copy
 import dataclasses
 import functools
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,7 @@ from .._checkpoints import _stored
 from .._checkpoints._layer import Layer
 from .._checkpoints._tensor import Tensor
 from .._plain import Array
+from ._assembly import Assembly
 from ._tensors import as_stored, from_array
 
 # The fewest with which a converter that interleaves columns shows.
@@ -30,6 +32,7 @@ class Contents(NamedTuple):
 
     layers: dict[str, Layer]
     tensors: dict[str, Tensor]
+    experts: dict[str, Assembly]  # by the float weight that a converter would have made of them
 
 
 def has_mapping(model: Any) -> bool:
@@ -39,11 +42,18 @@ def has_mapping(model: Any) -> bool:
     return is_theirs and importlib.util.find_spec("transformers.conversion_mapping") is not None
 
 
-def rename(model: Any, stored: Contents, is_own: bool, shapes: Mapping[str, tuple[int, ...]]) -> Contents:
-    """`shapes` has all tensors that the model can take, with NAME.weight for a packed layer too."""
+def rename(
+    model: Any, stored: Contents, is_own: bool, shapes: Mapping[str, tuple[int, ...]], experts: Mapping[str, bool]
+) -> tuple[Contents, Callable[[str], str]]:
+    """Also gives a function that renames one name.
+
+    `shapes` has all tensors that the model can take, with NAME.weight for a packed layer too. `experts` has the float
+    weights of experts among them, and whether each is transposed.
+    """
     if not has_mapping(model) or (is_own and _fits_as_it_is(stored, shapes)):
-        return stored
-    return _Renamer(model, shapes, is_own).rename(stored)
+        return stored, lambda name: name
+    renamer = _Renamer(model, shapes, is_own, experts)
+    return renamer.rename(stored), lambda name: renamer.target_of(name)[0]
 
 
 def _fits_as_it_is(stored: Contents, shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -63,7 +73,9 @@ class _Conversion:
 
 
 class _Renamer:
-    def __init__(self, model: Any, shapes: Mapping[str, tuple[int, ...]], is_own: bool) -> None:
+    def __init__(
+        self, model: Any, shapes: Mapping[str, tuple[int, ...]], is_own: bool, experts: Mapping[str, bool]
+    ) -> None:
         from transformers import conversion_mapping, core_model_loading
 
         self._library = core_model_loading
@@ -71,6 +83,7 @@ class _Renamer:
         self._renamings = [each for each in mapping if isinstance(each, core_model_loading.WeightRenaming)]
         self._converters = [each for each in mapping if isinstance(each, core_model_loading.WeightConverter)]
         self._model = _ModelInOutline(model.config, shapes)
+        self._is_own, self._experts = is_own, experts
         self._prefix = model.base_model_prefix
         self._unused = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
         # When transformers saved one of Kachel's layers, only the patterns that match its own tensors renamed it.
@@ -81,11 +94,11 @@ class _Renamer:
         self._values_of = functools.lru_cache(maxsize=1)(self._convert_values)
 
     def rename(self, stored: Contents) -> Contents:
-        result, conversions = Contents({}, {}), dict[str, _Conversion]()
-        items: list[tuple[str, Layer | Tensor]] = [(name + self._suffix, each) for name, each in stored.layers.items()]
+        result, conversions = Contents({}, {}, {}), dict[str, _Conversion]()
+        items: list[tuple[str, Layer | Tensor]] = [(self._key_of(*each), each[1]) for each in stored.layers.items()]
         items += stored.tensors.items()
         for key, item in sorted(items, key=lambda pair: self._library.dot_natural_key(pair[0])):
-            target, pattern = self._target_of(key)
+            target, pattern = self.target_of(key)
             if target not in self._known:
                 if not any(unused.search(target) for unused in self._unused):
                     _add(result, item.name, item)
@@ -96,11 +109,18 @@ class _Renamer:
                 conversions.setdefault(target, _Conversion(target, converter)).sources.append((pattern, item))
         for conversion in conversions.values():
             quantised = [item for _, item in conversion.sources if isinstance(item, Layer)]
+            if quantised and conversion.target in self._experts:
+                result.experts.update(self._assemble(conversion))
+                continue
             for name, item in self._split_layer(conversion, quantised[0]) if quantised else self._tensors(conversion):
                 _add(result, name, item)
         return result
 
-    def _target_of(self, key: str) -> tuple[str, str | None]:
+    def _key_of(self, name: str, layer: Layer) -> str:
+        """Other tools' stacked experts bear the name of the float tensor itself."""
+        return name if len(layer.shape) == 3 and not self._is_own else name + self._suffix
+
+    def target_of(self, key: str) -> tuple[str, str | None]:
         """As from_pretrained does, this keeps a name that the model has if the new one is unknown."""
         rename_key = self._library.rename_source_key
         target, pattern = rename_key(key, self._renamings, self._converters, self._prefix, self._known)
@@ -109,10 +129,12 @@ class _Renamer:
         return (key, None) if target not in self._known and key in self._known else (target, pattern)
 
     def _layer_name(self, layer: Layer, target: str) -> str:
+        if target in self._experts and len(layer.shape) == 3:
+            return target
         if not target.endswith(self._suffix):
             raise ValueError(
-                f"{layer.origin}: layer {layer.name} is a part of {target} in the model, and only linear layers can be "
-                "packed there. For experts, use kachel.load and grouped_linear"
+                f"{layer.origin}: layer {layer.name} is a part of {target} in the model, and only linear layers and "
+                "the modules of transformers' experts interface can be packed there: use kachel.load"
             )
         return target.removesuffix(self._suffix)
 
@@ -127,6 +149,32 @@ class _Renamer:
             if moved.shape[1:] != probe.shape[1:] or not torch.equal(moved, probe[moved[:, 0] // _PROBE_COLUMNS]):
                 raise ValueError(f"{where} has its columns rearranged in {target}, which its scales do not allow")
             yield target.removesuffix(".weight"), layer.rows((moved[:, 0] // _PROBE_COLUMNS).numpy())
+
+    def _assemble(self, conversion: _Conversion) -> Iterator[tuple[str, Assembly]]:
+        sources = [item for _, item in conversion.sources]
+        if floats := [each for each in sources if not isinstance(each, Layer)]:
+            raise floats[0].error(
+                f"is not quantised, unlike other parts of {conversion.target}: experts need one format"
+            )
+        operations = conversion.converter.operations
+        if len(sources[0].shape) == 3 and all(isinstance(each, self._library.Transpose) for each in operations):
+            yield (
+                conversion.target,
+                Assembly.of_stacked(sources[0]),
+            )  # a quantised layer's shape tells which way it lies
+            return
+        numbers = torch.arange(sum(math.prod(each.shape[:-1]) for each in sources) * _PROBE_COLUMNS, device="cpu")
+        pieces = numbers.split([math.prod(each.shape[:-1]) * _PROBE_COLUMNS for each in sources])
+        probes = {
+            each: piece.reshape(*each.shape[:-1], _PROBE_COLUMNS) for each, piece in zip(sources, pieces, strict=True)
+        }
+        for target, moved in self._convert(conversion, probes.__getitem__).items():
+            moved = moved.mT if self._experts.get(target) and moved.ndim == 3 else moved
+            assembly = Assembly(sources, (moved[..., 0] // _PROBE_COLUMNS).numpy())
+            whole_rows = numbers.reshape(-1, _PROBE_COLUMNS)[moved[..., 0] // _PROBE_COLUMNS]
+            if target not in self._experts or moved.ndim != 3 or not torch.equal(moved, whole_rows):
+                raise assembly.error(f"has its columns rearranged in {target}, which its scales do not allow")
+            yield target, assembly
 
     def _tensors(self, conversion: _Conversion) -> Iterator[tuple[str, Tensor]]:
         """A run on the meta device gives their shapes, so nothing is read yet."""

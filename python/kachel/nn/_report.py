@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from . import _model
+from . import _model, _model_experts
+from ._experts import Experts
 from ._store import Store
 
 # Above the share of a language head, which checkpoints leave in 16 bits as a rule, in all but the smallest models.
@@ -25,7 +26,9 @@ def report_unpacked(model: Any, reason_for: Callable[[str], str], skip: list[str
     sizes: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for name, parameter in _unpacked_matrices(model, skip).items():
         owner = name.rpartition(".")[0]
-        reason = _model.why_not_replaceable(model.get_submodule(owner)) or reason_for(owner)
+        module = model.get_submodule(owner)
+        kind = _model_experts if _model_experts.uses_interface(module) else _model
+        reason = kind.why_not_replaceable(module) or reason_for(owner)
         sizes[reason][name] = parameter.numel()
     by_reason = {reason: sum(each.values()) for reason, each in sizes.items()}
     unpacked = sum(by_reason.values())
@@ -46,7 +49,7 @@ def _unpacked_matrices(model: Any, skip: list[str]) -> dict[str, Any]:
     expected = {
         _model.identity(parameter)
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) or _model.matches_any(name, skip)
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag | Experts) or _model.matches_any(name, skip)
         for parameter in module.parameters(recurse=False)
     }
     return {

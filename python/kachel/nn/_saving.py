@@ -4,6 +4,8 @@ import copy
 from typing import Any
 
 from .._checkpoints import _stored
+from ._experts import Experts
+from ._float_experts import WEIGHTS
 from ._linear import Linear
 from ._renaming import has_mapping
 
@@ -39,6 +41,9 @@ def _keep_layers_whole(model: Any) -> None:
 
     names = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Linear)]
     keys = [f"{name}.{part}" for name in names for part in ("weight", _stored.DESCRIPTION)]
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Experts):
+            keys += [f"{name}.{module._layout.float_name(part)}" for part in WEIGHTS]
 
     def touches_packed_layers(transform: Any) -> bool:
         if not isinstance(transform, WeightConverter):
