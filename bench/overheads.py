@@ -107,6 +107,7 @@ def product_pairs() -> list[Pair]:
     stacked = timing.random_bf16(4, 512, 512)
     experts, columns = kachel.pack(stacked, "int4"), stacked.mT
     offsets = torch.tensor([16, 32, 48, 64], dtype=torch.int32, device=a.device)
+    factors, ids = kachel.topk_softmax(timing.random_bf16(len(a), 4), 2)
     return [
         Pair("linear", "1 row", lambda: kachel.linear(x, w), lambda: functional.linear(x, weight)),
         Pair(
@@ -121,6 +122,12 @@ def product_pairs() -> list[Pair]:
             "4 experts",
             lambda: kachel.grouped_linear(a, experts, offsets),
             lambda: torch._grouped_mm(a, columns, offsets),
+        ),
+        Pair(
+            "moe",
+            "2 of 4 experts",
+            lambda: kachel.moe(a, experts, experts, ids, factors, activation="relu"),
+            lambda: peers.moe(a, stacked, stacked, ids, factors, "relu"),
         ),
         Pair("matmul", "two matrices", lambda: kachel.matmul(a, b), lambda: torch.matmul(a, b)),
         Pair("matmul", "into out", lambda: kachel.matmul(a, b, out=out), lambda: torch.matmul(a, b, out=out)),

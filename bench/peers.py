@@ -8,6 +8,8 @@ from torch.nn import functional
 
 import kachel
 import timing
+from kachel.nn._operators import ACTIVATIONS as UNFUSED
+from kachel.nn._operators import GATES
 
 CODES = {"fp8": (torch.float8_e4m3fn, 448), "bf8": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
 REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
@@ -15,7 +17,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda y: y,
     "relu": functional.relu,
     "gelu": functional.gelu,
-    "swiglu": lambda y: functional.silu(y[..., : y.shape[-1] // 2]) * y[..., y.shape[-1] // 2 :],
+    **{name: UNFUSED[name] for name in GATES},
 }
 EXPRESSIONS: dict[str, Callable[..., Any]] = {
     "a + b": lambda a, b: a + b,
@@ -133,9 +135,17 @@ def moe_sort(ids: Any, experts: int) -> tuple[Any, Any]:
     return order, torch.searchsorted(ordered, every, right=True, out_int32=True)
 
 
+def moe(x: Any, w1: Any, w2: Any, ids: Any, weights: Any, activation: str | None, **_: Any) -> Any:
+    """It has no biases, so PyTorch does less."""
+    order, offsets = moe_sort(ids, len(w1))
+    hidden = grouped_linear(x.flatten(0, -2)[order // ids.shape[-1]], w1, offsets, activation)
+    rows = grouped_linear(hidden, w2, offsets, None)[order.argsort()]
+    return (rows.view(*ids.shape, -1) * weights[..., None].to(rows)).sum(-2)
+
+
 def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
-    if "w" in arguments:
+    if "w" in arguments or "w1" in arguments:
         arguments["x"] = arguments["x"].bfloat16()
     if "offsets" in arguments:
         arguments["offsets"] = arguments["offsets"].clamp(max=len(arguments["x"]))
@@ -165,4 +175,5 @@ PEERS: dict[str, Callable[..., Any]] = {
     "append_kv": append_kv,
     "merge_attention": merge_attention,
     "moe_sort": moe_sort,
+    "moe": moe,
 }

@@ -1,7 +1,7 @@
 """vLLM's Marlin, Machete and CUTLASS kernels as peers, for those who have them.
 
 They come from an installed vllm, or from the library that VLLM_KERNELS names, which is _C_stable_libtorch.abi3.so in
-vLLM's wheel. The calls are those of vLLM 0.26.
+vLLM's wheel. Its experts are in another, which VLLM_MOE_KERNELS names. The calls are those of vLLM 0.26.
 """
 
 import functools
@@ -23,15 +23,18 @@ CODES_WITH_A_ZERO_OF_8 = 4 << 8 | 8 << 17 | 1 << 50
 
 
 @functools.cache
+def load(variable: str, library: str) -> bool:
+    path: str | Path | None = os.environ.get(variable)
+    if not path and (package := importlib.util.find_spec("vllm")) and package.origin:
+        path = next(Path(package.origin).parent.glob(library), None)
+    if path:
+        torch.ops.load_library(path)
+    return bool(path)
+
+
 def operators() -> Any:
     """It is None without vLLM."""
-    path: str | Path | None = os.environ.get("VLLM_KERNELS")
-    if not path and (package := importlib.util.find_spec("vllm")) and package.origin:
-        path = next(Path(package.origin).parent.glob(LIBRARY), None)
-    if not path:
-        return None
-    torch.ops.load_library(path)
-    return torch.ops._C
+    return torch.ops._C if load("VLLM_KERNELS", LIBRARY) else None
 
 
 def int4(weight: Any, rounded: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
@@ -64,6 +67,43 @@ def marlin(weight: Any) -> Entrant:
 
     copies = copies_of(lambda: (packed.clone(), shuffled.clone()), packed.nbytes)
     return Entrant(lambda x: (functools.partial(call, x), x.float()), copies, values)
+
+
+def marlin_mixture(experts: int, slots: int, width: int, hidden: int) -> tuple[Any, list[Any]] | None:
+    """Gives vLLM's steps for a layer of int4 experts, and two copies of its weights. It is timed and not checked.
+
+    Kachel's `elementwise` stands in for the gate's kernel, which is in the other library.
+    """
+    if not load("VLLM_MOE_KERNELS", f"_moe{LIBRARY}"):
+        return None
+    ops, locks = torch.ops._moe_C, torch.zeros(1024, dtype=torch.int32, device="cuda")
+
+    def random_weight(n: int, k: int) -> tuple[Any, Any]:
+        codes = torch.randint(-(2**31), 2**31, (experts, k // 16, 2 * n), dtype=torch.int32, device="cuda")
+        return codes, timing.random_bf16(experts, k // timing.GROUP_SIZE, n, scale=k**-0.5 / 4)
+
+    def layer(x: Any, logits: Any, weights: Any) -> Any:
+        rows = len(x) * slots
+        tile = min([side for side in (8, 16, 32, 48) if rows / experts < 0.9 * side], default=64)
+        padded = min(rows * tile, rows + experts * (tile - 1))
+        factors, ids = x.new_empty((len(x), slots), dtype=torch.float32), locks.new_empty((len(x), slots))
+        ops.topk_softmax(factors, ids, torch.empty_like(ids), logits, False, None)
+        tables = locks.new_empty(padded), locks.new_empty(-(-padded // tile)), locks.new_empty(1)
+        ops.moe_align_block_size(ids, experts, tile, *tables, None)
+
+        def product(a: Any, codes: Any, scales: Any, is_second: bool) -> Any:
+            n = scales.shape[-1]
+            operands = a, a.new_empty(rows, n), codes, None, scales, *[None] * 5, locks, *tables, factors
+            sizes = tile, 1 if is_second else slots, is_second, CODES_WITH_A_ZERO_OF_8, len(a), n, a.shape[1]
+            return ops.moe_wna16_marlin_gemm(*operands, *sizes, True, False, True, False, -1, -1, -1)
+
+        gate, up = product(x, *weights[0], is_second=False).chunk(2, -1)
+        results = product(kachel.elementwise("silu(a) * b", a=gate, b=up), *weights[1], is_second=True)
+        out = torch.empty_like(x)
+        ops.moe_sum(results.view(len(x), slots, width), out)
+        return out
+
+    return layer, [(random_weight(2 * hidden, width), random_weight(width, hidden)) for _ in range(2)]
 
 
 def machete(weight: Any) -> Entrant:

@@ -19,7 +19,7 @@ from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
 from ._ops.matmul import grouped_matmul, matmul
-from ._ops.moe import moe_sort
+from ._ops.moe import moe, moe_sort
 from ._ops.permute import ck_shuffle, ck_unshuffle, permute, transpose
 from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax
 from ._quantized import Quantized
@@ -44,6 +44,7 @@ __all__ = [
     "load",
     "matmul",
     "merge_attention",
+    "moe",
     "moe_sort",
     "pack",
     "permute",

@@ -43,6 +43,10 @@ class Activation(enum.Enum):
 
     swiglu = 5
 
+    geglu_tanh = 6
+
+    swiglu_oai = 7
+
 class View:
     def __init__(self, array: object, address: int, type: Type, device: int, shape: Sequence[int], strides: Sequence[int] | None) -> None: ...
 

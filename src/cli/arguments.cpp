@@ -44,7 +44,7 @@ constexpr std::array kTypesOfB{"bf16", "fp16", "fp32", "int8", "fp8", "bf8", "in
 constexpr std::array kTypesOfC{Type::bf16, Type::fp16, Type::fp32, Type::int32};
 constexpr std::array kTypesOfScales{Type::bf16, Type::fp16, Type::fp32};
 constexpr std::array kActivations{Activation::none,      Activation::relu, Activation::gelu,
-                                  Activation::gelu_tanh, Activation::silu, Activation::swiglu};
+                                  Activation::gelu_tanh, Activation::silu, Activation::swiglu, Activation::geglu_tanh, Activation::swiglu_oai};
 
 /// `read` takes the flag and its text, and returns the value or throws BadCall.
 template <class Value, class Read>
@@ -128,7 +128,7 @@ void add_arithmetic(CLI::App& command, ProblemOptions& problem) {
   add_value(command, "--beta", problem.beta, parse_factor, "The old C's factor (default: 0)")->type_name("NUMBER");
   command.add_flag("--bias", problem.bias, "Add a bias of N values");
   add_choice(command, "--activation", problem.activation, kActivations,
-             "Applied last. swiglu packs B as gated (default: none)");
+             "Applied last. A gate, such as swiglu, packs B as gated (default: none)");
   command.add_flag("--fast-math", problem.fast_math, "Allow tf32 for fp32, and the tensor cores' short sums for fp8");
 }
 

@@ -80,7 +80,7 @@ std::string flag_for_linear(const ProblemOptions& problem) {
   if (problem.scales.late) return "--late-scales";
   if (problem.zeros) return "--zeros";
   if (problem.sparse) return "--sparse";
-  return is_gated(problem) ? "--activation swiglu" : "";
+  return is_gated(problem) ? fmt::format("--activation {}", name_of(problem.activation)) : "";
 }
 
 const char* name_of_b(const ProblemOptions& problem) {
@@ -134,7 +134,7 @@ void check_packed_call(const ProblemOptions& problem) {
   }
   if (problem.c == Type::int32) throw BadCall("--c is int32, which does not go with --preshuffle. Use --c fp32");
   if (is_gated(problem) && problem.n % 2 != 0) {
-    throw BadCall(fmt::format("-n is {}, but swiglu takes half of it for the gate. Give an even number", problem.n));
+    throw BadCall(fmt::format("-n is {}, but {} takes half of it for the gate. Give an even number", problem.n, name_of(problem.activation)));
   }
   check_scales(problem);
 }

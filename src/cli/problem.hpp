@@ -9,7 +9,7 @@ namespace kachel::detail::cli {
 /// Throws BadCall in terms of the flags, where the library would speak of arguments that the user has not typed.
 Description describe_gemm(const ProblemOptions& problem);
 
-inline bool is_gated(const ProblemOptions& problem) { return problem.activation == Activation::swiglu; }
+inline bool is_gated(const ProblemOptions& problem) { return detail::is_gate(problem.activation); }
 inline std::int64_t columns_of_c(const ProblemOptions& problem) {
   return is_gated(problem) ? problem.n / 2 : problem.n;
 }

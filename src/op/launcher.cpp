@@ -45,6 +45,14 @@ Launcher Launcher::rehearsing(Rehearsal& rehearsal) const {
   return {rehearsal, *hardware_, target_, constraints_, scratch_.allocate ? scratch_.limit : 0};
 }
 
+Launcher Launcher::within(void* scratch, std::size_t bytes, std::string_view constraints) const {
+  Launcher step = *this;
+  step.constraints_ = constraints;
+  step.scratch_ = {{}, bytes};
+  step.granted_ = {scratch, bytes, /*writable=*/true};
+  return step;
+}
+
 void* Launcher::scratch(std::size_t bytes) {
   if (bytes > granted_.bytes) {
     if (!scratch_.allocate || bytes > scratch_.limit) return nullptr;

@@ -59,6 +59,9 @@ class Launcher {
   /// A launcher that rehearses what this one would do.
   Launcher rehearsing(Rehearsal& rehearsal) const;
 
+  /// A launcher for one step of a call, whose only scratch is this part of the call's.
+  Launcher within(void* scratch, std::size_t bytes, std::string_view constraints) const;
+
   const Hardware& hardware() const { return *hardware_; }
   std::string_view constraints() const { return constraints_; }
   bool batch_invariant() const { return asks_for_batch_invariance(constraints_); }

@@ -89,9 +89,11 @@ double activated(Activation activation, double x) {
     case Activation::relu: return std::max(x, 0.0);
     case Activation::gelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);
     case Activation::gelu_tanh:
+    case Activation::geglu_tanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::silu:
     case Activation::swiglu: return x / (1 + std::exp(-x));
+    case Activation::swiglu_oai: return std::min(x, 7.0) / (1 + std::exp(-1.702 * std::min(x, 7.0)));
   }
   return x;
 }

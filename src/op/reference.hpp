@@ -42,7 +42,7 @@ Extents broadcast_index(const Extents& shape, const Extents& index);
 /// The nearest value of the type.
 double rounded(double value, Type type);
 
-/// For swiglu it is the gate's function.
+/// For a gated activation it is the gate's function.
 double activated(Activation activation, double x);
 
 /// Gives |result - expected| / |expected| in the Euclidean norm. That is 0 if they are equal, and NaN if a result is.

@@ -31,5 +31,6 @@ Operators rope_operators();
 Operators append_kv_operators();
 Operators merge_attention_operators();
 Operators moe_sort_operators();
+Operators moe_operators();
 
 }  // namespace kachel::detail::op

@@ -158,8 +158,8 @@ Trial leading_trial(const Subject& subject, int number) {
                       static_cast<Layout>(turn % kLayoutNames.size()));
     if (!has_several_of_each(trial.described())) continue;
     const Rehearsal rehearsal = trial.rehearsed(*subject.target);
-    // Each kernel costs the simulator a run of g++, so the usual run takes calls that need one.
-    const bool is_affordable = test::test_all() || is_gpu(*subject.target) || rehearsal.kernels().size() == 1;
+    // Each kernel costs the simulator a run of g++, so the usual run takes calls that need the fewest.
+    const bool is_affordable = test::test_all() || is_gpu(*subject.target) || (!rehearsal.steps.empty() && std::ssize(rehearsal.kernels()) <= 1 + tries / 64);
     if (is_affordable && is_quick(trial, rehearsal, *subject.target)) return trial;
   }
   throw Error(fmt::format("none of {} small samples of {} is quick", kMostTries, subject.entry->name()));

@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 import kachel
-from reference import BF8, BF16, FP8, FP16, FP32, K, N, integers
+from reference import BF8, BF16, FP8, FP16, FP32, GATES, K, N, integers
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 DEFAULT_GROUPS = {"int4": 128, "mxfp4": 32, "nvfp4": 16, "fp8": -1, "bf8": -1, "int8": -1}
@@ -123,8 +123,7 @@ def quantized(format, shape=(6, K), group_size=-1, seed=0):
 
 
 def swiglu(sums):
-    gate, up = np.split(sums, 2, axis=-1)
-    return gate * (1 + np.tanh(gate / 2)) / 2 * up
+    return GATES["swiglu"](*np.split(sums, 2, axis=-1))
 
 
 def grouped_linear(x, values, offsets, bias=None):

@@ -23,6 +23,11 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
+GATES = {
+    "swiglu": lambda gate, up: gate * (1 + np.tanh(gate / 2)) / 2 * up,
+    "geglu_tanh": lambda gate, up: ACTIVATIONS["gelu_tanh"](gate) * up,
+    "swiglu_oai": lambda gate, up: GATES["swiglu"](1.702 * np.minimum(gate, 7), np.clip(up, -7, 7) + 1) / 1.702,
+}
 
 
 def normal(shape, dtype=BF16, seed=0):

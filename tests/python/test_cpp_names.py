@@ -19,6 +19,7 @@ HOST = """
     MapOptions NamedNumber NamedTensor TensorDescriptor elementwise permute reduce_workspace_bytes transpose warm_up
     Alignment AttentionOptions attention attention_workspace_bytes
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
+    MoeOptions moe moe_workspace_bytes
     ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack Scoring
 """
 MEMBERS = {"shape", "threads", "elements", "kBytes"}

@@ -13,11 +13,19 @@ enum class Activation : detail::u8 {
   gelu_tanh,
   silu,
   swiglu,  ///< Computes silu(gate) * up from a gated weight's two halves.
+  geglu_tanh,  ///< Computes gelu_tanh(gate) * up, as Gemma does.
+  /// Computes g * sigmoid(1.702 g) * (u + 1), as gpt-oss does. g is the gate up to 7, and u is up from -7 to 7.
+  swiglu_oai,
 };
 
 namespace detail {
 
-inline constexpr int kActivationCount = static_cast<int>(Activation::swiglu) + 1;
+inline constexpr int kActivationCount = static_cast<int>(Activation::swiglu_oai) + 1;
+
+/// Whether the activation makes one result of a gated weight's two halves.
+KACHEL_CONSTEXPR bool is_gate(Activation activation) {
+  return activation == Activation::swiglu || activation == Activation::geglu_tanh || activation == Activation::swiglu_oai;
+}
 
 KACHEL_CONSTEXPR const char* name_of(Activation activation) {
   switch (activation) {
@@ -27,6 +35,8 @@ KACHEL_CONSTEXPR const char* name_of(Activation activation) {
     case Activation::gelu_tanh: return "gelu_tanh";
     case Activation::silu: return "silu";
     case Activation::swiglu: return "swiglu";
+    case Activation::geglu_tanh: return "geglu_tanh";
+    case Activation::swiglu_oai: return "swiglu_oai";
   }
   return "unknown";
 }

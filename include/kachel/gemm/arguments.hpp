@@ -28,6 +28,14 @@ struct Schedule {
 /// A persistent cluster takes at most this many expert tiles. Each lane finds one, so it is 32.
 inline constexpr int kMostExpertJobs = 32;
 
+/// A *place* counts a router's ids in row-major order.
+struct Routes {
+  StridedArray table = {};  ///< It is the order of the places, as one row, or with Routing::by_id the ids themselves.
+  Divisor slots = {};       ///< Each token has this many ids.
+  Divisor sharers = {};     ///< This many neighbouring places have the same row of A.
+  int experts = 0;
+};
+
 struct StridedBatch {
   StridedArray array = {};
   i64 batch_stride = 0;
@@ -76,6 +84,16 @@ struct FusedArguments : GemmArguments {
   StridedBatch of_b[kMost] = {};
   StridedBatch of_c[kMost] = {};
 };
+
+/// These add what the products of a model's layers need.
+struct LayerArguments : FusedArguments {
+  Routes routes = {};
+};
+
+/// Only a kernel that has_layer_arguments may call this.
+KACHEL_CONSTEXPR const LayerArguments& of_layer(const GemmArguments& arguments) {
+  return static_cast<const LayerArguments&>(arguments);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast)
+}
 
 /// These add descriptors. Where an operand has one, its StridedArray gives only its shape.
 struct DescribedArguments : FusedArguments {

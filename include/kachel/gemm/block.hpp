@@ -68,15 +68,16 @@ struct Block {
     constexpr Operand kOperand = operand_of(C, S);
     constexpr Access kAccess{.vector_bytes = static_cast<u8>(C.vector_bytes),
                              .vector_axis = kOperand.contiguous,
-                             .guard_rows = kOperand.guard_rows,
+                             .guard_rows = kOperand.guard_rows && !gathers_rows(C),
                              .guard_cols = guards_k(C),
-                             .buffered = C.unstable.buffers};
+                             .buffered = C.unstable.buffers && !gathers_rows(C)};
     if constexpr (has_descriptor(C, S)) {
       constexpr DescriptorForm kForm = S == Side::a ? Of.a : Of.b;
       return DescriptorView<kOperand.type, kForm, kAccess>(
           S == Side::a ? described().a_descriptor : described().b_descriptor, work.batch);
     } else {
-      return GlobalView<kOperand.type, kAccess>(work.array_of<kOperand.type>(arguments.input(S)));
+      const GlobalView<kOperand.type, kAccess> matrix(work.array_of<kOperand.type>(arguments.input(S)));
+      return routed<C, Axis::row>(matrix, arguments, work);
     }
   }
 

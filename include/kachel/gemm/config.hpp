@@ -23,6 +23,13 @@ enum class Scaling : u8 {
   late,   ///< The codes are widened exactly, and the scales are applied to fp32 partial sums.
 };
 
+/// Says how the rows of an experts' product find their expert, and their row of A.
+enum class Routing : u8 {
+  by_offsets,  ///< A's rows are sorted by expert, as C's are.
+  by_order,    ///< Only C's rows are sorted, and an order says which row of A each one takes.
+  by_id,       ///< Nothing is sorted. Each row of C has an id, and a tile to itself.
+};
+
 /// A kernel is compiled for these facts of a call, besides its types. Every member is one byte.
 struct ProblemTraits {
   Type scale = Type::bf16;    ///< The scales of B's groups are stored in this type.
@@ -49,6 +56,7 @@ struct ProblemTraits {
   bool a_has_descriptor = false;  ///< A is a view through a Descriptor, which TMA cannot follow.
   bool b_has_descriptor = false;
   bool c_has_descriptor = false;
+  Routing routing = Routing::by_offsets;
 };
 
 }  // namespace detail

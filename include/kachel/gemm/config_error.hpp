@@ -178,8 +178,9 @@ KACHEL_CONSTEXPR ConfigError error_in_amd_switches(const Config& c) {
     return {};
   }
   if (!c.async) return {};
-  if (has_descriptor(c, Side::a) || has_descriptor(c, Side::b))
-    return {"async", 1, "on AMD a descriptor needs async=0"};
+  if (is_indirect(c, Side::a) || is_indirect(c, Side::b)) {
+    return {"async", 1, "on AMD a descriptor or a gather needs async=0"};
+  }
   if (!is_gfx9(c.arch)) return {"async", 1, "gfx1201 cannot load straight to shared memory: use async=0"};
   if (!u.buffers) return {"async", 1, "on AMD it needs buffer loads, and so strides that are short and not negative"};
   if (!fills_line_after_line(c, Side::a) || !fills_line_after_line(c, Side::b)) {
@@ -219,7 +220,7 @@ KACHEL_CONSTEXPR bool splits_in_cluster(const Config& c) { return c.split_k > 1 
 KACHEL_CONSTEXPR bool can_buffer_stores(const Config& c) {
   const ProblemTraits& traits = c.traits;
   return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 &&
-         traits.gated == (traits.activation == Activation::swiglu) && traits.c_inputs <= 1 &&
+         traits.gated == is_gate(traits.activation) && traits.c_inputs <= 1 &&
          (traits.c_row_major || !(traits.experts || traits.gated || traits.c_has_descriptor));
 }
 
@@ -228,6 +229,9 @@ KACHEL_CONSTEXPR ConfigError error_in_schedule(const Config& c) {
   const bool irregular = c.traits.grouped || c.traits.experts;
   if (c.traits.grouped && c.persistent) return {"persistent", 1, "a grouped launch has a block for each tile"};
   if (c.traits.grouped && has_descriptors(c)) return {"grouped", 1, "a grouped launch has no room for descriptors"};
+  if (c.traits.routing == Routing::by_id && c.persistent) {
+    return {"persistent", 1, "a few tokens, which are not sorted, have a block for each tile"};
+  }
   if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
   if ((irregular && !c.pad_m) || (c.traits.grouped && !(c.pad_n && c.pad_k))) {
     return {"a pad", 0, "a grouped launch guards every edge that differs between its groups"};

@@ -1,6 +1,7 @@
-// Finds a tile's expert from offsets that only the device knows.
+// Finds a tile's expert from offsets or ids that only the device knows.
 #pragma once
 
+#include "kachel/core/descriptor.hpp"
 #include "kachel/pipeline/ragged_tiles.hpp"
 
 namespace kachel::detail {
@@ -29,5 +30,13 @@ class ExpertTiles : public RaggedTiles<Constant<TileRows>> {
     return found;
   }
 };
+
+/// Returns the id at a place of ids [tokens, slots], or -1 if it is no expert's.
+KACHEL_DEVICE int expert_at(const StridedArray& ids, const Divisor& slots, int experts, int place) {
+  const int token = slots.quotient(place);
+  const auto id =
+      static_cast<int>(load_element(GlobalView<Type::int32>(ids), {token, place - token * slots.value}).code(0));
+  return below(id, experts) ? id : -1;
+}
 
 }  // namespace kachel::detail

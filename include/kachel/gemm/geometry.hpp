@@ -26,6 +26,16 @@ KACHEL_CONSTEXPR bool has_descriptors(const Config& c) {
   return c.traits.a_has_descriptor || c.traits.b_has_descriptor || c.traits.c_has_descriptor;
 }
 
+/// Whether the rows of A are looked up in a table.
+KACHEL_CONSTEXPR bool gathers_rows(const Config& c) { return c.traits.routing != Routing::by_offsets; }
+
+KACHEL_CONSTEXPR bool has_layer_arguments(const Config& c) { return gathers_rows(c); }
+
+/// Whether strides alone do not give an operand's addresses, so that the threads must work them out.
+KACHEL_CONSTEXPR bool is_indirect(const Config& c, Side side) {
+  return has_descriptor(c, side) || (side == Side::a && gathers_rows(c));
+}
+
 /// These two name the sides of the packed weight and of the activations, where there is a packed weight.
 KACHEL_CONSTEXPR Side weight_side(const Config& c) { return c.traits.a_is_packed ? Side::a : Side::b; }
 KACHEL_CONSTEXPR Side token_side(const Config& c) { return c.traits.a_is_packed ? Side::b : Side::a; }
@@ -33,7 +43,7 @@ KACHEL_CONSTEXPR bool is_packed(const Config& c, Side side) { return c.preshuffl
 
 /// Whether TMA loads the operand. In the specialised loop, the producers' threads copy one that it cannot.
 KACHEL_CONSTEXPR bool by_tma(const Config& c, Side side) {
-  return is_specialised(c) && (is_packed(c, side) || (c.async && c.vector_bytes == 16 && !has_descriptor(c, side)));
+  return is_specialised(c) && (is_packed(c, side) || (c.async && c.vector_bytes == 16 && !is_indirect(c, side)));
 }
 
 KACHEL_CONSTEXPR bool all_by_tma(const Config& c) { return by_tma(c, Side::a) && by_tma(c, Side::b); }

@@ -4,7 +4,7 @@
 
 #include "kachel/gemm/accumulator.hpp"
 #include "kachel/gemm/fusion.hpp"
-#include "kachel/gemm/scheduler.hpp"
+#include "kachel/gemm/routed_view.hpp"
 #include "kachel/tile/activation.hpp"
 
 namespace kachel::detail {
@@ -16,7 +16,10 @@ class LineTerms {
   /// `first` is the tile's first row or column in the whole of C.
   KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
     const Coord origin = toward(A, first);
-    if constexpr (kScaled && A == Axis::col) read<Type::fp32>(scales_, arguments.col_scales, origin);
+    if constexpr (kScaled && A == Axis::col) {
+      const auto of_tokens = routed<C, Axis::col>(GlobalView<Type::fp32>(arguments.col_scales), arguments, work);
+      load_tile(scales_, make_window<kLine>(of_tokens, origin));
+    }
     if constexpr (kScaled && A == Axis::row) {
       read<Type::fp32>(scales_, in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch), origin);
     }
@@ -66,17 +69,17 @@ KACHEL_DEVICE auto linear_values(const GemmArguments& arguments, const Tile<Sum,
   return values;
 }
 
-/// Returns the activation of values_of(0), and for swiglu its product with values_of(1).
+/// Returns the activation of values_of(0), and for a gate its product with values_of(1).
 template <Config C, class ValuesOf>
 KACHEL_DEVICE auto activated(const ValuesOf& values_of) {
   constexpr Activation kActivation = C.traits.activation;
   auto values = values_of(0);
   KACHEL_UNROLL
   for (float& value : values.words) value = activate<kActivation>(value);
-  if constexpr (kActivation == Activation::swiglu) {
+  if constexpr (is_gate(kActivation)) {
     const auto up = values_of(1);
     KACHEL_UNROLL
-    for (int e = 0; e < decltype(values)::kElements; ++e) values.words[e] *= up.words[e];
+    for (int e = 0; e < decltype(values)::kElements; ++e) values.words[e] *= gated_factor<kActivation>(up.words[e]);
   }
   return values;
 }

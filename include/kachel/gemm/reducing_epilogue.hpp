@@ -50,7 +50,7 @@ class ReducingEpilogue {
     if (!split()) sync_shared(kConsumers);
     if (kReaders != kConsumers && thread_index() >= kReaders) return;
     KACHEL_UNROLL
-    for (int half = 0; half < (kSwiglu ? 1 : kHalves); ++half) write_passes(sink, {arguments_, work, half}, terms);
+    for (int half = 0; half < (kGates ? 1 : kHalves); ++half) write_passes(sink, {arguments_, work, half}, terms);
   }
 
   KACHEL_DEVICE void finish() const {
@@ -71,7 +71,7 @@ class ReducingEpilogue {
   static constexpr int kTileLines = kAcross == Axis::col ? C.tile.m : C.tile.n;
   static constexpr int kReaders = kPass.threads();
   static constexpr int kHalves = C.traits.gated ? 2 : 1;
-  static constexpr bool kSwiglu = C.traits.activation == Activation::swiglu;
+  static constexpr bool kGates = is_gate(C.traits.activation);
 
   using Sums = SharedView<Accumulator<C>::kType, sums_layout(C)>;
   /// With a gated weight, this views eight of each slab's sixteen rows.

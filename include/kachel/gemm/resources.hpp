@@ -49,6 +49,11 @@ KACHEL_CONSTEXPR int staging_registers(const Config& c) {
   return a / greater(load, bits_of(c.a) / 8) + b / greater(load, bits_of(c.b) / 8);
 }
 
+/// The compiler keeps an offset of 64 bits for each row that a thread gathers.
+KACHEL_CONSTEXPR int registers_to_gather(const Config& c, int threads) {
+  return gathers_rows(c) ? 2 * copy_distribution(c, Side::a, threads, false).one_per_row().elements() : 0;
+}
+
 KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   constexpr int kAddressesAndCounters = 56;
   const TiledMma whole = mma_of(c);
@@ -74,7 +79,7 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   const int staging = c.async ? 0 : staging_registers(c) / consumers;
   const int loads = staging / greater(c.vector_bytes / 4, 1);
   const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
-  return kAddressesAndCounters + temporaries + held + staging + loads * (c.unstable.buffers ? 1 : 2);
+  return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging + loads * (c.unstable.buffers ? 1 : 2);
 }
 
 /// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
@@ -119,7 +124,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
-  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + (c.vector_bytes < 16 ? 12 : 0) +
+  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + registers_to_gather(c, consumers) + (c.vector_bytes < 16 ? 12 : 0) +
                      (has_load_path(c, LoadPath::transposed_in_registers) ? (is_scalar(c) ? 44 : 24) : 0);
   // sm80 needs room for a step's 16-bit scales in fp32, or it spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(traits.scale);

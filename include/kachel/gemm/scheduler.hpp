@@ -48,7 +48,11 @@ class Scheduler {
       : schedule_(arguments.schedule), stream_(arguments.stream) {
     if constexpr (kExperts) {
       wait_for_previous_kernel();
-      found_ = find_experts(arguments);
+      if constexpr (C.traits.routing == Routing::by_id) {
+        found_ = look_up_id(of_layer(arguments).routes);
+      } else {
+        found_ = find_experts(arguments);
+      }
       if constexpr (!C.persistent) found_ = in_lane(found_, 0);
     }
   }
@@ -159,11 +163,20 @@ class Scheduler {
     const Work tile = tile_of(needed ? job : 0, greater(tiles.count(), 1));
     // The division is unsigned, as partly filled tiles can take tile.m past 2^31.
     const ExpertRows rows = tiles.find(static_cast<int>(static_cast<u32>(tile.m) / C.tile.m));
-    return {.m = lesser(rows.first, tiles.end_of_rows() - C.tile.m),  // It loads no row past the last offset.
+    // A tile that does not gather is moved back, so that it loads no row past the last offset.
+    return {.m = gathers_rows(C) ? rows.first : lesser(rows.first, tiles.end_of_rows() - C.tile.m),
             .n = tile.n,
             .batch = rows.expert,
             .first_row = rows.first,
             .rows = needed ? rows.count : 0};
+  }
+
+  /// Here a tile along M stands for a single row.
+  KACHEL_DEVICE Work look_up_id(const Routes& routes) const {
+    const Work tile = tile_of(cluster());
+    const int row = tile.m / C.tile.m;
+    const int expert = expert_at(routes.table, routes.slots, routes.experts, row);
+    return {.m = row, .n = tile.n, .batch = greater(expert, 0), .first_row = row, .rows = expert < 0 ? 0 : 1};
   }
 
   static KACHEL_DEVICE Work in_lane(const Work& found, int lane) {

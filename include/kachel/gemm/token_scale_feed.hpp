@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/gemm/feed.hpp"
+#include "kachel/gemm/routed_view.hpp"
 
 namespace kachel::detail {
 
@@ -39,7 +40,7 @@ class TokenScaleFeed {
       : group_size_(arguments.a_group_size),
         in_group_(work.k % group_size_),
         copier_(copier),
-        source_(make_window<kLine>(Source(arguments.a_scales), {work.k / group_size_, work.first(token_side(C))},
+        source_(make_window<kLine>(routed<C, Axis::col>(GlobalView<Type::fp32>(arguments.a_scales), arguments, work), {work.k / group_size_, work.first(token_side(C))},
                                    copier)) {}
 
   /// Starts the next step's copy into a stage, which deliver() completes.
@@ -93,7 +94,7 @@ class TokenScaleFeed {
   static constexpr int kRegisterStages =
       scales_have_own_warps(C) ? greater(lesser(kSpareRegisters / (kGroups * kLine.elements()), 8), 1) : 1;
 
-  using Source = GlobalView<Type::fp32>;
+  using Source = RoutedView<C, Axis::col, GlobalView<Type::fp32>>;
 
   static KACHEL_DEVICE Stage stage(int slot) { return stage_at<Stage, kShared<C>.a_scales>(slot); }
 

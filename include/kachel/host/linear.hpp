@@ -11,7 +11,7 @@ namespace kachel {
 struct LinearOptions {
   /// [N] of fp32, fp16 or bf16, added in fp32. For grouped_linear also [E * N], expert after expert.
   std::optional<ConstVector> bias = {};
-  /// swiglu needs a gated weight, and gives N / 2 columns.
+  /// swiglu and the other gates need a gated weight, and give N / 2 columns.
   Activation activation = Activation::none;
   /// For an x of 8-bit codes, as quantize makes them: fp32 [M, ceil(K / x_group_size)], or [1, 1] for all of x.
   std::optional<ConstMatrix> x_scales = {};

@@ -21,9 +21,18 @@ KACHEL_DEVICE float erfc_of_positive(float x) {
   return t * exponential(fit - x * x);
 }
 
+inline constexpr float kOaiLimit = 7;
+
+/// Returns the factor that a gate's result is multiplied by.
+template <Activation A>
+KACHEL_DEVICE float gated_factor(float up) {
+  if constexpr (A == Activation::swiglu_oai) return (up > kOaiLimit ? kOaiLimit : up < -kOaiLimit ? -kOaiLimit : up) + 1;
+  return up;
+}
+
 }  // namespace detail
 
-/// NaN stays NaN. For swiglu it is the gate's function. Only a kernel can run it, but a KACHEL_FUNCTION, which is
+/// NaN stays NaN. For a gated activation it is the gate's function. Only a kernel can run it, but a KACHEL_FUNCTION, which is
 /// checked as host code, may name it.
 template <Activation A>
 KACHEL_HOST_DEVICE float activate(float x) {
@@ -32,11 +41,14 @@ KACHEL_HOST_DEVICE float activate(float x) {
   } else if constexpr (A == Activation::gelu) {
     const float tail = detail::erfc_of_positive((x < 0 ? -x : x) * 0.7071067812F) / 2;
     return x * (x < 0 ? tail : 1 - tail);
-  } else if constexpr (A == Activation::gelu_tanh) {
+  } else if constexpr (A == Activation::gelu_tanh || A == Activation::geglu_tanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel.
     return x * detail::sigmoid(1.595769122F * (x + 0.044715F * x * x * x));
   } else if constexpr (A == Activation::silu || A == Activation::swiglu) {
     return x * detail::sigmoid(x);
+  } else if constexpr (A == Activation::swiglu_oai) {
+    const float gate = x > detail::kOaiLimit ? detail::kOaiLimit : x;
+    return gate * detail::sigmoid(1.702F * gate);
   } else {
     return x;
   }

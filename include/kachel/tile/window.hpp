@@ -22,6 +22,10 @@ inline constexpr bool kHasCursors = requires { View::kForm; };
 template <class View>
 inline constexpr bool kHasRowsInLanes = requires(View view) { view.own_row; };
 
+/// So has a view of indexed lines, in indexed_view.hpp.
+template <class View>
+inline constexpr bool kHasIndices = requires { View::kIndexedAxis; };
+
 /// Returns the distance in bytes that a step covers in a buffered view.
 template <class View>
 KACHEL_DEVICE u32 buffer_offset(const View& view, Coord step) {
@@ -78,7 +82,7 @@ template <Distribution D, class View>
 KACHEL_DEVICE auto make_window(const View& view, Coord origin = {}, int thread = thread_index()) {
   const Coord position = origin + detail::place<D.thread>(thread);
   detail::check_step<View>(origin);
-  if constexpr (detail::kHasCursors<View> || detail::kHasRowsInLanes<View>) {
+  if constexpr (detail::kHasCursors<View> || detail::kHasRowsInLanes<View> || detail::kHasIndices<View>) {
     return Window<View, D>(view, position);
   } else if constexpr (View::kBuffered) {
     return Window<View, D>{

@@ -27,8 +27,8 @@ def linear(
             of 8 bits or fewer but int8.
         w: an [N, K] weight from `pack`, on x's device.
         bias: [N] of float32, float16 or bfloat16.
-        activation: "relu", "gelu", "gelu_tanh", "silu" or None. Or for a gated weight "swiglu", which is
-            silu(gate) * up and has N / 2 columns.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or None. A gated weight also takes a gate, which gives N / 2
+            columns: "swiglu" is silu(gate) * up, "geglu_tanh" is Gemma's and "swiglu_oai" is gpt-oss's.
         out: [..., N], to be written and returned. It must not overlap an input.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, else of x, or bfloat16 for codes.
         fast_math: allows sums of fp8 products in the tensor cores' own, shorter format.

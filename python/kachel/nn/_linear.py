@@ -12,7 +12,7 @@ from .._pack_arguments import parse_activations
 from .._plain import unpack_plain
 from .._weight import PackedWeight, not_packed
 from ._layer_weight import LayerWeight
-from ._operators import narrowed, x_dtype_for
+from ._operators import GATES, narrowed, x_dtype_for
 from ._store import Store
 from ._tensors import aligned, as_stored, from_array
 
@@ -126,8 +126,8 @@ def check_layer(weight: PackedWeight, bias: Any, activation: str | None) -> None
     if len(weight.shape) != 2:
         raise ValueError(f"weight has shape {weight.shape}, so it holds experts: use kachel.grouped_linear")
     parse_activation(activation)
-    if activation == "swiglu" and not weight.gated:
-        raise ValueError("activation is 'swiglu', and weight is not gated: pack it with gated=True")
+    if activation in GATES and not weight.gated:
+        raise ValueError(f"activation is {activation!r}, and weight is not gated: pack it with gated=True")
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias is of type {type(bias).__name__}: pass a tensor of PyTorch, or None")
     if bias is not None and bias.shape != weight.shape[:1]:

@@ -19,10 +19,21 @@ from .._weight import PackedWeight
 _LINEAR = OPERATORS["linear"]
 
 
-def _swiglu(sums: Any) -> Any:
-    gate, up = sums.tensor_split(2, dim=-1)
-    return functional.silu(gate) * up
+def _swiglu_oai(gate: Any, up: Any) -> Any:
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
 
+
+def _of_halves(gate: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
+    return lambda sums: gate(*sums.tensor_split(2, dim=-1))
+
+
+# These take a gated weight's two halves.
+GATES: dict[str, Callable[[Any, Any], Any]] = {
+    "swiglu": lambda gate, up: functional.silu(gate) * up,
+    "geglu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": _swiglu_oai,
+}
 
 # For where the activation cannot be fused.
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
@@ -31,7 +42,7 @@ ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
     "silu": functional.silu,
-    "swiglu": _swiglu,
+    **{name: _of_halves(gate) for name, gate in GATES.items()},
 }
 
 

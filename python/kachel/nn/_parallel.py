@@ -11,7 +11,7 @@ from .._weight import PackedWeight
 from ._experts import Experts
 from ._gates import acts_by_column
 from ._linear import Linear, check_layer
-from ._operators import ACTIVATIONS, multiply, narrowed
+from ._operators import ACTIVATIONS, GATES, multiply, narrowed
 from ._unfused import needs_gradient
 
 
@@ -109,14 +109,14 @@ class ColumnParallelLinear(Linear):
     ) -> None:
         check_layer(weight, bias, activation)
         ranks, n = _Ranks.of(group), weight.shape[0]
-        if weight.gated and gather_output and activation != "swiglu":
+        if weight.gated and gather_output and activation not in GATES:
             raise ValueError("gather_output would mix a gated weight's two halves: use activation='swiglu' with it")
         if bias is not None:
             bias = _share_of_bias(bias, -1, row_shares(n, weight.gated, ranks.rank, ranks.size))
         super().__init__(weight.shard(0, ranks.rank, ranks.size), bias, activation=activation)
         self.gather_output = gather_output
         self._ranks = ranks
-        self._all_columns = n // 2 if activation == "swiglu" else n
+        self._all_columns = n // 2 if activation in GATES else n
 
     def forward(self, x: Any) -> Any:
         if x.requires_grad and torch.is_grad_enabled():

@@ -116,7 +116,7 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
     add_weight(arguments, boxes, *call.weight);
     add_scales(arguments, call, exchanged);
     // Two blocks that want the same weights start together, and stay close enough.
-    const std::int64_t rows = call.offsets ? ceil_div(call.c.rows, call.offsets->size) : call.c.rows;
+    const std::int64_t rows = ceil_div<std::int64_t>(call.c.rows, call.weight->shape.experts);
     arguments.weight_is_read_once = rows <= 2 * config.tile.m;
   }
   arguments.c = arguments_for(target, exchanged ? call.c : transposed(call.c), c_axis(c),

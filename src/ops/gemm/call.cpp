@@ -82,7 +82,8 @@ Problem problem_of(const Call& call) {
                              .activation = call.activation,
                              .a_inputs = static_cast<u8>(call.of_a.arguments()),
                              .b_inputs = static_cast<u8>(call.of_b.arguments()),
-                             .c_inputs = static_cast<u8>(call.of_c.arguments())},
+                             .c_inputs = static_cast<u8>(call.of_c.arguments()),
+.routing = call.routing},
                   .packed = call.weight != nullptr,
                   .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
@@ -98,10 +99,10 @@ Problem problem_of(const Call& call) {
 }
 
 void check_activation(Activation activation, bool gated) {
-  if (activation == Activation::swiglu && !gated) {
-    throw BadCall(
-        "activation is swiglu, and there is no gated weight. Pack one with gated set and the gate's rows first, or use "
-        "another activation");
+  if (is_gate(activation) && !gated) {
+    throw BadCall(fmt::format(
+        "activation is {}, and there is no gated weight. Pack one with gated set and the gate's rows first, or use "
+        "another activation", name_of(activation)));
   }
   if (static_cast<int>(activation) < kActivationCount) return;
   throw BadCall(fmt::format("activation is {}. Use one of {}", static_cast<int>(activation),

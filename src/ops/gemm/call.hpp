@@ -1,6 +1,7 @@
 // A product whose arguments have passed the checks, and the Problem that it poses.
 #pragma once
 
+#include "kachel/gemm/arguments.hpp"
 #include "op/check.hpp"
 #include "ops/weight/weight.hpp"
 
@@ -31,6 +32,8 @@ struct Call {
   std::int64_t a_group_size = -1;            ///< It is -1 wherever a row has one scale.
   std::optional<ConstVector> offsets = {};   ///< Each is the end of an expert's rows.
   bool clears_rest = false;                  ///< C gets zeros in the rows past the last offset.
+  Routing routing = Routing::by_offsets;
+  Routes routes = {};  ///< Routing::by_offsets has none.
   Function of_a = {};
   Function of_b = {};
   Function of_c = {};

@@ -15,9 +15,11 @@ namespace {
 
 bool gathers(const Call& call) { return call.weight != nullptr && call.weight->is_permuted(); }
 
+bool has_experts(const Call& call) { return call.weight != nullptr && call.weight->info.experts; }
+
 bool may_copy(const Call& call, const Matrices& input) {
   // The rows past the experts' last must not be read, and a prologue would make something of the padding.
-  if (call.offsets || !call.of_a.source.empty() || !call.of_b.source.empty()) return false;
+  if (has_experts(call) || !call.of_a.source.empty() || !call.of_b.source.empty()) return false;
   const auto elements = static_cast<double>(input.rows * input.cols) * static_cast<double>(input.count);
   return elements < 0x1p36 && std::max(input.rows, input.cols) < kLargestDimension - 16;
 }
@@ -108,7 +110,7 @@ void launch_aligning(op::Launcher& launcher, const Call& call, const Matrices& f
   AlignArguments arguments{strided(from), strided(to), {}, {}, from.stride, to.stride};
   if (gathers(call))
     arguments.columns = call.weight->table(call.weight->tables.column_of, call.weight->offsets.column_of);
-  if (call.offsets) arguments.offsets = strided(as_row(*call.offsets));
+  if (call.offsets && call.routing == Routing::by_offsets) arguments.offsets = strided(as_row(*call.offsets));
   const int staged_rows = arguments.staged_rows = rows_to_stage(call, launcher.hardware());
   const Contiguity source = contiguity_of(from);
   const bool vectors = !gathers(call) && source.along_rows && source.vector_bytes == 16;

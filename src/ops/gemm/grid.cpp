@@ -73,6 +73,13 @@ void deal_out_steps(Grid& grid, const Config& config, std::int64_t jobs, std::in
   grid.part_bytes = rest == 0 ? 0 : tile_bytes * (grid.blocks + rest * grid.cluster);
 }
 
+int most_tiles_along_m(const Config& config, const Problem& problem) {
+  if (!problem.traits.experts) return static_cast<int>(ceil_div<std::int64_t>(problem.m, config.tile.m));
+  if (problem.traits.routing == Routing::by_id) return static_cast<int>(problem.m);
+  // Each expert that has rows can leave one tile partly filled.
+  return static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m));
+}
+
 void cut_into_segments(Schedule& schedule, const Config& config, std::int64_t k, int steps) {
   schedule.segment_steps = static_cast<int>(segment_k(k, config.unstable.segments) / config.tile.k);
   if (config.unstable.serial_segments || config.unstable.segments == 1) return;
@@ -91,10 +98,7 @@ Grid grid_of(const Config& config, const Problem& problem, const Hardware& hardw
   grid.cluster = split * config.unstable.multicast;
   grid.slots = hardware.slots(grid.cluster, config.unstable.blocks_per_sm);
   const int concurrent_jobs = std::max(grid.slots / grid.cluster, 1);
-  // Each expert that has rows can leave one tile partly filled.
-  const int jobs_m = problem.traits.experts
-                         ? static_cast<int>(std::min(problem.m / config.tile.m + problem.experts, problem.m))
-                         : count(problem.m, config.tile.m);
+  const int jobs_m = most_tiles_along_m(config, problem);
   const int steps = count(problem.k, config.tile.k);
   const int jobs_n = count(problem.n, std::int64_t{config.tile.n} * config.unstable.multicast);
   // Neighbours share the larger operand, which is the less likely to be in the L2.

@@ -65,7 +65,8 @@ op::LaunchShape shape_of(const GemmPlan& plan, const Grid& grid) {
 void launch_kernel(op::Launcher& launcher, const Route& route, const Call& call, char* scratch) {
   const GemmPlan& plan = *route.plan;
   const std::string fusion = fusion_source(call, plan.config().transpose_c);
-  FusedArguments arguments;
+  LayerArguments arguments;
+  arguments.routes = call.routes;
   if (Target* target = launcher.target())
     fill_arguments(arguments, *target, plan.config(), plan.geometry().boxes, call);
   fill_function_inputs(arguments, plan.config(), call);

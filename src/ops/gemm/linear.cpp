@@ -38,7 +38,7 @@ op::LinearCall call_of(const ConstTensor& x, const PackedWeight& weight, const o
   return {.x = x,
           .x_scales = scales_of(options, x),
           .x_group_size = options.x_group_size,
-          .w = {weight.info(), &weight, weight.internals().target},
+          .w = op::argument_of(weight),
           .offsets = offsets,
           .bias = bias_of(options, weight.info()),
           .activation = options.activation,

@@ -85,21 +85,6 @@ void check_bias(const Array& bias, const WeightInfo& weight) {
   }
 }
 
-/// The call's own weight, or for a call that is only described, one that has no memory behind its address.
-class WeightOfCall {
- public:
-  WeightOfCall(const WeightArgument& w, const Hardware& hardware) : weight_(w.packed) {
-    if (weight_ != nullptr) return;
-    weight_ = &imagined_.emplace(imagined_weight(w.info, {}, sim_target(hardware.arch), imagined_address(1 << 14)));
-  }
-
-  Weight& operator*() const { return weight_->internals(); }
-
- private:
-  const PackedWeight* weight_;
-  std::optional<PackedWeight> imagined_;
-};
-
 /// A graph replays this launch with whatever update() brings, so the weight must know what the graph relies on.
 void remember_capture(const Launcher& launcher, const Config& config, Weight& weight) {
   if (launcher.target() == nullptr || !launcher.target()->is_capturing(launcher.stream())) return;
@@ -124,6 +109,20 @@ void launch_in_slices(Launcher& launcher, const Call& call) {
 }
 
 }  // namespace
+
+WeightOfCall::WeightOfCall(const WeightArgument& w, const Hardware& hardware) : weight_(w.packed) {
+  if (weight_ != nullptr) return;
+  weight_ = &imagined_.emplace(imagined_weight(w.info, {}, sim_target(hardware.arch), imagined_address(1 << 14)));
+}
+
+void launch_packed(Launcher& launcher, const Call& call) {
+  launcher.allow(call.weight->region(false));
+  if (can_slice(call, launcher.constraints())) {
+    launch_in_slices(launcher, call);
+  } else {
+    remember_capture(launcher, launch_gemm(launcher, call), *call.weight);
+  }
+}
 
 void check_linear_types(const WeightInfo& weight, Type x, Type out) {
   const Type codes = format_traits(weight.format).codes;
@@ -183,15 +182,21 @@ Parameters LinearCall::parameters(bool grouped) {
   return all;
 }
 
-void LinearCall::check(Results& results, bool grouped) {
-  check_experts(*this, grouped);
+Type LinearCall::usual_result() const { return is_code(x_format.value_or(x.type)) ? Type::bf16 : x.type; }
+
+void LinearCall::check_operands(Type result) {
   check_x(*this);
-  const Type type = result_type(out, out_dtype, is_code(x.type) ? Type::bf16 : x.type);
-  check_linear_types(w.info, x.type, type);
+  check_linear_types(w.info, x.type, result);
   check_activation(activation, w.info.gated);
   check_x_scales(*this);
   if (x_scales && w.packed != nullptr) checked_x_group(w.packed->internals(), x.type, x_group_size.value_or(kWholeRow));
   check_bias(bias, w.info);
+}
+
+void LinearCall::check(Results& results, bool grouped) {
+  check_experts(*this, grouped);
+  const Type type = result_type(out, out_dtype, usual_result());
+  check_operands(type);
   Sizes shape = results.shape_of(x);
   shape.back() = out_cols(w.info, activation);
   results.define(out, type, shape);
@@ -231,16 +236,10 @@ Call LinearCall::product_of(Weight& weight, const Matrix& rows_of_x, const Matri
 
 void LinearCall::launch(Launcher& launcher) const {
   const WeightOfCall weight(w, launcher.hardware());
-  launcher.allow((*weight).region(false));
   const Tensor scales = x_scales ? scales_of_rows() : Tensor();
   const std::array<const Tensor*, 3> tensors{&x, &out, x_scales ? &scales : nullptr};
   for_each_matrix(launcher, tensors, [&](Launcher& each, const std::array<Matrix, 3>& matrices) {
-    const Call call = product_of(*weight, matrices[0], matrices[1], matrices[2]);
-    if (can_slice(call, each.constraints())) {
-      launch_in_slices(each, call);
-    } else {
-      remember_capture(each, launch_gemm(each, call), *weight);
-    }
+    launch_packed(each, product_of(*weight, matrices[0], matrices[1], matrices[2]));
   });
 }
 

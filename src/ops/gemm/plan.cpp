@@ -121,7 +121,7 @@ class Planner {
     if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && outgrows_a_launch(c)) c.persistent = true;
-    if (open("persistent") && (c.split_k > 1 || c.traits.grouped)) c.persistent = false;
+    if (open("persistent") && (c.split_k > 1 || c.traits.grouped || c.traits.routing == Routing::by_id)) c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
     }
@@ -405,7 +405,7 @@ std::vector<Config> ranked_candidates(const Problem& problem, const Hardware& ha
 }
 
 Problem as_planned(Problem problem) {
-  if (!problem.packed) return problem;
+  if (!problem.packed || problem.traits.routing == Routing::by_id) return problem;
   const std::int64_t sharing = coarse_m(problem.m) < problem.experts ? 1 : problem.experts;
   const std::int64_t each = ceil_div(problem.m, sharing);
   problem.m =

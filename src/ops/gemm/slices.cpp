@@ -20,7 +20,7 @@ void keep_rows(ConstMatrix& matrix, std::int64_t first, std::int64_t rows) {
 }  // namespace
 
 bool can_slice(const Call& call, std::string_view constraints) {
-  return call.weight->is_permuted() && !call.offsets && constraints.find("pad_m") == std::string_view::npos;
+  return call.weight->is_permuted() && !call.weight->info.experts && constraints.find("pad_m") == std::string_view::npos;
 }
 
 Call slice_of(Call call, std::int64_t first, std::int64_t rows) {

@@ -84,7 +84,7 @@ double busy_experts(const Problem& problem) {
 
 /// Experts get uneven numbers of rows, and the grid has idle blocks, which cost little.
 double expected_tiles(const Config& c, const Problem& problem, const Grid& grid) {
-  if (!problem.traits.experts) return static_cast<double>(grid.tiles);
+  if (!problem.traits.experts || problem.traits.routing == Routing::by_id) return static_cast<double>(grid.tiles);
   constexpr double kUnevenRouting = 0.05;  // This imbalance comes on top of what chance gives.
   const double mean = static_cast<double>(problem.m) / busy_experts(problem);
   const double deviation = std::hypot(std::sqrt(mean), kUnevenRouting * mean);

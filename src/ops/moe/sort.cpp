@@ -1,4 +1,6 @@
 // moe_sort: lists a router's choices by expert.
+#include "ops/moe/sort.hpp"
+
 #include <bit>
 #include <numeric>
 #include <utility>
@@ -30,11 +32,11 @@ namespace {
 using Arguments = MoeSortArguments;
 using Phase = Arguments::Phase;
 
-/// The kernel's indices run a little past these counts, and must still fit an int.
-constexpr std::int64_t kMostIds = kLargestDimension - (1 << 16);
 constexpr std::int64_t kMostExperts = 1 << 30;
 
 int bits_for(std::int64_t count) { return count <= 1 ? 0 : std::bit_width(static_cast<std::uint64_t>(count - 1)); }
+
+int passes_for(std::int64_t experts) { return std::max(ceil_div(bits_for(experts), int{Arguments::kDigitBits}), 1); }
 
 struct MoeSortKernels {
   using Problem = MoeSortProblem;
@@ -72,11 +74,10 @@ class Sorter {
 
   /// Returns false if there is too little scratch.
   bool sort_by_radix() const {
-    const int passes = std::max(ceil_div(bits_for(call_.experts), int{Arguments::kDigitBits}), 1);
+    const int passes = passes_for(call_.experts);
     const int tiles = ceil_div(call_.count, int{Arguments::kTile});
     const int bins = std::min(call_.experts, int{Arguments::kBins});
-    const std::int64_t words = std::int64_t{call_.count} * (passes > 1 ? 2 : 1) + std::int64_t{bins} * (tiles + 1);
-    auto* next = static_cast<std::int32_t*>(launcher_.scratch(words * sizeof(std::int32_t)));
+    auto* next = static_cast<std::int32_t*>(launcher_.scratch(sort_scratch_bytes(call_.count, call_.experts)));
     if (next == nullptr) return false;
     const auto take = [&next](int rows, int cols) {
       return StridedArray{std::exchange(next, next + std::int64_t{rows} * cols), rows, cols, cols};
@@ -91,6 +92,7 @@ class Sorter {
     for (int pass = 0; pass < passes; ++pass) {
       arguments.shift = pass * Arguments::kDigitBits;
       arguments.order = (passes - pass) % 2 == 1 ? call_.order : spare;
+      arguments.inverse = pass + 1 == passes ? call_.inverse : StridedArray{};
       launch(arguments, Phase::rank, tiles);
       launch(arguments, Phase::scan, ceil_div(bins, warps_));
       launch(arguments, Phase::scatter, tiles);
@@ -153,17 +155,7 @@ struct MoeSort {
       throw BadCall(fmt::format("ids has strides {}, and no one stride walks through its tokens. Make it contiguous",
                                 shape_text(ids.strides)));
     }
-    const auto count = static_cast<int>(order.shape[0]);
-    const auto& plan = launcher.plan<MoeSortKernels>({bits_for(count), bits_for(experts)});
-    Arguments arguments{};
-    arguments.experts = static_cast<int>(experts);
-    arguments.count = count;
-    arguments.ids = strided(*matrix);
-    arguments.slots = Divisor::of(std::max(arguments.ids.cols, 1));
-    arguments.order = as_one_row(order);
-    arguments.offsets = as_one_row(offsets);
-    const Sorter sorter(launcher, plan, arguments);
-    if (!plan.config().radix || count == 0 || experts == 0 || !sorter.sort_by_radix()) sorter.sort_directly();
+    launch_sort(launcher, *matrix, {as_one_row(order), as_one_row(offsets)});
   }
 
   ExpectedRow reference(const Array& result, const Extents& /*index*/) const {
@@ -195,6 +187,27 @@ struct MoeSort {
 };
 
 }  // namespace
+
+std::size_t sort_scratch_bytes(std::int64_t ids, std::int64_t experts) {
+  const std::int64_t tiles = ceil_div<std::int64_t>(ids, Arguments::kTile);
+  const std::int64_t bins = std::min<std::int64_t>(experts, Arguments::kBins);
+  return sizeof(std::int32_t) * (ids * (passes_for(experts) > 1 ? 2 : 1) + bins * (tiles + 1));
+}
+
+void launch_sort(Launcher& launcher, const ConstMatrix& ids, const SortedIds& sorted) {
+  Arguments arguments{};
+  arguments.experts = sorted.offsets.cols;
+  arguments.count = sorted.order.cols;
+  arguments.ids = strided(ids);
+  arguments.slots = Divisor::of(std::max(arguments.ids.cols, 1));
+  arguments.order = sorted.order;
+  arguments.inverse = sorted.inverse;
+  arguments.offsets = sorted.offsets;
+  const auto& plan = launcher.plan<MoeSortKernels>({bits_for(arguments.count), bits_for(arguments.experts)});
+  const Sorter sorter(launcher, plan, arguments);
+  const bool is_empty = arguments.count == 0 || arguments.experts == 0;
+  if (!plan.config().radix || is_empty || !sorter.sort_by_radix()) sorter.sort_directly();
+}
 
 Operators moe_sort_operators() { return operators_of<MoeSort>(); }
 

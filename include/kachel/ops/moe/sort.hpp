@@ -56,6 +56,11 @@ struct MoeSortKernel {
     store_element(view, where, element);
   }
 
+  static KACHEL_DEVICE void put(const Arguments& arguments, int index, int place) {
+    write(Integers(arguments.order), {0, index}, place);
+    write(Integers(arguments.inverse), {0, place}, index);
+  }
+
   /// Returns `experts` for an id out of range, and one more for a place that the ids lack.
   static KACHEL_DEVICE int key_at(const Arguments& arguments, int place) {
     const int token = arguments.slots.quotient(place);
@@ -139,7 +144,7 @@ struct MoeSortKernel {
       int at = next + through - own;
       KACHEL_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        if (keys[i] == expert) write(Integers(arguments.order), {0, at++}, expert < arguments.experts ? first + i : -1);
+        if (keys[i] == expert) put(arguments, at++, expert < arguments.experts ? first + i : -1);
       }
       next += from_one_lane(through, kLanes - 1);
     });
@@ -253,13 +258,12 @@ struct MoeSortKernel {
     if (block_index() == 0) write(Integers(arguments.offsets), {0, bin}, end);
     sync_shared(kThreads);
 
-    const Integers order(arguments.order);
     KACHEL_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       const int entry = entries[round];
       if (index_in(round) >= arguments.count) continue;
-      if (entry >= 0) write(order, {0, read(table, {0, entry % kBins}) + entry / kBins}, places[round]);
-      if (index_in(round) >= kept) write(order, {0, index_in(round)}, -1);
+      if (entry >= 0) put(arguments, read(table, {0, entry % kBins}) + entry / kBins, places[round]);
+      if (index_in(round) >= kept) write(Integers(arguments.order), {0, index_in(round)}, -1);
     }
   }
 

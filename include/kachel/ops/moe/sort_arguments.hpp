@@ -34,6 +34,7 @@ struct MoeSortArguments {
   // The others have one row, and may be empty.
   StridedArray from;  ///< This is the order that the last pass has left. The first pass has none.
   StridedArray order;
+  StridedArray inverse;  ///< It has each place's index in the order. That of an id out of range means nothing.
   StridedArray offsets;
   StridedArray ranks;   ///< Each entry has a digit and, above it, the number of equal ones before it in its tile.
   StridedArray totals;  ///< Each digit occurs so often.
