@@ -16,7 +16,14 @@ ALL = bool(os.environ.get("KACHEL_TEST_ALL"))
 SEED = int(os.environ.get("KACHEL_TEST_SEED", "0"))
 TARGETS = ["sim:sm90", "sim:sm80", "sim:gfx942", "sim:gfx950", "sim:gfx1201"]
 KINDS = [kind for kind in formats.KINDS if kind != "gated"]
-X_FORMATS = {"int4 for int8": "int8", "int8": "int8", "int4": "fp8", "fp8": "fp8", "fp8 in blocks": "fp8", "mxfp4": "fp8"}
+X_FORMATS = {
+    "int4 for int8": "int8",
+    "int8": "int8",
+    "int4": "fp8",
+    "fp8": "fp8",
+    "fp8 in blocks": "fp8",
+    "mxfp4": "fp8",
+}
 NUMPY = libraries.load("numpy-cpu")
 # One token is not sorted, and over 64 ids always are.
 UNSORTED, SORTED = 1, 35

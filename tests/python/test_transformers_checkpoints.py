@@ -1,7 +1,6 @@
 """kachel.nn.load on models of transformers, and what save_pretrained writes of them."""
 
 import copy
-import json
 import subprocess
 import sys
 
@@ -252,7 +251,7 @@ def test_from_pretrained_refuses_packed_layers_without_kachel(tmp_path):
 
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
-        assert "quantization_config" not in json.loads((tmp_path / name / "config.json").read_text())
+        assert "awq" not in (tmp_path / name / "config.json").read_text()
     command = [sys.executable, "-c", FROM_PRETRAINED, *(tmp_path / name for name in models)]
     verdicts = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert ["mismatched_sizes" in verdict for verdict in verdicts] == [True] * len(models)

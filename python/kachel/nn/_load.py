@@ -100,12 +100,13 @@ class _Weight:
             old = _model_experts.float_tensors(module)[part] if part in WEIGHTS else module.weight
         self._old_device = None if old.is_meta else parse_device(old.device, TORCH.current_gpu)
         self._device = next(each for each in (home, self._old_device, CPU) if each is not None)
+        self._replaces_memory = self._old_device == self._device != CPU and any(old.stride())
         self._packed: PackedWeight | None = None
 
     def pack_ahead(self) -> None:
         """It is packed again later if that is in place, or since a GPU may lack the room for two of every weight."""
         packed = self.take()
-        if self.store is None and not self._old_device == self._device != CPU:
+        if self.store is None and not self._replaces_memory:
             self._packed = packed
 
     def take(self) -> PackedWeight:

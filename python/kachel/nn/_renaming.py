@@ -80,6 +80,7 @@ class _Renamer:
 
         self._library = core_model_loading
         mapping = conversion_mapping.get_model_conversion_mapping(model)
+        mapping = [each for each in mapping if not hasattr(each, "refuses_packed_layers")]
         self._renamings = [each for each in mapping if isinstance(each, core_model_loading.WeightRenaming)]
         self._converters = [each for each in mapping if isinstance(each, core_model_loading.WeightConverter)]
         self._model = _ModelInOutline(model.config, shapes)

@@ -9,29 +9,41 @@ from ._float_experts import WEIGHTS
 from ._linear import Linear
 from ._renaming import has_mapping
 
+QUANT_METHOD = "kachel"
+
 
 def prepare_for_saving(model: Any) -> None:
+    for module in _outermost_models(model):
+        _name_scheme(module)
     for module in model.modules():
         if has_mapping(module):
-            _forget_scheme(module)
             _keep_layers_whole(module)
 
 
-def _forget_scheme(model: Any) -> None:
+def _outermost_models(module: Any) -> list[Any]:
+    if has_mapping(module):
+        return [module]
+    return [model for child in module.children() for model in _outermost_models(child)]
+
+
+def _name_scheme(model: Any) -> None:
     """With another tool's quantization_config, from_pretrained would build that tool's layers, and leave them empty."""
-    if not any(hasattr(config, "quantization_config") for config in _configs(model)):
-        return
+    from ..integrations import transformers  # noqa: F401, so that from_pretrained knows the name
+
     # The caller's config may yet serve for the checkpoint itself. One memo keeps the modules' configs shared.
     memo: dict[int, Any] = {}
     for module in model.modules():
         if "config" in vars(module):
             module.config = copy.deepcopy(module.config, memo)
-    for config in _configs(model):
+    for config in (each for module in model.modules() if has_mapping(module) for each in configs_of(module.config)):
         vars(config).pop("quantization_config", None)
+    if any(isinstance(module, Linear | Experts) for module in model.modules()):
+        model.config.quantization_config = {"quant_method": QUANT_METHOD}
 
 
-def _configs(model: Any) -> tuple[Any, Any]:
-    return model.config, model.config.get_text_config(decoder=True)
+def configs_of(config: Any) -> tuple[Any, Any]:
+    """Those in which transformers looks for a quantization_config."""
+    return config, config.get_text_config(decoder=True)
 
 
 def _keep_layers_whole(model: Any) -> None:
