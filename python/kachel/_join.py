@@ -13,7 +13,7 @@ from ._weight import PackedWeight, not_packed
 def stack(weights: Iterable[PackedWeight]) -> PackedWeight:
     """Makes the experts [E, N, K] of weights [N, K], or of several sets of experts, with exactly their values.
 
-    They must have been packed with the same options, and lie on one device.
+    They must have been packed with the same options, apart from `group_index`, and lie on one device.
     """
     return _joined(weights, lambda packed, place: _native.stack(packed, place.stream, place.allocate))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._arguments import is_finite_in_fp32, reshaped, with_even_rows
+from ._arguments import is_finite_in_fp32, reshaped, view_of_indices, with_even_rows
 from ._frameworks import Framework, refuse_other_framework
 from ._native import Format, Type, View
 from ._place import Place
@@ -113,6 +113,16 @@ def _read_global_scale(framework: Framework, global_scale: Any, weight: View) ->
     refuse_other_framework("global_scale", global_scale, "weight", framework)
     view = framework.view("global_scale", global_scale)
     if len(view.shape) == 2 and view.shape == weight.shape[:-1]:
-        dense = framework.view("global_scale", framework.contiguous(view.array))
-        return reshaped(dense, (view.shape[0] * view.shape[1],), None)
+        return _flattened(framework, "global_scale", view)
     return view if view.shape else reshaped(view, (1,), None)
+
+
+def read_group_index(framework: Framework, group_index: Any, weight: View) -> View:
+    view = view_of_indices("weight", framework, "group_index", group_index)
+    is_by_expert = len(weight.shape) == 3 and view.shape == weight.shape[::2]
+    return _flattened(framework, "group_index", view) if is_by_expert else view
+
+
+def _flattened(framework: Framework, name: str, matrix: View) -> View:
+    dense = framework.view(name, framework.contiguous(matrix.array))
+    return reshaped(dense, (matrix.shape[0] * matrix.shape[1],), None)

@@ -26,8 +26,8 @@ class Plain:
     codes: Array  # [N, K] or [E, N, K]
     scales: Array | None = None  # with as many dimensions
     zeros: Array | None = None
-    global_scale: Array | None = None  # [1] or [E], or with two-level scales [N] or [E, N]
-    group_index: Array | None = None
+    global_scale: Array | None = None  # [N] or [E, N], or for nvfp4 also [1] or [E]
+    group_index: Array | None = None  # [K] or [E, K]
     group_rows: int = 1
     group_size: int | None = None
     sparse: bool = False
@@ -52,7 +52,8 @@ class Plain:
         )
 
     def pack(self, place: Place) -> _native.Weight:
-        source, group_index = self.source(place), _upload(place, "group_index", self.group_index)
+        source = self.source(place)
+        group_index = None if self.group_index is None else place.upload("group_index", self.group_index.ravel())
         format, groups = parse_format(self.format), (self.group_rows, self.group_size)
         flags, x_type = (self.sparse, self.gated, self.zeros is None), Type.int8 if self.two_level else None
         packed = _native.pack(*source, group_index, format, *groups, *flags, x_type, place.stream, place.allocate)
@@ -82,8 +83,7 @@ def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
     scales = place.empty(groups, _scale_type(info)) if info.group_size else None
     zeros = place.empty(groups, Type.uint8) if info.has_zeros else None
     has_global_scale = info.format is Format.nvfp4 or info.two_level
-    global_shape = global_scale_shape(info.shape, info.two_level)
-    global_scale = place.empty((*global_shape, 1), Type.fp32) if has_global_scale else None
+    global_scale = place.empty((*info.shape[:-1], 1), Type.fp32) if has_global_scale else None
     place.begin()
     packed.unpack_parts(codes, scales, zeros, global_scale, place.stream)
     return Plain(
@@ -91,8 +91,8 @@ def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
         place.download(codes),
         None if scales is None else place.download(scales),
         None if zeros is None else place.download(zeros),
-        None if global_scale is None else place.download(global_scale)[..., 0],
-        np.frombuffer(packed.group_index(), np.int32) if packed.group_index() else None,
+        None if global_scale is None else _fewest(place.download(global_scale)[..., 0], info),
+        _group_index_of(packed),
         info.group_rows,
         info.group_size or None,
         info.sparse,
@@ -101,8 +101,21 @@ def unpack_plain(packed: _native.Weight, framework: Framework) -> Plain:
     )
 
 
-def global_scale_shape(weight_shape: tuple[int, ...], two_level: bool) -> tuple[int, ...]:
-    return weight_shape[:-1] if two_level else weight_shape[:-2] or (1,)
+def _fewest(by_row: Array, info: _native.WeightInfo) -> Array:
+    """nvfp4 has one global scale for each matrix, unless that was joined from several."""
+    if info.two_level or (by_row.view(np.uint32) != by_row.view(np.uint32)[..., :1]).any():
+        return by_row
+    shape = global_scale_shape(info.shape, by_row=False)
+    return by_row[..., 0].reshape(shape).copy() if by_row.size else np.ones(shape, np.float32)
+
+
+def _group_index_of(packed: _native.Weight) -> Array | None:
+    index, k = np.frombuffer(packed.group_index(), np.int32), packed.info.shape[-1]
+    return None if not index.size else index if index.size == k else index.reshape(-1, k)
+
+
+def global_scale_shape(weight_shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:
+    return weight_shape[:-1] if by_row else weight_shape[:-2] or (1,)
 
 
 def code_type(format: str) -> Type:

@@ -67,7 +67,9 @@ def _select(plain: Plain, axis: int, codes: Any, groups: Any, **changes: Any) ->
 
 def _cut_experts(plain: Plain, experts: range) -> Plain:
     global_scale = None if plain.global_scale is None else plain.global_scale[experts.start : experts.stop]
-    return _select(plain, 0, experts, experts, global_scale=global_scale)
+    index = plain.group_index
+    index = index[experts.start : experts.stop] if index is not None and index.ndim == 2 else index
+    return _select(plain, 0, experts, experts, global_scale=global_scale, group_index=index)
 
 
 def select_rows(plain: Plain, rows: Array) -> Plain:
@@ -87,9 +89,10 @@ def _cut_columns(plain: Plain, columns: range) -> Plain:
     if plain.group_size is None or (plain.group_size == ALL and plain.group_index is None):
         return _select(plain, -1, columns, [0])
     positions = np.arange(columns.start, columns.stop)
-    old_groups = positions // plain.group_size if plain.group_index is None else plain.group_index[positions]
+    old_groups = positions // plain.group_size if plain.group_index is None else plain.group_index[..., positions]
     groups, group_index = np.unique(old_groups, return_inverse=True)
+    group_index = group_index.reshape(old_groups.shape)
     if plain.group_size == ALL and not columns:
         return _select(plain, -1, columns, [0], group_index=None)
-    regular = plain.group_size != ALL and np.array_equal(group_index, np.arange(len(columns)) // plain.group_size)
+    regular = plain.group_size != ALL and (group_index == np.arange(len(columns)) // plain.group_size).all()
     return _select(plain, -1, columns, groups, group_index=None if regular else group_index.astype(np.int32))

@@ -5,7 +5,6 @@ import weakref
 from typing import Any, NoReturn
 
 from . import _native
-from ._arguments import view_of_indices
 from ._call import outside_graphs
 from ._devices import CPU, device_name, parse_device
 from ._frameworks import Framework, framework_of
@@ -18,6 +17,7 @@ from ._pack_arguments import (
     parse_flag,
     parse_format,
     parse_group_size,
+    read_group_index,
     read_source,
 )
 from ._place import Place
@@ -223,9 +223,9 @@ def pack(
         scales: one for each group, after the experts' dimension. e8m0 for mxfp4 and e4m3 for nvfp4, or their bits.
             Two-level scales are uint8, and each (code - zero) * scale must fit int8.
         zeros: for int4: uint8 from 0 to 16, in the shape of `scales`. The default is 8.
-        global_scale: a number that multiplies every scale. Or float32: [E] for nvfp4, and [N] or [E, N] for two-level
-            scales. Other weights have none.
-        group_index: int32 [K], each column's group, as GPTQ's g_idx.
+        global_scale: a number that multiplies every scale. Or float32 [N] or [E, N], and for nvfp4 also [E].
+            Only nvfp4 and two-level scales have one.
+        group_index: int32 [K], each column's group, as GPTQ's g_idx. Or [E, K], where each expert has its own.
         sparse: keeps only the two values of each four along K that may differ from zero.
         gated: the first N / 2 rows are a gate for the others, for activation="swiglu".
         symmetric: if False, int4 is quantised from each group's least to its largest value, with an integer zero point.
@@ -241,7 +241,7 @@ def pack(
         groups = parse_group_size(group_size)
     flags = parse_flag("sparse", sparse), parse_flag("gated", gated), parse_flag("symmetric", symmetric)
     x_type = parse_activations(activations)
-    index = None if group_index is None else view_of_indices("weight", framework, "group_index", group_index)
+    index = None if group_index is None else read_group_index(framework, group_index, source.weight)
     place = Place(framework, source.weight.device)
     packed = _native.pack(*source, index, kind, *groups, *flags, x_type, place.stream, place.allocate)
     place.finish()

@@ -24,9 +24,9 @@ WeightInfo weight_info(Format format, const Integers& shape, bool gated, bool tw
 std::string layout_of(const PackedWeight& weight) {
   const Weight& w = weight.internals();
   const Packing& p = w.packing;
-  return fmt::format("{},{},{},{},{},{},{},{},{},{},{}", traits_of(p.arch).name, name_of(p.scale), p.scale_group,
+  return fmt::format("{},{},{},{},{},{},{},{},{},{},{},{}", traits_of(p.arch).name, name_of(p.scale), p.scale_group,
                      p.scale_rows, p.zeros, p.sparse, w.shape.group_rows, w.has_row_scales, w.is_permuted(),
-                     w.shape.packed_k, w.offsets.end);
+                     w.index_rows(), w.shape.packed_k, w.offsets.end);
 }
 
 PackedWeight weight_at(const View& bytes, const PackedWeight& like, std::uintptr_t stream) {

@@ -46,18 +46,20 @@ def named(name, separator=".", **tensors):
     return {f"{name}{separator}{part}": array for part, array in tensors.items()}
 
 
-def _int4(shape, group_size, act_order=False, seed=0):
+def _int4(shape, group_size, act_order=False, seed=0, order=None):
     """The codes, the zeros, the scales and each column's group, and the values."""
     arrays = formats.make("int4", shape, group_size=group_size, zeros=True, act_order=act_order, seed=seed).arrays
     codes, zeros, scales = arrays["weight"], arrays["zeros"] % 16, arrays["scales"].astype(FP16)
     groups = arrays.get(
         "group_index", np.arange(shape[1], dtype=np.int32) // (shape[1] if group_size == -1 else group_size)
     )
+    if order is not None:
+        groups = np.random.default_rng(order).permutation(np.sort(groups))
     return codes, zeros, scales, groups, (codes - zeros[:, groups].astype(float)) * scales[:, groups]
 
 
-def gptq(name=NAME, shape=(N, K), *, version="gptq", group_size=128, act_order=False, seed=0):
-    codes, zeros, scales, groups, values = _int4(shape, group_size, act_order, seed)
+def gptq(name=NAME, shape=(N, K), *, version="gptq", group_size=128, act_order=False, seed=0, order=None):
+    codes, zeros, scales, groups, values = _int4(shape, group_size, act_order, seed, order)
     qzeros = words(zeros.T) - np.int32(0x11111111 if version == "gptq" else 0)
     config = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "desc_act": act_order}
     tensors = named(name, qweight=words(codes).T, qzeros=qzeros, scales=scales.T, g_idx=groups)
@@ -102,12 +104,12 @@ def mxfp4(name=NAME, shape=(2, N, K), seed=0):
     return Checkpoint({"quant_method": "mxfp4"}, tensors, weight.values)
 
 
-def modelopt_nvfp4():
-    weight = formats.make("nvfp4")
+def modelopt_nvfp4(name=NAME, shape=(N, K), seed=0):
+    weight, more = formats.make("nvfp4", shape, seed=seed), FP32.type(1 + seed % 3 / 4)
     codes, scales, factor = weight.arrays.values()
-    tensors = named(NAME, weight=pairs(codes), weight_scale=scales, weight_scale_2=factor.reshape(()))
-    tensors[f"{NAME}.input_scale"] = np.array(3, FP32)
-    return Checkpoint({"quant_method": "modelopt", "quant_algo": "NVFP4"}, tensors, weight.values)
+    tensors = named(name, weight=pairs(codes), weight_scale=scales, weight_scale_2=(more * factor).reshape(()))
+    tensors[f"{name}.input_scale"] = np.array(3, FP32)
+    return Checkpoint({"quant_method": "modelopt", "quant_algo": "NVFP4"}, tensors, more * weight.values)
 
 
 def compressed_act_order():

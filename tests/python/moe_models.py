@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import zlib
 
 import numpy as np
 
@@ -119,6 +120,16 @@ def quantised_file(dense, folder, make, chosen=("_proj", ".w")):
 
 def gptq(name, shape, seed):
     return checkpoints.gptq(name, tuple(shape), group_size=32, seed=seed)
+
+
+def gptq_in_act_order(name, shape, seed):
+    """An expert's gate has the input of what it gates, and so the same order."""
+    order = zlib.crc32(name.encode().replace(b"up_proj", b"gate_proj"))
+    return checkpoints.gptq(name, tuple(shape), group_size=32, act_order=True, seed=seed, order=order)
+
+
+def nvfp4(name, shape, seed):
+    return checkpoints.modelopt_nvfp4(name, tuple(shape), seed)
 
 
 def block_fp8(name, shape, seed):

@@ -56,7 +56,13 @@ def test_a_converted_model_gives_the_logits_of_its_unpacked_weights(name, device
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("name", "make"),
-    [("qwen3_moe", "gptq"), ("mixtral", "gptq"), ("deepseek_v3", "block_fp8"), ("gpt_oss", "mxfp4")],
+    [
+        ("qwen3_moe", "gptq_in_act_order"),
+        ("mixtral", "gptq"),
+        ("mixtral", "nvfp4"),
+        ("deepseek_v3", "block_fp8"),
+        ("gpt_oss", "mxfp4"),
+    ],
 )
 def test_a_loaded_model_has_exactly_the_stored_values(tmp_path, name, make, device):
     needs(device)
@@ -118,6 +124,10 @@ def with_a_float_expert(tensors):
     tensors["model.layers.0.block_sparse_moe.experts.1.w2.weight"] = np.ones((HIDDEN, INNER), np.float32)
 
 
+def with_another_order(tensors):
+    tensors["model.layers.0.block_sparse_moe.experts.1.w3.g_idx"] = np.arange(HIDDEN, dtype=np.int32) % 2
+
+
 def with_biases(value):
     def change(tensors):
         layers = {key.removesuffix("scales"): each for key, each in tensors.items() if key.endswith("scales")}
@@ -133,6 +143,7 @@ def with_biases(value):
         (without("experts.3."), r"gives experts of the shape \(3, 192, 64\), and the model has \(4, 192, 64\)"),
         (without(".w2."), r"is quantised, and .*down_proj is not, or is missing"),
         (with_a_float_expert, r"experts\.1\.w2\.weight is not quantised, unlike other parts of"),
+        (with_another_order, r"experts\.0\.w1 with 7 more should make one weight.* differ in their group_index"),
         (with_biases(1), "is a bias of experts that have none in the model"),
         (lambda tensors: tensors["model.layers.0.block_sparse_moe.experts.3.w2.scales"].fill(np.nan), "NaN"),
     ],
@@ -168,6 +179,8 @@ def assert_computes_as(layer, dense):
         ("mixtral", {"act_fn": torch.nn.GELU()}, None),
         ("mixtral", {"act_fn": torch.nn.PReLU()}, None),
         ("mixtral", {"act_fn": lambda gate: torch.nn.functional.silu(gate).clamp(max=1e5)}, None),
+        ("mixtral", {"act_fn": transformers.activations.ACT2FN["gelu_new"]}, "geglu_tanh"),
+        ("gpt_oss", {}, "swiglu_oai"),
         ("gpt_oss", {"limit": 7.25}, None),
         ("gpt_oss", {"alpha": 1.7}, None),
     ],

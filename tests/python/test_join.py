@@ -20,7 +20,7 @@ def library(request):
 
 
 def weights_of(kind, shapes):
-    """Weights in act-order can be joined only if they have one order."""
+    """Weights in act-order can be concatenated only if they have one order."""
     weights = [formats.of_kind(kind, shape, seed) for seed, shape in enumerate(shapes)]
     for weight in weights:
         if "group_index" in weight.arrays:
@@ -119,7 +119,6 @@ def packed(kind, shape=(N, K), seed=0, **arrays):
         (kachel.concat, lambda: [packed("bf16"), packed("sparse")], "has sparse true"),
         (kachel.concat, lambda: [packed("int4"), packed("int4", (1, N, K))], "has experts: 1"),
         (kachel.concat, lambda: [packed("int4 in act-order", seed=each) for each in (0, 1)], "another group_index"),
-        (kachel.concat, lambda: [packed("nvfp4"), packed("nvfp4", global_scale=3.0)], "has the global scale 3"),
         (lambda each: kachel.concat(each, gated=True), lambda: [packed("int4"), packed("int4", (16, K))], "A gate"),
     ],
 )

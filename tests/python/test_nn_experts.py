@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 
 import numpy as np
 import pytest
@@ -40,6 +41,20 @@ def test_leading_dimensions_and_float32(torch_library):
     result = case.layer(torch_library)(x.float(), ids.int(), weights.bfloat16())
     assert (result.dtype, result.shape) == (torch.float32, (2, 3, HIDDEN))
     case.assert_close(result.flatten(0, 1))
+
+
+@pytest.mark.parametrize("own_gate", [False, True])
+def test_many_rows_are_quantised_and_the_choice_is_saved(torch_library, own_gate):
+    if torch_library.device == "cpu" and not os.environ.get("KACHEL_TEST_ALL"):
+        pytest.skip("compiles several more kernels: set KACHEL_TEST_ALL")
+    case = Case(tokens=260)
+    case.x = reference.normal(case.x.shape) / reference.BF16.type(16)
+    first, layer, inputs = case.layer(torch_library), case.layer(torch_library, own_gate), case.inputs(torch_library)
+    first.activations = "fp8"
+    layer.load_state_dict(first.state_dict())
+    quantized = kachel.quantize(inputs[0], "fp8")
+    case.x = values(quantized.codes.float() * quantized.scales)
+    case.assert_close(layer(*inputs))
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -62,7 +62,8 @@ def test_concatenated_layers_whose_rows_share_scales(tmp_path, format, group_siz
     del saved._weight_conversions
     tensors = {name: each for name, each in saved.state_dict().items() if each.dtype != torch.bool}
     saved.save_pretrained(tmp_path, state_dict=tensors)
-    with pytest.raises(ValueError, match=r"holds 3 concatenated layers.*kachel\.nn\.load"):
-        kachel.load(tmp_path)
+    whole = next(w for name, w in kachel.load(tmp_path).items() if "Wqkv" in name)
+    parts = [getattr(saved.layers[0].self_attn, f"{each}_proj").weight.unpack() for each in "qkv"]
+    np.testing.assert_array_equal(whole.unpack(), torch.cat(parts).numpy())
     loaded = kachel.nn.load(transformers.NomicBertModel(config), tmp_path)
     np.testing.assert_equal(values_of(loaded), values_of(saved))

@@ -13,7 +13,7 @@ struct StackOptions {
 };
 
 /// Makes the experts [E, N, K] of weights [N, K], or of several sets of experts. They must have been packed with the
-/// same options, and lie on one device. It waits for the stream.
+/// same options, apart from `group_index`, and lie on one device. It waits for the stream.
 PackedWeight stack(const std::vector<PackedWeight>& weights, const StackOptions& options = {});
 
 struct ConcatOptions {

@@ -38,11 +38,11 @@ struct PackOptions {
   std::optional<ConstMatrix> scales = {};
   /// For int4 with scales: uint8 from 0 to 16, in the scales' shape.
   std::optional<ConstMatrix> zeros = {};
-  /// With scales: one fp32, or for nvfp4 one for each expert, or for two-level scales one for each row. 1 if not given.
+  /// With scales, for nvfp4 or two-level ones: one fp32, one for each row, or for nvfp4 each expert. 1 if not given.
   std::optional<ConstVector> global_scale = {};
   /// [K] of int32: each column's group, in place of column / group_size. There are as many groups as the scales have
   /// columns, or without scales as its highest entry calls for. Unless it changes only at multiples of 16, a product
-  /// first gathers x's columns into its workspace.
+  /// first gathers x's columns into its workspace. It may be [experts * K], with an order for each expert.
   std::optional<ConstVector> group_index = {};
   /// For grouped_linear: the weight is this many [N, K] matrices below each other, and so are its scales and zeros.
   std::optional<std::int64_t> experts = {};
@@ -97,7 +97,7 @@ struct PlainParts {
   std::optional<Matrix> codes = {};
   std::optional<Matrix> scales = {};  ///< of WeightInfo::scale_type, or uint8 if that has 8 bits
   std::optional<Matrix> zeros = {};
-  std::optional<Matrix> global_scale = {};  ///< [experts or 1, 1] of fp32, or for two-level scales one for each row
+  std::optional<Matrix> global_scale = {};  ///< fp32 [experts * N, 1], or [experts or 1, 1] if it has only so many
 };
 
 namespace detail {
@@ -110,7 +110,7 @@ class PackedWeight {
   explicit PackedWeight(std::shared_ptr<detail::Weight> weight);
 
   const WeightInfo& info() const;
-  /// As given to pack, in host memory. Empty if there was none.
+  /// As given to pack, in host memory, but only [K] where all experts have the same. Empty if there was none.
   std::span<const std::int32_t> group_index() const;
   Device device() const;
   /// Such as "cuda:0" or "sim:sm90".

@@ -9,6 +9,11 @@
 
 namespace kachel::detail {
 
+/// Returns the row of `columns` for a row of the source. A whole warp calls it, and each lane may ask for another.
+KACHEL_DEVICE int expert_to_gather_for(const AlignArguments& arguments, int row) {
+  return arguments.columns.rows > 1 ? ExpertTiles<1>(arguments.offsets, arguments.from.rows).find(row).expert : 0;
+}
+
 /// Only the size of T matters.
 template <Type T, bool Gathers, bool Vectors>
 struct AlignKernel {
@@ -36,10 +41,12 @@ struct AlignKernel {
     Tile<T, kCopy> tile;
     if constexpr (Gathers) {
       const auto window = make_window<kCopy>(from, origin);
+      const int expert_of_row = expert_to_gather_for(arguments, origin.row + lane_index() % kShape.row);
       KACHEL_UNROLL
       for (int e = 0; e < Tile<T, kCopy>::kElements; ++e) {
         const Coord where = window.position_of(e);
-        const u32 col = load_element(GlobalView<Type::int32>(arguments.columns), {0, where.col}).code(0);
+        const int expert = arguments.columns.rows > 1 ? from_lane(expert_of_row, where.row - origin.row) : 0;
+        const u32 col = load_element(GlobalView<Type::int32>(arguments.columns), {expert, where.col}).code(0);
         tile.set_code(e, load_element(from, {where.row, static_cast<int>(col)}).code(0));
       }
     } else {

@@ -19,7 +19,7 @@ struct AlignArguments {
 
   StridedArray from = {};
   StridedArray to = {};
-  StridedArray columns = {};  ///< A gather has a row of int32 here, with each column's source, or -1 for zeros.
+  StridedArray columns = {};  ///< For a gather: each column's source, or -1 for zeros, in one row or one an expert.
   StridedArray offsets = {};  ///< A gather for experts reads no rows past the last of these offsets.
   i64 from_stride = 0;        ///< The matrices of a batch lie this many elements apart.
   i64 to_stride = 0;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kachel/gemm/experts.hpp"
-#include "kachel/ops/align_arguments.hpp"
+#include "kachel/ops/align.hpp"
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
@@ -24,14 +24,11 @@ struct GatherColumnsKernel {
     if (arguments.offsets.cols > 0) source.rows = ExpertTiles<16>(arguments.offsets, source.rows).end_of_rows();
     stage_rows(Vectors(source), first, rows);
     sync_shared(kThreads);
+    // Rows of one expert share their reads of the indices.
+    const int together = arguments.columns.rows > 1 ? 1 : rows;
     KACHEL_NO_UNROLL
-    for (int col = thread_index() * kVector; col < arguments.to.cols; col += kThreads * kVector) {
-      const Columns columns = loaded<kRun>(make_window<kRun>(Indices(arguments.columns), {0, col}, 0));
-      KACHEL_NO_UNROLL
-      for (int row = 0; row < rows; ++row) {
-        store_tile(make_window<kRun>(Vectors(arguments.to), {first + row, col}, 0),
-                   gathered(row * source.cols, columns));
-      }
+    for (int row = 0; row < rows; row += together) {
+      write_rows(arguments, first, row, row + together, expert_to_gather_for(arguments, first + row));
     }
   }
 
@@ -63,6 +60,19 @@ struct GatherColumnsKernel {
         const int index = start + i * kThreads * kVector;
         if (index >= rows * length) break;
         store_tile(make_window<kRun>(Stage(shared_memory()), {0, index}, 0), runs[i]);
+      }
+    }
+  }
+
+  /// Writes the staged rows from `begin` up to `end`. The first staged one is row `first` of the source.
+  static KACHEL_DEVICE void write_rows(const Arguments& arguments, int first, int begin, int end, int expert) {
+    KACHEL_NO_UNROLL
+    for (int col = thread_index() * kVector; col < arguments.to.cols; col += kThreads * kVector) {
+      const Columns columns = loaded<kRun>(make_window<kRun>(Indices(arguments.columns), {expert, col}, 0));
+      KACHEL_NO_UNROLL
+      for (int row = begin; row < end; ++row) {
+        store_tile(make_window<kRun>(Vectors(arguments.to), {first + row, col}, 0),
+                   gathered(row * arguments.from.cols, columns));
       }
     }
   }

@@ -94,7 +94,7 @@ struct PackKernel : WeightOrder<P> {
       float most = 0;
       KACHEL_NO_UNROLL
       for (int i = 0; i < Order::kChunk; ++i) {
-        const int col = Order::plain_col(shape, first + i);
+        const int col = Order::plain_col(shape, plain, first + i);
         const float value = col >= 0 ? survey_value(arguments, plain, col, found) : 0;
         least = value < least ? value : least;
         most = value > most ? value : most;
@@ -224,7 +224,7 @@ struct PackKernel : WeightOrder<P> {
   }
 
   static KACHEL_DEVICE u32 code_at(const PackArguments& arguments, PlainRow plain, int packed_col) {
-    const int col = Order::plain_col(arguments.shape, packed_col);
+    const int col = Order::plain_col(arguments.shape, plain, packed_col);
     if (col < 0) return 0;
     const Element element = element_at(arguments, plain, col);
     if constexpr (kGivenCodes || Source == P.codes) {
@@ -241,8 +241,9 @@ struct PackKernel : WeightOrder<P> {
     Order::for_each(shape.experts * shape.n, 1, [&](int row, i64 /*col*/) KACHEL_INLINE_LAMBDA {
       const PlainRow plain{row / shape.n, row % shape.n};
       const float scale = P.scale == Type::e8m0 ? largest_scale(arguments, row)
-                          : Order::kScalesRows  ? Scales::at(arguments, Order::in_scales(shape, plain, 0))
-                                                : Scales::global_at(arguments, Order::in_global_scales(shape, plain));
+                          : Order::kScalesRows
+                              ? Scales::at(arguments, Order::in_scales(shape, plain, 0))
+                              : Scales::global_at(arguments, Order::in_global_scales(arguments, plain));
       Order::template write_code<Type::fp32>(arguments.row_scales, {row, 0}, bit_cast<u32>(scale));
     });
   }

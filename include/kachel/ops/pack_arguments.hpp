@@ -38,7 +38,7 @@ struct WeightShape {
   int scale_rows = 0;  ///< This and the next are the shape of the plain scales.
   int scale_cols = 0;
   // These three tables are rows of int32, and are empty where the order is the plain one.
-  StridedArray column_of = {};    ///< Gives each packed column's plain one, or -1.
+  StridedArray column_of = {};    ///< Gives each packed column's plain one, or -1. Each expert may have a row.
   StridedArray group_of = {};     ///< Gives each packed chunk's group.
   StridedArray first_chunk = {};  ///< Gives each group's first packed chunk, or -1.
 };
@@ -58,7 +58,7 @@ struct PackArguments {
   StridedArray codes = {};
   StridedArray scales = {};
   StridedArray zeros = {};
-  StridedArray global_scales = {};  ///< They are [experts, 1], or with two-level scales [experts * N, 1].
+  StridedArray global_scales = {};  ///< They are [experts, 1], or [experts * N, 1] with one for each row.
   PackedArray packed[kPartCount] = {};
   /// They are [experts * N, 1], in the plain order. mxfp4 keeps each row's largest scale here.
   StridedArray row_scales = {};

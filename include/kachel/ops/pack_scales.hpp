@@ -20,7 +20,7 @@ class PackScales {
     raise(arguments.reach, group, P.zeros ? most : reach);
     if constexpr (P.zeros) raise(arguments.depth, group, -least);
     if constexpr (Order::kHasGlobalScale)
-      raise(arguments.global_reach, Order::in_global_scales(arguments.shape, plain), reach);
+      raise(arguments.global_reach, Order::in_global_scales(arguments, plain), reach);
   }
 
   static KACHEL_DEVICE float reach_at(const StridedArray& reaches, Coord where) {
@@ -41,7 +41,7 @@ class PackScales {
 
   static KACHEL_DEVICE float global_for(const PackArguments& arguments, Coord group) {
     const int rows = arguments.shape.scale_rows;
-    return global_at(arguments, Order::in_global_scales(arguments.shape, {group.row / rows, group.row % rows}));
+    return global_at(arguments, Order::in_global_scales(arguments, {group.row / rows, group.row % rows}));
   }
 
   static KACHEL_DEVICE float at(const PackArguments& arguments, Coord group) {

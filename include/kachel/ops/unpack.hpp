@@ -13,7 +13,7 @@ struct UnpackKernel : WeightOrder<P> {
       if (arguments.scales.data != nullptr || arguments.zeros.data != nullptr) write_groups(arguments);
     }
     if (arguments.global_scales.data == nullptr) return;
-    const int each = P.is_two_level() ? arguments.shape.n : 1;
+    const int each = arguments.global_scales.rows / arguments.shape.experts;
     Order::for_each(arguments.shape.experts * each, 1, [&](int index, i64 /*col*/) KACHEL_INLINE_LAMBDA {
       const float scale = arguments.shape.n == 0 ? 1 : row_scale(arguments, {index / each, index % each});
       Order::template write_code<Type::fp32>(arguments.global_scales, {index, 0}, bit_cast<u32>(scale));
@@ -57,7 +57,7 @@ struct UnpackKernel : WeightOrder<P> {
     Order::for_each(shape.experts * shape.n, shape.packed_k, [&](int row, i64 packed_col) KACHEL_INLINE_LAMBDA {
       const PlainRow plain{row / shape.n, row % shape.n};
       const Coord from{Order::packed_row(shape, plain), static_cast<int>(packed_col)};
-      const Coord to{row, Order::plain_col(shape, from.col)};
+      const Coord to{row, Order::plain_col(shape, plain, from.col)};
       if (to.col < 0) return;
       const u32 code = code_at(arguments, from);
       Order::template write_code<kPlainCodes>(arguments.codes, to, code);

@@ -18,7 +18,7 @@ struct WeightOrder {
   static constexpr int kThreads = kPackThreads;
   static constexpr int kBlocksPerSm = 4;
 
-  /// nvfp4 has a global scale for each expert, and two-level scales have one for each row.
+  /// nvfp4 has a global scale for each expert or each row, and two-level scales have one for each row.
   static constexpr bool kHasGlobalScale = P.has_groups() && (P.scale == Type::fp8 || P.is_two_level());
   static constexpr bool kScalesRows = is_narrow(P.codes) && !P.has_groups();
   static constexpr int kChunk = WeightShape::kChunk;
@@ -32,8 +32,9 @@ struct WeightOrder {
     }
   }
 
-  static KACHEL_DEVICE int entry(const StridedArray& table, int index) {
-    return static_cast<int>(load_element(GlobalView<Type::int32>(table), {0, index}).code(0));
+  static KACHEL_DEVICE int entry(const StridedArray& table, int index, int expert = 0) {
+    return static_cast<int>(
+        load_element(GlobalView<Type::int32>(table), {lesser(expert, table.rows - 1), index}).code(0));
   }
 
   static KACHEL_DEVICE PlainRow plain_row(const WeightShape& shape, int packed_row) {
@@ -48,8 +49,8 @@ struct WeightOrder {
   }
 
   /// Returns -1 for padding.
-  static KACHEL_DEVICE int plain_col(const WeightShape& shape, int packed_col) {
-    if (shape.column_of.data != nullptr) return entry(shape.column_of, packed_col);
+  static KACHEL_DEVICE int plain_col(const WeightShape& shape, PlainRow plain, int packed_col) {
+    if (shape.column_of.data != nullptr) return entry(shape.column_of, packed_col, plain.expert);
     return packed_col < shape.k ? packed_col : -1;
   }
 
@@ -63,8 +64,9 @@ struct WeightOrder {
     return {plain.expert * shape.scale_rows + plain.row / shape.group_rows, group};
   }
 
-  static KACHEL_DEVICE Coord in_global_scales(const WeightShape& shape, PlainRow plain) {
-    return P.is_two_level() ? in_values(shape, plain, 0) : Coord{plain.expert, 0};
+  static KACHEL_DEVICE Coord in_global_scales(const PackArguments& arguments, PlainRow plain) {
+    const bool by_row = P.is_two_level() || arguments.global_scales.rows > arguments.shape.experts;
+    return by_row ? in_values(arguments.shape, plain, 0) : Coord{plain.expert, 0};
   }
 
   template <Part Which>

@@ -9,6 +9,7 @@ from pathlib import Path
 from .._call import outside_graphs
 from .._devices import parse_device
 from .._frameworks import NUMPY
+from .._plain import Array
 from .._weight import PackedWeight, not_packed
 from . import _limits, _stored
 from ._checkpoint import Checkpoint
@@ -51,11 +52,13 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeight]) -> N
         raise FileNotFoundError(f"{path}: there is no folder {file.parent}. Make it first")
     if file.exists() and not file.is_file():
         raise ValueError(f"{path} is not a regular file: give a name such as {Path(path, 'model.safetensors')}")
-    tensors = {
-        f"{name}.{part}": array for name, w in weights.items() for part, array in _stored.encode(w._plain()).items()
-    }
+    tensors: dict[str, Array] = {}
+    version = 1
+    for name, w in weights.items():
+        plain = w._plain()
+        tensors |= {f"{name}.{part}": array for part, array in _stored.encode(plain).items()}
+        version = max(version, _stored.version_for(plain))
     _limits.check_shapes(str(path), {name: array.shape for name, array in tensors.items()})
-    version = _stored.version_for(any(w._packed.info.two_level for w in weights.values()))
     with tempfile.TemporaryDirectory(prefix=".kachel-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()

@@ -4,16 +4,14 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
 
 from .._plain import Plain
+from ._joining import concat_rows
 from ._layer import ANY, Layer, LayerTensors
 from ._tensor import Tensor
 
-# Hands out a layer's tensor by its suffix, if it has one of the dtypes and the shape.
-Take = Callable[[str, Sequence[str], Sequence[int | None]], Tensor]
+# Hands out a layer's tensor by its suffix, if it has one of the dtypes and one of the shapes.
+Take = Callable[..., Tensor]
 
 
 class RowsInTurn:
@@ -23,7 +21,8 @@ class RowsInTurn:
         self._tensors = tensors
         self._handed_out = Counter[tuple[str, tuple[str, ...]]]()
 
-    def take(self, suffix: str, dtypes: Sequence[str], shape: Sequence[int | None]) -> Tensor:
+    def take(self, suffix: str, dtypes: Sequence[str], shape: Sequence[int | None], *_: object) -> Tensor:
+        """Only the first of the shapes can be told apart in a concatenation."""
         whole, key = self._tensors.take(suffix, dtypes, (ANY, *shape[1:])), (suffix, tuple(dtypes))
         rows, row_bytes = shape[0] or 0, math.prod(whole.shape[1:]) * whole.numpy_dtype().itemsize
         offset = self._handed_out[key] * row_bytes
@@ -38,23 +37,15 @@ class RowsInTurn:
 
 
 def concatenated(tensors: LayerTensors, parts: Sequence[Layer]) -> Layer:
-    """It can always be cut into its parts again. It is one weight only if they agree in what their rows share."""
+    """It can always be cut into its parts again. It is one weight only if they have one group_index."""
 
     def read() -> Plain:
-        first, *others = plains = [part.read() for part in parts]
-        if first.group_rows != 1 or not all(_share_alike(first, other) for other in others):
-            raise tensors.error(
-                f"holds {len(parts)} concatenated layers, whose scales do not make one weight: "
-                "load them into their model with kachel.nn.load"
-            )
-        by_row = (name for name in ("codes", "scales", "zeros") if getattr(first, name) is not None)
-        joined: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in plains]) for name in by_row}
-        return dataclasses.replace(first, **joined)
+        plains = [part.read() for part in parts]
+        try:
+            return concat_rows(plains)
+        except ValueError as error:
+            cause = f"holds {len(parts)} concatenated layers, and {error}"
+            raise tensors.error(f"{cause}: load them into their model with kachel.nn.load") from None
 
     shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
     return dataclasses.replace(tensors.layer(shape, read), parts=parts, activations=parts[0].activations)
-
-
-def _share_alike(a: Plain, b: Plain) -> bool:
-    shared = ("global_scale", "group_index")
-    return not a.two_level and all(np.array_equal(getattr(a, name), getattr(b, name)) for name in shared)

@@ -6,6 +6,7 @@ takes a new version, and the older ones stay readable. A layer is written in the
 
 import dataclasses
 import json
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +37,9 @@ _SCALE_TYPES = {"mxfp4": ["uint8"], "nvfp4": ["uint8"]}
 _FORMATS_WITHOUT_SCALES = ("bf16", "fp16")
 
 
-def version_for(two_level: bool) -> int:
-    return 2 if two_level else 1
+def version_for(plain: Plain) -> int:
+    has_index_by_expert = plain.group_index is not None and plain.group_index.ndim == 2
+    return 2 if plain.two_level or plain.has_global_scale_by_row or has_index_by_expert else 1
 
 
 def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
@@ -45,18 +47,19 @@ def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
     arrays = {part: getattr(plain, part) for part in PARTS if getattr(plain, part) is not None}
     if plain.format in _FOUR_BIT_FORMATS:
         arrays["codes"] = _nibbles.join(plain.codes)
+    version = version_for(plain) if activations is None else 2
     description = {
-        "version": version_for(plain.two_level),
+        "version": version,
         "format": plain.format,
         "shape": plain.codes.shape,
         "group_size": None if plain.group_size is None else [plain.group_rows, plain.group_size],
         "sparse": plain.sparse,
         "gated": plain.gated,
-        **({"two_level": True} if plain.two_level else {}),
+        **({"two_level": plain.two_level} if version == 2 else {}),
         "tensors": list(arrays),
     }
     if activations is not None:
-        description |= {"version": 2, "two_level": plain.two_level, "activations": activations}
+        description["activations"] = activations
     arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
 
@@ -99,10 +102,11 @@ def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
         columns = ANY if "group_index" in listed else group_count(shape[-1], length)
         groups = (*shape[:-2], group_count(shape[-2], rows), columns)
         taken["scales"] = take(".scales", ["uint8"] if two_level else _SCALE_TYPES.get(format, FLOATS), groups)
-        optional = {
+        is_second = str(description.values["version"]) != "1"
+        optional: dict[str, tuple[Any, ...]] = {
             "zeros": (["uint8"], taken["scales"].shape),
-            "global_scale": (["float32"], global_scale_shape(shape, two_level)),
-            "group_index": (["int32"], shape[-1:]),
+            "global_scale": (["float32"], global_scale_shape(shape, two_level), *[shape[:-1]] * is_second),
+            "group_index": (["int32"], shape[-1:], *[(*shape[:-2], shape[-1])] * is_second),
         }
         taken |= {part: take(f".{part}", *form) for part, form in optional.items() if part in listed}
 

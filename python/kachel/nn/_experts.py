@@ -5,20 +5,28 @@ from typing import Any
 
 import torch
 
+from .. import _native
 from .._arguments import parse_activation
+from .._call import OPERATORS
 from .._checkpoints import _stored
+from .._dtypes import dtype_spelling
 from .._frameworks._torch import FRAMEWORK as TORCH
+from .._frameworks._torch_weights import packed_in
+from .._ops.linear import parts_of
+from .._ops.row import quantize
 from .._pack_arguments import parse_activations
 from .._weight import PackedWeight, not_packed
 from ._float_experts import BIAS_OF, WEIGHTS, FloatLayout
-from ._operators import ACTIVATIONS, narrowed, x_dtype_for
+from ._operators import GATES, narrowed, x_dtype_for
 from ._state import check_shape, save_store, stored_layer
 from ._store import Store
 from ._tensors import aligned
-from ._unfused import unfused
+from ._unfused import needs_gradient, unfused
 
 Activation = str | Callable[[Any], Any] | None
 Norm = Callable[[Any, Any], Any] | None
+
+_MOE = OPERATORS["moe"]
 
 
 class Experts(torch.nn.Module):
@@ -83,9 +91,24 @@ class Experts(torch.nn.Module):
         """A function that the model has brought gets its input in `model_dtype`."""
         _check_routing(x, ids, weights)
         TORCH.refuse_tangent("x", x)
+        if ids.dtype is torch.int64:  # narrowing alone would wrap a large id into the range
+            ids = ids.clamp(-1, self.num_experts).int()
+        x_format = self.activations and self._store1.x_format(self.activations, ids.numel() // self.num_experts)
+        is_ours = self.norm is None and not callable(self.activation) and not self._store1.has_index_by_expert
+        if is_ours and not needs_gradient(x, weights, self.bias1, self.bias2):
+            return self._fused(parts_of(x if x_format is None else quantize(x, x_format)), ids, weights, out_dtype)
         rows, ids, weights = (each.unsqueeze(0).flatten(0, -2) for each in (x, ids, weights))
-        sums = unfused(self, rows, ids, weights, model_dtype)
+        sums = unfused(self, rows, ids, weights, x_format, model_dtype)
         return sums.to(out_dtype).reshape(*x.shape[:-1], sums.shape[-1])
+
+    def _fused(self, x: tuple[Any, ...], ids: Any, weights: Any, out_dtype: Any) -> Any:
+        first, second = self._store1, self._store2
+        others = (ids, weights, self.activation, self.bias1, self.bias2)
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
+            in_graph = (first.memory, first.form, second.memory, second.form)
+            return torch.ops.kachel.moe(*x, *in_graph, *others, dtype_spelling(out_dtype), "")
+        # PyTorch's dispatch of an operator takes longer than all the rest.
+        return _native.run(_MOE, (*x, packed_in(first.memory), packed_in(second.memory), *others, None, out_dtype), "")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Under these names a value would have no effect."""
@@ -171,7 +194,7 @@ def _check_pair(w1: PackedWeight, w2: PackedWeight, activation: Activation) -> N
     if callable(activation):
         return
     parse_activation(activation)
-    is_gate = ACTIVATIONS[activation](torch.zeros(2, device="cpu")).numel() == 1
+    is_gate = activation in GATES
     if is_gate and not w1.gated:
         raise ValueError(f"activation is {activation!r}, and w1 is not gated: pack it with gated=True")
     if (width := w1.shape[1] // (1 + is_gate)) != w2.shape[2]:

@@ -20,20 +20,19 @@ if TYPE_CHECKING:
 _GROUPED_LINEAR = OPERATORS["grouped_linear"]
 
 
-def unfused(layer: "Experts", x: Any, ids: Any, weights: Any, model_dtype: Any) -> Any:
-    """Takes [T, K], [T, slots] and [T, slots], and gives the sums in float32. Nothing waits for the device."""
+def unfused(layer: "Experts", x: Any, ids: Any, weights: Any, x_format: str | None, model_dtype: Any) -> Any:
+    """Takes [T, K], int32 [T, slots] and [T, slots], and gives the sums in float32. Nothing waits for the device."""
     (tokens, slots), experts = ids.shape, layer.num_experts
-    order, offsets = moe_sort(ids.clamp(-1, experts).int(), experts)
+    order, offsets = moe_sort(ids, experts)
     places = order.clamp(min=0).long()
     # Each slot reads its own element of the expanded x, so the gradient sums a token's slots in a fixed order.
     rows = x.unsqueeze(1).expand(-1, slots, -1)[places // max(slots, 1), places % max(slots, 1)]
-    x_format = layer._store1.x_format(layer.activations, tokens * slots // experts)
     first = _Product(layer._store1, offsets, layer.bias1, x_format)
     if callable(layer.activation):
         hidden = layer.activation(first(rows, None, model_dtype)).to(x.dtype)
     else:
         hidden = first(rows, layer.activation, x.dtype)
-    second = _Product(layer._store2, offsets, layer.bias2, x_format)
+    second = _Product(layer._store2, offsets, layer.bias2, None)
     results = second(hidden, None, torch.float32 if layer.norm is None else model_dtype)
     if layer.norm is not None:
         owners = ids.flatten()[places].clamp(0, experts - 1).long() + layer._first_expert

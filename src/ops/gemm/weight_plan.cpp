@@ -120,41 +120,60 @@ int stored_group_in_place(const std::vector<std::int32_t>& index, int shortest) 
   return stored >= shortest ? static_cast<int>(stored) : 0;
 }
 
-/// Sorts the columns by group, and pads each group to whole stored ones: the longest that cost little.
+/// Returns how many columns each group has, in the expert where it has the most.
+std::vector<std::size_t> group_widths(const WeightPlan& plan) {
+  std::vector<std::size_t> widths(plan.info.scale_cols);
+  for (std::int64_t row = 0; row < plan.index_rows(); ++row) {
+    std::vector<std::size_t> counts(widths.size());
+    for (std::int64_t col = 0; col < plan.info.k; ++col) {
+      const std::int32_t group = plan.group_index[row * plan.info.k + col];
+      widths[group] = std::max(widths[group], ++counts[group]);
+    }
+  }
+  return widths;
+}
+
+/// Sorts the columns by group, and pads each group to whole stored ones: the longest that cost little. A group starts
+/// at the same packed column in all experts.
 int permute(WeightPlan& plan) {
-  std::vector<std::vector<std::int32_t>> members(plan.info.scale_cols);
-  for (std::int32_t col = 0; col < plan.info.k; ++col) members[plan.group_index[col]].push_back(col);
+  const std::vector<std::size_t> widths = group_widths(plan);
   const auto padded_k = [&](std::size_t stored) {
-    return std::accumulate(members.begin(), members.end(), std::size_t{0},
-                           [&](std::size_t sum, const auto& group) { return sum + round_up(group.size(), stored); });
+    return std::accumulate(widths.begin(), widths.end(), std::size_t{0},
+                           [&](std::size_t sum, std::size_t width) { return sum + round_up(width, stored); });
   };
   std::size_t stored = kLongestStoredGroup;
   const std::size_t shortest = shortest_stored_group(plan.info);
   while (stored > shortest && padded_k(stored) > padded_k(shortest) + padded_k(shortest) / 16) stored /= 2;
   if (padded_k(stored) > kLargestDimension - kSliceK)
     throw BadCall("group_index has too many groups. Split the weight");
-  std::vector<std::int32_t>& columns = plan.tables.column_of;
-  for (const auto& group : members) {
-    columns.insert(columns.end(), group.begin(), group.end());
-    columns.resize(round_up(columns.size(), stored), -1);
+  GroupTables& tables = plan.tables;
+  std::vector<std::size_t> starts;
+  for (std::int32_t group = 0; group < std::ssize(widths); ++group) {
+    starts.push_back(tables.group_of.size() * kChunk);
+    tables.group_of.insert(tables.group_of.end(), round_up(widths[group], stored) / kChunk, group);
   }
-  columns.resize(round_up<std::size_t>(columns.size(), kSliceK), -1);
-  plan.shape.packed_k = std::ssize(columns);
+  plan.shape.packed_k = round_up<std::int64_t>(std::ssize(tables.group_of) * kChunk, kSliceK);
+  tables.column_of.assign(plan.index_rows() * plan.shape.packed_k, -1);
+  for (std::int64_t row = 0; row < plan.index_rows(); ++row) {
+    std::vector<std::size_t> next = starts;
+    for (std::int32_t col = 0; col < plan.info.k; ++col)
+      tables.column_of[row * plan.shape.packed_k + next[plan.group_index[row * plan.info.k + col]]++] = col;
+  }
   return static_cast<int>(stored);
 }
 
 /// Returns the stored group.
 int follow_group_index(WeightPlan& plan) {
-  const int in_place = stored_group_in_place(plan.group_index, shortest_stored_group(plan.info));
+  const int in_place =
+      plan.index_rows() == 1 ? stored_group_in_place(plan.group_index, shortest_stored_group(plan.info)) : 0;
   const int stored = in_place > 0 ? in_place : permute(plan);
   GroupTables& tables = plan.tables;
+  for (std::int64_t col = 0; in_place > 0 && col < plan.info.k; col += kChunk)
+    tables.group_of.push_back(plan.group_index[col]);
+  while (std::ssize(tables.group_of) < plan.shape.packed_k / kChunk) tables.group_of.push_back(tables.group_of.back());
   tables.first_chunk.assign(plan.info.scale_cols, -1);
-  for (std::int32_t chunk = 0; chunk < plan.shape.packed_k / kChunk; ++chunk) {
-    const std::int64_t col =
-        plan.is_permuted() ? tables.column_of[std::int64_t{chunk} * kChunk] : std::int64_t{chunk} * kChunk;
-    const std::int32_t group = col >= 0 && col < plan.info.k ? plan.group_index[col] : tables.group_of.back();
-    tables.group_of.push_back(group);
-    if (tables.first_chunk[group] < 0) tables.first_chunk[group] = chunk;
+  for (std::int32_t chunk = 0; chunk < std::ssize(tables.group_of); ++chunk) {
+    if (std::int32_t& first = tables.first_chunk[tables.group_of[chunk]]; first < 0) first = chunk;
   }
   return stored;
 }

@@ -12,7 +12,7 @@ namespace kachel::detail {
 
 /// The tables of WeightShape, for a weight with a group_index.
 struct GroupTables {
-  std::vector<std::int32_t> column_of;
+  std::vector<std::int32_t> column_of;  ///< It has packed_k entries for each row of the group_index.
   std::vector<std::int32_t> group_of;
   std::vector<std::int32_t> first_chunk;
 };
@@ -36,6 +36,9 @@ struct WeightPlan {
   GroupTables tables;
   std::array<PackedArray, kPartCount> parts = {};  ///< without their addresses
   WeightOffsets offsets;
+
+  /// Returns 1 if all experts share the group_index, and otherwise their number.
+  std::int64_t index_rows() const { return std::ssize(group_index) > info.k ? shape.experts : 1; }
 
   /// Whether x's columns must be gathered into the packed order.
   bool is_permuted() const { return !tables.column_of.empty(); }

@@ -182,6 +182,8 @@ void launch_in_slices(Launcher& launcher, const Moe& call, const Tokens& tokens,
 void Moe::launch(Launcher& launcher) const {
   const WeightOfCall first(w, launcher.hardware());
   const WeightOfCall second(w2, launcher.hardware());
+  if ((*first).index_rows() > 1)
+    throw BadCall("w1 has a group_index for each expert, which moe does not take. Use grouped_linear");
   const Tensor scales = x_scales ? scales_of_rows() : Tensor();
   // The first tensor gives the loops their extents, and only this one is sure to have elements.
   const std::array<const Tensor*, 5> tensors{&out, &x, x_scales ? &scales : nullptr, &ids, &weights};

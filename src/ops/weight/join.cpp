@@ -18,8 +18,38 @@ using Weights = std::vector<PackedWeight>;
 
 std::int64_t experts_of(const PackedWeight& weight) { return weight.info().experts.value_or(1); }
 
-std::int64_t global_scales_of(const PackedWeight& weight) {
-  return experts_of(weight) * weight.internals().global_scales();
+/// Returns a row of K for each expert, also where the groups simply follow each other.
+std::vector<std::int32_t> group_index_of(const PackedWeight& weight) {
+  const std::span<const std::int32_t> own = weight.group_index();
+  const std::int64_t k = weight.info().k;
+  std::vector<std::int32_t> index(experts_of(weight) * k);
+  for (std::int64_t i = 0; i < std::ssize(index); ++i) {
+    index[i] =
+        own.empty() ? static_cast<std::int32_t>(i % k / weight.internals().shape.group_size) : own[i % std::ssize(own)];
+  }
+  return index;
+}
+
+bool any_has_group_index(const Weights& weights) {
+  return std::ranges::any_of(weights, [](const PackedWeight& weight) { return !weight.group_index().empty(); });
+}
+
+std::vector<std::int32_t> stacked_group_index(const Weights& weights) {
+  std::vector<std::int32_t> index;
+  if (!any_has_group_index(weights)) return index;
+  for (const PackedWeight& weight : weights) std::ranges::copy(group_index_of(weight), std::back_inserter(index));
+  return index;
+}
+
+std::vector<std::int32_t> common_group_index(const Weights& weights) {
+  if (!any_has_group_index(weights)) return {};
+  std::vector<std::int32_t> index = group_index_of(weights[0]);
+  for (std::size_t i = 1; i < weights.size(); ++i) {
+    if (group_index_of(weights[i]) == index) continue;
+    throw BadCall(
+        fmt::format("weights[{}] has another group_index than weights[0], and a matrix has one. Keep them apart", i));
+  }
+  return index;
 }
 
 template <class Count>
@@ -53,11 +83,6 @@ void check_alike(const Weights& weights, Stream stream) {
              [](const auto& weight) { return std::string_view(name_of(weight.info().scale_type)); });
   check_same(weights, "zeros", in_info(&WeightInfo::has_zeros));
   check_same(weights, "sparse", in_info(&WeightInfo::sparse));
-  for (std::size_t i = 1; i < weights.size(); ++i) {
-    if (std::ranges::equal(weights[i].group_index(), weights[0].group_index())) continue;
-    throw BadCall(
-        fmt::format("weights[{}] has another group_index than weights[0], and a weight has one. Keep them apart", i));
-  }
   check_same(weights, "groups along K", in_info(&WeightInfo::scale_cols));
   if (weights[0].internals().target->is_capturing(stream)) {
     throw BadCall("stream is being captured, but joining weights waits for it. Join them outside the capture");
@@ -93,8 +118,7 @@ class Joiner {
     if (like_.group_size != 0)
       parts_.scales = matrix(like_.scale_type, rows(&WeightInfo::scale_rows), like_.scale_cols);
     if (like_.has_zeros) parts_.zeros = matrix(Type::uint8, rows(&WeightInfo::scale_rows), like_.scale_cols);
-    if (weights[0].internals().has_global_scales())
-      parts_.global_scale = matrix(Type::fp32, sum_over(weights, global_scales_of), 1);
+    if (weights[0].internals().has_global_scales()) parts_.global_scale = matrix(Type::fp32, rows(&WeightInfo::n), 1);
     unpack();
   }
   Joiner(const Joiner&) = delete;
@@ -110,11 +134,11 @@ class Joiner {
     regroup(parts_.codes, codes_of);
     regroup(parts_.scales, scales_of);
     regroup(parts_.zeros, scales_of);
-    if (like_.two_level) regroup(parts_.global_scale, codes_of);
-    if (like_.format == Format::nvfp4) keep_common_global_scales();
+    regroup(parts_.global_scale, codes_of);
   }
 
-  PackedWeight pack(std::optional<std::int64_t> experts, std::int64_t group_rows, bool gated) {
+  PackedWeight pack(std::optional<std::int64_t> experts, std::int64_t group_rows, bool gated,
+                    std::span<const std::int32_t> index) {
     PackOptions options{.group_rows = group_rows,
                         .scales = parts_.scales,
                         .zeros = parts_.zeros,
@@ -126,10 +150,9 @@ class Joiner {
                         .target = target_.name()};
     if (like_.two_level) options.activations = Type::int8;
     if (like_.group_size != 0) options.group_size = like_.group_size;
-    if (const auto& global = parts_.global_scale)
-      options.global_scale = {global->data, global->type, global->device, global->rows};
-    if (const std::span<const std::int32_t> index = weights_[0].group_index(); !index.empty()) {
-      const Matrix copy = matrix(Type::int32, 1, like_.k);
+    if (parts_.global_scale) options.global_scale = global_scales(experts.value_or(1));
+    if (!index.empty()) {
+      const Matrix copy = matrix(Type::int32, 1, std::ssize(index));
       target_.upload(copy.data, index.data(), index.size_bytes(), stream_);
       options.group_index = {copy.data, copy.type, copy.device, copy.cols};
     }
@@ -158,10 +181,9 @@ class Joiner {
     for (const PackedWeight& weight : weights_) {
       const WeightInfo& info = weight.info();
       const std::int64_t experts = experts_of(weight);
-      weight.unpack_parts(
-          {take(rest.codes, experts * info.n), take(rest.scales, experts * info.scale_rows),
-           take(rest.zeros, experts * info.scale_rows), take(rest.global_scale, global_scales_of(weight))},
-          stream_);
+      weight.unpack_parts({take(rest.codes, experts * info.n), take(rest.scales, experts * info.scale_rows),
+                           take(rest.zeros, experts * info.scale_rows), take(rest.global_scale, experts * info.n)},
+                          stream_);
     }
   }
 
@@ -217,24 +239,18 @@ class Joiner {
     repeat(whole, 1, stretch.to % stretch.repeats);
   }
 
-  /// A weight without rows has kept no global scale, so it has no say.
-  void keep_common_global_scales() {
-    Matrix& on_device = *parts_.global_scale;
-    std::vector<float> scales(on_device.rows);
-    target_.download(scales.data(), on_device.data, std::span(scales).size_bytes(), stream_);
-    const auto has_rows = [](const PackedWeight& weight) { return weight.info().n > 0; };
-    const std::int64_t first = (std::ranges::find_if(weights_, has_rows) - weights_.begin()) % std::ssize(weights_);
-    const std::int64_t experts = experts_of(weights_[0]);
-    for (std::int64_t i = 0; i < std::ssize(scales); ++i) {
-      const float common = scales[first * experts + i % experts];
-      if (scales[i] == common || !has_rows(weights_[i / experts])) continue;
-      throw BadCall(
-          fmt::format("weights[{}] has the global scale {}, but weights[{}] has {}, and a matrix of nvfp4 has "
-                      "one. Keep them apart, or join their values and pack those",
-                      i / experts, scales[i], first, common));
+  /// They were unpacked for each row. nvfp4 goes back to one for each expert where that says the same.
+  ConstVector global_scales(std::int64_t experts) const {
+    const Matrix& by_row = *parts_.global_scale;
+    const ConstVector all{by_row.data, by_row.type, by_row.device, by_row.rows};
+    if (like_.two_level || by_row.rows == 0) return all;
+    std::vector<std::uint32_t> bits(by_row.rows);
+    target_.download(bits.data(), by_row.data, std::span(bits).size_bytes(), stream_);
+    const std::int64_t n = by_row.rows / experts;
+    for (std::int64_t row = 0; row < by_row.rows; ++row) {
+      if (bits[row] != bits[row / n * n]) return all;
     }
-    on_device.data = advanced(on_device.data, first * experts, on_device.type);
-    on_device.rows = experts;
+    return {by_row.data, by_row.type, by_row.device, experts, n};
   }
 
   const Weights& weights_;
@@ -257,7 +273,8 @@ PackedWeight stack(const std::vector<PackedWeight>& weights, const StackOptions&
   detail::check_same(weights, "gated", in_info(&WeightInfo::gated));
   detail::Joiner joiner(weights, options.stream, options.allocator);
   const WeightInfo& like = weights[0].info();
-  return joiner.pack(detail::sum_over(weights, detail::experts_of), like.group_rows, like.gated);
+  return joiner.pack(detail::sum_over(weights, detail::experts_of), like.group_rows, like.gated,
+                     detail::stacked_group_index(weights));
 }
 
 PackedWeight concat(const std::vector<PackedWeight>& weights, const ConcatOptions& options) {
@@ -270,10 +287,11 @@ PackedWeight concat(const std::vector<PackedWeight>& weights, const ConcatOption
     detail::check_same(weights, "N", detail::in_info(&WeightInfo::n),
                        "A gate and what it gates need as many rows each");
   }
+  const std::vector<std::int32_t> group_index = detail::common_group_index(weights);
   const std::int64_t group_rows = detail::common_group_rows(weights);
   detail::Joiner joiner(weights, options.stream, options.allocator);
   joiner.join_rows(group_rows);
-  return joiner.pack(weights[0].info().experts, group_rows, options.gated);
+  return joiner.pack(weights[0].info().experts, group_rows, options.gated, group_index);
 }
 
 }  // namespace kachel

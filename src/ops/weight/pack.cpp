@@ -23,15 +23,20 @@ std::vector<std::int32_t> fetch_group_index(Target& target, const PackOptions& o
   if (!options.group_index) return {};
   const ConstMatrix row = as_row(*options.group_index);
   check_type("group_index", row.type, {Type::int32});
-  if (row.cols != k) throw BadCall(fmt::format("group_index has {} elements, but it must have K, {}", row.cols, k));
+  if (row.cols != k && (!options.experts || k == 0 || row.cols % k != 0 || row.cols / k != *options.experts)) {
+    throw BadCall(fmt::format("group_index has {} elements, but it must have K, {}{}", row.cols, k,
+                              options.experts ? ", or that many for each expert" : ""));
+  }
   check_array("group_index", row, target.device());
   check_not_capturing(target, options.stream);
   const Region region = region_of(row);
   std::vector<std::int32_t> spanned(region.bytes / sizeof(std::int32_t));
   target.download(spanned.data(), region.begin, region.bytes, options.stream);
   const std::int64_t first = row.col_stride < 0 ? std::ssize(spanned) - 1 : 0;
-  std::vector<std::int32_t> index(k);
-  for (std::int64_t col = 0; col < k; ++col) index[col] = spanned[first + col * row.col_stride];
+  std::vector<std::int32_t> index(row.cols);
+  for (std::int64_t col = 0; col < row.cols; ++col) index[col] = spanned[first + col * row.col_stride];
+  // Experts that share one order need less work in a product.
+  if (std::equal(index.begin() + k, index.end(), index.begin())) index.resize(k);
   return index;
 }
 
@@ -78,9 +83,10 @@ void check_codes(const WeightPlan& plan, const ConstMatrix& plain, const ConstMa
   }
   check_type("global_scale", global.type, {Type::fp32});
   check_array("global_scale", as_row(global), device);
-  if (global.size != 1 && global.size != plan.shape.experts * plan.global_scales()) {
+  if (global.size != 1 && global.size != plan.shape.experts * plan.global_scales() &&
+      global.size != plan.shape.experts * info.n) {
     throw BadCall(fmt::format("global_scale has {} elements. Give one, or one for each {}", global.size,
-                              info.two_level ? "row" : "expert"));
+                              info.two_level ? "row" : "expert or row"));
   }
 }
 
@@ -117,7 +123,8 @@ class Writer {
     if (options.scales) arguments_.scales = input(*options.scales);
     if (options.zeros) arguments_.zeros = input(*options.zeros);
     if (const auto& global = options.global_scale) {
-      arguments_.global_scales = input({global->data, global->type, global->device, global_scale_count(), 1,
+      const std::int64_t count = std::max<std::int64_t>(global->size, global_scale_count());
+      arguments_.global_scales = input({global->data, global->type, global->device, global->size == 0 ? 0 : count, 1,
                                         global->size == 1 ? 0 : global->stride});
     }
   }
@@ -139,6 +146,8 @@ class Writer {
       choose_ways(found);
     }
     run(Phase::write);
+    if (arguments_.row_scales.data != nullptr)
+      weight_.has_global_scale_by_row = arguments_.global_scales.rows > weight_.shape.experts;
     // A programmatic dependent launch may read the weight before the writes of the kernel ahead of it can be seen. So
     // that kernel is an empty one, which itself starts only when the weight is complete.
     run(Phase::nothing);

@@ -124,8 +124,10 @@ void PackedWeight::unpack_parts(const PlainParts& out, Stream stream) const {
   arguments.codes = reader.take("codes", out.codes, true, weight_->packing.codes, is.n, is.k);
   arguments.scales = reader.take("scales", out.scales, is.group_size != 0, is.scale_type, is.scale_rows, is.scale_cols);
   arguments.zeros = reader.take("zeros", out.zeros, is.has_zeros, Type::uint8, is.scale_rows, is.scale_cols);
+  const bool by_row =
+      weight_->has_global_scale_by_row || (out.global_scale && out.global_scale->rows == weight_->shape.experts * is.n);
   arguments.global_scales = reader.take("global_scale", out.global_scale, weight_->has_global_scales(), Type::fp32,
-                                        weight_->global_scales(), 1);
+                                        by_row ? is.n : weight_->global_scales(), 1);
   reader.run(arguments, stream);
 }
 
@@ -135,6 +137,7 @@ PackedWeight PackedWeight::to(Device device, const Allocator& allocator) const {
   copy->for_bf16.earliest = weight_->for_bf16.earliest;
   copy->for_fp16.earliest = weight_->for_fp16.earliest;
   copy->for_fp8.earliest = weight_->for_fp8.earliest;
+  copy->has_global_scale_by_row = weight_->has_global_scale_by_row;
   std::vector<char> staged(bytes());
   weight_->target->synchronize();
   weight_->target->download(staged.data(), weight_->memory.get(), staged.size(), nullptr);

@@ -25,6 +25,8 @@ struct Weight : WeightPlan {
   ScalingWays for_bf16;
   ScalingWays for_fp16;
   ScalingWays for_fp8;  ///< Only mxfp4 has an early way, with either 8-bit float.
+  /// Whether nvfp4's global scales were given for each row, so that one for each expert would not describe them.
+  bool has_global_scale_by_row = false;
   /// Whether a launch on this weight has ever been captured, so that a graph may still use its memory.
   mutable std::atomic<bool> captured = false;
 
@@ -46,8 +48,11 @@ struct Weight : WeightPlan {
   StridedArray row_scales() const {
     return {at(offsets.row_scales), stores_row_scales() ? shape.experts * shape.n : 0, 1, 1, 0};
   }
+  /// Only column_of can have a row for each expert.
   StridedArray table(const std::vector<std::int32_t>& entries, std::size_t offset) const {
-    return {entries.empty() ? nullptr : at(offset), 1, static_cast<int>(entries.size())};
+    const std::int64_t rows = &entries == &tables.column_of ? index_rows() : 1;
+    const std::int64_t cols = std::ssize(entries) / rows;
+    return {entries.empty() ? nullptr : at(offset), static_cast<int>(rows), static_cast<int>(cols), cols};
   }
   Region region(bool writable) const { return {memory.get(), offsets.end, writable, true}; }
 
