@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "kachel/kachel.hpp"
+#include "ops/weight/dequantize.hpp"
 #include "python/bindings.hpp"
 
 namespace kachel::detail::python {
@@ -104,6 +105,15 @@ void unpack(const PackedWeight& weight, const View& out, std::uintptr_t stream) 
   weight.unpack(out.as_rows("out"), stream_at(stream));
 }
 
+void dequantize_columns(const PackedWeight& weight, const View& out, std::int64_t first_col, std::uintptr_t stream) {
+  dequantize(weight.internals(), out.as_rows("out"), first_col, stream_at(stream));
+}
+
+/// Where in its memory a permuted weight has the plain column, or -1, of each packed one.
+std::optional<std::size_t> columns_offset(const PackedWeight& weight) {
+  return weight.internals().is_permuted() ? std::optional(weight.internals().offsets.column_of) : std::nullopt;
+}
+
 void unpack_parts(const PackedWeight& weight, const View* codes, const View* scales, const View* zeros,
                   const View* global_scale, std::uintptr_t stream) {
   weight.unpack_parts({.codes = optional_rows<Matrix>("codes", codes),
@@ -180,6 +190,9 @@ void bind_weight(nb::module_& module) {
       .def_prop_ro("device", [](const PackedWeight& weight) { return index_of(weight.device()); })
       .def_prop_ro("captured", [](const PackedWeight& weight) { return weight.internals().captured.load(); })
       .def_prop_ro("allocation", &allocation_of, nb::sig("def allocation(self, /) -> View"))
+      .def_prop_ro("packed_k", [](const PackedWeight& weight) { return weight.internals().shape.packed_k; })
+      .def_prop_ro("columns_offset", &columns_offset)
+      .def("dequantize", &dequantize_columns, "out"_a, "first_col"_a, "stream"_a, WithoutGil())
       .def("group_index", &group_index_bytes)
       .def("memory_as_tensor", &memory_as_tensor)
       .def("warm_up", &compile_for, "x_type"_a, "x_group_size"_a, "out_type"_a, "activation"_a, "fast_math"_a,

@@ -146,7 +146,7 @@ def test_convert_packs_for_int8_and_quantises_inputs_of_many_rows():
         assert torch.equal(torch.compile(layer, fullgraph=True, backend="eager")(x), expected)
     (y := layer(x)).sum().backward()
     torch.testing.assert_close(y, expected, atol=0.02, rtol=0.01)
-    torch.testing.assert_close(x.grad[0, 0], layer.weight.unpack().sum(0).bfloat16())
+    torch.testing.assert_close(x.grad[0, 0], layer.weight.unpack().bfloat16().sum(0))
 
 
 @pytest.mark.parametrize("activations", ["int8", "fp8"])

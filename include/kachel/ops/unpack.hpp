@@ -20,7 +20,7 @@ struct UnpackKernel : WeightOrder<P> {
     });
   }
 
- private:
+ protected:
   using Order = WeightOrder<P>;
   // Up to 12.6, NVRTC refuses a member of a template argument as one side of ?: unless it is copied first.
   static constexpr Type kPlainCodes = is_half(P.codes) ? Type{P.codes} : Type::uint8;
@@ -45,13 +45,14 @@ struct UnpackKernel : WeightOrder<P> {
     return read<Part::codes>(arguments, where);
   }
 
-  static KACHEL_DEVICE float value_at(const PackArguments& arguments, PlainRow plain, Coord where, u32 code) {
+  static KACHEL_DEVICE float scaled_in_group(const PackArguments& arguments, Coord where, u32 code) {
     float value = Order::template value_of<P.codes>(code);
     if constexpr (P.zeros) value += 8 - static_cast<float>(read<Part::annex>(arguments, where));
     if constexpr (P.has_groups()) value *= Order::template value_of<P.scale>(read<Part::scales>(arguments, where));
-    return value * row_scale(arguments, plain);
+    return value;
   }
 
+ private:
   static KACHEL_DEVICE void write_elements(const PackArguments& arguments) {
     const WeightShape& shape = arguments.shape;
     Order::for_each(shape.experts * shape.n, shape.packed_k, [&](int row, i64 packed_col) KACHEL_INLINE_LAMBDA {
@@ -61,8 +62,8 @@ struct UnpackKernel : WeightOrder<P> {
       if (to.col < 0) return;
       const u32 code = code_at(arguments, from);
       Order::template write_code<kPlainCodes>(arguments.codes, to, code);
-      Order::template write_code<Type::fp32>(arguments.values, to,
-                                             bit_cast<u32>(value_at(arguments, plain, from, code)));
+      const float value = scaled_in_group(arguments, from, code) * row_scale(arguments, plain);
+      Order::template write_code<Type::fp32>(arguments.values, to, bit_cast<u32>(value));
     });
   }
 

@@ -18,8 +18,12 @@ __all__ = ["ColumnParallelLinear", "Experts", "Linear", "ParallelExperts", "RowP
 
 # These need an optional library, so each is imported at its first use.
 _HOST_OF = {"KachelConfig": "transformers", "from_pretrained": "transformers"}
+_HOST_OF |= dict.fromkeys(["add_lora", "load_lora", "merge_lora"], "peft")
 
 if _typing.TYPE_CHECKING:
+    from ..integrations.peft import add_lora as add_lora
+    from ..integrations.peft import load_lora as load_lora
+    from ..integrations.peft import merge_lora as merge_lora
     from ..integrations.transformers import KachelConfig as KachelConfig
     from ..integrations.transformers import from_pretrained as from_pretrained
 else:

@@ -68,6 +68,15 @@ def dense_weight(module: Any) -> Any:
     return module.weight.detach().t() if is_conv1d(module) else module.weight.detach()
 
 
+def head_of(model: Any) -> list[str]:
+    """In a model of transformers: the output embedding, or else the last linear layer outside the base model."""
+    head = model.get_output_embeddings()
+    if head is None:
+        last = [each for each in model.modules() if isinstance(each, torch.nn.Linear | Linear)][-1:]
+        head = next((each for each in last if each not in set(model.base_model.modules())), None)
+    return [name for name, module in model.named_modules() if module is head]
+
+
 def check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}: pass a torch.nn.Module")

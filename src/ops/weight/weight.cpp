@@ -3,8 +3,10 @@
 
 #include <fmt/format.h>
 
+#include "kachel/ops/dequantize_arguments.hpp"
 #include "op/check.hpp"
 #include "op/fields.hpp"
+#include "ops/weight/dequantize.hpp"
 #include "ops/weight/reorder.hpp"
 
 namespace kachel {
@@ -48,6 +50,19 @@ class Reader {
   std::vector<Region> regions_;
   std::vector<std::pair<std::string_view, ConstMatrix>> taken_;
 };
+
+void check_dequantized(const Weight& weight, const Matrix& out, std::int64_t first_col) {
+  check_type("out", out.type, {Type::bf16, Type::fp16});
+  if (is_half(weight.packing.codes)) check_type("out", out.type, {weight.packing.codes});
+  check_array("out", out, weight.target->device());
+  check_shape("out", out, weight.shape.experts * weight.info.n, out.cols, "with the weight's rows");
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 && out.col_stride == 1 &&
+                          out.row_stride % 8 == 0 && (out.rows < 2 || out.row_stride >= out.cols);
+  const bool is_inside = first_col >= 0 && first_col + out.cols <= weight.shape.packed_k;
+  if (is_aligned && is_inside && first_col % kSliceK == 0 && out.cols % kSliceK == 0) return;
+  throw BadCall(fmt::format("out has {} columns from {} on. Give aligned rows, and multiples of {} up to {}", out.cols,
+                            first_col, kSliceK, weight.shape.packed_k));
+}
 
 }  // namespace
 
@@ -98,6 +113,33 @@ KernelSource pack_source(const Packing& packing, Type source) {
 
 KernelSource unpack_source(const Packing& packing) {
   return op::kernel_source({"unpack", "ops/unpack.hpp", "UnpackKernel<chosen()>"}, packing);
+}
+
+KernelSource dequantize_source(const Packing& packing, Type to) {
+  const std::string instance = fmt::format("DequantizeKernel<chosen(), Type::{}>", name_of(to));
+  return op::kernel_source({"dequantize", "ops/dequantize.hpp", instance}, packing);
+}
+
+void dequantize(const Weight& weight, const Matrix& out, std::int64_t first_col, Stream stream) {
+  check_dequantized(weight, out, first_col);
+  Target& target = *weight.target;
+  DequantizeArguments arguments{weight.pack_arguments(), static_cast<int>(first_col)};
+  arguments.weight.values = strided(out);
+  const int warps = kPackThreads / traits_of(target.hardware().arch).lanes;
+  const std::int64_t slices = out.cols / kSliceK * (weight.shape.experts * weight.shape.packed_rows / kSlabRows);
+  if (slices == 0) return;
+  if (target.is_capturing(stream)) weight.captured = true;
+  // On the simulator a block takes long to start, so each warp has more slices.
+  const std::int64_t blocks = ceil_div<std::int64_t>(slices, target.device() == Device::cpu() ? 16 * warps : warps);
+  const std::array regions{weight.region(false), region_of(out, true)};
+  target.kernel(dequantize_source(weight.packing, out.type))
+      .launch({.blocks = std::min(blocks, std::int64_t{target.hardware().sm_count} * 64),
+               .threads = kPackThreads,
+               .shared_bytes = warps * DequantizeArguments::kStageBytes,
+               .overlap = true,
+               .stream = stream,
+               .arguments = &arguments,
+               .regions = regions});
 }
 
 }  // namespace detail

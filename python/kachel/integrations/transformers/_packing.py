@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from ..._weight import PackedWeight, pack
 from ...nn import _convert, _model, _model_experts
 from ...nn._float_experts import WEIGHTS
@@ -25,7 +23,7 @@ class Packing(Loading):
         super().__init__(model)
         self._config = config
         self._complete_outline()
-        self._skip = _head_of(model) if config.skip is None else config.skip
+        self._skip = _model.head_of(model) if config.skip is None else config.skip
         self._ties = {name: names for names in _convert._names_by_weight(model, self._skip) for name in names}
         for name in self._ties:
             module = model.get_submodule(name)
@@ -83,12 +81,3 @@ class Packing(Loading):
         if len(found) == 1:
             return _convert._convert_tied(model, names, lambda _: found[0])
         return _model_experts.tied_like(model, names, *found)
-
-
-def _head_of(model: Any) -> list[str]:
-    """The output embedding, or else the last linear layer, if that is no part of the base model."""
-    head = model.get_output_embeddings()
-    if head is None:
-        last = [each for each in model.modules() if isinstance(each, torch.nn.Linear)][-1:]
-        head = next((each for each in last if each not in set(model.base_model.modules())), None)
-    return [name for name, module in model.named_modules() if module is head]
