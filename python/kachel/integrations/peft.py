@@ -54,7 +54,7 @@ def merge_lora(model: Any, format: str | None = None, **options: Any) -> Any:
         raise TypeError(f"model is of type {type(model).__name__}: pass what add_lora or load_lora has returned")
     if format is None and options:
         raise ValueError(f"{', '.join(options)} would say how to quantise, and there is no format: give one")
-    pack_again = None if format is None else functools.partial(convert, format=format, progress=False, **options)
+    pack_again: Any = None if format is None else functools.partial(convert, format=format, progress=False, **options)
     if pack_again is not None:  # Bad options must show before the first layer changes.
         pack_again(torch.nn.Linear(1, 1, device=next(model.parameters()).device))
     for layer in model.modules():
@@ -88,6 +88,7 @@ def _linear_layers(model: Any) -> set[str]:
 class LoraLinear(lora.Linear):
     """While it is merged, its base layer is a float one. The packed one waits, so that unmerging is exact."""
 
+    base_layer: Any
     pack_again: Callable[[Any], Any] | None = None
 
     def __init__(self, base_layer: Any, adapter_name: str, **options: Any) -> None:
