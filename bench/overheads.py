@@ -133,6 +133,12 @@ def product_pairs() -> list[Pair]:
         Pair("matmul", "into out", lambda: kachel.matmul(a, b, out=out), lambda: torch.matmul(a, b, out=out)),
         Pair("matmul", "a batch", lambda: kachel.matmul(batch, batch), lambda: torch.matmul(batch, batch)),
         Pair(
+            "einsum",
+            "",
+            lambda: kachel.einsum("gmk,gnk->gmn", batch, batch),
+            lambda: torch.einsum("gmk,gnk->gmn", batch, batch),
+        ),
+        Pair(
             "grouped_matmul",
             "4 groups",
             lambda: kachel.grouped_matmul([a] * 4, [b] * 4),
@@ -159,6 +165,7 @@ def row_pairs() -> list[Pair]:
             lambda: functional.layer_norm(x, width, gain, gain),
         ),
         Pair("reduce", "", lambda: kachel.reduce(x, "sum"), lambda: torch.sum(x, -1)),
+        Pair("topk", "", lambda: kachel.topk(logits, 8), lambda: logits.topk(8)),
         Pair("topk_softmax", "", lambda: kachel.topk_softmax(logits, 8), lambda: logits.softmax(-1).topk(8)),
         Pair("moe_sort", "", lambda: kachel.moe_sort(ids, 128), lambda: peers.moe_sort(ids, 128)),
         Pair("quantize", "", lambda: kachel.quantize(x, "fp8"), lambda: quantize_in_pytorch(x)),
@@ -173,11 +180,13 @@ def row_pairs() -> list[Pair]:
 
 def copy_pairs() -> list[Pair]:
     x = timing.random_bf16(256, 256)
-    blocks = x.view(16, 16, 32, 8)
+    blocks, image = x.view(16, 16, 32, 8), x.view(1, 256, 32, 8)
     return [
         Pair("transpose", "", lambda: kachel.transpose(x), lambda: x.mT.contiguous()),
         Pair("permute", "", lambda: kachel.permute(blocks, (0, 2, 1, 3)), lambda: blocks.transpose(1, 2).contiguous()),
         Pair("elementwise", "one addition", lambda: kachel.elementwise("a + b", a=x, b=x), lambda: torch.add(x, x)),
+        Pair("pool", "", lambda: kachel.pool(blocks, "max", 2), lambda: functional.max_pool2d(blocks, 2)),
+        Pair("im2col", "", lambda: kachel.im2col(image, 2), lambda: functional.unfold(image, 2)),
         Pair("ck_shuffle", "", lambda: kachel.ck_shuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
         Pair("ck_unshuffle", "", lambda: kachel.ck_unshuffle(x), lambda: blocks.transpose(1, 2).contiguous()),
     ]

@@ -35,9 +35,11 @@ def device_copies(x: Any, calls: int) -> dict[str, timing.Walk]:
     return {copy.__name__: timing.Walk(copy, [x], calls) for copy in (torch.clone, torch.neg)}
 
 
-def quantize(x: Any, format: str, group_size: int, **_: Any) -> kachel.Quantized:
+def quantize(x: Any, format: str, group_size: int, smooth: Any = None, ids: Any = None) -> kachel.Quantized:
     if x.shape[-1] % group_size != 0:
         raise NoPeerError  # It has no short last group.
+    if smooth is not None:
+        x = x * smooth if ids is None else (x.unsqueeze(-2) if ids.ndim == x.ndim else x) * smooth[ids]
     dtype, top = CODES[format]
     groups = x.unflatten(-1, (-1, group_size if group_size > 0 else x.shape[-1]))
     scales = groups.abs().amax(-1, keepdim=True).float() / top
@@ -69,6 +71,23 @@ def topk_softmax(
     values, indices = choice.topk(k)
     values = values if bias is None else scores.gather(-1, indices)
     return values / values.sum(-1, keepdim=True) if renormalize else values, indices
+
+
+def pool(x: Any, reduction: str, size: Any, stride: Any, padding: Any, dilation: Any, **rest: Any) -> Any:
+    """It has neither a sum nor an absmax, so it does less for those."""
+    if list(padding) != list(rest["padding_after"]) or (reduction in ("mean", "sum") and max(dilation) > 1):
+        raise NoPeerError
+    if reduction in ("mean", "sum"):
+        average = getattr(functional, f"avg_pool{x.ndim - 2}d")
+        return average(x, size, stride, padding, rest["ceil_mode"], rest["count_include_pad"])
+    largest = getattr(functional, f"max_pool{x.ndim - 2}d")
+    return largest(x, size, stride, padding, dilation, rest["ceil_mode"], rest["return_indices"])
+
+
+def im2col(x: Any, size: Any, stride: Any, padding: Any, padding_after: Any, dilation: Any, **_: Any) -> Any:
+    if x.ndim != 4 or not x.is_floating_point() or list(padding) != list(padding_after):
+        raise NoPeerError
+    return functional.unfold(x, size, dilation, padding, stride)
 
 
 def linear(x: Any, w: Any, bias: Any, activation: str | None, **_: Any) -> Any:
@@ -161,7 +180,11 @@ PEERS: dict[str, Callable[..., Any]] = {
     "softmax": lambda x, **_: x.softmax(-1),
     "rms_norm": rms_norm,
     "layer_norm": lambda x, weight, bias, eps, **_: functional.layer_norm(x, x.shape[-1:], weight, bias, eps),
-    "reduce": lambda x, reduction, **_: REDUCTIONS[reduction](x, -1),
+    "reduce": lambda x, reduction, dim, **_: REDUCTIONS[reduction](x, dim),
+    "topk": lambda x, k: x.topk(k),
+    "pool": pool,
+    "im2col": im2col,
+    "einsum": lambda equation, a, b, **_: torch.einsum(equation, a, b),
     "topk_softmax": topk_softmax,
     "quantize": quantize,
     "add_rms_norm_quantize": add_rms_norm_quantize,

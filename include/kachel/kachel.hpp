@@ -10,3 +10,4 @@
 #include "kachel/host/matmul.hpp"
 #include "kachel/host/moe.hpp"
 #include "kachel/host/ops.hpp"
+#include "kachel/host/pool.hpp"

@@ -18,10 +18,11 @@ from ._ops.attention import attention
 from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
-from ._ops.matmul import grouped_matmul, matmul
+from ._ops.matmul import einsum, grouped_matmul, matmul
 from ._ops.moe import moe, moe_sort
 from ._ops.permute import ck_shuffle, ck_unshuffle, permute, transpose
-from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk_softmax
+from ._ops.pool import im2col, pool
+from ._ops.row import add_rms_norm_quantize, layer_norm, quantize, reduce, rms_norm, softmax, topk, topk_softmax
 from ._quantized import Quantized
 from ._warm_up import warm_up
 from ._weight import PackedWeight, pack
@@ -36,9 +37,11 @@ __all__ = [
     "ck_shuffle",
     "ck_unshuffle",
     "concat",
+    "einsum",
     "elementwise",
     "grouped_linear",
     "grouped_matmul",
+    "im2col",
     "layer_norm",
     "linear",
     "load",
@@ -48,6 +51,7 @@ __all__ = [
     "moe_sort",
     "pack",
     "permute",
+    "pool",
     "quantize",
     "reduce",
     "rms_norm",
@@ -55,6 +59,7 @@ __all__ = [
     "save",
     "softmax",
     "stack",
+    "topk",
     "topk_softmax",
     "transpose",
     "warm_up",

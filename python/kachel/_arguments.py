@@ -1,7 +1,7 @@
-"""Reads arguments of the functions that are no operators, such as pack."""
+"""Reads the arguments that the extension does not take as they are, such as those of pack."""
 
 from collections.abc import Sequence
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 
@@ -44,3 +44,20 @@ def with_even_rows(framework: Framework, name: str, view: View) -> View:
 
 def is_finite_in_fp32(number: SupportsFloat) -> bool:
     return abs(float(number)) <= _LARGEST_FP32
+
+
+PerDimension: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | Sequence[int | Sequence[int]]
+
+
+def per_dimension(value: PerDimension | None) -> Sequence[Any]:
+    """The operators take lists, in which one number stands for all dimensions. They refuse what is no number."""
+    return () if value is None else value if isinstance(value, tuple | list) else (value,)
+
+
+def both_sides(padding: Padding) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Gives the padding before each dimension, and that after it."""
+    if not isinstance(padding, tuple | list):
+        return (padding,), ()
+    pairs = [each if isinstance(each, tuple | list) and len(each) == 2 else (each, each) for each in padding]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]

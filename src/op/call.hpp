@@ -122,6 +122,12 @@ Rehearsal rehearse(const CallRef& call, const Hardware& hardware, std::string_vi
 /// The same on the call's own target, whose cached plans make that quick. Of the options it takes config and target.
 Rehearsal rehearse(const CallRef& call, const RunOptions& options);
 
+/// A public query for a call's workspace is this one line.
+template <class Entry, class Options>
+std::size_t workspace_bytes(Entry call, const Options& options) {
+  return rehearse(call, run_options(options)).scratch_bytes;
+}
+
 /// Compiles, in parallel, the kernels that the call needs with any number of rows. Returns how many that is.
 int warm_up_call(const CallRef& call, const RunOptions& options);
 

@@ -62,6 +62,17 @@ std::vector<double> row_at(const ConstTensor& tensor, const Extents& index) {
   return row;
 }
 
+std::vector<double> elements_of(const ConstTensor& tensor) {
+  if (has_no_elements(tensor.shape)) return {};
+  const Extents leading = tensor.shape.first(tensor.rank() == 0 ? 0 : tensor.rank() - 1);
+  std::vector<double> all;
+  for (std::int64_t row = 0; row < count_elements(leading); ++row) {
+    const std::vector<double> values = row_at(tensor, index_at(leading, row));
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
+}
+
 Extents index_at(const Extents& shape, std::int64_t flat) {
   Extents index = shape;
   for (std::size_t dim = shape.size(); dim-- > 0;) {

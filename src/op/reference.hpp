@@ -33,6 +33,18 @@ inline std::vector<double> values_of(const Array& vector) {
   return vector ? row_at(vector, {}) : std::vector<double>();
 }
 
+/// Gives all of a tensor's elements, in row-major order.
+std::vector<double> elements_of(const ConstTensor& tensor);
+
+/// Makes a row of a result of expected(the index of an element).
+template <class Element>
+ExpectedRow row_by_element(const ConstTensor& result, Extents index, const Element& expected) {
+  if (result.rank() == 0) return {expected(index)};
+  ExpectedRow row;
+  for (index.push_back(0); index.back() < result.shape.back(); ++index.back()) row.push_back(expected(index));
+  return row;
+}
+
 /// The index that is `flat` elements into a row-major array of this shape.
 Extents index_at(const Extents& shape, std::int64_t flat);
 

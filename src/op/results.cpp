@@ -16,6 +16,8 @@ Size combined(std::int64_t value, Step step, const Size& a, const Size& b) {
   return {value, &pool->emplace_back(Formula{pool, step, 0, nullptr, formula_of(a), formula_of(b)})};
 }
 
+}  // namespace
+
 Extents strides_in_order(const Extents& shape, const Extents& order) {
   if (order.empty()) return dense_strides(shape);
   Extents in_memory;
@@ -25,8 +27,6 @@ Extents strides_in_order(const Extents& shape, const Extents& order) {
   for (std::size_t i = 0; i < order.size(); ++i) strides[order[i]] = dense[i];
   return strides;
 }
-
-}  // namespace
 
 Size operator+(const Size& a, const Size& b) { return combined(a.value + b.value, Step::add, a, b); }
 Size operator-(const Size& a, const Size& b) { return combined(a.value - b.value, Step::subtract, a, b); }

@@ -43,6 +43,9 @@ using Sizes = PerDimension<Size>;
 /// Broadcasts two shapes as NumPy does. Gives nothing if they do not fit each other.
 std::optional<Sizes> broadcast(const Sizes& a, const Sizes& b);
 
+/// The strides of a dense array whose dimensions lie in memory in `order`, the slowest first, or else row-major.
+Extents strides_in_order(const Extents& shape, const Extents& order);
+
 /// The record of one check().
 struct ShapeTrace {
   struct Result {

@@ -25,6 +25,8 @@ Operators row_operators();
 Operators quantize_operators();
 Operators elementwise_operators();
 Operators permute_operators();
+Operators pool_operators();
+Operators einsum_operators();
 Operators ck_shuffle_operators();
 Operators attention_operators();
 Operators rope_operators();

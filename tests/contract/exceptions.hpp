@@ -33,7 +33,7 @@ inline std::vector<Exception> exceptions() {
        "it multiplies by a scale's rounded inverse",
        [](const CallRef& call) { return *std::get<Array*>(call["k_scale"]) || *std::get<Array*>(call["v_scale"]); }},
       {kExact,
-       {"reduce"},
+       {"reduce", "pool"},
        "a mean divides",
        [](const CallRef& call) { return choice_of(call, "reduction") == "mean"; }},
       {kExact,

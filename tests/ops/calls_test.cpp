@@ -167,7 +167,8 @@ op::OwnedCall call_of(std::string_view name, Type type, const Extents& shape, st
   for (const op::Parameter& parameter : call.entry().parameters()) {
     if (parameter.name == "k") *std::get<std::int64_t*>(call[parameter]) = 1;
     if (parameter.name == "group_size") *std::get<std::optional<std::int64_t>*>(call[parameter]) = group_size;
-    if (parameter.role != op::Parameter::Role::input || (name == "topk_softmax" && parameter.is_optional)) continue;
+    const bool is_left_out = parameter.is_optional && (name == "topk_softmax" || name == "quantize");
+    if (parameter.role != op::Parameter::Role::input || is_left_out) continue;
     call.arrays_of(parameter)[0] = op::Sampler::array(type, parameter.is_optional ? Extents{shape.back()} : shape);
   }
   return call;
@@ -203,7 +204,7 @@ std::vector<KernelSource> planned_kernels(Arch arch) {
   for (const Type type : test_all() ? std::vector{Type::bf16, Type::fp16, Type::fp32} : std::vector{Type::bf16}) {
     for (const int cols :
          test_all() ? std::vector{128, 521, 4096, 50257, 151936, 151937, 400000, 400001} : std::vector{4096}) {
-      for (const char* name : {"softmax", "topk_softmax", "layer_norm", "rms_norm"})
+      for (const char* name : {"softmax", "topk_softmax", "topk", "layer_norm", "rms_norm"})
         add(call_of(name, type, {64, cols}));
       for (const int group : {-1, 128}) add(call_of("quantize", type, {64, cols}, group));
       for (const int group : {-1, 128, 96}) add(call_of("add_rms_norm_quantize", type, {64, cols}, group));

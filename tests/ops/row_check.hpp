@@ -186,6 +186,7 @@ class RowRun {
       case RowOp::topk_softmax:
         return topk_softmax(x, out_.view(), notes_.view(),
                             {.renormalize = c_.renormalize, .target = target, .config = c_.config});
+      case RowOp::topk: return topk(x, out_.view(), notes_.view(), {.target = target, .config = c_.config});
       case RowOp::layer_norm: return layer_norm(x, out_.view(), norm);
       case RowOp::rms_norm: return rms_norm(x, out_.view(), norm);
       case RowOp::add_norm_quantize:

@@ -96,7 +96,7 @@ KACHEL_CONSTEXPR const LayerArguments& of_layer(const GemmArguments& arguments) 
 }
 
 /// These add descriptors. Where an operand has one, its StridedArray gives only its shape.
-struct DescribedArguments : FusedArguments {
+struct DescribedArguments : LayerArguments {
   Descriptor a_descriptor = {};
   Descriptor b_descriptor = {};
   Descriptor c_descriptor = {};

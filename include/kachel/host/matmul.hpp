@@ -61,6 +61,22 @@ std::size_t matmul_workspace_bytes(const ConstMatrix& a, const ConstMatrix& b, c
 std::size_t matmul_workspace_bytes(const ConstTensor& a, const ConstTensor& b, const Tensor& out,
                                    const MatmulOptions& options = {});
 
+struct EinsumOptions {
+  bool fast_math = false;  ///< This and the rest are as in MatmulOptions.
+  std::string config = {};
+  Stream stream = nullptr;
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  std::string target = {};
+};
+
+/// The contraction of two tensors that an equation such as "gmk,gnk->gmn" describes, with the meaning of numpy.einsum
+/// and the types of matmul. It takes any strides, never waits for the GPU, and may be captured.
+void einsum(std::string_view equation, const ConstTensor& a, const ConstTensor& b, const Tensor& out,
+            const EinsumOptions& options = {});
+std::size_t einsum_workspace_bytes(std::string_view equation, const ConstTensor& a, const ConstTensor& b,
+                                   const Tensor& out, const EinsumOptions& options = {});
+
 /// One product of grouped_matmul.
 struct Group {
   ConstMatrix a = {};

@@ -19,6 +19,11 @@ struct QuantizeOptions {
   /// As in PackOptions.
   std::string target = {};
   std::string config = {};  ///< It is as in RowOptions.
+  /// For smoothquant, x is first multiplied by a float factor for each column: [K], or with `ids` [experts, K].
+  std::optional<ConstTensor> smooth = {};
+  /// It is int32 [M], with each row's expert. With [M, slots], codes and scales are [M, slots, ...]. An id that is no
+  /// expert's gives a row of zeros.
+  std::optional<ConstTensor> ids = {};
 };
 
 /// Float x[M, K] as codes[M, K] of fp8, bf8 or int8, times fp32 scales[M, ceil(K / group_size)] or [M, 1]. A scale is
@@ -46,8 +51,8 @@ struct RowOptions {
   std::string target = {};
   /// It constrains the plan. With "batch_invariant=1" a row's bits do not depend on its place or its neighbours.
   std::string config = {};
-  /// Only reduce uses this memory, which is aligned to 16 bytes and need not be cleared. With less than
-  /// reduce_workspace_bytes asks for, it takes a slower way, whose sums have another order.
+  /// Only reduce and topk use this memory, which is aligned to 16 bytes and need not be cleared. With less than
+  /// reduce_workspace_bytes asks for, reduce takes a slower way, whose sums have another order.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
 };
@@ -58,8 +63,18 @@ enum class Reduction : std::uint8_t { sum, mean, max, min };
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options = {});
 /// The same for tensors, where out has the shape of x without its last dimension.
 void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options = {});
-/// It is 0 unless the rows are very long or x is transposed, which take a second launch. x needs no address.
-std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options = {});
+/// The same over any dimensions, which out lacks. A negative one counts from the end, and an empty list means all.
+void reduce_dims(const ConstTensor& x, Reduction reduction, const Extents& dims, const Tensor& out,
+                 const RowOptions& options = {});
+/// It is 0 unless each result has very many elements or x is transposed, which take a second launch. x needs no
+/// address.
+std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options = {}, const Extents& dims = {-1});
+
+/// The k largest of each row of float x[..., N], in falling order, as values[..., k] of x's type and int32
+/// indices[..., k], for k <= N. NaN is the largest, and among equal elements the first comes first.
+void topk(const ConstTensor& x, const Tensor& values, const Tensor& indices, const RowOptions& options = {});
+/// It is 0 unless k is in the hundreds. Without that workspace the results are the same, and the time grows with k.
+std::size_t topk_workspace_bytes(const ConstTensor& x, std::int64_t k, const RowOptions& options = {});
 
 /// Float out[M, N] = the softmax of each row of float x[M, N].
 void softmax(const ConstTensor& x, const Tensor& out, const RowOptions& options = {});

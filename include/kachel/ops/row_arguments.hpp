@@ -6,7 +6,19 @@
 namespace kachel::detail {
 
 /// Those up to `min` can take a row in segments.
-enum class RowOp : u8 { quantize, sum, mean, max, min, softmax, topk_softmax, layer_norm, rms_norm, add_norm_quantize };
+enum class RowOp : u8 {
+  quantize,
+  sum,
+  mean,
+  max,
+  min,
+  softmax,
+  topk_softmax,
+  topk,
+  layer_norm,
+  rms_norm,
+  add_norm_quantize
+};
 
 /// Says how the rows of a call's arrays lie in memory.
 enum class RowFit : u8 {
@@ -38,6 +50,7 @@ struct RowConfig {
   Type bias = Type::bf16;
   bool weighted = false;
   bool biased = false;
+  bool by_ids = false;  ///< Each row of the results has an id, which chooses its row of the weight.
   RowFit fit = RowFit::aligned;
   int lanes = 0;          ///< This many lanes of a warp share a row.
   int run = 0;            ///< A thread holds runs of this many neighbouring elements.
@@ -89,11 +102,13 @@ struct RowConfig {
 struct RowArguments {
   StridedArray x = {};
   StridedArray residual = {};
-  StridedArray weight = {};  ///< It is one row, with a row stride of 0.
+  StridedArray weight = {};  ///< Without ids it is one row, with a row stride of 0.
   StridedArray bias = {};
   StridedArray out = {};
   StridedArray new_residual = {};
   StridedArray notes = {};  ///< This second output holds the scales, or the indices of the top k.
+  StridedArray ids = {};    ///< It is one column.
+  int sharers = 1;          ///< With ids, so many neighbouring rows of the results have the same row of x.
   int segment_cols = 0;
   int segments = 1;    ///< A row has this many segments.
   int threads = 0;     ///< A block has this many threads.

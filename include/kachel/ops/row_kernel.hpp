@@ -34,6 +34,13 @@ struct Softmax {
 };
 
 template <RowConfig C>
+KACHEL_DEVICE void topk_row(const RowArguments& arguments, Row<C>& row) {
+  for_each_of_the_top(arguments, row, arguments.out.cols, [&](int place, Element winner) KACHEL_INLINE_LAMBDA {
+    store_winner<C.x>(arguments.x, arguments.out, arguments.notes, {row.span().row, place}, winner);
+  });
+}
+
+template <RowConfig C>
 KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) {
   const Softmax softmax(row);
   const int k = arguments.out.cols;
@@ -42,9 +49,7 @@ KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) 
   row.keep_narrow();
   for_each_of_the_top(arguments, row, k, [&](int place, Element winner) KACHEL_INLINE_LAMBDA {
     sum += softmax(winner);
-    Tile<Type::int32, Distribution{}> index;
-    index.set_code(0, winner.col);
-    store_tile(window_at<Type::int32>(arguments.notes, {row.span().row, place}), index);
+    store_column(arguments.notes, {row.span().row, place}, winner);
     store_value<Type::fp32>(arguments.out, {row.span().row, place}, softmax(winner));
   });
   if (!arguments.renormalize) return;
@@ -125,6 +130,20 @@ KACHEL_DEVICE void add_norm_quantize_row(const RowArguments& arguments, Row<C>& 
   });
 }
 
+/// Quantises a row of x times its expert's factors. A team has only one row, so it can point x and the weight at that.
+template <RowConfig C>
+KACHEL_DEVICE void quantize_for_expert(RowArguments arguments, Team<C.lanes>& team, Span span, int segment) {
+  const auto id = static_cast<int>(load_element(GlobalView<Type::int32>(arguments.ids), {span.row, 0}).code(0));
+  const bool has_expert = below(id, arguments.weight.rows);
+  arguments.x.data = GlobalView<C.x>(arguments.x).locate({span.row / arguments.sharers, 0});
+  arguments.weight.data = GlobalView<C.weight>(arguments.weight).locate({has_expert ? id : 0, 0});
+  arguments.x.row_stride = arguments.weight.row_stride = 0;
+  arguments.rows_ahead = 0;
+  Row<C> row(arguments, team, span);
+  quantize_row(arguments, row, segment,
+               [=](Element e) KACHEL_INLINE_LAMBDA { return has_expert ? e.x * e.weight : 0; });
+}
+
 template <RowConfig C>
 struct RowKernel {
   using Arguments = RowArguments;
@@ -141,9 +160,22 @@ struct RowKernel {
 
     wait_for_previous_kernel();
     let_next_kernel_start();
-    Row<C> row(arguments, team, span);
+    if constexpr (C.by_ids) {
+      quantize_for_expert<C>(arguments, team, span, segment);
+    } else {
+      Row<C> row(arguments, team, span);
+      work_on(arguments, row, segment);
+    }
+    team.finish();
+  }
+
+ private:
+  static KACHEL_DEVICE void work_on(const Arguments& arguments, Row<C>& row, int segment) {
     if constexpr (C.op == RowOp::quantize) {
-      quantize_row(arguments, row, segment, Itself{});
+      quantize_row(arguments, row, segment,
+                   [](Element e) KACHEL_INLINE_LAMBDA { return C.weighted ? e.x * e.weight : e.x; });
+    } else if constexpr (C.op == RowOp::topk) {
+      topk_row(arguments, row);
     } else if constexpr (C.op == RowOp::softmax) {
       row.write(Softmax(row));
     } else if constexpr (C.op == RowOp::topk_softmax) {
@@ -157,7 +189,6 @@ struct RowKernel {
     } else {
       reduce_row(arguments, row, segment);
     }
-    team.finish();
   }
 };
 

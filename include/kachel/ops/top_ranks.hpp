@@ -20,6 +20,20 @@ KACHEL_DEVICE Element element_of(u64 rank) {
           .col = static_cast<int>(kFloatSign - 1 - static_cast<u32>(rank))};
 }
 
+KACHEL_DEVICE void store_column(const StridedArray& indices, Coord where, Element element) {
+  Tile<Type::int32, Distribution{}> index;
+  index.set_code(0, element.col);
+  store_element(GlobalView<Type::int32>(indices), where, index);
+}
+
+/// A rank keeps neither the sign of a zero nor the bits of a NaN, so the value is read again.
+template <Type T>
+KACHEL_DEVICE void store_winner(const StridedArray& x, const StridedArray& values, const StridedArray& indices,
+                                Coord where, Element winner) {
+  store_column(indices, where, winner);
+  store_element(GlobalView<T>(values), where, load_element(GlobalView<T>(x), {where.row, winner.col}));
+}
+
 /// No element ranks lower than this, so smaller keys stand for none.
 inline constexpr u64 kLowestRank = static_cast<u64>(kFloatSign - kFloatInfinity) << 32;
 

@@ -44,6 +44,24 @@ def matmul(
     return call("matmul", a, b, bias, out, activation, alpha, beta, out_dtype, fast_math, config=config)
 
 
+def einsum(
+    equation: str,
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    fast_math: bool = False,
+    config: Config | None = None,
+) -> Any:
+    """The contraction of two arrays that an equation such as "gmk,gnk->gmn" describes, as in numpy.einsum.
+
+    The equation may have an ellipsis, repeat a letter in an operand, or leave the result's term out. The types and the
+    other arguments are those of `matmul`.
+    """
+    return call("einsum", equation, a, b, out, out_dtype, fast_math, config=config)
+
+
 def grouped_matmul(
     list_of_a: Sequence[Any],
     list_of_b: Sequence[Any],

@@ -5,6 +5,7 @@ With `config={"batch_invariant": True}`, a row's bits depend neither on its plac
 
 from typing import Any
 
+from .._arguments import PerDimension, per_dimension
 from .._call import call
 from .._config import Config
 from .._quantized import WHOLE_ROW, Quantized
@@ -45,9 +46,29 @@ def topk_softmax(
     return results
 
 
-def reduce(x: Any, reduction: str, *, out: Any = None, out_dtype: Any = None, config: Config | None = None) -> Any:
-    """The "sum", "mean", "max" or "min" of each row of x[..., N], as [...]. A NaN is passed on."""
-    return call("reduce", x, reduction, out, out_dtype, config=config)
+def topk(x: Any, k: int, *, config: Config | None = None) -> tuple[Any, Any]:
+    """The k largest values of each row of x[..., N], in falling order, and their columns as int32. Each is [..., k].
+
+    NaN is the largest, and among equal elements the first comes first.
+    """
+    results: tuple[Any, Any] = call("topk", x, k, config=config)
+    return results
+
+
+def reduce(
+    x: Any,
+    reduction: str,
+    dim: PerDimension | None = -1,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    config: Config | None = None,
+) -> Any:
+    """The "sum", "mean", "max" or "min" over one dimension, several, or with None all. The result lacks those.
+
+    A NaN is passed on.
+    """
+    return call("reduce", x, reduction, per_dimension(dim), out, out_dtype, config=config)
 
 
 def layer_norm(
@@ -77,7 +98,15 @@ def rms_norm(
     return call("rms_norm", x, weight, eps, out, out_dtype, config=config)
 
 
-def quantize(x: Any, format: str, group_size: int | None = None, *, config: Config | None = None) -> Quantized:
+def quantize(
+    x: Any,
+    format: str,
+    group_size: int | None = None,
+    *,
+    smooth: Any = None,
+    ids: Any = None,
+    config: Config | None = None,
+) -> Quantized:
     """Rounds x to 8-bit codes, with a float32 scale for each group. `linear` takes the result as its x.
 
     A scale is its group's largest magnitude over 448, 57344 or 127, and at least 2^-126. A NaN or an infinity in the
@@ -88,8 +117,11 @@ def quantize(x: Any, format: str, group_size: int | None = None, *, config: Conf
         format: "fp8", "bf8" or "int8".
         group_size: how many neighbours in a row share a scale: a multiple of 32, or None or -1 for all. The last group
             may be short.
+        smooth: for smoothquant, x is first multiplied by a factor for each column: [K], or with `ids` [experts, K].
+        ids: int32 [...], each row's expert. With [..., slots], the result is [..., slots, K]. An id that is no expert's
+            gives a row of zeros.
     """
-    codes, scales = call("quantize", x, format, group_size, config=config)
+    codes, scales = call("quantize", x, format, group_size, smooth, ids, config=config)
     return Quantized(codes, scales, format, WHOLE_ROW if group_size is None else group_size)
 
 

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "kachel/ops/elementwise/operands.hpp"
+#include "op/axes.hpp"
 #include "op/launcher.hpp"
-#include "op/merge.hpp"
 #include "op/parameter.hpp"
 
 namespace kachel::detail::op {
@@ -29,11 +29,6 @@ inline int widest_bytes(const Array& out, MapInputs inputs) {
   int widest = bytes_of(out.type);
   for (const Array* input : inputs) widest = std::max(widest, bytes_of(input->type));
   return widest;
-}
-
-/// Orders walks by one array's strides. A dimension along which it is broadcast comes last.
-inline auto by_strides_of(std::size_t array) {
-  return [array](const Walk& walk) { return static_cast<std::uint64_t>(std::abs(walk.strides[array])) - 1; };
 }
 
 /// `kernel.instance` is only the template's name.

@@ -2,14 +2,9 @@
 
 #include <cstring>
 
-#include "kachel/host/descriptor.hpp"
-
 namespace kachel::detail::op {
 
-KACHEL_VALUE_NAMES(Axis, "row", "col")
 KACHEL_FIELDS(Coord, KACHEL_CHOICE(row), KACHEL_CHOICE(col))
-KACHEL_FIELDS(DescriptorForm, KACHEL_FACT(batch_digits), KACHEL_FACT(row_digits), KACHEL_FACT(col_digits),
-              KACHEL_FACT(guards), KACHEL_FACT(gathers), KACHEL_FACT(gathered_axis))
 KACHEL_FIELDS(MapArray, KACHEL_FACT(type), KACHEL_FACT(vector_bytes), KACHEL_FACT(staged), KACHEL_FACT(stepwise),
               KACHEL_FACT(form))
 KACHEL_FIELDS(MapConfig, KACHEL_FACT(out), KACHEL_FACT(inputs), KACHEL_FACT(ragged_end), KACHEL_FACT(input_count),
@@ -87,21 +82,9 @@ class Axes {
   }
 
   TensorDescriptor describe(const Array& tensor, std::size_t array) const {
-    ConstTensor slowest_first(tensor.data, tensor.type, tensor.device, {});
-    const auto add = [&](std::size_t begin, std::size_t end) {
-      for (std::size_t i = std::max(end, begin + 1); i-- > begin;) {
-        slowest_first.shape.push_back(i < end ? walks_[i].extent : 1);
-        slowest_first.strides.push_back(i < end ? walks_[i].strides[array] : 0);
-      }
-      return static_cast<int>(std::max(end, begin + 1) - begin);
-    };
-    const int of_batch = rows_end_ < walks_.size() ? add(rows_end_, walks_.size()) : 0;
-    const int of_rows = add(cols_end_, rows_end_);
-    const int of_cols = add(0, cols_end_);
-    TensorDescriptor descriptor(slowest_first);
-    descriptor.merge(of_batch + of_rows, of_cols).merge(of_batch, of_rows);
-    if (of_batch > 1) descriptor.merge(0, of_batch);
-    return descriptor;
+    const AxisWalks all(walks_.begin(), walks_.end());
+    return describe_axes(tensor, array, all.first(rows_end_).subspan(cols_end_), all.first(cols_end_),
+                         all.subspan(rows_end_));
   }
 
  private:

@@ -38,6 +38,13 @@ Contiguity contiguity_along(const Matrices& lines, bool along_rows) {
   return {along_rows, vector_bytes, vector_bytes == 16 && suits_tma(lines), straddles};
 }
 
+Contiguity contiguity_of_view(const TensorDescriptor& view, Type type) {
+  const int in_rows = view.vector_bytes(Axis::col);
+  const int in_columns = view.vector_bytes(Axis::row);
+  const int vector_bytes = std::max({in_rows, in_columns, bytes_of(type)});
+  return {in_rows >= in_columns, vector_bytes, vector_bytes == 16};
+}
+
 }  // namespace
 
 Matrices transposed(Matrices matrices) {
@@ -64,9 +71,10 @@ void describe_a_scales(ProblemTraits& traits, std::int64_t group_size) {
 }
 
 Problem problem_of(const Call& call) {
-  const Contiguity a = contiguity_in(call, call.a);
-  const Contiguity b = contiguity_of(call.b);
-  const Contiguity c = contiguity_in(call, call.c);
+  const Views& views = call.views;
+  const Contiguity a = views.a != nullptr ? contiguity_of_view(*views.a, call.a.type) : contiguity_in(call, call.a);
+  const Contiguity b = views.b != nullptr ? contiguity_of_view(*views.b, call.b.type) : contiguity_of(call.b);
+  const Contiguity c = views.c != nullptr ? contiguity_of_view(*views.c, call.c.type) : contiguity_in(call, call.c);
   const bool halves_in_fours = call.weight == nullptr || !call.weight->info.gated || call.weight->info.n % 8 == 0;
   Problem problem{.m = call.c.rows,
                   .n = call.c.cols,
@@ -83,7 +91,7 @@ Problem problem_of(const Call& call) {
                              .a_inputs = static_cast<u8>(call.of_a.arguments()),
                              .b_inputs = static_cast<u8>(call.of_b.arguments()),
                              .c_inputs = static_cast<u8>(call.of_c.arguments()),
-.routing = call.routing},
+                             .routing = call.routing},
                   .packed = call.weight != nullptr,
                   .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
@@ -93,6 +101,9 @@ Problem problem_of(const Call& call) {
                   .a_straddles = a.straddles && call.weight == nullptr,
                   .b_straddles = b.straddles,
                   .batches = call.batches};
+  problem.traits.a_has_descriptor = views.a != nullptr;
+  problem.traits.b_has_descriptor = views.b != nullptr;
+  problem.traits.c_has_descriptor = views.c != nullptr;
   if (call.a_scales) describe_a_scales(problem.traits, call.a_group_size);
   if (call.weight != nullptr) call.weight->describe_in(problem);
   return problem;
@@ -102,7 +113,8 @@ void check_activation(Activation activation, bool gated) {
   if (is_gate(activation) && !gated) {
     throw BadCall(fmt::format(
         "activation is {}, and there is no gated weight. Pack one with gated set and the gate's rows first, or use "
-        "another activation", name_of(activation)));
+        "another activation",
+        name_of(activation)));
   }
   if (static_cast<int>(activation) < kActivationCount) return;
   throw BadCall(fmt::format("activation is {}. Use one of {}", static_cast<int>(activation),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/gemm/arguments.hpp"
+#include "kachel/host/descriptor.hpp"
 #include "op/check.hpp"
 #include "ops/weight/weight.hpp"
 
@@ -16,6 +17,14 @@ struct Function {
   std::vector<Matrices> inputs;
 
   int arguments() const { return source.empty() ? 0 : 1 + static_cast<int>(inputs.size()); }
+};
+
+/// A view takes the place of an unpacked array, whose Matrices then give only the type and the shape. It has their rows
+/// and columns, after the batch if there is one.
+struct Views {
+  const TensorDescriptor* a = nullptr;
+  const TensorDescriptor* b = nullptr;
+  const TensorDescriptor* c = nullptr;
 };
 
 /// C[M, N] = activation(alpha * A[M, K] * B[N, K]^T + beta * C + bias).
@@ -41,6 +50,7 @@ struct Call {
   float alpha = 1;
   float beta = 0;
   bool fast_math = false;
+  Views views = {};
 };
 
 /// How a batch of matrices lies in memory.

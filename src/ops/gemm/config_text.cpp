@@ -1,5 +1,7 @@
 #include "ops/gemm/config_text.hpp"
 
+#include "kachel/gemm/geometry.hpp"
+
 namespace kachel::detail {
 namespace op {
 
@@ -53,7 +55,9 @@ std::string value_text(std::string_view subject, int value) {
 }
 
 KernelSource gemm_source(const Config& config, std::string_view fusion) {
-  const char* instance = fusion.empty() ? "GemmKernel<chosen()>" : "GemmKernel<chosen(), Functions>";
+  const char* instance = has_descriptors(config) ? "GemmKernel<chosen(), Functions, kForms>"
+                         : fusion.empty()        ? "GemmKernel<chosen()>"
+                                                 : "GemmKernel<chosen(), Functions>";
   return op::kernel_source({"gemm", "gemm/kernel.hpp", instance, fusion}, config);
 }
 

@@ -6,6 +6,7 @@
 #include "ops/gemm/copies.hpp"
 #include "ops/gemm/function.hpp"
 #include "ops/gemm/kernels.hpp"
+#include "ops/gemm/views.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -64,8 +65,9 @@ op::LaunchShape shape_of(const GemmPlan& plan, const Grid& grid) {
 /// `call` reads the route's copies, which have been launched.
 void launch_kernel(op::Launcher& launcher, const Route& route, const Call& call, char* scratch) {
   const GemmPlan& plan = *route.plan;
-  const std::string fusion = fusion_source(call, plan.config().transpose_c);
-  LayerArguments arguments;
+  DescribedArguments arguments;
+  const std::string fusion =
+      add_views(arguments, call, plan.config().transpose_c, fusion_source(call, plan.config().transpose_c));
   arguments.routes = call.routes;
   if (Target* target = launcher.target())
     fill_arguments(arguments, *target, plan.config(), plan.geometry().boxes, call);

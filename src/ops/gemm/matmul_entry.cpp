@@ -121,11 +121,10 @@ Parameters MatmulSettings::after(Parameters arrays) {
   return arrays;
 }
 
-void MatmulSettings::check_product(Results& results, const Array& a, const Array& b, const Array& bias,
-                                   Array& out) const {
+Type MatmulSettings::checked_type(const Array& a, const Array& b, const Array& bias, const Array& out,
+                                  std::int64_t k) const {
   check_operand_types(a, b);
   check_activation(activation);
-  const Sizes shape = product_shape(results, a, b);
   const Type type = result_type(out, out_dtype, usual_result(a.type, b.type));
   const bool sums_integers = a.type == Type::int8 && b.type == Type::int8;
   if (!sums_integers) check_float(out.name, type);
@@ -133,12 +132,25 @@ void MatmulSettings::check_product(Results& results, const Array& a, const Array
   if (type == Type::int32 && (alpha != 1 || beta != 0 || bias || activation != Activation::none)) {
     refuse_epilogue_of_int32();
   }
-  if (sums_integers && type != Type::int32 && a.shape.back() > kLongestInt8Sum) {
+  if (sums_integers && type != Type::int32 && k > kLongestInt8Sum) {
     throw BadCall(
         fmt::format("{} has K = {}, but int8 products are summed in int32, which can wrap above K = {}. Split K "
                     "and add the parts with beta = 1",
-                    a.name.text(), a.shape.back(), kLongestInt8Sum));
+                    a.name.text(), k, kLongestInt8Sum));
   }
+  return type;
+}
+
+ProductPrecision MatmulSettings::precision_of(const Array& a, const Array& b, const Array& out, std::int64_t k) const {
+  const bool is_cut = bits_of(a.type) == 8 && bits_of(b.type) == 8 && a.type != Type::int8;
+  return {is_cut ? Type::fp8 : Type::fp32, out.type == Type::int32 ? out.type : Type::fp32,
+          fast_math && (is_cut || a.type == Type::fp32), k};
+}
+
+void MatmulSettings::check_product(Results& results, const Array& a, const Array& b, const Array& bias,
+                                   Array& out) const {
+  const Type type = checked_type(a, b, bias, out, a.rank() > 0 ? a.shape.back() : 0);
+  const Sizes shape = product_shape(results, a, b);
   if (beta != 0 && out.state != Array::State::given) {
     throw BadCall(fmt::format("beta is {}, and there is no out for it to scale. Pass out, or leave beta out", beta));
   }
@@ -165,9 +177,7 @@ Call MatmulSettings::first_product(const Array& a, const Array& b, const Array& 
 ExpectedRow MatmulSettings::expected_row(const Array& a, const Array& b, const Array& bias, const Array& out,
                                          const Extents& index) const {
   const Stacks stacks(a, b, out);
-  const bool is_cut = bits_of(a.type) == 8 && bits_of(b.type) == 8 && a.type != Type::int8;
-  const ProductPrecision precision{is_cut ? Type::fp8 : Type::fp32, out.type == Type::int32 ? out.type : Type::fp32,
-                                   fast_math && (is_cut || a.type == Type::fp32), a.shape.back()};
+  const ProductPrecision precision = precision_of(a, b, out, a.shape.back());
   ExpectedRow row;
   for (std::int64_t last = 0; last < (out.rank() == 0 ? 1 : out.shape.back()); ++last) {
     Extents place = index;

@@ -24,6 +24,11 @@ struct MatmulSettings {
   /// Appends these to an entry's arrays.
   static Parameters after(Parameters arrays);
 
+  /// Checks the types of a product whose sums have k terms, and returns the result's.
+  Type checked_type(const Array& a, const Array& b, const Array& bias, const Array& out, std::int64_t k) const;
+
+  ProductPrecision precision_of(const Array& a, const Array& b, const Array& out, std::int64_t k) const;
+
   /// Checks one product, whose shapes and broadcasting are those of numpy.matmul, and defines `out`.
   void check_product(Results& results, const Array& a, const Array& b, const Array& bias, Array& out) const;
 

@@ -1,8 +1,11 @@
-// The entries of the norms, the softmaxes and reduce.
+// The entries of the norms, the softmaxes, reduce and topk.
+#include <numeric>
+
 #include "ops/moe/router.hpp"
 #include "ops/row/reduce.hpp"
 #include "ops/row/reference.hpp"
 #include "ops/row/rows.hpp"
+#include "ops/row/top.hpp"
 #include "ops/table.hpp"
 
 namespace kachel::detail::op {
@@ -96,44 +99,129 @@ struct Norm {
 struct Reduce {
   Array x;
   Reduction reduction = Reduction::sum;
+  Extents dim = {-1};  ///< If it is empty, all dimensions are reduced.
   Array out = {};
   std::optional<Type> out_dtype = {};
 
   static constexpr std::string_view kName = "reduce";
 
   static Parameters parameters() {
-    return {input("x", &Reduce::x).by_rows(), value("reduction", &Reduce::reduction), output("out", &Reduce::out),
-            value("out_dtype", &Reduce::out_dtype)};
+    return {input("x", &Reduce::x), value("reduction", &Reduce::reduction), value("dim", &Reduce::dim),
+            output("out", &Reduce::out), value("out_dtype", &Reduce::out_dtype)};
+  }
+
+  DimSet dims() const {
+    const auto rank = std::ssize(x.shape);
+    DimSet set = dim.empty() ? ~DimSet() : DimSet();
+    for (const std::int64_t each : dim) {
+      if (each < -rank || each >= rank || set[(each + rank) % rank]) {
+        throw BadCall(fmt::format("dim is {}, and x has shape {}. Name dimensions that it has, each at most once",
+                                  shape_text(dim), shape_text(x.shape)));
+      }
+      set[(each + rank) % rank] = true;
+    }
+    return set;
+  }
+
+  /// Gives the entries of the dimensions that are reduced, or else of the others.
+  template <class Values>
+  static Values chosen(const Values& all, const DimSet& dims) {
+    Values some;
+    for (std::size_t each = 0; each < all.size(); ++each) {
+      if (dims[each]) some.push_back(all[each]);
+    }
+    return some;
   }
 
   void check(Results& results) {
-    check_rows(x);
-    if (x.shape.back() == 0 && (reduction == Reduction::max || reduction == Reduction::min)) {
+    check_float(x.name, x.type);
+    const DimSet reduced = dims();
+    const std::int64_t length = count_elements(chosen(x.shape, reduced));
+    if (std::max(length, count_elements(chosen(x.shape, ~reduced))) > kLargestDimension) {
+      throw BadCall(fmt::format("x has shape {}, which makes 2^31 or more results, or elements for each. Split it",
+                                shape_text(x.shape)));
+    }
+    if (length == 0 && (reduction == Reduction::max || reduction == Reduction::min)) {
       throw BadCall(
           fmt::format("x has shape {}, and an empty row has no max or min. Give it a column", shape_text(x.shape)));
     }
-    define_floats(results, out, out_dtype, x.type, results.shape_of(x).first(x.rank() - 1));
+    define_floats(results, out, out_dtype, x.type, chosen(results.shape_of(x), ~reduced));
   }
 
   void launch(Launcher& launcher) const {
     constexpr std::array kOps{RowOp::sum, RowOp::mean, RowOp::max, RowOp::min};
-    launch_reduction(kOps.at(static_cast<std::size_t>(reduction)), x, out, launcher);
+    if (!launcher.constraints().empty() && x.rank() > out.rank() + 1) {
+      throw BadCall(fmt::format("config is '{}', but only the reduction of a single dimension takes one. Leave it out",
+                                launcher.constraints()));
+    }
+    launch_reduction(kOps.at(static_cast<std::size_t>(reduction)), x, dims(), out, launcher);
+  }
+
+  Expected reduced_at(const Extents& index) const {
+    const Extents strides = chosen(x.strides, ~dims());
+    const std::int64_t offset = std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});
+    return expected_reduction(reduction, elements_of({advanced(x.data, offset, x.type), x.type, x.device,
+                                                      chosen(x.shape, dims()), chosen(x.strides, dims())}));
   }
 
   ExpectedRow reference(const Array& /*result*/, const Extents& index) const {
-    if (out.rank() == 0) return {expected_reduction(reduction, row_at(x, {}))};
-    ExpectedRow row;
-    Extents of_x = index;
-    for (of_x.push_back(0); of_x.back() < out.shape.back(); ++of_x.back()) {
-      row.push_back(expected_reduction(reduction, row_at(x, of_x)));
-    }
-    return row;
+    return row_by_element(out, index, [&](const Extents& place) { return reduced_at(place); });
   }
 
   static Reduce sample(Sampler& draw) {
     Reduce call{sample_rows(draw)};
-    call.reduction = static_cast<Reduction>(draw.between(0, call.x.shape.back() == 0 ? 1 : 3));
+    if (draw.one_in(2)) {
+      const Type type = call.x.type;
+      call.x = Sampler::array(
+          type, {draw.extent({9, 32, 128}), draw.extent({40, 256, 512, 8}), draw.extent({70, 1024, 2048, 8})});
+      call.dim = draw.pick<Extents>({{0}, {1}, {0, 2}, {-2, 0}});
+    }
+    const bool is_empty = has_no_elements(chosen(call.x.shape, call.dims()));
+    call.reduction = static_cast<Reduction>(draw.between(0, is_empty ? 1 : 3));
     return call;
+  }
+};
+
+void define_top(Results& results, const Array& x, std::int64_t k, Type type, Array& values, Array& indices) {
+  check_rows(x);
+  if (k < 0 || k > x.shape.back()) {
+    throw BadCall(fmt::format("k is {}. Use a number from 0 to the length of x's rows, {}", k, x.shape.back()));
+  }
+  Sizes shape = results.shape_of(x);
+  shape.back() = k;
+  results.define(values, type, shape);
+  results.define(indices, Type::int32, shape);
+}
+
+struct Topk {
+  Array x;
+  std::int64_t k = 0;
+  Array values = {};
+  Array indices = {};
+
+  static constexpr std::string_view kName = "topk";
+
+  static Parameters parameters() {
+    return {input("x", &Topk::x).by_rows(), value("k", &Topk::k), result("values", &Topk::values),
+            result("indices", &Topk::indices)};
+  }
+
+  void check(Results& results) { define_top(results, x, k, x.type, values, indices); }
+
+  void launch(Launcher& launcher) const { launch_top(x, values, indices, launcher); }
+
+  ExpectedRow reference(const Array& result, const Extents& index) const {
+    const std::vector<double> row = row_at(x, index);
+    std::vector<double> top = expected_top_columns(row, k);
+    for (double& each : top) each = &result == &indices ? each : row[static_cast<std::size_t>(each)];
+    return exactly(top);
+  }
+
+  /// A large sample is a step of sampling from a vocabulary.
+  static Topk sample(Sampler& draw) {
+    const std::int64_t cols = draw.extent({1300, 32000, 262144, 8});
+    return {Sampler::array(draw.float_type(), draw.leading({9, 16, 256}), {cols}),
+            std::min(draw.extent({draw.pick({9, 80}), 10, 100}), cols)};
   }
 };
 
@@ -149,15 +237,8 @@ struct TopkSoftmax : Router {
   }
 
   void check(Results& results) {
-    check_rows(x);
-    if (k < 0 || k > x.shape.back()) {
-      throw BadCall(fmt::format("k is {}. Use a number from 0 to the length of x's rows, {}", k, x.shape.back()));
-    }
+    define_top(results, x, k, Type::fp32, values, indices);
     if (!is_plain()) check_router();
-    Sizes shape = results.shape_of(x);
-    shape.back() = k;
-    results.define(values, Type::fp32, shape);
-    results.define(indices, Type::int32, shape);
   }
 
   void launch(Launcher& launcher) const {
@@ -185,7 +266,7 @@ struct TopkSoftmax : Router {
 
 }  // namespace
 
-Operators row_operators() { return operators_of<Softmax, Norm<false>, Norm<true>, Reduce, TopkSoftmax>(); }
+Operators row_operators() { return operators_of<Softmax, Norm<false>, Norm<true>, Reduce, Topk, TopkSoftmax>(); }
 
 }  // namespace kachel::detail::op
 
@@ -193,13 +274,26 @@ namespace kachel {
 
 namespace op = detail::op;
 
-void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options) {
-  op::run(op::Reduce{x, reduction, out}, options);
+void reduce_dims(const ConstTensor& x, Reduction reduction, const Extents& dims, const Tensor& out,
+                 const RowOptions& options) {
+  op::run(op::Reduce{x, reduction, dims, out}, options);
 }
 
-std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options) {
-  op::Reduce call{x};
-  return op::rehearse(call, op::run_options(options)).scratch_bytes;
+std::size_t reduce_workspace_bytes(const ConstTensor& x, const RowOptions& options, const Extents& dims) {
+  return op::workspace_bytes(op::Reduce{.x = x, .dim = dims}, options);
+}
+
+void reduce(const ConstTensor& x, Reduction reduction, const Tensor& out, const RowOptions& options) {
+  op::run(op::Reduce{x, reduction, {-1}, out}, options);
+}
+
+void topk(const ConstTensor& x, const Tensor& values, const Tensor& indices, const RowOptions& options) {
+  detail::check_leading("values", values, 1);
+  op::run(op::Topk{x, values.shape.back(), values, indices}, options);
+}
+
+std::size_t topk_workspace_bytes(const ConstTensor& x, std::int64_t k, const RowOptions& options) {
+  return op::workspace_bytes(op::Topk{x, k}, options);
 }
 
 void reduce(const ConstMatrix& x, Reduction reduction, const Matrix& out, const RowOptions& options) {

@@ -23,13 +23,13 @@ struct RowChoice {
 
 }  // namespace
 
-KACHEL_VALUE_NAMES(RowOp, "quantize", "sum", "mean", "max", "min", "softmax", "topk_softmax", "layer_norm", "rms_norm",
-                   "add_norm_quantize")
+KACHEL_VALUE_NAMES(RowOp, "quantize", "sum", "mean", "max", "min", "softmax", "topk_softmax", "topk", "layer_norm",
+                   "rms_norm", "add_norm_quantize")
 KACHEL_VALUE_NAMES(RowFit, "aligned", "ragged", "strided", "shifted")
 KACHEL_FIELDS(RowConfig, KACHEL_FACT(op), KACHEL_FACT(x), KACHEL_FACT(out), KACHEL_FACT(weight), KACHEL_FACT(bias),
-              KACHEL_FACT(weighted), KACHEL_FACT(biased), KACHEL_CHOICE(fit), KACHEL_CHOICE(lanes), KACHEL_CHOICE(run),
-              KACHEL_CHOICE(elements), KACHEL_CHOICE(streamed), KACHEL_FACT(top_in_batches), KACHEL_FACT(writing_fit),
-              KACHEL_FACT(group))
+              KACHEL_FACT(weighted), KACHEL_FACT(biased), KACHEL_FACT(by_ids), KACHEL_CHOICE(fit), KACHEL_CHOICE(lanes),
+              KACHEL_CHOICE(run), KACHEL_CHOICE(elements), KACHEL_CHOICE(streamed), KACHEL_FACT(top_in_batches),
+              KACHEL_FACT(writing_fit), KACHEL_FACT(group))
 KACHEL_FIELDS(RowProblem, KACHEL_FACT(facts), KACHEL_FACT(length), KACHEL_FACT(few_rows), KACHEL_FACT(large_k),
               KACHEL_FACT(has_tail))
 KACHEL_FIELDS(RowChoice, KACHEL_CHOICE(kernel), KACHEL_LAUNCH_CHOICE(warps), KACHEL_LAUNCH_CHOICE(blocks))
@@ -63,7 +63,7 @@ bool in_step(const ConstMatrix& x, const ConstMatrix& other, int run) {
 }
 
 bool is_reduction(RowOp op) { return op >= RowOp::sum && op <= RowOp::min; }
-bool writes_rows(RowOp op) { return !is_reduction(op) && op != RowOp::topk_softmax; }
+bool writes_rows(RowOp op) { return !is_reduction(op) && !selects(op); }
 
 int group_of(const RowCall& call, std::int64_t cols) {
   if (call.group_size == kWholeRow || call.group_size >= cols) return 0;
@@ -82,7 +82,7 @@ RowFit fit_of(RowOp op, const RowMatrices& m, int group) {
   }
   // Groups that lie across lanes are tied to the columns, and cannot follow each row's own alignment.
   const bool is_ragged =
-      group <= 0 &&
+      group <= 0 && m.ids.rows == 0 &&
       std::ranges::all_of(arrays, [](const auto* each) { return each->rows == 0 || each->col_stride == 1; }) &&
       in_step(m.x, out, run) && in_step(m.x, m.residual, run) && in_step(m.x, m.new_residual, run);
   return is_ragged ? RowFit::ragged : RowFit::strided;
@@ -94,7 +94,7 @@ int group_length(const RowCall& call, std::int64_t cols) {
 }
 
 /// The others take maxima, which are the same in any order.
-bool has_sums(RowOp op) { return op != RowOp::quantize && op != RowOp::max && op != RowOp::min; }
+bool has_sums(RowOp op) { return op != RowOp::quantize && op != RowOp::max && op != RowOp::min && op != RowOp::topk; }
 
 RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher& launcher) {
   const int group = group_of(call, m.x.cols);
@@ -110,6 +110,7 @@ RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher&
                     .bias = call.bias ? call.bias->type : m.x.type,
                     .weighted = call.weight.has_value(),
                     .biased = call.bias.has_value(),
+                    .by_ids = m.ids.rows > 0,
                     .fit = shifts ? RowFit::shifted : fit,
                     .writing_fit = shifts && writes_rows(call.op) ? fit : RowFit::aligned,
                     .group = group},
@@ -117,14 +118,15 @@ RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher&
           // Few rows would leave most SMs idle. The other operators keep their split, as it decides their sums' order.
           .few_rows = call.op == RowOp::quantize && group == 0 && length > 0 &&
                       m.x.rows * ceil_div(m.x.cols, length) * 4 <= launcher.hardware().sm_count,
-          .large_k = call.op == RowOp::topk_softmax && m.out.cols >= kLeastTopInBatches,
+          .large_k = selects(call.op) && m.out.cols >= kLeastTopInBatches,
           .has_tail = shifts && m.x.cols * bytes_of(m.x.type) % kRowVectorBytes != 0};
 }
 
 /// It is halved where the weights would not fit in the registers beside x.
 int usual_vectors(const RowProblem& problem, int lanes, std::int64_t vectors, const ArchTraits& arch) {
   const RowConfig& c = problem.facts;
-  const RowTuning tuning = row_tuning(c.op, c.x, problem.large_k && problem.length > 1024);
+  const RowTuning tuning = row_tuning(c.op == RowOp::quantize && c.weighted ? RowOp::add_norm_quantize : c.op, c.x,
+                                      problem.large_k && problem.length > 1024);
   // A reduction of two half-empty warps is over sooner than the GPU can start blocks.
   if (is_reduction(c.op) && vectors > tuning.vectors * lanes && vectors <= 6 * lanes) return 6;
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
@@ -231,11 +233,13 @@ RowArguments arguments_of(const RowCall& call, const RowMatrices& m, const RowCh
   const int warps_in_block = choice.warps * choice.blocks == 1 ? kWarpsOfShortRows : choice.warps;
   return {.x = strided(m.x),
           .residual = strided(m.residual),
-          .weight = for_every_row(m.weight),
+          .weight = c.by_ids ? strided(m.weight) : for_every_row(m.weight),
           .bias = for_every_row(m.bias),
           .out = strided(m.out),
           .new_residual = strided(m.new_residual),
           .notes = strided(m.notes),
+          .ids = strided(m.ids),
+          .sharers = m.sharers,
           .segment_cols = segment_cols,
           .segments = cols == 0 ? 1 : ceil_div(cols, segment_cols),
           .threads = warps_in_block * traits_of(hardware.arch).lanes,

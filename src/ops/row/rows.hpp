@@ -34,6 +34,8 @@ struct RowMatrices {
   ConstMatrix notes = {};
   ConstMatrix weight = {};
   ConstMatrix bias = {};
+  ConstMatrix ids = {};  ///< It is one column, which chooses each row's weight.
+  int sharers = 1;       ///< With ids, x counts each of its rows so many times.
 };
 
 void launch_rows(const RowCall& call, Launcher& launcher);

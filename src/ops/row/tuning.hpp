@@ -13,13 +13,16 @@ struct RowTuning {
   int long_vectors = vectors;
 };
 
+constexpr bool selects(RowOp op) { return op == RowOp::topk_softmax || op == RowOp::topk; }
+
 constexpr RowTuning row_tuning(RowOp op, Type x, bool top_in_batches) {
   if (top_in_batches) return {};
-  if (x == Type::fp32 && (op == RowOp::add_norm_quantize || op == RowOp::topk_softmax)) return {.ragged_vectors = 2};
+  if (x == Type::fp32 && (op == RowOp::add_norm_quantize || selects(op))) return {.ragged_vectors = 2};
   if (x == Type::fp32) return {.vectors = op < RowOp::topk_softmax ? 8 : 4};
   switch (op) {
     case RowOp::quantize: return {.long_vectors = 5};
     case RowOp::softmax: return {.ragged_vectors = 6, .long_vectors = 6};
+    case RowOp::topk:
     case RowOp::topk_softmax: return {.vectors = 2, .ragged_vectors = 1};
     case RowOp::layer_norm:
     case RowOp::rms_norm: return {.ragged_vectors = 5, .long_vectors = 5};
@@ -44,6 +47,10 @@ inline constexpr int kLongestOddRowInLanes = 128;
 
 /// From this k on, a block finds the top k by a threshold, and not by a reduction for each.
 inline constexpr int kLeastTopInBatches = 5;
+
+/// For a larger k, topk sorts. A short row is one that a block sorts at once.
+inline constexpr int kMostSelected = 512;
+inline constexpr int kMostSelectedOfShortRows = 64;
 
 /// A reduction cuts a longer row than this into segments, which a second launch combines.
 inline constexpr int kLongestWholeRow = 1 << 18;

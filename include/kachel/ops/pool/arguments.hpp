@@ -1,0 +1,58 @@
+// What the kernels of pool and im2col are compiled for, and what they learn at run time. They see every array as
+// [images, channels, depth, height, width]. A *pixel* is a place of the window, and a *tap* a place in it.
+#pragma once
+
+#include "kachel/core/descriptor.hpp"
+#include "kachel/core/number.hpp"
+
+namespace kachel::detail {
+
+enum class WindowOp : u8 { max, mean, sum, absmax, im2col };
+
+struct WindowConfig {
+  WindowOp op = WindowOp::max;
+  Type type = Type::bf16;
+  bool indices = false;
+  bool deep = false;              ///< Otherwise the depth is one pixel of one tap, without padding.
+  bool vectors = false;           ///< A thread's channels are one aligned vector in x, and in the results of pool.
+  bool channels_fastest = false;  ///< Neighbouring threads have neighbouring channels, and not pixels.
+  bool dense_rows = false;        ///< Neighbouring taps of a row are neighbours in memory.
+  u8 channels = 1;                ///< A thread has so many channels.
+  u8 pixels = 1;  ///< A thread of im2col has so many pixels, which are one aligned vector of the result.
+  u8 rows = 1;    ///< A thread loads a *patch* of so many rows and columns of taps at once.
+  u8 cols = 1;
+  bool one_patch = false;  ///< That is all of the window's height and width.
+  int threads = 128;
+};
+
+struct WindowAxis {
+  int extent = 1;
+  int size = 1;
+  int stride = 1;
+  int dilation = 1;
+  int before = 0;
+  int first_counted = 0;  ///< A mean counts the taps that lie in `counted` coordinates from this one on.
+  int counted = 1;
+  Divisor pixels = {};
+};
+
+/// Its strides count bytes.
+struct Images {
+  char* data = nullptr;
+  i64 image_stride = 0;
+  i64 channel_stride = 0;
+  i64 strides[3] = {};
+};
+
+struct WindowArguments {
+  Images x = {};
+  Images out = {};
+  Images indices = {};
+  i64 tap_stride = 0;  ///< In the result of im2col, so many bytes lie between the taps of a channel.
+  i64 items = 0;       ///< So many threads have work.
+  Divisor channel_groups = {};
+  Divisor pixel_groups = {};
+  WindowAxis axes[3] = {};
+};
+
+}  // namespace kachel::detail
