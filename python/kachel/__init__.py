@@ -14,7 +14,9 @@ import typing as _typing
 from . import _native, _nvrtc
 from ._checkpoints import load, save
 from ._join import concat, stack
+from ._normalized import Normalized
 from ._ops.attention import attention
+from ._ops.decoder import linear_add_norm, linear_qkv
 from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
 from ._ops.linear import grouped_linear, linear
@@ -28,6 +30,7 @@ from ._warm_up import warm_up
 from ._weight import PackedWeight, pack
 
 __all__ = [
+    "Normalized",
     "PackedWeight",
     "Quantized",
     "__version__",
@@ -44,6 +47,8 @@ __all__ = [
     "im2col",
     "layer_norm",
     "linear",
+    "linear_add_norm",
+    "linear_qkv",
     "load",
     "matmul",
     "merge_attention",

@@ -31,6 +31,15 @@ Void* advanced(Void* data, std::int64_t elements, Type type) {
   return static_cast<Byte*>(data) + elements * bytes_of(type);
 }
 
+/// Returns up to `count` rows from `first` on. A matrix without rows stays so.
+template <class AnyMatrix>
+AnyMatrix rows_from(AnyMatrix matrix, std::int64_t first, std::int64_t count) {
+  if (matrix.rows == 0) return matrix;
+  if (matrix.cols > 0) matrix.data = advanced(matrix.data, first * matrix.row_stride, matrix.type);
+  matrix.rows = std::min(count, matrix.rows - first);
+  return matrix;
+}
+
 /// A batch of `count` matrices like the first, which lie `stride` elements apart.
 struct Matrices : ConstMatrix {
   // NOLINTNEXTLINE(google-explicit-constructor): a matrix is a batch of one

@@ -34,5 +34,8 @@ Operators append_kv_operators();
 Operators merge_attention_operators();
 Operators moe_sort_operators();
 Operators moe_operators();
+Operators linear_normalized_operators();
+Operators linear_add_norm_operators();
+Operators linear_qkv_operators();
 
 }  // namespace kachel::detail::op

@@ -27,6 +27,7 @@ inline std::vector<Exception> exceptions() {
       {kExact, {"softmax", "topk_softmax", "attention", "merge_attention"}, "an exponential is not exact"},
       {kExact, {"rms_norm", "layer_norm", "add_rms_norm_quantize"}, "a square root is not exact"},
       {kExact, {"moe"}, "it rounds after each of its products"},
+      {kExact, {"linear_normalized", "linear_add_norm", "linear_qkv"}, "they round twice, or take a square root"},
       {kExact, {"quantize"}, "it divides by a scale that was rounded"},
       {kExact,
        {"append_kv"},

@@ -30,7 +30,7 @@ struct NoResult {
   X(cluster_arrive_relaxed) X(cluster_wait) X(commit_box_stores) X(commit_copies) X(copy_async) X(elect_lane)        \
   X(fence_async_proxy) X(fence_barrier_init) X(grow_registers) X(in_block) X(let_next_kernel_start) X(load_box)      \
   X(load_box_once) X(load_matrices) X(multicast_box) X(narrow_fp16_pair) X(pass_threads) X(prefetch_bytes)           \
-  X(prefetch_map) X(arrive_after_async_loads) X(ballot) X(byte_distances)                                            \
+  X(prefetch_map) X(arrive_after_async_loads) X(ballot) X(byte_distances) X(largest_in_warp)                         \
   X(round_to_fp8_pair) X(shrink_registers) X(store_box) X(store_matrices) X(wait_box_stores) X(wait_copies)          \
   X(wait_for_previous_kernel) X(warp_mma) X(warp_sparse_mma) X(warpgroup_commit) X(warpgroup_fence) X(warpgroup_mma) \
   X(warpgroup_wait) X(widen_fp8_pair)

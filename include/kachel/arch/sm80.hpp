@@ -91,6 +91,11 @@ KACHEL_DEVICE u32 ballot(bool vote) {
   return result;
 }
 
+KACHEL_DEVICE u32 largest_in_warp(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
 // ---- Global memory
 
 /// Returns the cache policy that evicts lines first, so that a stream of weights does not push reused data out of the

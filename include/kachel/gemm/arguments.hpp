@@ -1,7 +1,6 @@
 // These are the run-time arguments of a GEMM kernel.
 #pragma once
 
-#include "kachel/core/descriptor.hpp"
 #include "kachel/gemm/config.hpp"
 #include "kachel/gemm/packing.hpp"
 #include "kachel/pipeline/tile_order.hpp"
@@ -27,14 +26,6 @@ struct Schedule {
 
 /// A persistent cluster takes at most this many expert tiles. Each lane finds one, so it is 32.
 inline constexpr int kMostExpertJobs = 32;
-
-/// A *place* counts a router's ids in row-major order.
-struct Routes {
-  StridedArray table = {};  ///< It is the order of the places, as one row, or with Routing::by_id the ids themselves.
-  Divisor slots = {};       ///< Each token has this many ids.
-  Divisor sharers = {};     ///< This many neighbouring places have the same row of A.
-  int experts = 0;
-};
 
 struct StridedBatch {
   StridedArray array = {};
@@ -83,23 +74,6 @@ struct FusedArguments : GemmArguments {
   StridedBatch of_a[kMost] = {};
   StridedBatch of_b[kMost] = {};
   StridedBatch of_c[kMost] = {};
-};
-
-/// These add what the products of a model's layers need.
-struct LayerArguments : FusedArguments {
-  Routes routes = {};
-};
-
-/// Only a kernel that has_layer_arguments may call this.
-KACHEL_CONSTEXPR const LayerArguments& of_layer(const GemmArguments& arguments) {
-  return static_cast<const LayerArguments&>(arguments);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast)
-}
-
-/// These add descriptors. Where an operand has one, its StridedArray gives only its shape.
-struct DescribedArguments : LayerArguments {
-  Descriptor a_descriptor = {};
-  Descriptor b_descriptor = {};
-  Descriptor c_descriptor = {};
 };
 
 /// All the products travel in the kernel's parameter, so a grouped launch needs no scratch and no upload.

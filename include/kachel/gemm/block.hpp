@@ -1,6 +1,7 @@
 // A Block gives one block of a GEMM its arguments, its tiles, and for each tile the operands' views and feeds.
 #pragma once
 
+#include "kachel/gemm/described_arguments.hpp"
 #include "kachel/gemm/matrix_feed.hpp"
 #include "kachel/gemm/packed_feed.hpp"
 #include "kachel/gemm/transposing_feed.hpp"

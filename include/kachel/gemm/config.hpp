@@ -30,6 +30,13 @@ enum class Routing : u8 {
   by_id,       ///< Nothing is sorted. Each row of C has an id, and a tile to itself.
 };
 
+/// Says what the epilogue does in the place of storing C.
+enum class Tail : u8 {
+  none,
+  add_norm,  ///< It adds a residual, and starts the RMS norm of that sum.
+  qkv,       ///< It normalises and turns the heads of Q and K, and writes those of K and V into a cache.
+};
+
 /// A kernel is compiled for these facts of a call, besides its types. Every member is one byte.
 struct ProblemTraits {
   Type scale = Type::bf16;    ///< The scales of B's groups are stored in this type.
@@ -57,6 +64,9 @@ struct ProblemTraits {
   bool b_has_descriptor = false;
   bool c_has_descriptor = false;
   Routing routing = Routing::by_offsets;
+  bool a_has_squares = false;  ///< The epilogue finishes the RMS norm of A, from partial sums of squares.
+  Tail tail = Tail::none;
+  u8 tail_span = 0;  ///< The tail needs this many neighbouring columns of C in one tile: a head, or a sum of squares.
 };
 
 }  // namespace detail

@@ -30,7 +30,7 @@ KACHEL_CONSTEXPR bool can_multiply_unpacked(Type a, Type b) {
 /// Whether a packed weight can be wgmma's second operand. A tile can then have a width that fills the SMs evenly, and a
 /// thread needs the scales of only two tokens.
 KACHEL_CONSTEXPR bool can_be_second(Type a, Type b, bool sparse, const ProblemTraits& traits) {
-  return bits_of(a) == bits_of(b) && !sparse && !traits.gated && !traits.experts &&
+  return bits_of(a) == bits_of(b) && !sparse && !traits.gated && !traits.experts && !has_small_steps(traits) &&
          (is_half(a) || traits.scale_group == 0 || traits.scale_rows >= kSlabRows);
 }
 
@@ -126,6 +126,9 @@ KACHEL_CONSTEXPR ConfigError error_in_tile(const Config& c) {
     return {"tile.n", tile.n,
             "it must be 1 to 8 times wave_groups * 16 (* 64 in the specialised loop, or the wave tile)"};
   }
+  if (c.traits.tail != Tail::none && (!is_power_of_two(tile.n) || !within(tile.n, c.traits.tail_span, 256))) {
+    return {"tile.n", tile.n, "it must be a power of two up to 256, and hold a whole head or sum of squares"};
+  }
   if (tile.k > 4096 || !suits_k(c, tile.k)) {
     return {"tile.k", tile.k, "it must be whole 128 bytes, up to 4096; for a packed weight 64 or a multiple of 128"};
   }
@@ -220,7 +223,7 @@ KACHEL_CONSTEXPR bool splits_in_cluster(const Config& c) { return c.split_k > 1 
 KACHEL_CONSTEXPR bool can_buffer_stores(const Config& c) {
   const ProblemTraits& traits = c.traits;
   return is_specialised(c) && is_half(c.c) && !splits_in_cluster(c) && c.unstable.k_groups == 1 &&
-         traits.gated == is_gate(traits.activation) && traits.c_inputs <= 1 &&
+         !has_small_steps(traits) && traits.gated == is_gate(traits.activation) && traits.c_inputs <= 1 &&
          (traits.c_row_major || !(traits.experts || traits.gated || traits.c_has_descriptor));
 }
 
@@ -231,6 +234,9 @@ KACHEL_CONSTEXPR ConfigError error_in_schedule(const Config& c) {
   if (c.traits.grouped && has_descriptors(c)) return {"grouped", 1, "a grouped launch has no room for descriptors"};
   if (c.traits.routing == Routing::by_id && c.persistent) {
     return {"persistent", 1, "a few tokens, which are not sorted, have a block for each tile"};
+  }
+  if (has_small_steps(c.traits) && (c.persistent || u.stream_k)) {
+    return {c.persistent ? "persistent" : "unstable.stream_k", 1, "a product with a norm or a cache needs 0"};
   }
   if (irregular && u.stream_k) return {"unstable.stream_k", 1, "a grouped launch splits K only in a cluster"};
   if ((irregular && !c.pad_m) || (c.traits.grouped && !(c.pad_n && c.pad_k))) {

@@ -29,7 +29,12 @@ KACHEL_CONSTEXPR bool has_descriptors(const Config& c) {
 /// Whether the rows of A are looked up in a table.
 KACHEL_CONSTEXPR bool gathers_rows(const Config& c) { return c.traits.routing != Routing::by_offsets; }
 
-KACHEL_CONSTEXPR bool has_layer_arguments(const Config& c) { return gathers_rows(c); }
+/// Whether the product also does some of a decoder's small steps.
+KACHEL_CONSTEXPR bool has_small_steps(const ProblemTraits& traits) {
+  return traits.a_has_squares || traits.tail != Tail::none;
+}
+
+KACHEL_CONSTEXPR bool has_layer_arguments(const Config& c) { return gathers_rows(c) || has_small_steps(c.traits); }
 
 /// Whether strides alone do not give an operand's addresses, so that the threads must work them out.
 KACHEL_CONSTEXPR bool is_indirect(const Config& c, Side side) {

@@ -13,7 +13,7 @@ namespace kachel::detail {
 template <Config C, class F, Forms Of>
 struct OrientedKernel {
   using Arguments = Conditional<has_descriptors(C), DescribedArguments,
- Conditional<has_layer_arguments(C), LayerArguments, typename F::Arguments>>;
+                                Conditional<has_layer_arguments(C), LayerArguments, typename F::Arguments>>;
   static constexpr int kThreads = detail::kThreads<C>.all;
   static constexpr int kBlocksPerSm = C.unstable.blocks_per_sm;
 
@@ -42,7 +42,27 @@ struct OrientedKernel {
     clear_columns<kThreads>(block.template sink<Access{kVectorBytes, Axis::row}>({}), block.scheduler.end_of_rows());
   }
 
+  static KACHEL_DEVICE void start_small_steps([[maybe_unused]] const OwnBlock& block,
+                                              [[maybe_unused]] const Work& work) {
+    if constexpr (C.traits.tail != Tail::none) TailOf<C>::prefetch(of_layer(block.arguments));
+    if constexpr (has_small_steps(C.traits)) {
+      if constexpr (is_specialised(C)) follow_previous_kernel();
+      TokenTable<C>::fill(of_layer(block.arguments), work);
+    }
+  }
+
+  /// The next product cannot load before it knows its expert, and the memory would idle until then. So this expert's
+  /// tiles along N share out a prefetch.
+  static KACHEL_DEVICE void prefetch_next_product(const OwnBlock& block, const Work& work) {
+    if (thread_index() >= kPartCount || block.scheduler.split_index() != 0) return;
+    const NextPart& next = of_layer(block.arguments).next[thread_index()];
+    const int each = round_up(ceil_div(next.bytes, block.arguments.schedule.jobs_across), 128);
+    const int first = work.n / C.tile.n * each;
+    prefetch_bytes<true>(next.data + work.batch * next.expert_stride + first, lesser(each, next.bytes - first));
+  }
+
   static KACHEL_DEVICE void write(const OwnBlock& block, const Work& work, Epilogue& epilogue, Sums& sums) {
+    if constexpr (gathers_rows(C)) prefetch_next_product(block, work);
     if constexpr (C.unstable.stream_k) {
       if (work.is_partial()) return PartialTiles<C>::store(block.arguments, work, sums);
       PartialTiles<C>::add_up(block.arguments, work, sums);
@@ -57,7 +77,7 @@ struct OrientedKernel {
       auto a = block.template feed<Side::a>(work);
       auto b = block.template feed<Side::b>(work);
       Accumulator<C> sum(block.role);
-      warp_loop<C>(a, b, sum, work.steps);
+      warp_loop<C>(a, b, sum, work.steps, [&]() KACHEL_INLINE_LAMBDA { start_small_steps(block, work); });
       write(block, work, epilogue, sum.sums());
       if constexpr (C.persistent) sync_shared(kThreads);  // The next tile's stages overwrite the epilogue's sums.
     });
@@ -88,6 +108,7 @@ struct OrientedKernel {
     block.scheduler.for_each_work([&](const Work& work) KACHEL_INLINE_LAMBDA {
       if (kPingPong && static_cast<int>(tiles++ % C.wave_groups) != block.role.wave_group())
         return ring.skip(work.steps);
+      start_small_steps(block, work);
       const auto a = block.template stages<Side::a>(work);
       const auto b = block.template stages<Side::b>(work);
       if constexpr (C.unstable.serial_segments) {

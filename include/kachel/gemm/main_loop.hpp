@@ -44,14 +44,14 @@ KACHEL_DEVICE void interleave_step() {
   }
 }
 
-/// In the warp loop every warp loads and multiplies.
-template <Config C, class A, class B>
-KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps) {
+/// In the warp loop every warp loads and multiplies. before_steps() runs while the first loads are in flight.
+template <Config C, class A, class B, class BeforeSteps>
+KACHEL_DEVICE void warp_loop(A& a, B& b, Accumulator<C>& sum, int steps, const BeforeSteps& before_steps) {
   constexpr Multistage kLoop{C.async, C.unstable.may_spill, C.stages, register_stages(C), kThreads<C>.consumers};
   multistage_loop<kLoop>(
       a, b, steps,
       [&](Slot slot) KACHEL_INLINE_LAMBDA { multiply_step<C>(a, b, sum, slot, []() KACHEL_INLINE_LAMBDA {}); },
-      []() KACHEL_INLINE_LAMBDA { interleave_step<C, A, B>(); });
+      []() KACHEL_INLINE_LAMBDA { interleave_step<C, A, B>(); }, before_steps);
 }
 
 template <Config C>

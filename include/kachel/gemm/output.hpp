@@ -5,9 +5,26 @@
 #include "kachel/gemm/accumulator.hpp"
 #include "kachel/gemm/fusion.hpp"
 #include "kachel/gemm/routed_view.hpp"
+#include "kachel/gemm/token_table.hpp"
 #include "kachel/tile/activation.hpp"
 
 namespace kachel::detail {
+
+/// Loads from the matrix that starts `offset` elements into the array.
+template <Distribution D>
+KACHEL_DEVICE void load_floats(Tile<Type::fp32, D>& to, const FloatArray& from, Coord origin,
+                               int thread = thread_index(), i64 offset = 0) {
+  if (from.type == Type::bf16) {
+    load_and_convert_tile(
+        to, make_window<D>(GlobalView<Type::bf16>(in_batch<Type::bf16>(from.array, offset, 1)), origin, thread));
+  } else if (from.type == Type::fp16) {
+    load_and_convert_tile(
+        to, make_window<D>(GlobalView<Type::fp16>(in_batch<Type::fp16>(from.array, offset, 1)), origin, thread));
+  } else {
+    load_and_convert_tile(
+        to, make_window<D>(GlobalView<Type::fp32>(in_batch<Type::fp32>(from.array, offset, 1)), origin, thread));
+  }
+}
 
 /// Holds the scale and the bias of each row, or each column, of a tile in D.
 template <Config C, Distribution D, Axis A>
@@ -16,22 +33,20 @@ class LineTerms {
   /// `first` is the tile's first row or column in the whole of C.
   KACHEL_DEVICE void load(const GemmArguments& arguments, const Work& work, int first) {
     const Coord origin = toward(A, first);
-    if constexpr (kScaled && A == Axis::col) {
+    if constexpr (kTraits.a_has_squares && A == Axis::col) {
+      load_tile(scales_, make_window<kLine>(TokenTable<C>::factors(), {0, first - work.m}));
+    } else if constexpr (kScaled && A == Axis::col) {
       const auto of_tokens = routed<C, Axis::col>(GlobalView<Type::fp32>(arguments.col_scales), arguments, work);
       load_tile(scales_, make_window<kLine>(of_tokens, origin));
     }
     if constexpr (kScaled && A == Axis::row) {
-      read<Type::fp32>(scales_, in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch), origin);
+      const GlobalView<Type::fp32> of_rows(in_batch<Type::fp32>(arguments.row_scales, arguments.n, work.batch));
+      load_tile(scales_, make_window<kLine>(of_rows, origin));
     }
     if constexpr (kBiased) {
       if (arguments.bias.array.data == nullptr) return;
-      if (arguments.bias_type == Type::bf16) {
-        read<Type::bf16>(bias_, work.array_of<Type::bf16>(arguments.bias), origin);
-      } else if (arguments.bias_type == Type::fp16) {
-        read<Type::fp16>(bias_, work.array_of<Type::fp16>(arguments.bias), origin);
-      } else {
-        read<Type::fp32>(bias_, work.array_of<Type::fp32>(arguments.bias), origin);
-      }
+      load_floats(bias_, {arguments.bias.array, arguments.bias_type}, origin, thread_index(),
+                  work.batch * arguments.bias.batch_stride);
     }
   }
 
@@ -40,14 +55,9 @@ class LineTerms {
 
  private:
   static constexpr ProblemTraits kTraits = C.traits;
-  static constexpr bool kScaled = A == Axis::row ? scales_rows(C) : kTraits.a_row_scales;
+  static constexpr bool kScaled = A == Axis::row ? scales_rows(C) : kTraits.a_row_scales || kTraits.a_has_squares;
   static constexpr bool kBiased = kTraits.bias_along_m == (A == Axis::col) && C.c != Type::int32;
   static constexpr Distribution kLine = D.one_per(A);
-
-  template <Type T>
-  static KACHEL_DEVICE void read(Tile<Type::fp32, kLine>& to, const StridedArray& array, Coord origin) {
-    load_and_convert_tile(to, make_window<kLine>(GlobalView<T>(array), origin));
-  }
 
   Tile<Type::fp32, kLine> scales_;
   Tile<Type::fp32, kLine> bias_;

@@ -1,12 +1,13 @@
 // This epilogue puts the whole tile into shared memory, where it can reduce split-K before it writes C.
 #pragma once
 
-#include "kachel/gemm/output.hpp"
+#include "kachel/gemm/tails.hpp"
 
 namespace kachel::detail {
 
 /// Returns how the threads share the lines of C that they write in one pass. A line runs along C's contiguous axis.
 KACHEL_CONSTEXPR Distribution pass_of(const Config& c) {
+  if (c.traits.tail != Tail::none) return pass_of_tail(c);
   const Axis along = c_axis(c);
   const Coord tile{c.traits.gated ? c.tile.n / 2 : c.tile.n, c.tile.m};
   const int threads = threads_of(c).consumers;
@@ -42,15 +43,14 @@ class ReducingEpilogue {
   KACHEL_DEVICE void write(const typename Accumulator<C>::Sums& sums, const Work& work, const Sink& sink) const {
     Terms terms;
     terms.template load<kAlong>(arguments_, work, 0);
-    sync_shared(kConsumers);  // Nobody reads the stages, or the last tile's sums, after this.
-    store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sums);
-    if constexpr (kHasClusters) {
-      if (split()) sync_cluster();
+    if constexpr (C.traits.tail != Tail::none) {
+      write_through_tail(sums, work, terms);
+    } else {
+      share(sums);
+      if (!is_reader()) return;
+      KACHEL_UNROLL
+      for (int half = 0; half < (kGates ? 1 : kHalves); ++half) write_passes(sink, {arguments_, work, half}, terms);
     }
-    if (!split()) sync_shared(kConsumers);
-    if (kReaders != kConsumers && thread_index() >= kReaders) return;
-    KACHEL_UNROLL
-    for (int half = 0; half < (kGates ? 1 : kHalves); ++half) write_passes(sink, {arguments_, work, half}, terms);
   }
 
   KACHEL_DEVICE void finish() const {
@@ -103,6 +103,34 @@ class ReducingEpilogue {
   static KACHEL_DEVICE Sums sums_of(int k_group) { return stage_at<Sums, kShared<C>.sums>(k_group); }
 
   static KACHEL_DEVICE Half half_of(int k_group, int half) { return Half(sums_of(k_group).start + half * 8 * 4); }
+
+  static KACHEL_DEVICE bool is_reader() { return kReaders == kConsumers || thread_index() < kReaders; }
+
+  KACHEL_DEVICE void share(const typename Accumulator<C>::Sums& sums) const {
+    sync_shared(kConsumers);  // Nobody reads the stages, or the last tile's sums, after this.
+    store_tile(make_window<Accumulator<C>::kDistribution>(sums_of(role_.k_group())), sums);
+    if constexpr (kHasClusters) {
+      if (split()) sync_cluster();
+    }
+    if (!split()) sync_shared(kConsumers);
+  }
+
+  /// The first pass's loads travel while the sums are shared.
+  KACHEL_DEVICE void write_through_tail(const typename Accumulator<C>::Sums& sums, const Work& work,
+                                        Terms& terms) const {
+    const int lines = is_reader() ? lesser(int{kTileLines}, arguments_.c.array.cols - work.m) : 0;
+    int line = scheduler_.split_index() * kPassLines;
+    TailOf<C> tail;
+    if (line < lines) tail.load(arguments_, work, line);
+    share(sums);
+    KACHEL_NO_UNROLL
+    while (line < lines) {
+      terms.template load<kAcross>(arguments_, work, line);
+      tail.store(arguments_, work, line, linear_values<C>(arguments_, total(line, 0), terms.rows[0], terms.cols));
+      line += scheduler_.splits() * kPassLines;
+      if (line < lines) tail.load(arguments_, work, line);
+    }
+  }
 
   /// The blocks that split K share the passes round robin.
   template <class Sink>

@@ -79,7 +79,8 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   const int staging = c.async ? 0 : staging_registers(c) / consumers;
   const int loads = staging / greater(c.vector_bytes / 4, 1);
   const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
-  return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging + loads * (c.unstable.buffers ? 1 : 2);
+  return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging +
+         loads * (c.unstable.buffers ? 1 : 2);
 }
 
 /// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
@@ -124,7 +125,8 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
   const int operands = 8 * slabs + (partial > 0 ? c.tile.m + 8 * slabs : c.tile.m / 2) +
                        (partial > 0 && partial_k(c) < kSliceK ? sums : 0);
-  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + registers_to_gather(c, consumers) + (c.vector_bytes < 16 ? 12 : 0) +
+  const int guards = (c.pad_n || c.pad_k ? 12 : 0) + registers_to_gather(c, consumers) +
+                     (c.vector_bytes < 16 ? 12 : 0) +
                      (has_load_path(c, LoadPath::transposed_in_registers) ? (is_scalar(c) ? 44 : 24) : 0);
   // sm80 needs room for a step's 16-bit scales in fp32, or it spills where the groups are short.
   const bool widens_scales = c.arch == Arch::sm80 && scales_late(c) && is_half(traits.scale);
@@ -157,8 +159,9 @@ struct SharedPlan {
   SharedBuffers stores = {};  ///< These are the buffered epilogue's.
   SharedBuffers packed[kPartCount] = {};
   SharedBuffers a_scales = {};
-  SharedBuffers sums = {};  ///< The reducing epilogue has a tile for each k group.
-  int ring = 0;             ///< This is the offset of the ring's mbarriers.
+  SharedBuffers sums = {};    ///< The reducing epilogue has a tile for each k group.
+  SharedBuffers tokens = {};  ///< These are the rows of the TokenTable.
+  int ring = 0;               ///< This is the offset of the ring's mbarriers.
   int bytes = 0;
 };
 
@@ -201,7 +204,8 @@ KACHEL_CONSTEXPR SharedPlan shared_plan_of(const Config& config) {
   // The sums take the place of the stages, unless producers are filling those for the next tile meanwhile.
   plan.sums = {is_specialised(c) && c.persistent ? plan.a_scales.end() : 0, round_up(sums_layout(c).size * 4, 16),
                c.unstable.store_buffers == 0 ? c.unstable.k_groups : 0};
-  plan.ring = greater(plan.a_scales.end(), plan.sums.end());
+  plan.tokens = {greater(plan.a_scales.end(), plan.sums.end()), has_small_steps(c.traits) ? c.tile.m * 4 : 0, 3};
+  plan.ring = plan.tokens.end();
   plan.bytes = plan.ring + (is_specialised(c) ? 2 * c.stages * 8 : 0);
   return plan;
 }

@@ -1,8 +1,8 @@
 // The tile scheduler says which tiles of C, and which steps along K, are this block's.
 #pragma once
 
-#include "kachel/gemm/arguments.hpp"
 #include "kachel/gemm/experts.hpp"
+#include "kachel/gemm/layer_arguments.hpp"
 #include "kachel/gemm/resources.hpp"
 #include "kachel/pipeline/ping_pong.hpp"
 

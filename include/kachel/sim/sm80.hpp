@@ -31,6 +31,11 @@ inline u32 shuffle_xor(u32 value, int distance) { return shuffle(value, thread_i
 inline u32 shuffle_in_quad(u32 value, int source) { return shuffle(value, (thread_index() & ~3) + source); }
 inline u32 ballot(bool vote) { return sim::current_machine->ballot(vote); }
 
+inline u32 largest_in_warp(u32 value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = greater(value, shuffle_xor(value, distance));
+  return value;
+}
+
 // ---- Global memory
 
 template <int Bytes, bool ReadOnce = false>

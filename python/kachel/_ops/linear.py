@@ -4,6 +4,7 @@ from typing import Any
 
 from .._call import call
 from .._config import Config
+from .._normalized import Normalized
 from .._quantized import Quantized
 from .._weight import PackedWeight
 
@@ -24,7 +25,7 @@ def linear(
     Args:
         x: [..., K] of bfloat16 or float16, with any strides; for a bf16 or fp16 weight, of the weight's type. Or a
             `Quantized`: int8 for an int8 weight or an int4 one that was packed for it, and fp8 or bf8 for any weight
-            of 8 bits or fewer but int8.
+            of 8 bits or fewer but int8. Or a `Normalized`.
         w: an [N, K] weight from `pack`, on x's device.
         bias: [N] of float32, float16 or bfloat16.
         activation: "relu", "gelu", "gelu_tanh", "silu" or None. A gated weight also takes a gate, which gives N / 2
@@ -37,6 +38,8 @@ def linear(
     Returns:
         [..., N], an array of x's framework.
     """
+    if isinstance(x, Normalized):
+        return call("linear_normalized", *parts_with_squares(x), w, bias, activation, out, out_dtype, config=config)
     return call("linear", *parts_of(x), w, bias, activation, out, out_dtype, fast_math, config=config)
 
 
@@ -71,3 +74,7 @@ def parts_of(x: Any) -> tuple[Any, Any, str | None, int | None]:
     if isinstance(x, Quantized):
         return x.codes, x.scales, x.format, x.group_size
     return x, None, None, None
+
+
+def parts_with_squares(x: Any) -> tuple[Any, ...]:
+    return (x.values, None, None, None, x.squares, x.eps) if isinstance(x, Normalized) else (*parts_of(x), None, 0.0)

@@ -90,8 +90,7 @@ Problem problem_of(const Call& call) {
                              .activation = call.activation,
                              .a_inputs = static_cast<u8>(call.of_a.arguments()),
                              .b_inputs = static_cast<u8>(call.of_b.arguments()),
-                             .c_inputs = static_cast<u8>(call.of_c.arguments()),
-                             .routing = call.routing},
+                             .c_inputs = static_cast<u8>(call.of_c.arguments())},
                   .packed = call.weight != nullptr,
                   .vector_bytes = std::min(a.vector_bytes, b.vector_bytes),
                   .inputs_fit_tma = a.fits_tma && b.fits_tma,
@@ -104,6 +103,13 @@ Problem problem_of(const Call& call) {
   problem.traits.a_has_descriptor = views.a != nullptr;
   problem.traits.b_has_descriptor = views.b != nullptr;
   problem.traits.c_has_descriptor = views.c != nullptr;
+  if (const Layered* layered = call.layered) {
+    problem.traits.routing = layered->routing;
+    problem.traits.a_has_squares = layered->a_has_squares;
+    problem.traits.tail = layered->tail;
+    problem.traits.tail_span = layered->tail_span;
+    problem.traits.c_in_fours = problem.traits.c_in_fours && layered->in_fours;
+  }
   if (call.a_scales) describe_a_scales(problem.traits, call.a_group_size);
   if (call.weight != nullptr) call.weight->describe_in(problem);
   return problem;

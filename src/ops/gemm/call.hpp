@@ -1,7 +1,7 @@
 // A product whose arguments have passed the checks, and the Problem that it poses.
 #pragma once
 
-#include "kachel/gemm/arguments.hpp"
+#include "kachel/gemm/layer_arguments.hpp"
 #include "kachel/host/descriptor.hpp"
 #include "op/check.hpp"
 #include "ops/weight/weight.hpp"
@@ -27,6 +27,16 @@ struct Views {
   const TensorDescriptor* c = nullptr;
 };
 
+/// What makes a product one of a model's layer. The facts are as in ProblemTraits.
+struct Layered {
+  Routing routing = Routing::by_offsets;
+  bool a_has_squares = false;
+  Tail tail = Tail::none;
+  u8 tail_span = 0;
+  bool in_fours = true;  ///< The tail's arrays are aligned as c_in_fours asks.
+  LayerParts parts = {};
+};
+
 /// C[M, N] = activation(alpha * A[M, K] * B[N, K]^T + beta * C + bias).
 struct Call {
   Matrices a;
@@ -41,8 +51,7 @@ struct Call {
   std::int64_t a_group_size = -1;            ///< It is -1 wherever a row has one scale.
   std::optional<ConstVector> offsets = {};   ///< Each is the end of an expert's rows.
   bool clears_rest = false;                  ///< C gets zeros in the rows past the last offset.
-  Routing routing = Routing::by_offsets;
-  Routes routes = {};  ///< Routing::by_offsets has none.
+  const Layered* layered = nullptr;
   Function of_a = {};
   Function of_b = {};
   Function of_c = {};

@@ -8,6 +8,7 @@ namespace op {
 KACHEL_VALUE_NAMES(Loop, "warp", "specialised")
 KACHEL_VALUE_NAMES(Scaling, "early", "fine", "late")
 KACHEL_VALUE_NAMES(Routing, "by_offsets", "by_order", "by_id")
+KACHEL_VALUE_NAMES(Tail, "none", "add_norm", "qkv")
 
 // The names and the order of these, and of Problem's, are part of the names of users' tuned choices.
 KACHEL_FIELDS(ProblemTraits, KACHEL_FACT(scale), KACHEL_FACT(scale_group), KACHEL_FACT(scale_rows), KACHEL_FACT(zeros),
@@ -16,7 +17,8 @@ KACHEL_FIELDS(ProblemTraits, KACHEL_FACT(scale), KACHEL_FACT(scale_group), KACHE
               KACHEL_FACT(c_row_major), KACHEL_FACT(c_in_fours), KACHEL_FACT(bias_along_m), KACHEL_FACT(fast_math),
               KACHEL_FACT(grouped), KACHEL_FACT(activation), KACHEL_FACT(a_inputs), KACHEL_FACT(b_inputs),
               KACHEL_FACT(c_inputs), KACHEL_FACT(a_has_descriptor), KACHEL_FACT(b_has_descriptor),
-              KACHEL_FACT(c_has_descriptor), KACHEL_FACT(routing))
+              KACHEL_FACT(c_has_descriptor), KACHEL_FACT(routing), KACHEL_FACT(a_has_squares), KACHEL_FACT(tail),
+              KACHEL_FACT(tail_span))
 
 // Those names have the scaling as a number.
 KACHEL_FIELDS(Problem, KACHEL_FACT(m), KACHEL_FACT(n), KACHEL_FACT(k), KACHEL_FACT(a), KACHEL_FACT(b), KACHEL_FACT(c),

@@ -111,7 +111,7 @@ void launch_aligning(op::Launcher& launcher, const Call& call, const Matrices& f
   AlignArguments arguments{strided(from), strided(to), {}, {}, from.stride, to.stride};
   if (gathers(call))
     arguments.columns = call.weight->table(call.weight->tables.column_of, call.weight->offsets.column_of);
-  if (call.offsets && call.routing == Routing::by_offsets) arguments.offsets = strided(as_row(*call.offsets));
+  if (call.offsets && call.layered == nullptr) arguments.offsets = strided(as_row(*call.offsets));
   const int staged_rows = arguments.staged_rows = rows_to_stage(call, launcher.hardware());
   const Contiguity source = contiguity_of(from);
   const bool vectors = !gathers(call) && source.along_rows && source.vector_bytes == 16;

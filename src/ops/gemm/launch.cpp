@@ -68,7 +68,7 @@ void launch_kernel(op::Launcher& launcher, const Route& route, const Call& call,
   DescribedArguments arguments;
   const std::string fusion =
       add_views(arguments, call, plan.config().transpose_c, fusion_source(call, plan.config().transpose_c));
-  arguments.routes = call.routes;
+  if (call.layered != nullptr) arguments.layer = call.layered->parts;
   if (Target* target = launcher.target())
     fill_arguments(arguments, *target, plan.config(), plan.geometry().boxes, call);
   fill_function_inputs(arguments, plan.config(), call);

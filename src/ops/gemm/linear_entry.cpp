@@ -20,24 +20,6 @@ bool covers_rows(std::int64_t group_size, std::int64_t k) { return group_size ==
 
 bool is_one_scale(const Array& scales) { return scales.rank() <= 2 && count_elements(scales.shape) == 1; }
 
-void check_experts(const LinearCall& call, bool grouped) {
-  const auto weight = [&] { return shape_text(call.w.shape()); };
-  if (!grouped && call.w.info.experts) {
-    throw BadCall(fmt::format("the weight has shape {}, so it holds experts: use grouped_linear", weight()));
-  }
-  if (!grouped) return;
-  if (!call.w.info.experts) {
-    throw BadCall(
-        fmt::format("the weight has shape {}, with no experts: pack an [E, N, K] weight, or use linear", weight()));
-  }
-  if (call.x.rank() != 2) {
-    throw BadCall(
-        fmt::format("x has shape {}: it must be [M, K], with the rows sorted by expert", shape_text(call.x.shape)));
-  }
-  check_type(call.offsets.name, call.offsets.type, {Type::int32});
-  check_shape(call.offsets.name, call.offsets, {*call.w.info.experts}, "one for each expert");
-}
-
 void check_x(LinearCall& call) {
   Array& x = call.x;
   if (call.x_format && x.type == Type::uint8 && is_fp8(*call.x_format)) x.type = *call.x_format;
@@ -182,6 +164,24 @@ Parameters LinearCall::parameters(bool grouped) {
   return all;
 }
 
+void LinearCall::check_experts(bool grouped) const {
+  const auto weight = [&] { return shape_text(w.shape()); };
+  if (!grouped && w.info.experts) {
+    throw BadCall(fmt::format("the weight has shape {}, so it holds experts: use grouped_linear", weight()));
+  }
+  if (!grouped) return;
+  if (!w.info.experts) {
+    throw BadCall(
+        fmt::format("the weight has shape {}, with no experts: pack an [E, N, K] weight, or use linear", weight()));
+  }
+  if (x.rank() != 2) {
+    throw BadCall(
+        fmt::format("x has shape {}: it must be [M, K], with the rows sorted by expert", shape_text(x.shape)));
+  }
+  check_type(offsets.name, offsets.type, {Type::int32});
+  check_shape(offsets.name, offsets, {*w.info.experts}, "one for each expert");
+}
+
 Type LinearCall::usual_result() const { return is_code(x_format.value_or(x.type)) ? Type::bf16 : x.type; }
 
 void LinearCall::check_operands(Type result) {
@@ -194,7 +194,7 @@ void LinearCall::check_operands(Type result) {
 }
 
 void LinearCall::check(Results& results, bool grouped) {
-  check_experts(*this, grouped);
+  check_experts(grouped);
   const Type type = result_type(out, out_dtype, usual_result());
   check_operands(type);
   Sizes shape = results.shape_of(x);

@@ -19,7 +19,9 @@ class WeightOfCall {
   std::optional<PackedWeight> imagined_;
 };
 
-inline WeightArgument argument_of(const PackedWeight& weight) { return {weight.info(), &weight, weight.internals().target}; }
+inline WeightArgument argument_of(const PackedWeight& weight) {
+  return {weight.info(), &weight, weight.internals().target};
+}
 
 /// Launches a product with a packed weight, which remembers if a graph has captured it.
 void launch_packed(Launcher& launcher, const Call& call);
@@ -44,14 +46,17 @@ struct LinearCall {
 
   static Parameters parameters(bool grouped);
   void check(Results& results, bool grouped);
+  /// Refuses a weight with experts, or with `grouped` one without.
+  void check_experts(bool grouped) const;
   /// Checks all but the offsets and the result, which will have this type.
   void check_operands(Type result);
   void launch(Launcher& launcher) const;
   std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view constraints) const;
 
   ExpectedRow reference(const Array& result, const Extents& index) const;
-  /// Returns what the weight, or one of its experts, makes of a row of x.
-  ExpectedRow reference_for(const ExpectedRow& row, const Extents& expert) const;
+  /// Returns what the weight, or one of its experts, makes of a row of x: up to `count` columns from `first` on.
+  ExpectedRow reference_for(const ExpectedRow& row, const Extents& expert, std::int64_t first = 0,
+                            std::int64_t count = kLargestDimension) const;
   /// Returns a row of x, with its scales applied.
   ExpectedRow row_of_x(const Extents& index) const;
   double operations() const;

@@ -52,10 +52,12 @@ ExpectedRow LinearCall::reference(const Array& /*result*/, const Extents& index)
   return reference_for(row_of_x(index), {*expert});
 }
 
-ExpectedRow LinearCall::reference_for(const ExpectedRow& row, const Extents& expert) const {
+ExpectedRow LinearCall::reference_for(const ExpectedRow& row, const Extents& expert, std::int64_t first,
+                                      std::int64_t count) const {
   std::vector<double> values(row.size());
   std::ranges::transform(row, values.begin(), &Expected::value);
-  const std::vector<double> addends = bias ? row_at(bias, bias.rank() == 2 ? expert : Extents{}) : std::vector<double>();
+  const std::vector<double> addends =
+      bias ? row_at(bias, bias.rank() == 2 ? expert : Extents{}) : std::vector<double>();
   // A narrow weight may be rounded to x's type, and the tensor cores cut the sums of fp8 products.
   const bool is_rounded = is_fp8(x.type) || (is_half(x.type) && is_narrow(format_traits(w.info.format).codes));
   const ProductPrecision precision{is_rounded ? x.type : Type::fp32, Type::fp32, fast_math && is_rounded, w.info.k};
@@ -68,13 +70,13 @@ ExpectedRow LinearCall::reference_for(const ExpectedRow& row, const Extents& exp
     return expected_epilogue(sum, 1, bias ? addends[col] : 0, function);
   };
   ExpectedRow expected;
-  for (std::int64_t col = 0; col < out_cols(w.info, activation); ++col) {
-    const Expected first = column(col, activation);
+  for (std::int64_t col = first; col < std::min(out_cols(w.info, activation), first + count); ++col) {
+    const Expected gate = column(col, activation);
     Expected up{1};
     if (is_gate(activation)) up = column(col + w.info.n / 2, Activation::none);
     if (activation == Activation::swiglu_oai) up.value = std::clamp(up.value, -7.0, 7.0) + 1;
     expected.push_back(
-        {first.value * up.value, first.slack * (std::abs(up.value) + up.slack) + std::abs(first.value) * up.slack});
+        {gate.value * up.value, gate.slack * (std::abs(up.value) + up.slack) + std::abs(gate.value) * up.slack});
   }
   return expected;
 }
@@ -105,7 +107,8 @@ LinearCall LinearCall::sample(Sampler& draw, const WeightInfo& info, const Exten
     call.x_scales = Sampler::array(Type::fp32, leading, {count_groups(info.k, *call.x_group_size).value});
   }
   if (draw.one_in(2)) {
-    call.bias = Sampler::array(Type::bf16, info.experts && draw.one_in(2) ? Extents{*info.experts} : Extents{}, {info.n});
+    call.bias =
+        Sampler::array(Type::bf16, info.experts && draw.one_in(2) ? Extents{*info.experts} : Extents{}, {info.n});
   }
   if (info.gated) call.activation = draw.pick({Activation::swiglu, Activation::geglu_tanh, Activation::swiglu_oai});
   if (!info.gated && draw.one_in(6)) call.activation = draw.pick({Activation::relu, Activation::gelu});

@@ -137,9 +137,26 @@ std::vector<Config> for_the_weight_as_second_operand() {
 /// An expert's rows vary, so these are for somewhat more than the usual sizes.
 std::vector<Config> further_for_experts(int bits) {
   const int k = bits == 4 ? 128 : 64;
-  return {persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1), persistent({48, 192, k}, 3, 1),
-          persistent({80, 192, k}, 3, 1),     persistent({96, 256, k}, 2, 1), persistent({160, 128, 64}, 2, 1),
-          persistent({160, 192, 64}, 3, 1, 1)};
+  std::vector<Config> designs{persistent({16, 128, k}, 2, 1),     persistent({32, 128, k}, 2, 1),
+                              persistent({48, 192, k}, 3, 1),     persistent({80, 192, k}, 3, 1),
+                              persistent({96, 256, k}, 2, 1),     persistent({160, 128, 64}, 2, 1),
+                              persistent({160, 192, 64}, 3, 1, 1)};
+  if (bits > 4) return designs;
+  designs.insert(designs.end(),
+                 {persistent({16, 128, 256}, 2, 1), persistent({32, 192, 128}, 3, 1), persistent({80, 256, 128}, 2, 1),
+                  persistent({144, 192, 64}, 3, 1, 1), persistent({224, 128, 64}, 2, 1)});
+  return designs;
+}
+
+/// A few tokens otherwise take tiles that are too narrow for a whole head.
+std::vector<Config> further_for_whole_heads(int bits) {
+  if (bits > 4)
+    return {specialised({16, 128, 64}, 2, 1, 2), specialised({32, 128, 64}, 2, 1, 2),
+            specialised({64, 128, 64}, 2, 1, 1)};
+  return {warp({8, 128, 256}, 4, 2, 3, 2),      warp({8, 128, 128}, 8, 1, 4, 4),
+          warp({8, 128, 128}, 4, 1, 3, 4),      warp({8, 128, 512}, 4, 4, 3, 1),
+          specialised({8, 128, 256}, 2, 1, 2),  specialised({16, 128, 128}, 2, 1, 2),
+          specialised({16, 128, 256}, 2, 1, 2), specialised({16, 128, 512}, 2, 2, 1)};
 }
 
 /// A prefill has any number of tokens, so only tiles of many sizes can fill the SMs without much padding. With many
@@ -203,6 +220,7 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
     add(further_for_first_operands());
   }
   if (problem.traits.experts) add(further_for_experts(bits));
+  if (problem.traits.tail_span > 64) add(further_for_whole_heads(bits));
   return designs;
 }
 

@@ -121,7 +121,9 @@ class Planner {
     if (open("async") && is_amd(c.arch)) c.async = c.async && overlaps_on_amd(c);
     if (open("unstable.stream_k") && c.split_k > traits_of(c.arch).max_cluster) u.stream_k = true;
     if (open("persistent") && outgrows_a_launch(c)) c.persistent = true;
-    if (open("persistent") && (c.split_k > 1 || c.traits.grouped || c.traits.routing == Routing::by_id)) c.persistent = false;
+    if (open("persistent") &&
+        (c.split_k > 1 || c.traits.grouped || c.traits.routing == Routing::by_id || has_small_steps(c.traits)))
+      c.persistent = false;
     if (open("unstable.multicast") && (!can_multicast(c) || (splits_in_cluster(c) && c.split_k * u.multicast > 8))) {
       u.multicast = 1;
     }

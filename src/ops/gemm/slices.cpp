@@ -12,22 +12,18 @@ namespace {
 /// Slices that are a multiple of this keep the arrays' alignment, and have rows enough to pay for reading the weight.
 constexpr std::int64_t kFewestRows = 256;
 
-void keep_rows(ConstMatrix& matrix, std::int64_t first, std::int64_t rows) {
-  matrix.data = advanced(matrix.data, first * matrix.row_stride, matrix.type);
-  matrix.rows = std::min(rows, matrix.rows - first);
-}
-
 }  // namespace
 
 bool can_slice(const Call& call, std::string_view constraints) {
-  return call.weight->is_permuted() && !call.weight->info.experts && constraints.find("pad_m") == std::string_view::npos;
+  return call.weight->is_permuted() && !call.offsets && call.layered == nullptr &&
+         constraints.find("pad_m") == std::string_view::npos;
 }
 
 Call slice_of(Call call, std::int64_t first, std::int64_t rows) {
-  keep_rows(call.a, first, rows);
-  keep_rows(call.c, first, rows);
-  if (call.a_scales) keep_rows(*call.a_scales, first, rows);
-  for (Matrices& input : call.of_c.inputs) keep_rows(input, first, rows);
+  call.a = rows_from(call.a, first, rows);
+  call.c = rows_from(call.c, first, rows);
+  if (call.a_scales) *call.a_scales = rows_from(*call.a_scales, first, rows);
+  for (Matrices& input : call.of_c.inputs) input = rows_from(input, first, rows);
   return call;
 }
 

@@ -1,7 +1,7 @@
 // Hands a call's views to the kernel.
 #pragma once
 
-#include "kachel/gemm/arguments.hpp"
+#include "kachel/gemm/described_arguments.hpp"
 #include "ops/gemm/call.hpp"
 
 namespace kachel::detail {

@@ -1,5 +1,6 @@
 // append_kv: writes new keys and values into a paged cache.
 #include "ops/kv_cache/heads.hpp"
+#include "ops/kv_cache/reference.hpp"
 #include "ops/table.hpp"
 
 namespace kachel::detail::op {
@@ -8,10 +9,6 @@ KACHEL_FIELDS(AppendKvConfig, KACHEL_FACT(type), KACHEL_FACT(cache), KACHEL_FACT
               KACHEL_CHOICE(heads))
 
 namespace {
-
-/// A block looks at all later slots of its launch, so their number must be bounded. Between launches the stream's order
-/// lets the last row win.
-constexpr std::int64_t kMostRowsInLaunch = 8192;
 
 struct AppendKvKernels {
   /// It is the config that suits the heads.
@@ -110,8 +107,8 @@ struct AppendKv {
         launcher.plan<AppendKvKernels>({k.type, k_cache.type, vector, as_vector(slots).stride == 1, in_thread});
     const std::int64_t groups = ceil_div<std::int64_t>(heads(), plan.config().heads);
     const std::int64_t pieces = ceil_div<std::int64_t>(groups * runs, Config::kThreadsInRow);
-    for (std::int64_t first = 0; first < k.shape[0]; first += kMostRowsInLaunch) {
-      const auto rows = static_cast<int>(std::min(k.shape[0] - first, kMostRowsInLaunch));
+    for (std::int64_t first = 0; first < k.shape[0]; first += kMostRowsWithSlots) {
+      const auto rows = static_cast<int>(std::min(k.shape[0] - first, kMostRowsWithSlots));
       const AppendKvArguments arguments{
           .k = side_of(k, k_cache, k_scale, first),
           .v = side_of(v, v_cache, v_scale, first),
@@ -130,15 +127,8 @@ struct AppendKv {
     }
   }
 
-  /// Gives -1 if no row has the slot.
-  std::int64_t last_row_with(std::int64_t slot) const {
-    std::int64_t row = slots.shape[0] - 1;
-    while (row >= 0 && static_cast<const std::int32_t*>(slots.data)[row * slots.strides[0]] != slot) --row;
-    return row;
-  }
-
   ExpectedRow reference(const Array& cache, const Extents& index) const {
-    const std::int64_t row = last_row_with(index[0] * cache.shape[1] + index[1]);
+    const std::int64_t row = last_row_with(slots, index[0] * cache.shape[1] + index[1]);
     if (row < 0) return exactly(row_at(cache, index));
     const bool is_k = &cache == &k_cache;
     const Array& scale = is_k ? k_scale : v_scale;

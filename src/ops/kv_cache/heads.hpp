@@ -7,6 +7,10 @@
 
 namespace kachel::detail::op {
 
+/// A block looks at all later slots of its launch, so their number must be bounded. Between launches the stream's order
+/// lets the last row win.
+inline constexpr std::int64_t kMostRowsWithSlots = 8192;
+
 /// Checks that an array is [B, S, H, D] or [T, H, D], and that a kernel can count its tokens and a token's values.
 inline void check_heads(ArgumentName name, const ConstTensor& tensor) {
   constexpr std::int64_t kMostInToken = std::int64_t{1} << 30;

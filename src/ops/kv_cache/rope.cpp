@@ -1,5 +1,6 @@
 // rope: rotary position embedding.
 #include "ops/kv_cache/heads.hpp"
+#include "ops/kv_cache/reference.hpp"
 #include "ops/table.hpp"
 
 namespace kachel::detail::op {
@@ -123,20 +124,7 @@ struct Rope {
     const auto position =
         positions ? static_cast<std::int64_t>(element_at(positions, broadcast_index(positions.shape, token)))
                   : token.back();
-    const auto angle = [&](const Array& table, std::int64_t pair) {
-      return position >= 0 && position < table.shape[0] ? element_at(table, {position, pair}) : std::nan("");
-    };
-    ExpectedRow row = exactly(row_at(x, index));
-    for (std::int64_t pair = 0; pair < half(); ++pair) {
-      Expected& first = row[interleaved ? 2 * pair : pair];
-      Expected& second = row[interleaved ? 2 * pair + 1 : pair + half()];
-      const auto sum = [](double a, double b) { return Expected{a + b, 0x1p-23 * (std::abs(a) + std::abs(b))}; };
-      const double c = angle(cos, pair);
-      const double s = angle(sin, pair);
-      std::tie(first, second) =
-          std::pair(sum(first.value * c, -second.value * s), sum(second.value * c, first.value * s));
-    }
-    return row;
+    return turned(exactly(row_at(x, index)), cos, sin, position, interleaved);
   }
 
   std::optional<double> sample_value(const Array& input, std::int64_t /*index*/, double uniform) const {

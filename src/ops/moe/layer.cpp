@@ -36,13 +36,8 @@ struct Tokens {
   std::int64_t count() const { return out.rows; }
 
   Tokens slice(std::int64_t first, std::int64_t rows) const {
-    Tokens part = *this;
-    for (Matrix* matrix : {&part.x, &part.scales, &part.ids, &part.weights, &part.out}) {
-      if (matrix->rows == 0) continue;
-      if (matrix->cols > 0) matrix->data = advanced(matrix->data, first * matrix->row_stride, matrix->type);
-      matrix->rows = std::min(rows, matrix->rows - first);
-    }
-    return part;
+    const auto part = [&](const Matrix& matrix) { return rows_from(matrix, first, rows); };
+    return {part(x), part(scales), part(ids), part(weights), part(out)};
   }
 };
 
@@ -83,6 +78,8 @@ class Layer {
 
   void launch(void* scratch) {
     lay_out(scratch);
+    launcher_.allow(w2_.region(false));
+    if (!sorts_) prefetch_w2(first_.parts);
     void* const for_steps = advanced(scratch, static_cast<std::int64_t>(array_bytes_), Type::uint8);
     Launcher sorter = launcher_.within(for_steps, step_bytes_, "");
     if (sorts_) launch_sort(sorter, tokens_.ids, {strided(order_), strided(offsets_), strided(inverse_)});
@@ -110,22 +107,39 @@ class Layer {
     offsets_ = take(Type::int32, sorts_ ? 1 : 0, call_.experts());
     hidden_ = take(call_.hidden_type(), places_, w2_.info.k);
     results_ = take(call_.out.type, places_, w2_.info.n);
+    first_ = routed(sorts_ ? Routing::by_order : Routing::by_id, call_.slots());
+    second_ = routed(Routing::by_id, 1);
   }
 
-  Call routed(Call product, Routing routing, std::int64_t sharers) const {
+  Layered routed(Routing routing, std::int64_t sharers) const {
+    const Routes routes{strided(sorts_ ? order_ : tokens_.ids), Divisor::of(std::max<int>(call_.slots(), 1)),
+                        Divisor::of(std::max<int>(sharers, 1)), w1_.shape.experts};
+    return {.routing = routing, .parts = {.routes = routes}};
+  }
+
+  void prefetch_w2(LayerParts& parts) const {
+    constexpr double kMostBytes = 16 << 20;
+    const auto experts = static_cast<double>(w2_.shape.experts);
+    const double wanted = static_cast<double>(w2_.offsets.end) / experts * static_cast<double>(places_);
+    for (int part = 0; part < kPartCount; ++part) {
+      const PackedArray array = w2_.part(part);
+      const i64 each =
+          i64{w2_.packing.form(static_cast<Part>(part)).bytes()} * array.units * (array.slabs / w2_.shape.experts);
+      const auto bytes = static_cast<int>(static_cast<double>(each) * std::min(kMostBytes / wanted, 1.0));
+      parts.next[part] = {static_cast<const char*>(array.data), each, each % 16 == 0 ? bytes / 16 * 16 : 0};
+    }
+  }
+
+  Call with_routes(Call product, const Layered* layered) const {
     if (sorts_) product.offsets = ConstVector{offsets_.data, Type::int32, offsets_.device, offsets_.cols};
-    product.routing = sorts_ ? routing : Routing::by_id;
-    product.routes = {strided(sorts_ ? order_ : tokens_.ids), Divisor::of(std::max<int>(call_.slots(), 1)),
-                      Divisor::of(std::max<int>(sharers, 1)), w1_.shape.experts};
+    product.layered = layered;
     return product;
   }
 
-  Call first_product() const {
-    return routed(call_.product_of(w1_, tokens_.x, hidden_, tokens_.scales), Routing::by_order, call_.slots());
-  }
+  Call first_product() const { return with_routes(call_.product_of(w1_, tokens_.x, hidden_, tokens_.scales), &first_); }
 
   Call second_product() const {
-    return routed(call_.second_product().product_of(w2_, hidden_, results_, {}), Routing::by_offsets, 1);
+    return with_routes(call_.second_product().product_of(w2_, hidden_, results_, {}), sorts_ ? nullptr : &second_);
   }
 
   void launch_combine() const {
@@ -156,6 +170,7 @@ class Layer {
   std::int64_t places_;
   bool sorts_;
   Matrix order_, inverse_, offsets_, hidden_, results_;
+  Layered first_, second_;
   std::size_t array_bytes_ = 0;
   std::size_t step_bytes_ = 0;  ///< This much follows the arrays, for whichever step runs.
 };

@@ -20,6 +20,7 @@ struct RouterKernels {
   using Problem = RouterConfig;
   using Config = RouterConfig;
   static constexpr std::string_view kName = "router";
+  static constexpr bool kKeepsBatchInvariance = true;
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
     std::vector<Config> configs;

@@ -24,6 +24,9 @@ struct Router {
   /// Without any of the options, the kernel for rows of any length serves.
   bool is_plain() const { return scoring == Scoring::softmax && !bias && groups == 1 && top_groups == 1; }
 
+  /// The router's kernel is also the quicker one for the plain calls of a model's router.
+  bool is_small() const { return x.shape.back() <= 512 && k >= 1 && k <= 32; }
+
   /// x and k have passed their own checks.
   void check_router() const;
   void launch_router(Launcher& launcher) const;

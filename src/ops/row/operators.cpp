@@ -242,7 +242,7 @@ struct TopkSoftmax : Router {
   }
 
   void launch(Launcher& launcher) const {
-    if (!is_plain()) return launch_router(launcher);
+    if (!is_plain() || (is_small() && launcher.constraints().empty())) return launch_router(launcher);
     launch_rows({.op = RowOp::topk_softmax, .x = &x, .out = &values, .notes = &indices, .renormalize = renormalize},
                 launcher);
   }

@@ -102,7 +102,12 @@ struct RouterKernel {
     u64 best = 0;
     KACHEL_UNROLL
     for (int e = 0; e < C.elements; ++e) best = greater(best, ranks[e] < limit ? ranks[e] : 0);
-    return reduce_lanes<Lanes>(best, Greater{});
+    if constexpr (Lanes == kLanes && !is_amd(kArch)) {
+      const u32 value = arch::largest_in_warp(static_cast<u32>(best >> 32));
+      return u64{value} << 32 | arch::largest_in_warp(best >> 32 == value ? static_cast<u32>(best) : 0);
+    } else {
+      return reduce_lanes<Lanes>(best, Greater{});
+    }
   }
 
   /// With a bias a group counts by its two best experts, as in DeepSeek-V3, and without by its best, as in V2.
