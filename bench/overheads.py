@@ -216,6 +216,36 @@ def kv_cache_pairs() -> list[Pair]:
     ]
 
 
+def decoder_pairs() -> list[Pair]:
+    x, gain, weight = timing.random_bf16(4, 512), timing.random_bf16(512), timing.random_bf16(512, 512)
+    table, caches = timing.random_bf16(4, 32), timing.random_bf16(2, 4, 16, 2, 64)
+    w, places = kachel.pack(weight, "int4"), torch.arange(4, dtype=torch.int32, device=x.device)
+    steps = {
+        "cos": table,
+        "sin": table,
+        "positions": places,
+        "k_cache": caches[0],
+        "v_cache": caches[1],
+        "slots": places,
+    }
+    normalized = kachel.linear_add_norm(x, w, x, gain)[1]
+    return [
+        Pair(
+            "linear_add_norm",
+            "",
+            lambda: kachel.linear_add_norm(x, w, x, gain),
+            lambda: functional.rms_norm(functional.linear(x, weight) + x, gain.shape, gain),
+        ),
+        Pair("linear_normalized", "", lambda: kachel.linear(normalized, w), lambda: functional.linear(x, weight)),
+        Pair(
+            "linear_qkv",
+            "",
+            lambda: kachel.linear_qkv(x, w, **steps),
+            lambda: peers.linear_qkv(x, weight, None, x_squares=None, x_eps=0, **steps),
+        ),
+    ]
+
+
 def host_time_row(pair: Pair) -> list[str]:
     entrants = {"ours": pair.ours, "theirs": pair.theirs}
     for call in entrants.values():
@@ -228,7 +258,7 @@ def host_time_row(pair: Pair) -> list[str]:
 
 
 def host_times() -> str:
-    pairs = [*product_pairs(), *row_pairs(), *copy_pairs(), *kv_cache_pairs()]
+    pairs = [*product_pairs(), *row_pairs(), *copy_pairs(), *kv_cache_pairs(), *decoder_pairs()]
     if missing := OPERATORS.keys() - {pair.operator for pair in pairs}:
         raise SystemExit(f"bench/overheads.py has no Pair for {', '.join(sorted(missing))}")
     with torch.no_grad():

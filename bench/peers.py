@@ -162,6 +162,25 @@ def moe(x: Any, w1: Any, w2: Any, ids: Any, weights: Any, activation: str | None
     return (rows.view(*ids.shape, -1) * weights[..., None].to(rows)).sum(-2)
 
 
+def normalized(x: Any, x_squares: Any, x_eps: float) -> Any:
+    """A whole norm stands in for the half that the product finishes."""
+    return x if x_squares is None else functional.rms_norm(x, x.shape[-1:], None, x_eps)
+
+
+def linear_add_norm(x: Any, w: Any, bias: Any, residual: Any, **_: Any) -> Any:
+    """The next product finishes the norm, so that counts there."""
+    return functional.linear(x, w, bias) + residual
+
+
+def linear_qkv(x: Any, w: Any, bias: Any, k_cache: Any, v_cache: Any, slots: Any, **rest: Any) -> Any:
+    """It leaves out the heads' norms, so PyTorch does less."""
+    kv_heads, size = k_cache.shape[2:]
+    heads = functional.linear(normalized(x, rest["x_squares"], rest["x_eps"]), w, bias).unflatten(1, (-1, size))
+    turned = rope(heads[:, :-kv_heads], rest["cos"], rest["sin"], rest["positions"], interleaved=False)
+    append_kv(turned[:, -kv_heads:], heads[:, -kv_heads:], k_cache, v_cache, slots)
+    return turned[:, :-kv_heads]
+
+
 def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
     if "w" in arguments or "w1" in arguments:
@@ -199,4 +218,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "merge_attention": merge_attention,
     "moe_sort": moe_sort,
     "moe": moe,
+    "linear_normalized": lambda x, x_squares, x_eps, **rest: linear(normalized(x, x_squares, x_eps), **rest),
+    "linear_add_norm": linear_add_norm,
+    "linear_qkv": linear_qkv,
 }

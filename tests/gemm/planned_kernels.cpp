@@ -73,6 +73,25 @@ std::vector<WeightPlan> every_kind_of_weight() {
   return weights;
 }
 
+/// Returns the same product as moe or a decoder poses it.
+std::vector<Problem> in_a_model(const Problem& plain) {
+  std::vector<Problem> problems{plain};
+  if (plain.traits.experts) {
+    vary(problems, {Routing::by_order, Routing::by_id}, [](Problem& p, Routing way) { p.traits.routing = way; });
+    return problems;
+  }
+  const auto with_tail = [&](Tail tail, u8 span) {
+    Problem problem = plain;
+    problem.traits.a_has_squares = tail != Tail::add_norm && plain.a == Type::bf16;
+    problem.traits.tail = tail;
+    problem.traits.tail_span = span;
+    return problem;
+  };
+  if (plain.traits.gated) return {with_tail(Tail::none, 0)};
+  return {with_tail(Tail::add_norm, 16), with_tail(Tail::add_norm, 64), with_tail(Tail::qkv, 64),
+          with_tail(Tail::qkv, 128)};
+}
+
 }  // namespace
 
 std::vector<Problem> every_kind_of_layer() {
@@ -136,6 +155,7 @@ std::vector<Config> planned_for(const std::vector<Problem>& layers, const Hardwa
   for (Problem problem : layers) {
     for (const std::int64_t m : all_planned_m()) {
       if (m != coarse_m(m) && !test::test_all() && (m / 16 + test::test_seed()) % 11 != 0) continue;
+      if (m > 64 && (has_small_steps(problem.traits) || problem.traits.routing == Routing::by_id)) break;
       problem.m = m;
       const Config config = plan(problem, hardware, Constraints(constraints));
       distinct.emplace(gemm_source(config).text, config);
@@ -209,6 +229,7 @@ std::vector<Problem> layers_of_all_formats() {
                                     .x_group_size = kind.x_group_size};
         layers.push_back(contiguous_problem(1, weight, kind.x, Type::bf16, options));
         layers.back().earliest_scaling = kind.earliest_scaling;
+        std::ranges::copy(in_a_model(layers.back()), std::back_inserter(layers));
       }
     }
   }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kachel/gemm/config_error.hpp"
+#include "kachel/gemm/described_arguments.hpp"
 #include "kachel/host/descriptor.hpp"
 #include "ops/gemm/grid.hpp"
 #include "support/matrix.hpp"

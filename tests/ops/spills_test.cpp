@@ -34,7 +34,7 @@ TEST(Samples, DoNotSpill) {
   std::size_t turn = test_seed();
   try {
     for (const char* name : {"rope", "append_kv", "merge_attention", "moe_sort", "topk_softmax", "topk", "quantize",
-                             "reduce", "pool", "im2col", "einsum"}) {
+                             "reduce", "pool", "im2col", "einsum", "moe"}) {
       const Arch chosen = kAllArchs[turn++ % std::size(kAllArchs)];
       for (const Arch arch : kAllArchs) expect_no_spills(name, arch, test_all() ? 12 : arch == chosen ? 1 : 0);
     }

@@ -21,6 +21,7 @@ HOST = """
     EinsumOptions Im2colOptions PoolOptions Pooling einsum einsum_workspace_bytes im2col pool reduce_dims topk
     topk_workspace_bytes
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
+    Normalized QkvSteps linear_add_norm linear_qkv
     MoeOptions moe moe_workspace_bytes
     ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack Scoring
 """

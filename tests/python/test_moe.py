@@ -212,3 +212,12 @@ def test_bad_calls_name_their_argument():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             kachel.moe(**good | change)
+
+
+@pytest.mark.parametrize("x_format", [None, "fp8"] if ALL else [[None, "fp8"][SEED % 2]])
+def test_each_expert_has_its_own_order_of_columns(library, x_format):
+    layer = Layer(library=library)
+    experts = [formats.make("int4", (64, 256), act_order=True, seed=seed) for seed in range(4)]
+    layer.first = dataclasses.replace(layer.first, values=np.stack([each.values for each in experts]))
+    layer.packed = kachel.stack([each.pack(library) for each in experts]), layer.packed[1]
+    layer.check(3, x_format=x_format, ids=np.array([[3, 0], [-1, 2], [3, 4]], INT32))

@@ -32,6 +32,7 @@ def test_public_names():
     operators |= {"append_kv", "attention", "merge_attention", "moe", "moe_sort", "rope"}
     weights = {"PackedWeight", "Quantized", "concat", "load", "pack", "quantize", "save", "stack", "warm_up"}
     products = {"grouped_linear", "grouped_matmul", "linear", "matmul"}
+    products |= {"Normalized", "linear_add_norm", "linear_qkv"}
     assert public - {"nn"} == operators | weights | products == set(kachel.__all__) - {"__version__"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", kachel.__version__)
 

@@ -9,11 +9,15 @@ namespace kachel {
 
 /// An RMS norm that is half done. A row stands for values / sqrt(the sum of its squares / N + eps).
 struct Normalized {
+  /// Without a constructor, a matrix in braces could initialise this too, and a call of linear would be ambiguous.
+  Normalized(const Matrix& its_values, const Matrix& its_squares, float its_eps = 1e-5F, int its_span = 16)
+      : values(its_values), squares(its_squares), eps(its_eps), span(its_span) {}
+
   Matrix values;  ///< It is bf16 [M, N], and has been multiplied by the norm's weight.
   /// It is fp32 [M, ceil(N / span)]. A span of 16 is the faster one for up to 8 rows, and one of 64 for more.
   Matrix squares;
-  float eps = 1e-5F;
-  int span = 16;
+  float eps;
+  int span;
 };
 
 /// sum = residual + x * weight^T + bias, rounded once, and `normalized` = rms_norm(sum, norm_weight). The residual and

@@ -33,7 +33,6 @@ class Store(torch.nn.Module):
         # A buffer, so that PyTorch's CUDA graphs use it where it lies, and tools count its size.
         self.register_buffer("memory", weight._tensor, persistent=False)
         self.form, self.x_dtype = weight._form, self._own._x_dtype
-        self.has_index_by_expert = len(weight._packed.group_index()) > 4 * weight.shape[-1]
         self._rows_worth_quantising = rows_worth_quantising(weight)
 
     @property

@@ -153,9 +153,7 @@ std::vector<Config> further_for_whole_heads(int bits) {
   if (bits > 4)
     return {specialised({16, 128, 64}, 2, 1, 2), specialised({32, 128, 64}, 2, 1, 2),
             specialised({64, 128, 64}, 2, 1, 1)};
-  return {warp({8, 128, 256}, 4, 2, 3, 2),      warp({8, 128, 128}, 8, 1, 4, 4),
-          warp({8, 128, 128}, 4, 1, 3, 4),      warp({8, 128, 512}, 4, 4, 3, 1),
-          specialised({8, 128, 256}, 2, 1, 2),  specialised({16, 128, 128}, 2, 1, 2),
+  return {warp({8, 128, 256}, 4, 2, 3, 2), specialised({8, 128, 128}, 2, 1, 2), specialised({16, 128, 128}, 2, 1, 2),
           specialised({16, 128, 256}, 2, 1, 2), specialised({16, 128, 512}, 2, 2, 1)};
 }
 
@@ -212,7 +210,8 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
   if (!problem.packed && is_half(problem.a) && is_half(problem.b)) add(further_for_16_bit_operands());
-  if (bits == 4 && !problem.traits.experts) designs.push_back(specialised({16, 64, 256}, 1, 1, 4));
+  if (bits == 4 && !problem.traits.experts)
+    add({specialised({16, 64, 256}, 1, 1, 4), specialised({8, 64, 256}, 1, 1, 4)});
   if (bits == 4 && !is_half(problem.a)) add(further_for_8_bit_activations());
   if (problem.packed && !problem.traits.experts) add(further_for_prefill(problem, bits));
   if (problem.packed && bits > 4 && !is_second &&

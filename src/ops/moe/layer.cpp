@@ -4,12 +4,14 @@
 #include <set>
 
 #include "kachel/ops/moe/combine_arguments.hpp"
+#include "kachel/ops/moe/spread_arguments.hpp"
 #include "ops/gemm/plan.hpp"
 #include "ops/moe/sort.hpp"
 
 namespace kachel::detail::op {
 
 KACHEL_FIELDS(CombineConfig, KACHEL_FACT(type), KACHEL_FACT(weight), KACHEL_FACT(vectors))
+KACHEL_FIELDS(SpreadConfig, KACHEL_FACT(type))
 
 namespace {
 
@@ -22,6 +24,14 @@ struct CombineKernels {
 
   static KernelSource source(const Config& config) {
     return kernel_source({"moe_combine", "ops/moe/combine.hpp", "CombineKernel<chosen()>"}, config);
+  }
+};
+
+struct SpreadKernels {
+  using Config = SpreadConfig;
+
+  static KernelSource source(const Config& config) {
+    return kernel_source({"moe_spread", "ops/moe/spread.hpp", "SpreadKernel<chosen()>"}, config);
   }
 };
 
@@ -83,6 +93,8 @@ class Layer {
     void* const for_steps = advanced(scratch, static_cast<std::int64_t>(array_bytes_), Type::uint8);
     Launcher sorter = launcher_.within(for_steps, step_bytes_, "");
     if (sorts_) launch_sort(sorter, tokens_.ids, {strided(order_), strided(offsets_), strided(inverse_)});
+    if (spreads()) launch_spread(tokens_.x, spread_x_);
+    if (spreads() && call_.x_scales) launch_spread(tokens_.scales, spread_scales_);
     Launcher multiplier = launcher_.within(for_steps, step_bytes_, launcher_.constraints());
     for (const Call& product : {first_product(), second_product()}) {
       if (!is_empty(product)) launch_packed(multiplier, product);
@@ -92,6 +104,8 @@ class Layer {
 
  private:
   static bool is_empty(const Call& product) { return product.c.rows == 0 || product.c.cols == 0; }
+
+  bool spreads() const { return w1_.index_rows() > 1; }
 
   void lay_out(void* scratch) {
     constexpr std::int64_t kLineBytes = 128;
@@ -107,6 +121,8 @@ class Layer {
     offsets_ = take(Type::int32, sorts_ ? 1 : 0, call_.experts());
     hidden_ = take(call_.hidden_type(), places_, w2_.info.k);
     results_ = take(call_.out.type, places_, w2_.info.n);
+    if (spreads()) spread_x_ = take(tokens_.x.type, places_, tokens_.x.cols);
+    if (spreads() && call_.x_scales) spread_scales_ = take(tokens_.scales.type, places_, tokens_.scales.cols);
     first_ = routed(sorts_ ? Routing::by_order : Routing::by_id, call_.slots());
     second_ = routed(Routing::by_id, 1);
   }
@@ -136,10 +152,19 @@ class Layer {
     return product;
   }
 
-  Call first_product() const { return with_routes(call_.product_of(w1_, tokens_.x, hidden_, tokens_.scales), &first_); }
+  Call first_product() const {
+    if (spreads()) return with_routes(call_.product_of(w1_, spread_x_, hidden_, spread_scales_), nullptr);
+    return with_routes(call_.product_of(w1_, tokens_.x, hidden_, tokens_.scales), &first_);
+  }
 
   Call second_product() const {
     return with_routes(call_.second_product().product_of(w2_, hidden_, results_, {}), sorts_ ? nullptr : &second_);
+  }
+
+  void launch_spread(const Matrix& from, const Matrix& to) const {
+    launcher_.launch(launcher_.plan<SpreadKernels>({type_of_size(bytes_of(to.type))}),
+                     {.blocks = places_, .threads = SpreadArguments::kThreads, .overlap = true},
+                     SpreadArguments{strided(from), strided(to), first_.parts.routes});
   }
 
   void launch_combine() const {
@@ -169,7 +194,7 @@ class Layer {
   Weight& w2_;
   std::int64_t places_;
   bool sorts_;
-  Matrix order_, inverse_, offsets_, hidden_, results_;
+  Matrix order_, inverse_, offsets_, hidden_, results_, spread_x_, spread_scales_;
   Layered first_, second_;
   std::size_t array_bytes_ = 0;
   std::size_t step_bytes_ = 0;  ///< This much follows the arrays, for whichever step runs.
@@ -197,8 +222,6 @@ void launch_in_slices(Launcher& launcher, const Moe& call, const Tokens& tokens,
 void Moe::launch(Launcher& launcher) const {
   const WeightOfCall first(w, launcher.hardware());
   const WeightOfCall second(w2, launcher.hardware());
-  if ((*first).index_rows() > 1)
-    throw BadCall("w1 has a group_index for each expert, which moe does not take. Use grouped_linear");
   const Tensor scales = x_scales ? scales_of_rows() : Tensor();
   // The first tensor gives the loops their extents, and only this one is sure to have elements.
   const std::array<const Tensor*, 5> tensors{&out, &x, x_scales ? &scales : nullptr, &ids, &weights};
