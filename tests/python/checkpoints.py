@@ -97,6 +97,12 @@ def tensor_fp8(config):
     )
 
 
+def fbgemm_fp8():
+    weight = formats.make("fp8")
+    tensors = named(NAME, weight=weight.arrays["weight"], weight_scale=weight.arrays["scales"])
+    return Checkpoint({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, tensors, weight.values)
+
+
 def mxfp4(name=NAME, shape=(2, N, K), seed=0):
     weight = formats.make("mxfp4", tuple(shape), seed=seed)
     blocks = pairs(weight.arrays["weight"]).reshape(*shape[:-1], -1, 16)

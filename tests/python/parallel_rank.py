@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import sys
 
 import numpy as np
@@ -88,6 +89,18 @@ class Rank:
         for leaf, wanted in zip((x, weights), wide, strict=True):
             assert reference.relative_error(values(leaf.grad), values(wanted.grad)) < 8e-3
 
+    def check_experts_in_act_order(self, by):
+        """Each expert has its own order, so a rank's columns hold a different part of each one's groups."""
+        case, weights = Case(), []
+        for stacked in (case.w1, case.w2):
+            options = {"group_size": 32, "zeros": True, "act_order": True, "gated": stacked is case.w1}
+            each = [formats.make("int4", stacked.values.shape[1:], seed=e, **options) for e in range(formats.EXPERTS)]
+            stacked.values = np.stack([expert.values for expert in each])
+            weights.append(kachel.stack([expert.pack(self) for expert in each]))
+        whole = kachel.nn.Experts(*weights, self.make(case.bias1), self.make(case.bias2))
+        for layer in (whole, kachel.nn.ParallelExperts(whole, by=by)):
+            case.assert_close(layer(*case.inputs(self)))
+
     def check_functions_of_the_model(self):
         case = Case()
         whole, inputs = case.layer(self), case.inputs(self)
@@ -112,6 +125,9 @@ def main(backend, rank, world_size, file):
     checks.check_a_gated_pair()
     checks.check_experts("expert")
     checks.check_experts("columns")
+    if os.environ.get("KACHEL_TEST_ALL"):
+        checks.check_experts_in_act_order("expert")
+        checks.check_experts_in_act_order("columns")
     checks.check_functions_of_the_model()
     torch.distributed.destroy_process_group()
 

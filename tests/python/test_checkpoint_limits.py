@@ -15,20 +15,25 @@ from reference import FP8, FP16, FP32
 HUGE = 2**30
 
 
-def own(shape, group_size, **tensors):
-    description = {"version": 1, "format": "int8", "shape": shape, "group_size": group_size, "sparse": False}
+def own(shape, group_size, format="int8", **tensors):
+    description = {"version": 1, "format": format, "shape": shape, "group_size": group_size, "sparse": False}
     description |= {"gated": False, "tensors": ["codes", *tensors]}
     text = np.frombuffer(json.dumps(description).encode(), np.uint8)
-    return Checkpoint({}, named("w", codes=np.empty(shape, np.int8), kachel=text, **tensors), None)
+    return Checkpoint(
+        {}, named("w", codes=np.empty(shape, np.int8 if format == "int8" else np.uint8), kachel=text, **tensors), None
+    )
 
 
 def with_tensors(checkpoint, **tensors):
     return Checkpoint(checkpoint.config, named("w", **tensors), None)
 
 
-EMPTY = {
+COSTLY = {
     "rows": own([HUGE, 0], [-1, -1], scales=np.ones((1, 1), FP32)),
+    "rows of 4-bit floats": own([HUGE, 0], [1, 32], "mxfp4", scales=np.empty((HUGE, 0), np.uint8)),
     "groups": own([0, 1], [1, 16], scales=np.empty((0, HUGE), FP32), group_index=np.zeros(1, np.int32)),
+}
+EMPTY = {
     "fp8": with_tensors(
         checkpoints.tensor_fp8({"quant_method": "fp8"}),
         weight=np.empty((HUGE, 0), FP8),
@@ -55,15 +60,39 @@ def test_huge_empty_tensors_are_refused(tmp_path, name):
         kachel.load(EMPTY[name].write(tmp_path))
 
 
-def test_an_empty_shard_of_a_real_layer_loads(tmp_path):
-    checkpoint = own([2**14, 0], [-1, -1], scales=np.ones((1, 1), FP32))
-    assert kachel.load(checkpoint.write(tmp_path))["w"].shape == (2**14, 0)
+@pytest.mark.parametrize("name", COSTLY)
+def test_own_empty_layers_that_would_take_gigabytes_are_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=r"model\.safetensors: w is empty, and would still take 42\d{8} bytes"):
+        kachel.load(COSTLY[name].write(tmp_path))
 
 
-def test_save_writes_nothing_that_load_would_refuse(tmp_path):
-    w = kachel.pack(np.empty((0, HUGE), FP16), "fp16")
-    with pytest.raises(ValueError, match=r"w\.codes is empty"):
-        kachel.save(tmp_path / "w", {"w": w})
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        *((format, shape) for format in ("fp16", "int4") for shape in [(HUGE, 0), (0, HUGE), (2**14, 2**14, 0)]),
+        ("int8", (0, HUGE)),
+        ("int8", (2**22 + 1, 0)),
+        ("nvfp4", (2**22 + 1, 0)),
+    ],
+)
+def test_own_empty_layers_load_whatever_their_other_sides(tmp_path, format, shape):
+    kachel.save(tmp_path / "w", {"w": kachel.pack(np.empty(shape, FP16), format)})
+    loaded = kachel.load(tmp_path / "w")["w"]
+    assert (loaded.format, loaded.shape) == (format, shape)
+
+
+def test_a_model_spends_nothing_on_an_empty_layer_that_it_lacks(tmp_path):
+    torch = pytest.importorskip("torch")
+    kachel.save(tmp_path / "w", {"0": kachel.pack(np.empty((HUGE, 0), FP16), "fp16")})
+    with pytest.raises(ValueError, match=r"0 is empty .* may span"):
+        kachel.nn.load(torch.nn.Sequential(torch.nn.Linear(8, 8)), tmp_path / "w")
+
+
+def test_save_writes_nothing_that_load_would_refuse(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "UNHELD", 2**10)
+    w = kachel.pack(np.empty((2**10, 0), FP16), "nvfp4")
+    with pytest.raises(ValueError, match="b is empty"):
+        kachel.save(tmp_path / "w", {"a": w, "b": w})
     assert not list(tmp_path.iterdir())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import checkpoints
+import formats
 import kachel
 import libraries
 import reference
@@ -24,6 +25,7 @@ SCHEMES = {
     "AWQ": (checkpoints.awq, "int4"),
     "block fp8": (checkpoints.block_fp8, "fp8"),
     "tensor fp8": (lambda: checkpoints.tensor_fp8({"quant_method": "fp8"}), "fp8"),
+    "FBGEMM": (checkpoints.fbgemm_fp8, "fp8"),
     "MXFP4": (checkpoints.mxfp4, "mxfp4"),
     "ModelOpt NVFP4": (checkpoints.modelopt_nvfp4, "nvfp4"),
     "ModelOpt fp8": (lambda: checkpoints.tensor_fp8({"quant_algo": "FP8"}), "fp8"),
@@ -93,6 +95,33 @@ def test_two_configs_may_not_differ_on_the_zero_points(tmp_path, main, own):
         kachel.load(checkpoint.write(tmp_path))
 
 
+def test_each_layer_has_the_dynamic_settings_that_its_shapes_show(tmp_path):
+    layers = {f"g{size}": checkpoints.gptq(f"g{size}", group_size=size) for size in (128, 32, -1)}
+    layers[NAME] = checkpoints.gptq_symmetric(8, 127)
+    dynamic = {"+:a": {"group_size": 32}, "-:b": {}, "c": {"group_size": -1}, "d": {"bits": 8}, "e": {"bits": 16}}
+    tensors = {name: array for each in layers.values() for name, array in each.tensors.items()}
+    loaded = kachel.load(
+        checkpoints.Checkpoint(layers["g128"].config | {"dynamic": dynamic}, tensors, None).write(tmp_path)
+    )
+    for name, layer in layers.items():
+        assert_rounded(loaded[name].unpack(), layer.values, FP32)
+
+
+def test_group_sizes_that_the_shapes_cannot_tell_apart_are_refused(tmp_path):
+    checkpoint = checkpoints.awq()
+    checkpoint.config["dynamic"] = {"a": {"group_size": 144}}
+    with pytest.raises(ValueError, match="fit several of the config's widths or group sizes"):
+        kachel.load(checkpoint.write(tmp_path))
+
+
+def test_symmetric_awq_needs_no_zero_points(tmp_path):
+    checkpoint, weight = checkpoints.awq(), formats.make("int4", group_size=128)
+    words = checkpoints.words(weight.arrays["weight"].T, order=(0, 2, 4, 6, 1, 3, 5, 7))
+    tensors = checkpoints.named(NAME, qweight=words, scales=weight.arrays["scales"].T)
+    checkpoint = checkpoints.Checkpoint(checkpoint.config | {"zero_point": False}, tensors, weight.values)
+    assert_loads(checkpoint.write(tmp_path), checkpoint)
+
+
 def test_a_refusal_never_suggests_other_values(tmp_path):
     """With groups of 32, which pack would suggest, these tensors would still fit, and be another weight."""
     checkpoint = checkpoints.gptq(shape=(N, 48), group_size=24)
@@ -154,7 +183,12 @@ UNSUPPORTED = {
     "a huge block": ("block fp8", {"weight_block_size": [2**70, 128]}, "weight_block_size is"),
     "AWQ's GEMV": ("AWQ", {"version": "GEMV"}, 'version is "GEMV"'),
     "a flat block": ("block fp8", {"weight_block_size": 128}, "weight_block_size is 128"),
-    "smoothing": ("ModelOpt NVFP4", {"quant_algo": "NVFP4_AWQ"}, 'quant_algo is "NVFP4_AWQ"'),
+    "a low-rank part": ("ModelOpt NVFP4", {"quant_algo": "NVFP4_SVD"}, 'quant_algo is "NVFP4_SVD"'),
+    "3 bits for some layers": ("GPTQ", {"dynamic": {"+:.*down": {"bits": 3}}}, "bits is 3"),
+    "endless variants": ("GPTQ", {"dynamic": {str(i): {"group_size": i} for i in range(1, 999)}}, "more than 256"),
+    "unknown zero points": ("GPTQ", {"quant_method": "auto-round"}, "packing_format is missing"),
+    "auto-round's rotations": ("GPTQ", {"quant_method": "auto-round", "rotation_config": {"a": 1}}, "rotated"),
+    "Quark's rotations": ("tensor fp8", {"quant_method": "quark", "algo_config": [{"r4": True}]}, "rotated"),
     "bitmasks": ("compressed-tensors in act-order", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "bitmask"),
     "rotations": ("compressed-tensors in act-order", {"transform_config": {"config_groups": {}}}, "transform_config"),
     "a bad pattern": (

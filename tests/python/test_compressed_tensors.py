@@ -24,6 +24,7 @@ SCHEMES = {
     "FP8": ("FP8", "fp8"),
     "FP8_DYNAMIC": ("FP8_DYNAMIC", "fp8"),
     "FP8_BLOCK": ("FP8_BLOCK", "fp8"),
+    "MXFP8": ("MXFP8", "fp8"),
     "NVFP4": ("NVFP4", "nvfp4"),
     "MXFP4A16": ("MXFP4A16", "mxfp4"),
     "int4 by rows, with zeros": (INT4 | {"strategy": "channel", "symmetric": False}, "int4"),

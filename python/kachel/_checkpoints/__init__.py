@@ -21,14 +21,17 @@ def load(path: str | os.PathLike[str], device: object = "cpu") -> dict[str, Pack
 
     Args:
         path: a safetensors file, an index of shards, or a folder with either. Kachel's own files, GPTQ, AWQ,
-            compressed-tensors, block fp8, MXFP4 and NVFP4 are understood.
+            compressed-tensors, ModelOpt, auto-round, Quark, fp8, MXFP8 and MXFP4 are understood.
         device: where to pack: "cpu", "cuda", "cuda:N" or a framework's object for one of them.
 
     Returns:
         The weights by the names of their layers. Biases and other tensors are left in the files.
     """
     index = parse_device(device, NUMPY.current_gpu)
-    return {name: layer.pack(NUMPY, index) for name, layer in Checkpoint(path).layers.items()}
+    layers = Checkpoint(path).layers
+    for scales in filter(None, (layer.input_scales for layer in layers.values())):
+        raise scales.error("scales its layer's input, which a packed weight cannot do: use kachel.nn.load")
+    return {name: layer.pack(NUMPY, index) for name, layer in layers.items()}
 
 
 @outside_graphs
@@ -53,12 +56,14 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeight]) -> N
     if file.exists() and not file.is_file():
         raise ValueError(f"{path} is not a regular file: give a name such as {Path(path, 'model.safetensors')}")
     tensors: dict[str, Array] = {}
-    version = 1
+    version, unheld = 1, {}
     for name, w in weights.items():
         plain = w._plain()
-        tensors |= {f"{name}.{part}": array for part, array in _stored.encode(plain).items()}
+        parts = _stored.encode(plain)
+        tensors |= {f"{name}.{part}": array for part, array in parts.items()}
+        unheld[name] = _stored.unheld(plain.format, w.shape, {part: array.shape for part, array in parts.items()})
         version = max(version, _stored.version_for(plain))
-    _limits.check_shapes(str(path), {name: array.shape for name, array in tensors.items()})
+    _limits.check_unheld(str(path), unheld)
     with tempfile.TemporaryDirectory(prefix=".kachel-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
         draft.touch()

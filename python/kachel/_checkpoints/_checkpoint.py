@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from . import _stored
+from . import _limits, _stored
+from ._auto_round import AutoRound
 from ._compressed_tensors import CompressedTensors
 from ._files import find_entry, open_tensors
-from ._floats import Float8, ModelOpt, Mxfp4
+from ._fp8_mxfp4 import Fbgemm, Float8, Mxfp4, Mxfp8
 from ._gptq_awq import Awq, Gptq
+from ._modelopt import ModelOpt
+from ._quark import Quark
 from ._scheme import Scheme
 from ._settings import Settings, find_settings
 from ._tensor import Tensor
@@ -18,8 +21,12 @@ _SCHEMES: dict[str, Callable[[Settings], Scheme]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Float8,
+    "fbgemm_fp8": Fbgemm,
+    "mxfp8": Mxfp8,
     "mxfp4": Mxfp4,
     "modelopt": ModelOpt,
+    "auto-round": AutoRound,
+    "quark": Quark,
 }
 _NAMES_OF_CODES = (".weight", ".qweight", ".weight_packed", ".codes", "_blocks")
 
@@ -35,7 +42,12 @@ class Checkpoint:
             _stored.check_version(str(file), version)
         # Kachel's own layers describe themselves, whatever a config beside them says.
         self.is_own = bool(versions) or any(name.endswith(_stored.Stored.marks) for name in tensors)
-        self.layers = (_stored.Stored() if self.is_own else self._scheme()).layers(tensors)
+        if self.is_own:
+            self.layers = _stored.Stored().layers(tensors)
+            _limits.check_unheld(str(self.file), {name: layer.unheld for name, layer in self.layers.items()})
+        else:
+            _limits.check_empty(str(self.file), {name: tensor.shape for name, tensor in tensors.items()})
+            self.layers = self._scheme().layers(tensors)
         taken = {name for layer in self.layers.values() for name in layer.tensors}
         self.other_tensors = {
             name: tensor for name, tensor in tensors.items() if name not in taken and not _stored.is_placeholder(tensor)

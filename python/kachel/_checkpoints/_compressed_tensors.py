@@ -8,7 +8,7 @@ import numpy as np
 from .._pack_arguments import ALL
 from .._plain import Array, Plain
 from . import _nibbles
-from ._floats import MX_GROUP, NV_GROUP, ONE_VALUE, float4_layer, float8_layer, read_one_float, take_scales
+from ._floats import MX_GROUP, NV_GROUP, ONE_VALUE, float8_layer, mxfp4_layer, nvfp4_layer, take_divisor, take_scales
 from ._layer import (
     ANY,
     FLOATS,
@@ -32,6 +32,7 @@ _FORMATS = (
     "naive-quantized",
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
 )
 _INDICES = ("int32", "int64")
@@ -58,8 +59,7 @@ class CompressedTensors(Scheme):
         settings.refuse("transform_config", "transforms of the activations")
         # As in the library, a target that several groups list belongs to the last.
         self._targets: dict[str, _Weights] = {}
-        groups = settings.section("config_groups")
-        for group in map(groups.section, groups.values):
+        for group in settings.sections("config_groups").values():
             if "weights" in group.values:
                 group.choice("format", _FORMATS, "mixed-precision")
                 weights = _read_weights(group.section("weights"))
@@ -77,9 +77,8 @@ class CompressedTensors(Scheme):
         if weights.bits == 8:
             return float8_layer(tensors, ".weight_scale", weights.block)
         if weights.block[1] == MX_GROUP:
-            return float4_layer(tensors, ".weight_packed", None)
-        divisor = tensors.take(".weight_global_scale", FLOATS, *ONE_VALUE)
-        return float4_layer(tensors, ".weight_packed", lambda: _read_reciprocal(divisor))
+            return mxfp4_layer(tensors, ".weight_packed")
+        return nvfp4_layer(tensors, ".weight_packed", take_divisor(tensors))
 
     def _weights_of(self, tensors: LayerTensors) -> _Weights:
         """The library's order: the layer's name, then the first pattern in sorted order, and then its class."""
@@ -119,17 +118,10 @@ def _read_weights(weights: Settings) -> _Weights:
     return _Weights(is_float, bits, block, weights.flag("symmetric", True), order in ("group", "dynamic", True))
 
 
-def _read_reciprocal(divisor: Tensor) -> Array:
-    value = read_one_float(divisor)
-    if not np.finfo(np.float32).tiny <= abs(value[0]) < np.inf:
-        raise divisor.error(f"is {value[0]}, by which the scales cannot be divided")
-    return np.reciprocal(value)
-
-
 def _integer_layer(tensors: LayerTensors, weights: _Weights) -> Layer:
     shape, read_codes = _take_integer_codes(tensors, weights.bits)
     groups = group_count(shape[0], weights.block[0]), group_count(shape[1], weights.block[1])
-    read_scales = take_scales(tensors, ".weight_scale", shape, weights.block)
+    read_scales = take_scales(tensors, ".weight_scale", shape, weights.block, [*FLOATS, "float8_e8m0fnu"])
     take_zeros = tensors.take_if_there if weights.symmetric else tensors.take
     zero_shapes = [groups, (ceil_div(groups[0], 8), groups[1]), *(ONE_VALUE if groups == (1, 1) else ())]
     zeros = take_zeros(".weight_zero_point", ["int8", "int32"] if weights.bits == 4 else ["int8"], *zero_shapes)

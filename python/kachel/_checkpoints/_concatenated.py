@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from .._plain import Plain
 from ._joining import concat_rows
 from ._layer import ANY, Layer, LayerTensors
+from ._limits import empty_extent
 from ._tensor import Tensor
 
 # Hands out a layer's tensor by its suffix, if it has one of the dtypes and one of the shapes.
 Take = Callable[..., Tensor]
+
+_JOINING_COST = 8  # about how many values of 4 bytes joining makes for each row or column
 
 
 class RowsInTurn:
@@ -48,4 +51,5 @@ def concatenated(tensors: LayerTensors, parts: Sequence[Layer]) -> Layer:
             raise tensors.error(f"{cause}: load them into their model with kachel.nn.load") from None
 
     shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
-    return dataclasses.replace(tensors.layer(shape, read), parts=parts, activations=parts[0].activations)
+    unheld = _JOINING_COST * sum(empty_extent(part.shape) for part in parts)
+    return dataclasses.replace(tensors.layer(shape, read), parts=parts, activations=parts[0].activations, unheld=unheld)

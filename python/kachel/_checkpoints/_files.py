@@ -99,7 +99,7 @@ def open_tensors(entry: Path) -> tuple[dict[str, Tensor], dict[Path, dict[str, s
     for name, file in homes.items():
         if name not in tensors:
             raise ValueError(f"{file} lacks the tensor {name}, which {entry.name} says it has")
-    _limits.check_shapes(str(entry), {name: tensor.shape for name, tensor in tensors.items()})
+    _limits.check_dimensions(str(entry), {name: tensor.shape for name, tensor in tensors.items()})
     return tensors, metadata
 
 

@@ -1,7 +1,11 @@
 """GPTQ and AWQ, which store a weight transposed, in 32-bit words."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 
+from .._pack_arguments import ALL
 from .._plain import Array, Plain
 from . import _nibbles
 from ._layer import ANY, FLOATS, Layer, LayerTensors, group_count, read_group_index, unless_usual
@@ -9,6 +13,7 @@ from ._scheme import Scheme
 from ._settings import Settings
 from ._tensor import Tensor
 
+VARYING = ("bits", "group_size", "sym", "desc_act")
 _MARKS = (".qweight", ".qzeros", ".g_idx")
 _SIGN_BIT = 0x80
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -16,93 +21,139 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 
 
+class _Kind(NamedTuple):
+    """The settings that may differ between layers."""
+
+    bits: int
+    group_size: int
+    symmetric: bool = False
+    act_order: bool = False
+
+
+def _variants(settings: Settings) -> list[Settings]:
+    """GPTQModel's `dynamic` has other settings by pattern. A pattern after "-:" leaves its layers unquantised."""
+    dynamic = settings.section("dynamic")
+    overrides = (dynamic.section(pattern) for pattern in dynamic.values if not pattern.startswith("-:"))
+    return list(filter(is_quantised, settings.variants(overrides, *VARYING))) or [settings]
+
+
+def is_quantised(settings: Settings) -> bool:
+    return settings.values.get("bits") not in (16, 32)
+
+
+def _kinds_that_fit(tensors: LayerTensors, kinds: list[_Kind], k_of: Callable[[_Kind], int | None]) -> list[_Kind]:
+    """The shapes tell which settings a layer has. `k_of` gives its K under a kind, or None if that cannot be.
+
+    Patterns would not do. They were matched with the modules' names, which need not be those in the file.
+    """
+    groups = tensors.take(".scales", FLOATS, (ANY, ANY)).shape[0]
+    fitting = [each for each in kinds if (k := k_of(each)) is not None and group_count(k, each.group_size) == groups]
+    if len({(each.bits, each.group_size if groups > 1 else ALL) for each in fitting}) > 1:
+        raise tensors.error("has shapes that fit several of the config's widths or group sizes, so its own are unknown")
+    return fitting or kinds[:1]  # The checks that follow say what does not fit.
+
+
 class Gptq(Scheme):
     marks = _MARKS
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, variants: list[Settings] | None = None) -> None:
         settings.refuse("is_marlin_format", "Marlin's order: use the GPTQ checkpoint that it was made from")
         settings.refuse("rotation", "rotated activations")
         version = settings.choice(settings.first_of("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
         self._has_offset = version == "gptq"
-        self._bits = settings.choice("bits", (4, 8))
-        self._group_size = settings.group_size("group_size")
-        self._act_order = settings.flag("desc_act")
-        self._symmetric = settings.flag("sym")
-        self._varies_by_layer = bool(settings.values.get("dynamic"))
+        self._kinds = [
+            _Kind(each.choice("bits", (4, 8)), each.group_size("group_size"), each.flag("sym"), each.flag("desc_act"))
+            for each in variants or _variants(settings)
+        ]
 
     def layer(self, tensors: LayerTensors) -> Layer:
-        per_word = 32 // self._bits
         words = tensors.take(".qweight", ["int32"], (ANY, ANY))
-        k, n = words.shape[0] * per_word, words.shape[1]
-        groups = group_count(k, self._group_size)
+        (rows, n), zero_words = words.shape, tensors.take(".qzeros", ["int32"], (ANY, ANY)).shape[1]
+
+        def k_of(kind: _Kind) -> int | None:
+            return rows * 32 // kind.bits if zero_words == group_count(n, 32 // kind.bits) else None
+
+        kinds = _kinds_that_fit(tensors, self._kinds, k_of)
+        bits, group_size = kinds[0][:2]
+        groups = group_count(k := rows * 32 // bits, group_size)
         scales = tensors.take(".scales", FLOATS, (groups, n))
-        zeros = tensors.take(".qzeros", ["int32"], (groups, group_count(n, per_word)))
-        take_index = tensors.take if self._act_order else tensors.take_if_there
+        zeros = tensors.take(".qzeros", ["int32"], (groups, group_count(n, 32 // bits)))
+        take_index = tensors.take if any(each.act_order for each in kinds) else tensors.take_if_there
         index = take_index(".g_idx", ["int32", "int64"], (k,))
 
         def read() -> Plain:
-            format, codes, zero_points = self._read_codes(words, zeros, n)
-            group_index = read_group_index(index, self._group_size, groups)
-            return Plain(format, codes, scales.read().T, zero_points, None, group_index, group_size=self._group_size)
+            format, codes, zero_points = self._read_codes(words, zeros, kinds)
+            group_index = read_group_index(index, group_size, groups)
+            return Plain(format, codes, scales.read().T, zero_points, None, group_index, group_size=group_size)
 
         return tensors.layer((n, k), read)
 
-    def _read_codes(self, words: Tensor, zeros: Tensor, n: int) -> tuple[str, Array, Array | None]:
-        codes, zero_points = _nibbles.read_columns(words, self._bits).T, self._read_zero_points(zeros, n)
-        if self._bits == 4:
+    def _read_codes(self, words: Tensor, zeros: Tensor, kinds: list[_Kind]) -> tuple[str, Array, Array | None]:
+        codes = _nibbles.read_columns(words, kinds[0].bits).T
+        zero_points = self._read_zero_points(zeros, len(codes), kinds)
+        if kinds[0].bits == 4:
             return "int4", codes, unless_usual(zero_points.T)
         if (zero_points != _SIGN_BIT).any():
             raise zeros.error("has zero points other than 128, and Kachel supports 8 bits only where symmetric")
         codes ^= _SIGN_BIT
         return "int8", codes.view(np.int8), None
 
-    def _read_zero_points(self, zeros: Tensor, n: int) -> Array:
+    def _read_zero_points(self, zeros: Tensor, n: int, kinds: list[_Kind]) -> Array:
         """[groups, N]."""
-        words, middle = zeros.read().view(np.uint32), 2 ** (self._bits - 1)
-        if self._symmetric:
+        words, bits, symmetric = zeros.read().view(np.uint32), kinds[0].bits, {each.symmetric for each in kinds}
+        if True in symmetric:
             # Kernels for symmetric layers never read this tensor, so its writers do not agree on what it holds.
-            stored = self._fields(words, n)
-            if len(values := np.unique(stored)) <= 1 or set(values) == {middle - 1, middle}:
+            stored, middle = _fields(words, bits, n), 2 ** (bits - 1)
+            values = set(np.unique(stored))
+            if len(values) <= 1 or (symmetric == {True} and values == {middle - 1, middle}):
                 return np.full_like(stored, middle)
-            if not self._varies_by_layer:
+            if symmetric == {True}:
                 raise zeros.error(
                     "has zero points that differ, but its config says sym: the two do not belong together"
                 )
         if self._has_offset:
             # One was subtracted from all fields at once, so a zero point of 0 has borrowed from the next.
-            words += _ONE_IN_EACH_FIELD[self._bits]
-        return self._fields(words, n)
+            words += _ONE_IN_EACH_FIELD[bits]
+        return _fields(words, bits, n)
 
-    def _fields(self, words: Array, n: int) -> Array:
-        octets = words.view(np.uint8)
-        return (_nibbles.split(octets) if self._bits == 4 else octets)[:, :n]
+
+def _fields(words: Array, bits: int, n: int) -> Array:
+    octets = words.view(np.uint8)
+    return (_nibbles.split(octets) if bits == 4 else octets)[:, :n]
 
 
 class Awq(Scheme):
     marks = _MARKS
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, variants: list[Settings] | None = None) -> None:
         for spelling in ("version", "format", "checkpoint_format"):
             settings.choice(spelling, ["gemm"], "gemm")
-        settings.choice(settings.first_of("bits", "w_bit"), [4])
-        settings.choice("zero_point", [True], True)
-        self._group_size = settings.group_size(settings.first_of("group_size", "q_group_size"))
+        self._needs_zeros = settings.flag("zero_point", True)
+        self._kinds = [
+            _Kind(
+                each.choice(each.first_of("bits", "w_bit"), [4]),
+                each.group_size(each.first_of("group_size", "q_group_size")),
+            )
+            for each in variants or _variants(settings)
+        ]
 
     def layer(self, tensors: LayerTensors) -> Layer:
         words = tensors.take(".qweight", ["int32"], (ANY, ANY))
         k, n = words.shape[0], words.shape[1] * 8
-        groups = group_count(k, self._group_size)
+        group_size = _kinds_that_fit(tensors, self._kinds, lambda _: k)[0].group_size
+        groups = group_count(k, group_size)
         scales = tensors.take(".scales", FLOATS, (groups, n))
-        zeros = tensors.take(".qzeros", ["int32"], (groups, n // 8))
+        # AWQ's kernels read the zero points of a symmetric layer too.
+        zeros = (tensors.take if self._needs_zeros else tensors.take_if_there)(".qzeros", ["int32"], (groups, n // 8))
 
         def read() -> Plain:
-            codes, zero_points = _read_interleaved(words).T, unless_usual(_read_interleaved(zeros).T)
-            return Plain("int4", codes, scales.read().T, zero_points, group_size=self._group_size)
+            zero_points = None if zeros is None else unless_usual(read_interleaved(zeros).T)
+            return Plain("int4", read_interleaved(words).T, scales.read().T, zero_points, group_size=group_size)
 
         return tensors.layer((n, k), read)
 
 
-def _read_interleaved(words: Tensor) -> Array:
+def read_interleaved(words: Tensor) -> Array:
     rows, columns = words.shape
     codes = np.empty((rows, columns, 8), np.uint8)
     for where, piece in words.pieces(columns):

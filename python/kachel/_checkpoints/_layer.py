@@ -16,6 +16,9 @@ FLOATS = ("float16", "bfloat16", "float32")
 FLOAT8_FORMATS = {"float8_e4m3fn": "fp8", "float8_e5m2": "bf8"}
 ANY = None  # as an extent
 USUAL_ZERO = 8  # of int4
+INPUT_SCALES = ".pre_quant_scale"
+
+Reader = Callable[["LayerTensors"], "Layer"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +31,10 @@ class Layer:
     parts: Sequence["Layer"] = ()  # if it is a concatenation, those that it was made of
     activations: str | None = None  # the format to which its module quantises x
     gated: bool = False
+    input_scales: Tensor | None = None  # by which its module multiplies each column of x first
+    # Where only the model can tell whether stacked experts are stored as [E, K, N], this takes the answer.
+    orient: Callable[[bool], "Layer"] | None = None
+    unheld: int = 0  # if it is empty, how many values packing it still makes
 
     def rows(self, rows: Array) -> "Layer":
         start = 0
@@ -37,6 +44,12 @@ class Layer:
             start += part.shape[0]
         shape = (*self.shape[:-2], len(rows), self.shape[-1])
         return dataclasses.replace(self, shape=shape, read=lambda: select_rows(self.read(), rows), parts=())
+
+    def oriented(self, shape: tuple[int, ...], transposed: bool) -> "Layer":
+        """For a model whose experts have this [E, N, K]. `transposed` counts only where the shapes cannot tell."""
+        if self.orient is None or (self.shape == shape and shape[1] != shape[2]):
+            return self
+        return self.orient(transposed or shape[1] != shape[2])
 
     def pack(self, framework: Framework, device: int) -> PackedWeight:
         plain = self.read()
@@ -64,13 +77,13 @@ class LayerTensors:
         return self.name + suffix in self._tensors
 
     def take(self, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]) -> Tensor:
-        """It must have one of the dtypes and one of the shapes."""
+        """It must have one of the dtypes, and one of the shapes if there are any."""
         if not self.has(suffix):
             raise self.error(f"lacks the tensor {self.name}{suffix}. If this is one of several shards, give the folder")
         tensor = self._tensors[self.name + suffix]
         if tensor.dtype not in dtypes:
             raise tensor.error(f"has the dtype {tensor.dtype}, and its scheme calls for {' or '.join(dtypes)}")
-        if not any(_fits(tensor.shape, shape) for shape in shapes):
+        if shapes and not any(_fits(tensor.shape, shape) for shape in shapes):
             wanted = " or ".join(str(list(shape)).replace("None", "any") for shape in shapes)
             raise tensor.error(f"has the shape {list(tensor.shape)}, and its layer and scheme call for {wanted}")
         self._taken.append(tensor.name)
@@ -78,6 +91,25 @@ class LayerTensors:
 
     def take_if_there(self, suffix: str, dtypes: Sequence[str], *shapes: Sequence[int | None]) -> Tensor | None:
         return self.take(suffix, dtypes, *shapes) if self.has(suffix) else None
+
+    def first_of(self, *suffixes: str) -> str:
+        return next(filter(self.has, suffixes), suffixes[0])
+
+    def first_fit(self, readers: Sequence[Reader]) -> Layer:
+        """If the tensors fit none of the readers, this raises the first one's error."""
+        errors = []
+        for reader in readers:
+            self._taken = []
+            try:
+                return reader(self)
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def take_input_scales(self, layer: Layer) -> Layer:
+        """The layer with its pre_quant_scale, if it has one."""
+        scales = self.take_if_there(INPUT_SCALES, FLOATS, layer.shape[-1:])
+        return layer if scales is None else dataclasses.replace(layer, input_scales=scales)
 
     def layer(self, shape: tuple[int, ...], read: Callable[[], Plain]) -> Layer:
         return Layer(self.name, self._origin, shape, self._taken, read)

@@ -1,7 +1,7 @@
 """How a checkpoint says that it is quantised."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,22 @@ class Settings:
         if not isinstance(values, dict):
             raise self.error(key, "It must be an object in braces")
         return Settings(self.origin, values)
+
+    def variants(self, overrides: Iterable["Settings"], *keys: str) -> list["Settings"]:
+        """These settings, and then each that an override makes of them, if that is new in one of the keys."""
+        distinct: dict[str, Settings] = {}
+        for override in (self, *overrides):
+            identity = json.dumps([override.values.get(key, self.values.get(key)) for key in keys])
+            if identity not in distinct:
+                distinct[identity] = Settings(self.origin, self.values | override.values)
+            if len(distinct) > _limits.VARIANTS:
+                raise ValueError(f"{self.origin}: its layers have more than {_limits.VARIANTS} different settings")
+        return list(distinct.values())
+
+    def sections(self, key: str) -> dict[str, "Settings"]:
+        """Of an object whose values are all objects."""
+        holder = self.section(key)
+        return {name: holder.section(name) for name in holder.values}
 
     def refuse(self, key: str, what: str) -> None:
         if self.values.get(key):

@@ -6,6 +6,8 @@ takes a new version, and the older ones stay readable. A layer is written in the
 
 import dataclasses
 import json
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,19 @@ def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
     return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
 
 
+def unheld(format: str, shape: tuple[int, ...], parts: Mapping[str, tuple[int, ...]]) -> int:
+    """How many more values an empty weight has when packed than the tensors of these shapes hold.
+
+    Those are a scale for each row, if the rows have one group or the format is a 4-bit float, and an entry for each
+    group that a group_index may name.
+    """
+    if 0 not in shape or "scales" not in parts:
+        return 0
+    groups = parts["scales"][-1]
+    by_row = math.prod(shape[:-1]) if groups == 1 or format in _SCALE_TYPES else 0
+    return max(by_row + groups * ("group_index" in parts) - math.prod(parts["scales"]), 0)
+
+
 def is_placeholder(tensor: Tensor) -> bool:
     """Told by its form, since transformers may have saved it under another name."""
     return (tensor.dtype, tensor.shape) == (PLACEHOLDER.dtype.name, PLACEHOLDER.shape)
@@ -83,7 +98,7 @@ class Stored(Scheme):
     def layer(self, tensors: LayerTensors) -> Layer:
         descriptions = _read_descriptions(tensors.take(f".{DESCRIPTION}", ["uint8"], (ANY,)))
         if len(descriptions) == 1:
-            return _layer(descriptions[0], tensors, tensors.take)
+            return tensors.take_input_scales(_layer(descriptions[0], tensors, tensors.take))
         _check_alike(*descriptions)
         rows = RowsInTurn(tensors)
         parts = [_layer(each, tensors, rows.take) for each in descriptions]
@@ -119,7 +134,8 @@ def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
         return Plain(format, **arrays, group_rows=rows, group_size=length, **flags)  # type: ignore[arg-type]
 
     activations = description.choice("activations", CODE_TYPES) if "activations" in description.values else None
-    return dataclasses.replace(tensors.layer(shape, read), activations=activations, gated=flags["gated"])
+    count = unheld(format, shape, {part: tensor.shape for part, tensor in taken.items()})
+    return dataclasses.replace(tensors.layer(shape, read), activations=activations, gated=flags["gated"], unheld=count)
 
 
 def _read_descriptions(tensor: Tensor) -> list[Settings]:

@@ -31,6 +31,8 @@ class Assembly:
         first = self.sources[0]
         if len({each.shape[-1] for each in self.sources}) > 1:
             raise self.error("should make one weight of experts, but they differ in K")
+        for scales in filter(None, (each.input_scales for each in self.sources)):
+            raise scales.error("scales the input of one expert, which Kachel cannot do")
         read = self._stacked().read if len(first.shape) == 3 else self._read_one_by_one
         shape, tensors = (*self.rows.shape, first.shape[-1]), [name for each in self.sources for name in each.tensors]
         return Layer(

@@ -20,7 +20,7 @@ from ._linear import Linear
 from ._load_plan import LoadPlan, owner_of
 from ._report import report_unpacked
 from ._saving import prepare_for_saving
-from ._scaled import ScaledActivation
+from ._scaled import ScaledActivation, set_input_scales
 from ._store import Store
 from ._tensors import from_array
 
@@ -64,6 +64,7 @@ def load(
         if not isinstance(dense := model.get_submodule(name), Linear):
             _model.replace(model, {name: _model.packed_like(dense, weights[name, "weight"].take())})
         _set_activations(model.get_submodule(name), plan.layers[name])
+        set_input_scales(model.get_submodule(name), plan.input_scales.get(name))
     for stored, names in plan.experts:
         _replace_experts(model, names, [weights[names[0], part] for part in WEIGHTS])
         for name in names:

@@ -19,7 +19,7 @@ from ._renaming import Contents
 from ._tensors import as_stored, from_array
 
 # Tools that quantise only linear layers first split the experts into such, also where the model's files never do.
-_SPLIT = re.compile(r"(.*)\.(\d{1,9})\.(gate_proj|up_proj|down_proj)")
+_SPLIT = re.compile(r"(.*)\.(\d{1,9})\.(gate_proj|up_proj|gate_up_proj|down_proj)")
 
 
 @dataclasses.dataclass
@@ -95,13 +95,14 @@ class _Taker:
         key = f"{self._name}.{self._layout.float_name(part)}"
         assembly = self._contents.experts.pop(key, None)
         if assembly is None and key in self._contents.layers and len(self._contents.layers[key].shape) == 3:
-            assembly = Assembly.of_stacked(self._contents.layers.pop(key))
-        if assembly is None:
-            return None
-        return Assembly(assembly.sources, self._layout.gate_first(part, torch.from_numpy(assembly.rows), -1).numpy())
+            layer = self._contents.layers.pop(key).oriented(self._shapes[part], self._layout.transposed)
+            assembly = Assembly.of_stacked(layer)
+        return None if assembly is None else self._gate_first(part, assembly)
 
     def _from_split(self, part: str) -> Assembly | None:
         kinds = ["down_proj"] if part == "w2" else ["gate_proj", "up_proj"] if self._layout.gated else ["up_proj"]
+        if is_fused := part == "w1" and (0, "gate_up_proj") in self._split:
+            kinds = ["gate_up_proj"]
         experts, n, _ = self._shapes[part]
         keys = {(expert, kind): self._split.get((expert, kind)) for expert in range(experts) for kind in kinds}
         sources = [self._contents.layers.pop(key) for key in keys.values() if key is not None]
@@ -112,7 +113,11 @@ class _Taker:
             raise assembly.error(f"is quantised, and {_model.some(missing)} of the same experts is not, or is missing")
         if any(each.shape[:-1] != (n // len(kinds),) for each in sources):
             raise assembly.error(f"should each have {n // len(kinds)} rows: {_model.OTHER_MODEL}")
-        return assembly
+        return self._gate_first(part, assembly) if is_fused else assembly
+
+    def _gate_first(self, part: str, assembly: Assembly) -> Assembly:
+        """Of one whose rows are in the order of the model's float tensor."""
+        return Assembly(assembly.sources, self._layout.gate_first(part, torch.from_numpy(assembly.rows), -1).numpy())
 
     def _take_split_biases(self, name: str, assembly: Assembly) -> None:
         """Some tools store a bias for every layer that they quantise. Those that are all zero are dropped."""

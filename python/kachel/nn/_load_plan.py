@@ -12,7 +12,7 @@ import numpy as np
 
 from .._checkpoints import _limits, _stored
 from .._checkpoints._checkpoint import Checkpoint
-from .._checkpoints._layer import Layer
+from .._checkpoints._layer import INPUT_SCALES, Layer
 from .._checkpoints._tensor import Tensor
 from . import _model, _model_experts, _scaled
 from ._experts import Experts
@@ -25,8 +25,8 @@ from ._tensors import from_array
 
 # Scales for activations and caches that stay unquantised here, and constants that models now compute.
 _NOT_NEEDED = re.compile(
-    r"\.((input|output)_(global_scale|scale|zero_point)|(q|k|v|kv)_(scale|zero_point)"
-    r"|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$"
+    r"[._]((input|output)_(global_scale|scale(_2|_ub)?|zero_point)|activation_scale|qscale_act)$"
+    r"|\.((q|k|v|kv)_(scale|zero_point)|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$"
 )
 
 
@@ -39,6 +39,7 @@ class LoadPlan:
         packed_already: the names of those that replace a packed weight.
         new_biases: by layer, those that the checkpoint has and the model lacks.
         activation_scales: by activation, its scales and the layer that takes its result.
+        input_scales: by layer, the factors for its input.
         copies: each other tensor, and its names, which are several if it is tied.
     """
 
@@ -51,8 +52,9 @@ class LoadPlan:
         self._activations = _scaled.scalable_activations(model)
         self._refuse_offloading()
         self._experts = experts_in(self._modules)
-        wanted = self._wanted(checkpoint)
-        contents, renamed = rename(model, wanted, checkpoint.is_own, self._shapes(), self._float_experts())
+        wanted, shapes = self._wanted(checkpoint), self._shapes()
+        self._check_empty_shapes(wanted, set(shapes.values()))
+        contents, renamed = rename(model, wanted, checkpoint.is_own, shapes, self._float_experts())
         self.experts = self._tie_experts(take_experts(self._experts, contents, renamed))
         self.layers, self._tensors = contents.layers, contents.tensors
         self._check_layers()
@@ -60,6 +62,7 @@ class LoadPlan:
         self.packed_already = [name for name in self.layers if isinstance(self._modules[name], Linear)]
         self.new_biases = self._take_new_biases()
         self.activation_scales = self._take_activation_scales()
+        self.input_scales = self._read_input_scales()
         self.copies = self._take_copies()
         self._refuse_the_rest()
         self._refuse_to_outgrow_a_graph()
@@ -89,6 +92,11 @@ class LoadPlan:
             },
             {},
         )
+
+    def _check_empty_shapes(self, contents: Contents, of_the_model: set[tuple[int, ...]]) -> None:
+        """Matching takes work for each row, which must not be spent on a shape that only the file claims."""
+        stored: list[Layer | Tensor] = [*contents.layers.values(), *contents.tensors.values()]
+        _limits.check_empty(self._origin, {each.name: each.shape for each in stored if each.shape not in of_the_model})
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all tensors for which the model has a place."""
@@ -158,9 +166,17 @@ class LoadPlan:
                 taken[name] = _scaled.read_scales(tensor, set(by_width)), by_width[tensor.shape[0]]
         return taken
 
+    def _read_input_scales(self) -> dict[str, Any]:
+        stored = {name: layer.input_scales for name, layer in self.layers.items() if layer.input_scales is not None}
+        for name, tensor in stored.items():
+            if type(module := self._modules[name]) not in (Linear, _scaled.ScaledLinear) and isinstance(module, Linear):
+                raise tensor.error(f"scales the input of a {type(module).__name__}, which cannot do that")
+        return {name: _scaled.read_input_scales(tensor) for name, tensor in stored.items()}
+
     def _take_copies(self) -> list[tuple[Tensor, list[str]]]:
         homes = set(map(self._home_of, self.layers))
         replaced = {f"{name}.weight" for name in self._linear_shapes if self._home_of(name) in homes}
+        replaced |= {name + INPUT_SCALES for name in self.layers}
         experts = [name for _, names in self.experts for name in names]
         replaced |= {f"{name}.{attribute}" for name in experts for attribute in self._modules[name]._parameters}
         left = {name: (_model.identity(each), each.shape) for name, each in self._held.items() if name not in replaced}
@@ -196,6 +212,7 @@ class LoadPlan:
         added = [f"{name}.bias" for name in self.new_biases] + [
             name + _scaled.SUFFIX for name in self.activation_scales
         ]
+        added += [name + INPUT_SCALES for name in self.input_scales if name + INPUT_SCALES not in self._held]
         if added and any(self._modules[name]._store.is_captured for name in self.packed_already):
             raise ValueError(
                 f"{self._origin} adds {_model.some(added)} to a model that a CUDA graph has captured, and the graph "

@@ -159,10 +159,7 @@ class _Renamer:
             )
         operations = conversion.converter.operations
         if len(sources[0].shape) == 3 and all(isinstance(each, self._library.Transpose) for each in operations):
-            yield (
-                conversion.target,
-                Assembly.of_stacked(sources[0]),
-            )  # a quantised layer's shape tells which way it lies
+            yield conversion.target, Assembly.of_stacked(self._oriented(sources[0], conversion.target, operations))
             return
         numbers = torch.arange(sum(math.prod(each.shape[:-1]) for each in sources) * _PROBE_COLUMNS, device="cpu")
         pieces = numbers.split([math.prod(each.shape[:-1]) * _PROBE_COLUMNS for each in sources])
@@ -176,6 +173,12 @@ class _Renamer:
             if target not in self._experts or moved.ndim != 3 or not torch.equal(moved, whole_rows):
                 raise assembly.error(f"has its columns rearranged in {target}, which its scales do not allow")
             yield target, assembly
+
+    def _oriented(self, layer: Layer, target: str, transposes: list[Any]) -> Layer:
+        """A transpose that checks the dimensions leaves a square tensor as it is."""
+        experts, *sides = self._model.get_parameter(target).shape
+        in_model, flips = self._experts[target], sum(not each.check_dims for each in transposes)
+        return layer.oriented((experts, *(sides[::-1] if in_model else sides)), in_model != bool(flips % 2))
 
     def _tensors(self, conversion: _Conversion) -> Iterator[tuple[str, Tensor]]:
         """A run on the meta device gives their shapes, so nothing is read yet."""

@@ -1,7 +1,8 @@
-"""AWQ's scaled activations.
+"""Inputs that are scaled before a layer, as AWQ and SmoothQuant need.
 
 AWQ multiplies a layer's columns by a scale each, and divides the layer's input to make up for it. It folds that
 division into the layer before wherever it can. After a GELU it cannot, so the file has the divisors as NAME.scales.
+ModelOpt keeps factors in the layer itself, as its pre_quant_scale.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 
 from .._checkpoints._layer import FLOATS
 from .._checkpoints._tensor import Tensor
+from ._linear import Linear
 from ._tensors import from_array
 
 SUFFIX = ".scales"
@@ -29,6 +31,32 @@ class ScaledActivation(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         y = self.act(x)
         return (y / self.scales).to(y.dtype)
+
+
+class ScaledLinear(Linear):
+    """A `Linear` that first multiplies each column of x by a factor."""
+
+    pre_quant_scale: Any
+
+    def forward(self, x: Any) -> Any:
+        return super().forward((x * self.pre_quant_scale).to(x.dtype))
+
+
+def set_input_scales(layer: Linear, scales: Any) -> None:
+    """None stands for ones. A layer that has factors gets the new ones in place, so that a captured graph sees them."""
+    if isinstance(layer, ScaledLinear):
+        with torch.inference_mode():
+            layer.pre_quant_scale.copy_(torch.ones(()) if scales is None else scales)
+    elif scales is not None:
+        layer.__class__ = ScaledLinear
+        layer.register_buffer("pre_quant_scale", scales.to(layer._store.memory.device))
+
+
+def read_input_scales(tensor: Tensor) -> Any:
+    scales = from_array(tensor.read())
+    if not scales.isfinite().all():
+        raise tensor.error("has a value that is NaN or infinite")
+    return scales
 
 
 def scalable_activations(model: Any) -> list[str]:
