@@ -94,8 +94,11 @@ def pytorch_int4(weight: Any) -> Iterator[tuple[str, Entrant]]:
     copies = copies_of(lambda: (torch._convert_weight_to_int4pack(pairs, 8), terms.clone()), pairs.nbytes)
     values = (codes.float() - 8) * spread(scales.float(), codes) + spread(offsets.float(), codes)
 
+    def call(x: Any, copy: Any) -> Any:
+        return torch._weight_int4pack_mm(x, copy[0], timing.GROUP_SIZE, copy[1])
+
     def prepare(x: Any) -> Any:
-        return lambda copy: torch._weight_int4pack_mm(x, copy[0], timing.GROUP_SIZE, copy[1]), x.float()
+        return functools.partial(call, x), x.float()
 
     # Past this it is twenty times slower than cuBLAS, and only makes the benchmark long.
     yield "PyTorch int4", Entrant(prepare, copies, values, takes=lambda m: m <= 256)

@@ -20,7 +20,8 @@ RUNS = {
     "moe": "moe.py",
     "awkward": "fixed.py awkward",
     "invariance": "fixed.py invariance",
-    "decode": "decode.py",
+    "model": "model.py",
+    "mixture": "model.py --shape Qwen3-30B-A3B",
     "attention": "attention.py",
     "operators": "ops.py",
     "random": "table.py",
@@ -117,6 +118,20 @@ def losses(rows: Rows) -> Rows:
     return found
 
 
+def beside_the_best_peer(rows: Rows) -> Rows:
+    """The columns of decoding, which are all but the last."""
+    head, *body = (row[:-1] for row in rows)
+    ours = {name: cells for name, *cells in body}
+    peers = [cells for name, cells in ours.items() if name.startswith("*") and all(cells)]
+    return [
+        head,
+        ["Kachel's int4, through `generate`", *ours["int4, `generate`"]],
+        ["Kachel's int4, the step alone", *ours["int4"]],
+        ["*The best peer's step*", *(max(column, key=int) for column in zip(*peers, strict=True))],
+        ["*A step in bf16*", *ours["*cuBLAS bf16*"]],
+    ]
+
+
 @dataclass
 class Table:
     run: str
@@ -141,7 +156,9 @@ TABLES = {
     "moe-random": Table("moe", "Drawn"),
     "awkward": Table("awkward", "Call"),
     "invariance": Table("invariance", "Share"),
-    "decode": Table("decode", "Tokens a second", lambda rows: [row[:-1] for row in rows]),
+    "model": Table("model", "Llama"),
+    "model-headline": Table("model", "Llama", beside_the_best_peer),
+    "mixture": Table("mixture", "Qwen"),
     "prefill": Table("attention", "Forward"),
     "prefill-features": Table("attention", "Features"),
     "paged-decoding": Table("attention", "Decoding"),

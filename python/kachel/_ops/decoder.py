@@ -12,7 +12,7 @@ from .linear import linear, parts_with_squares
 from .row import rms_norm
 
 # With more rows the product gains more by tiles that cannot do these steps than their own launches cost.
-_MOST_ROWS = 64
+MOST_ROWS = 64
 _FEW_ROWS = 8
 _HEAD_SIZES = (16, 32, 64, 128)
 
@@ -27,7 +27,7 @@ def _invariance(config: Config | None) -> Config | None:
 
 
 def _is_short(rows: Any, config: Config | None) -> bool:
-    return _invariance(config) is None and rows <= _MOST_ROWS
+    return _invariance(config) is None and rows <= MOST_ROWS
 
 
 def linear_add_norm(

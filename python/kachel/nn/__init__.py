@@ -2,6 +2,7 @@
 
 model = kachel.nn.convert(model, "int4")  # quantises a model's linear layers
 model = kachel.nn.load(model, folder)     # or takes them from a quantised checkpoint
+model = kachel.nn.fuse(model)             # makes a language model generate fast
 """
 
 import importlib as _importlib
@@ -10,11 +11,23 @@ import typing as _typing
 
 from ._convert import convert
 from ._experts import Experts
+from ._fused._fuse import fuse
 from ._linear import Linear
 from ._load import load
 from ._parallel import ColumnParallelLinear, ParallelExperts, RowParallelLinear
+from ._warm_up import warm_up
 
-__all__ = ["ColumnParallelLinear", "Experts", "Linear", "ParallelExperts", "RowParallelLinear", "convert", "load"]
+__all__ = [
+    "ColumnParallelLinear",
+    "Experts",
+    "Linear",
+    "ParallelExperts",
+    "RowParallelLinear",
+    "convert",
+    "fuse",
+    "load",
+    "warm_up",
+]
 
 # These need an optional library, so each is imported at its first use.
 _HOST_OF = {"KachelConfig": "transformers", "from_pretrained": "transformers"}

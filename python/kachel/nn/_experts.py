@@ -83,6 +83,10 @@ class Experts(torch.nn.Module):
     def _stores(self) -> tuple[Store, Store]:
         return self._store1, self._store2
 
+    @property
+    def _is_one_operator(self) -> bool:
+        return self.norm is None and not callable(self.activation)
+
     def forward(self, x: Any, ids: Any, weights: Any) -> Any:
         x, model_dtype = narrowed(x, self._store1.x_dtype)
         return self._compute(x, ids, weights, model_dtype, model_dtype)
@@ -94,8 +98,7 @@ class Experts(torch.nn.Module):
         if ids.dtype is torch.int64:  # narrowing alone would wrap a large id into the range
             ids = ids.clamp(-1, self.num_experts).int()
         x_format = self.activations and self._store1.x_format(self.activations, ids.numel() // self.num_experts)
-        is_ours = self.norm is None and not callable(self.activation)
-        if is_ours and not needs_gradient(x, weights, self.bias1, self.bias2):
+        if self._is_one_operator and not needs_gradient(x, weights, self.bias1, self.bias2):
             return self._fused(parts_of(x if x_format is None else quantize(x, x_format)), ids, weights, out_dtype)
         rows, ids, weights = (each.unsqueeze(0).flatten(0, -2) for each in (x, ids, weights))
         sums = unfused(self, rows, ids, weights, x_format, model_dtype)

@@ -43,7 +43,7 @@ class Matrix:
     """
 
     def __init__(self, weight: PackedWeight, dtype: Any, x_dtype: Any, transposed: bool) -> None:
-        self._weight = weight
+        self._weight, self._shape = weight, weight.shape
         self._x_dtype = x_dtype
         self._tensor, self._form = weight._tensor, weight._form
         self._transposed = transposed
@@ -100,7 +100,7 @@ class Matrix:
             return getattr(self._tensor, name)
         if callable(getattr(torch.Tensor, name)) and name not in _OF_THE_FORM:
             return functools.partial(_call_method, name, self)
-        n, k = self._weight.shape
+        n, k = self._shape
         return getattr(torch.empty((k, n) if self._transposed else (n, k), dtype=self.dtype, device="meta"), name)
 
     @classmethod

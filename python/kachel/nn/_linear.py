@@ -44,7 +44,8 @@ class Linear(torch.nn.Module):
         self.activations = activations
         self.out_features, self.in_features = weight.shape
         self.activation = activation
-        self._store = Store(weight, x_dtype_for(weight) if bias is None else bias.dtype)
+        # `fuse` may put some `Rows` of a larger store in its place.
+        self._store: Any = Store(weight, x_dtype_for(weight) if bias is None else bias.dtype)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), False)
         if bias is not None and (values := aligned(bias)) is not bias:
@@ -53,7 +54,8 @@ class Linear(torch.nn.Module):
 
     @property
     def weight(self) -> LayerWeight:
-        return self._store.weight
+        weight: LayerWeight = self._store.weight
+        return weight
 
     def forward(self, x: Any) -> Any:
         store = self._store

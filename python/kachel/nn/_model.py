@@ -159,6 +159,6 @@ def matches_any(name: str, patterns: list[str]) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
 
 
-def with_progress(items: list[Item], verb: str, progress: bool | None) -> Iterable[Item]:
-    bar: Iterable[Item] = tqdm(items, desc=verb, unit="layer", disable=None if progress is None else not progress)
+def with_progress(items: list[Item], verb: str, progress: bool | None, unit: str = "layer") -> Iterable[Item]:
+    bar: Iterable[Item] = tqdm(items, desc=verb, unit=unit, disable=None if progress is None else not progress)
     return bar

@@ -65,12 +65,16 @@ def narrowed(x: Any, x_dtype: Any) -> tuple[Any, Any]:
     return x.to(x_dtype), torch.float32
 
 
+MOST_ROWS_UNQUANTISED = 128
+
+
 def rows_worth_quantising(weight: PackedWeight) -> int:
     """From so many rows on, 8-bit tensor cores save more time than the kernel that quantises x takes.
 
     With fewer, reading the weight sets the pace. 4-bit codes that are expanded to fp8 gain less, and so start later.
     """
-    return 65 if weight.format in ("fp8", "bf8", "int8") or weight.activations else 129
+    gains_much = weight.format in ("fp8", "bf8", "int8") or weight.activations
+    return 1 + (MOST_ROWS_UNQUANTISED // 2 if gains_much else MOST_ROWS_UNQUANTISED)
 
 
 def multiply(

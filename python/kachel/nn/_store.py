@@ -32,7 +32,7 @@ class Store(torch.nn.Module):
         self._own = LayerWeight(weight, dtype, self.transposed)
         # A buffer, so that PyTorch's CUDA graphs use it where it lies, and tools count its size.
         self.register_buffer("memory", weight._tensor, persistent=False)
-        self.form, self.x_dtype = weight._form, self._own._x_dtype
+        self.form, self.x_dtype, self.gated = weight._form, self._own._x_dtype, weight.gated
         self._rows_worth_quantising = rows_worth_quantising(weight)
 
     @property
@@ -55,8 +55,11 @@ class Store(torch.nn.Module):
         return multiply(x, self.memory, self.form, bias, activation, out_dtype, x_format)
 
     def load(self, layer: Layer) -> None:
+        self.load_plain(layer.read())
+
+    def load_plain(self, plain: Plain) -> None:
         """In place where the two differ only in their values, so that a captured graph sees the new ones."""
-        plain, packed = layer.read(), self._own._packed
+        packed = self._own._packed
         self.check_can_load(plain)
         if plain.can_update(packed):
             place = Place(TORCH, packed.device)
