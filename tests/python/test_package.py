@@ -33,7 +33,7 @@ def test_public_names():
     weights = {"PackedWeight", "Quantized", "concat", "load", "pack", "quantize", "save", "stack", "warm_up"}
     products = {"grouped_linear", "grouped_matmul", "linear", "matmul"}
     products |= {"Normalized", "linear_add_norm", "linear_qkv"}
-    assert public - {"nn"} == operators | weights | products == set(kachel.__all__) - {"__version__"}
+    assert public - {"integrations", "nn"} == operators | weights | products == set(kachel.__all__) - {"__version__"}
     assert re.fullmatch(r"\d+\.\d+\.\d+", kachel.__version__)
 
 
