@@ -74,10 +74,10 @@ def gptq_symmetric(bits, stored_zero, **settings):
     return Checkpoint({"quant_method": "gptq", "bits": bits, "group_size": 128} | settings, tensors, weight.values)
 
 
-def awq(name=NAME, shape=(N, K), seed=0):
-    codes, zeros, scales, _, values = _int4(shape, 128, seed=seed)
+def awq(name=NAME, shape=(N, K), seed=0, group_size=128):
+    codes, zeros, scales, _, values = _int4(shape, group_size, seed=seed)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
-    config = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+    config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm", "zero_point": True}
     tensors = named(name, qweight=words(codes.T, order=order), qzeros=words(zeros.T, order=order), scales=scales.T)
     return Checkpoint(config, tensors, values)
 
@@ -118,11 +118,11 @@ def modelopt_nvfp4(name=NAME, shape=(N, K), seed=0):
     return Checkpoint({"quant_method": "modelopt", "quant_algo": "NVFP4"}, tensors, more * weight.values)
 
 
-def compressed_act_order():
+def compressed_act_order(name=NAME, shape=(N, K), group_size=128, seed=0, order=None):
     """Recent releases of compressed-tensors no longer write this, but such checkpoints are about."""
-    codes, zeros, scales, groups, values = _int4((N, K), 128, act_order=True)
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128, "symmetric": False}
+    codes, zeros, scales, groups, values = _int4(shape, group_size, True, seed, order)
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group_size, "symmetric": False}
     group = {"targets": ["Linear"], "weights": weights | {"actorder": "group"}}
     config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": group}}
     parts = {"packed": words(codes), "scale": scales, "zero_point": words(zeros.T).T, "g_idx": groups}
-    return Checkpoint(config, named(f"{NAME}.weight", "_", **parts, shape=np.array([N, K])), values)
+    return Checkpoint(config, named(f"{name}.weight", "_", **parts, shape=np.array(shape)), values)

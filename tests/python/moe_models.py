@@ -13,7 +13,7 @@ from architectures import logits, transformers
 from experts import HIDDEN, INNER
 from formats import EXPERTS
 from models import tensor, torch, values
-from reference import FP32
+from reference import FP16, FP32
 
 from safetensors.torch import load_file  # isort: skip
 
@@ -93,7 +93,7 @@ def packed_share(model, dense):
 def _scaled_down(layer):
     """So that the model's values stay of the order of 1."""
     for key, array in layer.tensors.items():
-        if key.endswith(("scales", "scale_inv", "scale_2")):
+        if key.endswith(("scales", "scale_inv", "scale_2")) or (key.endswith("_scale") and array.dtype == FP16):
             layer.tensors[key] = array - 5 if array.dtype == np.uint8 else array / array.dtype.type(32)
     return layer.tensors, tensor((layer.values / 32).astype(FP32))
 
@@ -122,10 +122,21 @@ def gptq(name, shape, seed):
     return checkpoints.gptq(name, tuple(shape), group_size=32, seed=seed)
 
 
-def gptq_in_act_order(name, shape, seed):
+def _order_of(name):
     """An expert's gate has the input of what it gates, and so the same order."""
-    order = zlib.crc32(name.encode().replace(b"up_proj", b"gate_proj"))
-    return checkpoints.gptq(name, tuple(shape), group_size=32, act_order=True, seed=seed, order=order)
+    return zlib.crc32(name.encode().replace(b"up_proj", b"gate_proj"))
+
+
+def gptq_in_act_order(name, shape, seed):
+    return checkpoints.gptq(name, tuple(shape), group_size=32, act_order=True, seed=seed, order=_order_of(name))
+
+
+def compressed_tensors(name, shape, seed):
+    return checkpoints.compressed_act_order(name, tuple(shape), 32, seed, _order_of(name))
+
+
+def awq(name, shape, seed):
+    return checkpoints.awq(name, tuple(shape), seed, group_size=32)
 
 
 def nvfp4(name, shape, seed):

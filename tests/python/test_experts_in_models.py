@@ -58,7 +58,9 @@ def test_a_converted_model_gives_the_logits_of_its_unpacked_weights(name, device
     ("name", "make"),
     [
         ("qwen3_moe", "gptq_in_act_order"),
+        ("qwen3_moe", "compressed_tensors"),
         ("mixtral", "gptq"),
+        ("mixtral", "awq"),
         ("mixtral", "nvfp4"),
         ("deepseek_v3", "block_fp8"),
         ("gpt_oss", "mxfp4"),

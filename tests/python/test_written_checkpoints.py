@@ -159,3 +159,10 @@ def test_in_shards_and_with_configs_as_windows_saves_them(tmp_path, name):
         for folder in (tmp_path, WRITTEN / name)
     )
     np.testing.assert_equal(again, original)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fusing_keeps_the_scaling_of_inputs():
+    model = kachel.nn.load(model_for(SMOOTHED), SMOOTHED).bfloat16()
+    before = logits(model)
+    assert reference.relative_error(values(logits(kachel.nn.fuse(model))), values(before)) < moe_models.ALLOWED_ERROR
