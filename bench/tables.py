@@ -24,6 +24,7 @@ RUNS = {
     "mixture": "model.py --shape Qwen3-30B-A3B",
     "attention": "attention.py",
     "operators": "ops.py",
+    "tutorial": "tutorial.py",
     "random": "table.py",
     "host": "overheads.py --host",
 }
@@ -163,6 +164,7 @@ TABLES = {
     "prefill-features": Table("attention", "Features"),
     "paged-decoding": Table("attention", "Decoding"),
     "operators": Table("operators", "Row length"),
+    "tutorial": Table("tutorial", "Step"),
     "random": Table("random", "Over the best peer"),
     "worst": Table("random", "Call", lambda rows: rows[: 1 + WORST_CALLS]),
     "host": Table("host", "Host microseconds"),

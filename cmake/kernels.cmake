@@ -1,9 +1,9 @@
 # Compiles files that define and launch kernels of one's own, and adds them to a program or a library:
 #
-#   kachel_add_kernels(<target> FOR <sim:ARCH | sm_XY...> SOURCES <file>... [OPTIONS <flag>...])
+#   kachel_add_kernels(<target> FOR <sim:ARCH | sm_XY... | gfxN> SOURCES <file>... [OPTIONS <flag>...])
 #
-# The names after FOR choose the compiler, and each compiler has one function below. For AMD's GPUs, the same files
-# become code objects, <name>_code/<file's stem>.<gfx...>.hsaco in the current binary folder:
+# The names after FOR choose the compiler, and each compiler has one function below. For a loader of your own, the same
+# files become AMD's code objects, <name>_code/<file's stem>.<gfx...>.hsaco in the current binary folder:
 #
 #   kachel_add_code_objects(<name> FOR <gfx942 | gfx950 | gfx1201>... SOURCES <file>... [OPTIONS <flag>...])
 #
@@ -38,6 +38,14 @@ if(NOT KACHEL_HIP_COMPILER)
   _kachel_find_hip_compiler()
 endif()
 
+function(_kachel_require_hip_compiler caller target)
+  if(NOT KACHEL_HIP_COMPILER)
+    message(FATAL_ERROR "${caller}: ${target} needs clang. Install clang-22 and lld-22, or ROCm, or set "
+                        "KACHEL_HIP_COMPILER. To build it only where there is one, put it inside "
+                        "if(KACHEL_HIP_COMPILER).")
+  endif()
+endfunction()
+
 function(kachel_add_kernels target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOR;SOURCES;OPTIONS")
   if(NOT TARGET ${target} OR NOT arg_FOR OR NOT arg_SOURCES OR arg_UNPARSED_ARGUMENTS)
@@ -59,10 +67,12 @@ function(kachel_add_kernels target)
     _kachel_compile_for_simulator(${target} ${CMAKE_MATCH_1} "${arg_SOURCES}" "${arg_OPTIONS}")
   elseif(arg_FOR MATCHES "^${gpu}(;${gpu})*$")
     _kachel_compile_with_nvcc(${target} "${arg_FOR}" "${arg_SOURCES}" "${arg_OPTIONS}")
+  elseif(arg_FOR MATCHES "^gfx(942|950|1201)$")
+    _kachel_compile_with_code_objects(${target} ${arg_FOR} "${arg_SOURCES}" "${arg_OPTIONS}")
   else()
     message(FATAL_ERROR "kachel_add_kernels: FOR is '${arg_FOR}'. Give one of sim:sm90, sim:sm80, sim:gfx942, sim:gfx950 "
-                        "and sim:gfx1201, or one or more GPUs from sm_80 on, such as sm_80 sm_90a. For AMD's GPUs, "
-                        "call kachel_add_code_objects.")
+                        "and sim:gfx1201, one of gfx942, gfx950 and gfx1201, or one or more GPUs from sm_80 on, such "
+                        "as sm_80 sm_90a.")
   endif()
 endfunction()
 
@@ -74,11 +84,7 @@ function(kachel_add_code_objects name)
     message(FATAL_ERROR "kachel_add_code_objects(${given}): give a name for the new target, FOR one or more of gfx942, "
                         "gfx950 and gfx1201, and SOURCES <files>.")
   endif()
-  if(NOT KACHEL_HIP_COMPILER)
-    message(FATAL_ERROR "kachel_add_code_objects: ${name} needs clang. Install clang-22 and lld-22, or ROCm, or set "
-                        "KACHEL_HIP_COMPILER. To build it only where there is one, put it inside "
-                        "if(KACHEL_HIP_COMPILER).")
-  endif()
+  _kachel_require_hip_compiler(kachel_add_code_objects ${name})
   # Not named after the target alone, which Ninja takes for a rule of its own.
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}_code")
   set(objects "")
@@ -116,8 +122,55 @@ function(_kachel_compile_for_amd object source gpu options)
     COMMAND_EXPAND_LISTS VERBATIM)
 endfunction()
 
-# A library of objects, so that the flags reach neither the target's other files nor these files in another target.
+# Each file becomes a code object. The project's compiler then takes the host code, with those bytes and the same kArch.
+function(_kachel_compile_with_code_objects target gpu sources options)
+  _kachel_require_hip_compiler(kachel_add_kernels ${target})
+  _kachel_flags_of(flags ${target})
+  set(script "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/embed_code_object.cmake")
+  set(wrappers "")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    _kachel_output_for(output ${target} "${source}")
+    _kachel_compile_for_amd("${output}.hsaco" "${source}" ${gpu} "${flags};${options}")
+    add_custom_command(
+      OUTPUT "${output}.cpp"
+      COMMAND "${CMAKE_COMMAND}" "-DCODE_OBJECT=${output}.hsaco" "-DSOURCE=${source}" "-DOUTPUT=${output}.cpp" -P
+              "${script}"
+      DEPENDS "${output}.hsaco" "${script}"
+      VERBATIM)
+    list(APPEND wrappers "${output}.cpp")
+  endforeach()
+  # g++ takes an included source for a header, in which it would warn of a base class from an unnamed namespace.
+  _kachel_compile_for_host(${target} ${gpu} "${wrappers}" "$<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>")
+endfunction()
+
+# The target's include folders and definitions, for a command of its own.
+function(_kachel_flags_of result target)
+  set(folders "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")
+  set(macros "$<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>")
+  set(${result} "-I$<JOIN:${folders},$<SEMICOLON>-I>"
+                "$<$<NOT:$<STREQUAL:${macros},>>:-D$<JOIN:${macros},$<SEMICOLON>-D>>" PARENT_SCOPE)
+endfunction()
+
+# The start of the paths of what a source becomes. The hash keeps files of one name apart.
+function(_kachel_output_for result target source)
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/${target}_kernels")
+  file(MAKE_DIRECTORY "${folder}")
+  cmake_path(GET source FILENAME name)
+  string(SHA256 hash "${source}")
+  string(SUBSTRING ${hash} 0 8 hash)
+  set(${result} "${folder}/${name}.${hash}" PARENT_SCOPE)
+endfunction()
+
 function(_kachel_compile_for_simulator target arch sources options)
+  # The checker finds a source line by the frame pointers and the line tables. Above -O1, lines share instructions.
+  set(flags -fno-strict-aliasing -fno-fast-math -ffp-contract=off -fno-omit-frame-pointer -fno-optimize-sibling-calls
+            -gdwarf-4 "$<$<NOT:$<CONFIG:Debug>>:-O1>" "$<$<NOT:$<CONFIG:Debug>>:-g1>" ${options})
+  _kachel_compile_for_host(${target} ${arch} "${sources}" "${flags}")
+endfunction()
+
+# A library of objects, so that the flags reach neither the target's other files nor these files in another target.
+function(_kachel_compile_for_host target arch sources options)
   set(objects ${target}_kernels)
   add_library(${objects} OBJECT ${sources})
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
@@ -125,11 +178,7 @@ function(_kachel_compile_for_simulator target arch sources options)
   target_link_libraries(${objects} PRIVATE kachel::kachel)
   target_include_directories(${objects} PRIVATE "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")
   target_compile_definitions(${objects} PRIVATE "$<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>" KACHEL_ARCH=${arch})
-  # The checker finds a source line by the frame pointers and the line tables. Above -O1, lines share instructions.
-  target_compile_options(
-    ${objects} PRIVATE "$<TARGET_PROPERTY:${target},COMPILE_OPTIONS>" -fno-strict-aliasing -fno-fast-math
-                       -ffp-contract=off -fno-omit-frame-pointer -fno-optimize-sibling-calls -gdwarf-4
-                       "$<$<NOT:$<CONFIG:Debug>>:-O1;-g1>" ${options})
+  target_compile_options(${objects} PRIVATE "$<TARGET_PROPERTY:${target},COMPILE_OPTIONS>" ${options})
   target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
 endfunction()
 
@@ -148,22 +197,15 @@ function(_kachel_compile_with_nvcc target gpus sources options)
       list(APPEND flags -gencode=arch=${ptx},code=${ptx})
     endif()
   endforeach()
-  set(folders "$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>")
-  set(macros "$<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>")
-
-  set(output_folder "${CMAKE_CURRENT_BINARY_DIR}/${target}_kernels")
-  file(MAKE_DIRECTORY "${output_folder}")
+  _kachel_flags_of(target_flags ${target})
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source NORMALIZE)
     cmake_path(GET source FILENAME name)
-    string(SHA256 hash "${source}")
-    string(SUBSTRING ${hash} 0 8 hash)
-    set(object "${output_folder}/${name}.${hash}.$<CONFIG>.o")
+    _kachel_output_for(output ${target} "${source}")
+    set(object "${output}.$<CONFIG>.o")
     add_custom_command(
       OUTPUT "${object}"
-      COMMAND "${KACHEL_NVCC}" ${flags} "-I$<JOIN:${folders},;-I>"
-              "$<$<NOT:$<STREQUAL:${macros},>>:-D$<JOIN:${macros},;-D>>" ${options} -MD -MF "${object}.d"
-              -c "${source}" -o "${object}"
+      COMMAND "${KACHEL_NVCC}" ${flags} ${target_flags} ${options} -MD -MF "${object}.d" -c "${source}" -o "${object}"
       DEPENDS "${source}"
       DEPFILE "${object}.d"
       COMMENT "Compiling ${name} with nvcc"

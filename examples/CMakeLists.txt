@@ -1,4 +1,4 @@
-# The tutorial. Each step is built for the five simulators and, where there are compilers, for GPUs.
+# The tutorial. The first five steps are built for the five simulators and, where there are compilers, for GPUs.
 
 # The standard headers take half of a step's compile for a simulator, so they are precompiled once, with its flags.
 function(share_standard_headers kernels)
@@ -34,6 +34,12 @@ foreach(step IN LISTS steps)
   endforeach()
   if(KACHEL_NVCC)
     add_step(${step} gpu sm_80 sm_90a)
+  endif()
+endforeach()
+foreach(step IN ITEMS 6_hopper_gemm 7_attention)
+  add_step(${step} sim90 sim:sm90)
+  if(KACHEL_NVCC)
+    add_step(${step} gpu sm_90a)
   endif()
 endforeach()
 add_step(async_gemm sim950 sim:gfx950)

@@ -32,6 +32,12 @@ struct Array {
   /// Returns the matrix as a kernel takes it.
   kachel::StridedArray strided() const { return {buffer.data(), rows, cols, cols}; }
 
+  /// Returns it for an InMap or an OutMap of two dimensions, or of three if its rows are so many matrices.
+  auto argument(int matrices = 0) const {
+    const auto shape = matrices == 0 ? kachel::Extents{rows, cols} : kachel::Extents{matrices, rows / matrices, cols};
+    return kachel::array_argument({buffer.data(), kachel::Type::bf16, buffer.device(), shape});
+  }
+
   Values download() const {
     std::vector<std::uint16_t> codes(buffer.bytes() / sizeof(std::uint16_t));
     buffer.download(codes.data(), buffer.bytes());

@@ -14,6 +14,8 @@ import typing as _typing
 from . import _native, _nvrtc
 from ._checkpoints import load, save
 from ._join import concat, stack
+from ._kernel import Kernel, kernel
+from ._native import CompileError, Finding
 from ._normalized import Normalized
 from ._ops.attention import attention
 from ._ops.decoder import linear_add_norm, linear_qkv
@@ -30,6 +32,9 @@ from ._warm_up import warm_up
 from ._weight import PackedWeight, pack
 
 __all__ = [
+    "CompileError",
+    "Finding",
+    "Kernel",
     "Normalized",
     "PackedWeight",
     "Quantized",
@@ -45,6 +50,7 @@ __all__ = [
     "grouped_linear",
     "grouped_matmul",
     "im2col",
+    "kernel",
     "layer_norm",
     "linear",
     "linear_add_norm",

@@ -45,10 +45,15 @@ def _has_dynamo() -> bool:
     return "torch._dynamo" in sys.modules and _find_torch()
 
 
+def is_in_graph() -> bool:
+    """Whether PyTorch is tracing the caller."""
+    return _find_torch() and bool(_compiler.is_compiling() or _torch_core._is_tracing())
+
+
 def call(name: str, *arguments: Any, config: Config | None = None) -> Any:
     """Takes an argument for each of the operator's parameters but its "results", in the order of its entry."""
     constraints = "" if config is None else config_text(config)
-    if _find_torch() and (_compiler.is_compiling() or _torch_core._is_tracing()):
+    if is_in_graph():
         from ._frameworks._torch_operators import call_in_graph
 
         return call_in_graph(name, arguments, constraints)

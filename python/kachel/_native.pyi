@@ -232,6 +232,23 @@ def warm_up_calls(calls: Callable[[], object]) -> int:
     Makes each operator that `calls` runs compile its kernels in place of running, and counts those.
     """
 
+class CompileError(RuntimeError):
+    pass
+
+class Finding(RuntimeError):
+    pass
+
+debug_build_folder: str = '/kachel-debug-build/'
+
+def device_of(name: str, array: object) -> int: ...
+
+class OwnKernel:
+    def __init__(self, symbol: str, text: str, names: Sequence[str]) -> None: ...
+
+    def operator_on(self, device: int) -> Operator: ...
+
+    def resources(self, gpu: str) -> tuple[int, int, int, list[str]]: ...
+
 def allocate(size: int, device: int) -> tuple[object, int]: ...
 
 def upload(to: View, host_address: int, size: int, stream: int) -> None: ...

@@ -9,6 +9,7 @@ from ._arguments import parse_activation
 from ._call import OPERATORS, outside_graphs
 from ._config import Config, config_text
 from ._dtypes import DTYPE_NAMES, parse_dtype
+from ._kernel import Kernel
 from ._native import Type
 from ._quantized import CODE_TYPES, WHOLE_ROW
 from ._weight import PackedWeight, not_packed
@@ -44,7 +45,7 @@ def warm_up(*arguments: Any, **keywords: Any) -> int:
     if not arguments or not callable(arguments[0]):
         return _warm_up_weight(*arguments, **keywords)
     operator, *rest = arguments
-    if (
+    if not isinstance(operator, Kernel) and (
         not getattr(operator, "__module__", "").startswith("kachel.")
         or getattr(operator, "__name__", "") not in OPERATORS
     ):

@@ -13,8 +13,7 @@
 #include "cli/commands.hpp"
 #include "cli/loader_report.hpp"
 #include "cli/problem.hpp"
-#include "runtime/hip_compiler.hpp"
-#include "runtime/nvrtc.hpp"
+#include "runtime/compile_for.hpp"
 
 namespace kachel::detail::cli {
 namespace {
@@ -46,11 +45,6 @@ void write_binary(const std::string& path, const std::string& binary) {
   file.close();
   if (file) return;
   throw BadCall(fmt::format("-o is '{}', which cannot be written: {}. Give another file", path, std::strerror(errno)));
-}
-
-CompiledKernel compile_for(const std::string& arch, const KernelSource& source) {
-  const auto amd = amd_arch_named(arch);
-  return amd ? compile_hip(source, *amd) : compile_cuda(source, arch);
 }
 
 void report_arch(Report& report, const std::string& arch, const Hardware& hardware) {

@@ -9,7 +9,7 @@ if(NOT nanobind_FOUND)
 endif()
 
 nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp call.cpp framework.cpp module.cpp
-                    table.cpp torch.cpp view.cpp weight.cpp weight_forms.cpp)
+                    own_kernel.cpp table.cpp torch.cpp view.cpp weight.cpp weight_forms.cpp)
 set_target_properties(kachel_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(kachel_native PRIVATE kachel kachel_private)
 # Exported, the library's copy of fmt could be mixed up with the one in a framework.

@@ -29,5 +29,6 @@ void bind_weight(nb::module_& module);
 void bind_weight_forms(nb::module_& module);
 void bind_table(nb::module_& module);
 void bind_call(nb::module_& module);
+void bind_own_kernel(nb::module_& module);
 
 }  // namespace kachel::detail::python

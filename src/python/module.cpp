@@ -102,5 +102,6 @@ NB_MODULE(_native, module) {
   kachel::detail::python::bind_weight_forms(module);
   kachel::detail::python::bind_table(module);
   kachel::detail::python::bind_call(module);
+  kachel::detail::python::bind_own_kernel(module);
   kachel::detail::python::bind_runtime(module);
 }

@@ -152,6 +152,7 @@ class CudaTarget final : public Target {
   const std::string& name() const override { return name_; }
   Device device() const override { return Device::cuda(index_); }
   const Hardware& hardware() const override { return gpu_.hardware; }
+  const std::string& gpu_arch() const { return gpu_.gpu_arch; }
 
   const Kernel& kernel(const KernelSource& source) override {
     return kernels_.find_or_load(source, [&] {
@@ -268,6 +269,8 @@ CudaTarget& opened(int index) {
 }  // namespace
 
 Target& cuda_target(int index) { return opened(index); }
+
+const std::string& cuda_gpu_arch(int index) { return opened(index).gpu_arch(); }
 
 void launch_on_cuda(int index, void* (*find_function)(), const Launch& launch) {
   opened(index).launch_linked(find_function, launch);

@@ -9,6 +9,9 @@ namespace kachel::detail {
 /// missing or too old.
 Target& cuda_target(int index);
 
+/// What that device's kernels are compiled for, such as "sm_90a".
+const std::string& cuda_gpu_arch(int index);
+
 /// Launches a kernel that was compiled with the program. `find_function` gives its CUfunction in the current context.
 void launch_on_cuda(int index, void* (*find_function)(), const Launch& launch);
 

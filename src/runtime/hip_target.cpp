@@ -100,6 +100,11 @@ class HipTarget final : public Target {
     });
   }
 
+  const Kernel& kernel_in(std::string_view code_object, const char* digest, const std::string& symbol) {
+    return kernels_.find_or_load({symbol, digest},
+                                 [&] { return std::make_unique<HipKernel>(index_, symbol, std::string(code_object)); });
+  }
+
   std::shared_ptr<void> allocate(std::size_t bytes) override {
     const RelaxedCaptureScope relaxed(api_);
     const DeviceScope scope(index_);
@@ -179,10 +184,16 @@ int count_devices() {
   return hip::device_count();
 }
 
+HipTarget& opened_hip(int index) {
+  return opened_gpu<HipTarget>(Device::hip(index), count_devices, "HIP_VISIBLE_DEVICES");
+}
+
 }  // namespace
 
-Target& hip_target(int index) {
-  return opened_gpu<HipTarget>(Device::hip(index), count_devices, "HIP_VISIBLE_DEVICES");
+Target& hip_target(int index) { return opened_hip(index); }
+
+const Kernel& hip_kernel_in(int index, std::string_view code_object, const char* digest, const std::string& symbol) {
+  return opened_hip(index).kernel_in(code_object, digest, symbol);
 }
 
 }  // namespace kachel::detail

@@ -20,6 +20,7 @@
 #include "runtime/host_compiler.hpp"
 #include "runtime/kernel_table.hpp"
 #include "runtime/sim_units.hpp"
+#include "sim/checked_scope.hpp"
 #include "sim/simulator.hpp"
 
 namespace kachel::detail {
@@ -150,7 +151,7 @@ Target& sim_target(Arch arch) {
 }
 
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch) {
-  if (!environment("KACHEL_CHECK")) set_sim_checking(true);
+  const sim::CheckedScope checked;
   sim::run(entry, launch, sim_target(arch).hardware(), completion());
 }
 

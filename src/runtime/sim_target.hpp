@@ -8,7 +8,7 @@ namespace kachel::detail {
 
 Target& sim_target(Arch arch);
 
-/// Runs a kernel that was compiled with the program. Unless KACHEL_CHECK is set, that switches the checker on.
+/// Runs a kernel that was compiled with the program. It is checked, unless KACHEL_CHECK says otherwise.
 void launch_on_simulator(Arch arch, sim::Entry entry, const Launch& launch);
 
 /// The hook runs before a simulator first looks for a kernel in the cache. The tests use it to compile their kernels

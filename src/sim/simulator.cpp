@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/environment.hpp"
+#include "sim/checked_scope.hpp"
 #include "sim/cluster.hpp"
 #include "sim/fault.hpp"
 
@@ -94,7 +95,7 @@ void run(Entry entry, const Launch& launch, const Hardware& hardware, Completion
   std::optional<Tally> to_print;
   if (checking() == Checking::on_and_printing_counts && Tally::current() == nullptr) to_print.emplace();
   Tally* tally = Tally::current();
-  const CheckOptions options{.checks = tally != nullptr || checking() != Checking::off,
+  const CheckOptions options{.checks = tally != nullptr || checking() != Checking::off || CheckedScope::is_checking(),
                              .counts = tally != nullptr,
                              .debug_build = debug_build};
   Cluster cluster(entry, launch, hardware.arch, completion, options);

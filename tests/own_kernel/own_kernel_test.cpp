@@ -8,6 +8,7 @@
 #include "base/files.hpp"
 #include "base/process.hpp"
 #include "kachel/host/launch.hpp"
+#include "kachel/tile/arguments.hpp"
 #include "kachel/tile/sync.hpp"
 #include "runtime/host_compiler.hpp"
 #include "runtime/nvrtc.hpp"
@@ -170,6 +171,37 @@ TEST(TensorMap, OfHeadsEndsWithEachSequence) {
   for (int i = 0; i < 8 * 48; ++i) {
     EXPECT_EQ(static_cast<const float*>(to.data())[i], i / 48 < 5 ? 960 + 96 + (i / 48 * 192) + (i % 48) : 0) << i;
   }
+}
+
+/// Each block writes the number of blocks into its column of the second matrix.
+struct CountBlocks {
+  struct Arguments {
+    OutArray<Type::fp32, 3> counts;
+  };
+  static constexpr int kThreads = 1;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kSharedBytes = 4;
+
+  static void run(const Arguments& arguments) {
+    const SharedView<Type::fp32, Layout::strided(1, 1, 1)> stage(shared_memory());
+    Tile<Type::fp32, Distribution{}> count;
+    count.set(0, static_cast<float>(block_count()));
+    store_element(stage, {}, count);
+    store_element(arguments.counts.view(1), {0, block_index()}, load_element(stage, {}));
+  }
+};
+
+TEST(DeclaredArguments, AreCheckedAndAPersistentGridFillsTheDevice) {
+  const Buffer counts(kCpu, 2 * sizeof(float));
+  const auto count = [&](Type type, const Extents& shape, std::int64_t blocks) {
+    launch<CountBlocks>(kCpu, {.blocks = blocks, .persistent = true},
+                        {array_argument({counts.data(), type, kCpu, shape}, "counts")});
+    return values_of(counts).back();
+  };
+  EXPECT_EQ(count(Type::fp32, {2, 1, 1}, 5), 5);
+  EXPECT_EQ(count(Type::fp32, {2, 1, 1}, 1000), 2 * 132);
+  expect_error<BadCall>([&] { count(Type::bf16, {2, 1, 1}, 1); }, "counts has type bf16");
+  expect_error<BadCall>([&] { count(Type::fp32, {2, 1}, 1); }, "counts has shape (2, 1)", "3 dimensions");
 }
 
 struct Mistake {

@@ -36,6 +36,8 @@ if(KACHEL_HIP_COMPILER)
   kachel_add_code_objects(scale_amd FOR gfx1201 SOURCES "${PROJECT_BINARY_DIR}/scale.cu" OPTIONS -Wall -Werror)
   # The descriptor by which a loader finds the kernel.
   add_test(NAME code_object COMMAND grep -q "enterI5Scale.*\\.kd" scale_amd_code/scale.gfx1201.hsaco)
+  add_executable(scale_for_gfx942) # It needs such a GPU to run.
+  kachel_add_kernels(scale_for_gfx942 FOR gfx942 SOURCES "${PROJECT_BINARY_DIR}/scale.cu")
 endif()
 
 if(KACHEL_NVCC)

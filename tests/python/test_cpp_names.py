@@ -26,8 +26,8 @@ HOST = """
     ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack Scoring
 """
 MEMBERS = {"shape", "threads", "elements", "kBytes"}
-# The template parameters of kLoadsOf, which clang lists as if they were the namespace's.
-PARAMETERS = {"D", "View"}
+# The template parameters of kLoadsOf and of the aliases, which clang lists as if they were the namespace's.
+PARAMETERS = {"A", "D", "Rank", "Stage", "T", "View"}
 NAMESPACES = {"detail", "on_simulator"}
 
 

@@ -31,6 +31,7 @@ def test_public_names():
     operators |= {"einsum", "im2col", "pool", "topk"}
     operators |= {"append_kv", "attention", "merge_attention", "moe", "moe_sort", "rope"}
     weights = {"PackedWeight", "Quantized", "concat", "load", "pack", "quantize", "save", "stack", "warm_up"}
+    operators |= {"CompileError", "Finding", "Kernel", "kernel"}
     products = {"grouped_linear", "grouped_matmul", "linear", "matmul"}
     products |= {"Normalized", "linear_add_norm", "linear_qkv"}
     assert public - {"integrations", "nn"} == operators | weights | products == set(kachel.__all__) - {"__version__"}

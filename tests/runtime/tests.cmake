@@ -14,6 +14,21 @@ add_dependencies(test_mock_hip mock_hip mock_rocm_5)
 target_compile_definitions(test_mock_hip PRIVATE KACHEL_MOCK_HIP="$<TARGET_FILE:mock_hip>"
                                                  KACHEL_MOCK_ROCM_5="$<TARGET_FILE:mock_rocm_5>")
 
+if(KACHEL_HIP_COMPILER)
+  add_executable(launch_on_amd)
+  kachel_add_kernels(launch_on_amd FOR gfx1201 SOURCES "${CMAKE_CURRENT_LIST_DIR}/mock_hip/program/launch.cpp")
+  set_target_properties(launch_on_amd_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # Its one file is generated.
+  add_dependencies(launch_on_amd mock_hip)
+  add_test(NAME mock_hip.launch_on_amd COMMAND launch_on_amd $<TARGET_FILE:mock_hip>)
+  set_tests_properties(mock_hip.launch_on_amd PROPERTIES LABELS mock_hip)
+
+  # Never built: it puts the file into compile_commands.json, for editors and clang-tidy.
+  add_library(launch_on_amd_source OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/mock_hip/program/launch.cpp")
+  target_link_libraries(launch_on_amd_source PRIVATE kachel)
+else()
+  kachel_add_skipped_test(mock_hip.launch_on_amd "there is no clang for AMD's GPUs")
+endif()
+
 # The mock of the driver, and the check of Kachel's own declarations, are written against the toolkit's headers.
 
 set(toolkits ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda)

@@ -102,8 +102,11 @@ Lines look_up(const Binary& binary, const DebugBuild& debug_build, const std::ve
 bool is_below_the_author(const SourceLine& line) {
   const std::filesystem::path path = std::filesystem::path(line.file).lexically_normal();
   const std::filesystem::path layer = path.parent_path().filename();
+  // The other headers of that layer are the GEMM's main loops, whose counts are wanted line by line.
+  const bool is_public_pipeline = layer == "pipeline" && (path.stem() == "stages" || path.stem() == "ping_pong" ||
+                                                          path.stem() == "warp_specialisation");
   return path.extension() == ".hpp" && path.parent_path().parent_path().filename() == "kachel" &&
-         (layer == "sim" || layer == "arch" || layer == "core" || layer == "tile");
+         (layer == "sim" || layer == "arch" || layer == "core" || layer == "tile" || is_public_pipeline);
 }
 
 }  // namespace

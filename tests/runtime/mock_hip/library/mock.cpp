@@ -2,8 +2,11 @@
 // are those of hip_runtime_api.h. With KACHEL_MOCK_ROCM_5 it lacks what ROCm 6 brought.
 #include "mock.hpp"
 
+#include <elf.h>
+
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 namespace {
@@ -94,7 +97,12 @@ int hipModuleLoadData(void** module, const char* image) {
 }
 
 int hipModuleGetFunction(void** function, void* module, const char* name) {
-  return std::strcmp(name, "absent") == 0 ? fail(not_found) : give(function, module);
+  // A loader finds a kernel by its descriptor's symbol. The names lie ahead of the table of sections.
+  Elf64_Ehdr header;
+  std::memcpy(&header, mock.code_object, sizeof header);
+  const std::string symbol = '\0' + std::string(name) + ".kd";
+  if (std::string_view(mock.code_object, header.e_shoff).find(symbol) == std::string_view::npos) return fail(not_found);
+  return give(function, module);
 }
 
 int hipModuleLaunchKernel(void* /*function*/, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
