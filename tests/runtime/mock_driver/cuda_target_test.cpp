@@ -212,7 +212,7 @@ TEST_F(CudaTarget, ALinkedKernelOverlapsOnlyIfItsCodeCanWait) {
     EXPECT_EQ(load_mock().context_stack.size(), 1);
     return &load_mock();
   };
-  const LinkedKernel kernel{.threads = 96, .find_cuda_function = find_function};
+  const LinkedKernel kernel{.constants = {.threads = 96}, .find_cuda_function = find_function};
   const LaunchOptions options{.blocks = 5, .shared_bytes = 100000, .stream = stream_, .overlap = true};
   launch_linked(kernel, Device::cuda(0), options, &stream_object_);
   const CUlaunchConfig& seen = mock_.launch;
