@@ -43,4 +43,6 @@ if(KACHEL_CLI OR KACHEL_TESTS)
   # The command's time goes into the library, and its option parser takes long to optimise.
   target_compile_options(kachel_cli_parts PRIVATE $<$<CONFIG:Release>:-Og>)
   target_link_libraries(kachel_cli_parts PUBLIC kachel kachel_private PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+  # Before glibc 2.34, timer_create is in librt.
+  target_link_libraries(kachel_cli_parts PRIVATE rt)
 endif()

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/once.hpp"
+#include "base/thread_id.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -88,7 +89,7 @@ void check_interrupt() {
   const auto now = coarse_time();
   if (now < state.next_hook) return;
   state.next_hook = now + kBetweenHooks;
-  if (gettid() == getpid()) run_hook(hook);
+  if (thread_id() == getpid()) run_hook(hook);
 }
 
 bool is_in_interrupt_hook() { return this_thread.in_hook; }

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/interrupt.hpp"
+#include "base/thread_id.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -27,7 +28,7 @@ void unlock() {
 constexpr int kThreadBits = 32;
 
 std::uint64_t this_process_and_thread() {
-  return static_cast<std::uint64_t>(getpid()) << kThreadBits | static_cast<std::uint32_t>(gettid());
+  return static_cast<std::uint64_t>(getpid()) << kThreadBits | static_cast<std::uint32_t>(thread_id());
 }
 
 }  // namespace

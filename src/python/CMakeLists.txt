@@ -1,4 +1,5 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# Under pip, from Python 3.12 on, the last component turns on the stable ABI. nanobind has none for 3.11.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT
@@ -8,8 +9,8 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "The Python extension needs nanobind 3.1 or later: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(kachel_native NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp call.cpp framework.cpp module.cpp
-                    own_kernel.cpp table.cpp torch.cpp view.cpp weight.cpp weight_forms.cpp)
+nanobind_add_module(kachel_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp call.cpp framework.cpp
+                    module.cpp own_kernel.cpp table.cpp torch.cpp view.cpp weight.cpp weight_forms.cpp)
 set_target_properties(kachel_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(kachel_native PRIVATE kachel kachel_private)
 # Exported, the library's copy of fmt could be mixed up with the one in a framework.
