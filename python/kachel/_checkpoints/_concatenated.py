@@ -52,4 +52,8 @@ def concatenated(tensors: LayerTensors, parts: Sequence[Layer]) -> Layer:
 
     shape = (sum(part.shape[0] for part in parts), parts[0].shape[1])
     unheld = _JOINING_COST * sum(empty_extent(part.shape) for part in parts)
-    return dataclasses.replace(tensors.layer(shape, read), parts=parts, activations=parts[0].activations, unheld=unheld)
+    static_scale = max((part.static_scale for part in parts if part.static_scale), default=None)
+    whole = tensors.layer(shape, read)
+    return dataclasses.replace(
+        whole, parts=parts, activations=parts[0].activations, static_scale=static_scale, unheld=unheld
+    )

@@ -31,6 +31,7 @@ class Layer:
     parts: Sequence["Layer"] = ()  # if it is a concatenation, those that it was made of
     activations: str | None = None  # the format to which its module quantises x
     gated: bool = False
+    static_scale: float | None = None  # for all of x, in the place of a scale that is found for each row
     input_scales: Tensor | None = None  # by which its module multiplies each column of x first
     # Where only the model can tell whether stacked experts are stored as [E, K, N], this takes the answer.
     orient: Callable[[bool], "Layer"] | None = None

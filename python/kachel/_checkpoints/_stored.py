@@ -33,7 +33,7 @@ PLACEHOLDER = np.empty((0, 0), np.bool_)
 
 _FIRST_FIELDS = {"version", "format", "shape", "group_size", "sparse", "gated", "tensors"}
 _FIELDS_BY_VERSION = {"1": _FIRST_FIELDS, "2": _FIRST_FIELDS | {"two_level"}}
-_OPTIONAL_FIELDS = {"1": set(), "2": {"activations"}}
+_OPTIONAL_FIELDS = {"1": set(), "2": {"activations", "static_scale"}}
 _FOUR_BIT_FORMATS = ("int4", "mxfp4", "nvfp4")
 _SCALE_TYPES = {"mxfp4": ["uint8"], "nvfp4": ["uint8"]}
 _FORMATS_WITHOUT_SCALES = ("bf16", "fp16")
@@ -44,8 +44,8 @@ def version_for(plain: Plain) -> int:
     return 2 if plain.two_level or plain.has_global_scale_by_row or has_index_by_expert else 1
 
 
-def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
-    """`activations` is the format to which a module quantises its input."""
+def encode(plain: Plain, activations: str | None = None, static_scale: float | None = None) -> dict[str, Array]:
+    """`activations` is the format to which a module quantises its input, and `static_scale` is its static scale."""
     arrays = {part: getattr(plain, part) for part in PARTS if getattr(plain, part) is not None}
     if plain.format in _FOUR_BIT_FORMATS:
         arrays["codes"] = _nibbles.join(plain.codes)
@@ -62,6 +62,7 @@ def encode(plain: Plain, activations: str | None = None) -> dict[str, Array]:
     }
     if activations is not None:
         description["activations"] = activations
+        description |= {} if static_scale is None else {"static_scale": static_scale}
     arrays[DESCRIPTION] = np.frombuffer(json.dumps(description).encode(), np.uint8)
     return {part: np.require(array, requirements=["C", "W"]) for part, array in arrays.items()}
 
@@ -135,7 +136,20 @@ def _layer(description: Settings, tensors: LayerTensors, take: Take) -> Layer:
 
     activations = description.choice("activations", CODE_TYPES) if "activations" in description.values else None
     count = unheld(format, shape, {part: tensor.shape for part, tensor in taken.items()})
-    return dataclasses.replace(tensors.layer(shape, read), activations=activations, gated=flags["gated"], unheld=count)
+    layer, static_scale = tensors.layer(shape, read), _read_static_scale(description)
+    return dataclasses.replace(
+        layer, activations=activations, static_scale=static_scale, gated=flags["gated"], unheld=count
+    )
+
+
+def is_static_scale(value: object) -> bool:
+    return isinstance(value, float) and 2.0**-126 <= value < 2.0**127
+
+
+def _read_static_scale(description: Settings) -> float | None:
+    if "static_scale" in description.values and not is_static_scale(description.values["static_scale"]):
+        raise description.error("static_scale", "It must be a positive number with a point, in float32's range")
+    return description.values.get("static_scale")
 
 
 def _read_descriptions(tensor: Tensor) -> list[Settings]:
@@ -160,9 +174,10 @@ def _check_description(tensor: Tensor, values: object) -> Settings:
 
 
 def _check_alike(first: Settings, *others: Settings) -> None:
-    """Concatenated layers are matrices that differ only in N."""
+    """Concatenated layers are matrices that differ only in N, and in their input's scale."""
     shapes = [_read_shape(each) for each in (first, *others)]
-    alike = all(each.values | {"shape": None} == first.values | {"shape": None} for each in others)
+    apart = {"shape": None, "static_scale": None}
+    alike = all(each.values | apart == first.values | apart for each in others)
     if not alike or first.flag("gated") or {shape[1:] for shape in shapes} != {shapes[0][-1:]}:
         raise ValueError(f"{first.origin} describes {len(shapes)} concatenated layers, which do not make one")
 

@@ -74,11 +74,20 @@ class Rows(torch.nn.Module):
     def is_captured(self) -> bool:
         return self.whole.is_captured
 
-    def multiply(self, x: Any, bias: Any, activation: str | None, out_dtype: Any, activations: str | None) -> Any:
+    def multiply(
+        self,
+        x: Any,
+        bias: Any,
+        activation: str | None,
+        out_dtype: Any,
+        activations: str | None,
+        static_scale: float | None = None,
+    ) -> Any:
         """The kernels take no part of a weight, so a layer that is called by itself multiplies by all of it."""
         if bias is not None:
             bias = torch.nn.functional.pad(bias, (self.start, self.whole.weight.shape[0] - self.stop))
-        sums = self.whole.multiply(x, bias, None, out_dtype if activation is None else torch.float32, activations)
+        sums_dtype = out_dtype if activation is None else torch.float32
+        sums = self.whole.multiply(x, bias, None, sums_dtype, activations, static_scale)
         return ACTIVATIONS[activation](sums[..., self.start : self.stop]).to(out_dtype).contiguous()
 
     def load(self, layer: Layer) -> None:

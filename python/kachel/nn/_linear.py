@@ -30,10 +30,11 @@ class Linear(torch.nn.Module):
         bias: a tensor or parameter of [N], on the weight's device.
         activation: as in `kachel.linear`.
         activations: "int8", "fp8" or "bf8" to quantise each row of x to that first, where x has so many rows that
-            it pays.
+            it pays. The attribute `static_scale` holds a checkpoint's static scale for that, or None.
     """
 
     activations: str | None = None
+    static_scale: float | None = None
 
     def __init__(
         self, weight: PackedWeight, bias: Any = None, *, activation: str | None = None, activations: str | None = None
@@ -60,7 +61,7 @@ class Linear(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         store = self._store
         x, out_dtype = narrowed(x, store.x_dtype)
-        return store.multiply(x, self.bias, self.activation, out_dtype, self.activations)
+        return store.multiply(x, self.bias, self.activation, out_dtype, self.activations, self.static_scale)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """torch.func.functional_call sets the names of a state_dict as attributes, where they would have no effect."""
@@ -73,7 +74,8 @@ class Linear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for part, array in _stored.encode(unpack_plain(self.weight._packed, TORCH), self.activations).items():
+        plain = unpack_plain(self.weight._packed, TORCH)
+        for part, array in _stored.encode(plain, self.activations, self.static_scale).items():
             destination[prefix + part] = from_array(array)
         destination[f"{prefix}weight"] = from_array(_stored.PLACEHOLDER)
 
@@ -92,8 +94,9 @@ class Linear(torch.nn.Module):
             if prefix + _stored.DESCRIPTION in state_dict:
                 layer = _stored_layer(state_dict, prefix)
                 self._check_shape(layer.shape)
+                self._check_static_scale(layer)
                 self._store.load(layer)
-                self.activations = layer.activations or self.activations
+                self._take_activations(layer)
                 taken = [prefix + name.rpartition(".")[2] for name in layer.tensors]
                 if (values := state_dict.get(f"{prefix}weight")) is not None and not values.numel():
                     taken.append(f"{prefix}weight")
@@ -112,12 +115,23 @@ class Linear(torch.nn.Module):
         rest = {key: tensor for key, tensor in state_dict.items() if key not in taken}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
+    def _take_activations(self, layer: Layer) -> None:
+        if layer.activations is not None:
+            self.activations, self.static_scale = layer.activations, layer.static_scale
+
+    def _check_static_scale(self, layer: Layer) -> None:
+        if self._store.is_captured and layer.activations is not None and layer.static_scale != self.static_scale:
+            raise ValueError(
+                f"a CUDA graph has captured the static_scale {self.static_scale}, and {layer.name} has "
+                f"{layer.static_scale}: load into a new model or a copy.deepcopy of this one, and capture that"
+            )
+
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if shape != self.weight.shape:
             raise ValueError(f"it has shape {shape} in the state_dict, and {self.weight.shape} in the model")
 
     def __repr__(self) -> str:
-        optional = {"activation": self.activation, "activations": self.activations}
+        optional = {"activation": self.activation, "activations": self.activations, "static_scale": self.static_scale}
         options = "".join(f", {name}={value!r}" for name, value in optional.items() if value)
         return f"kachel.nn.{type(self).__name__}({self.weight!r}, bias={self.bias is not None}{options})"
 

@@ -12,8 +12,9 @@ from .._checkpoints._layer import Layer
 from .._checkpoints._tensor import Tensor
 from .._devices import CPU, device_name, parse_device
 from .._frameworks._torch import FRAMEWORK as TORCH
+from .._pack_arguments import parse_activations
 from .._weight import PackedWeight
-from . import _model, _model_experts
+from . import _load_activations, _model, _model_experts
 from ._experts import Experts
 from ._float_experts import WEIGHTS
 from ._linear import Linear
@@ -29,6 +30,7 @@ def load(
     model: Any,
     path: str | os.PathLike[str],
     *,
+    activations: str | None = None,
     device: object = None,
     ignore: Iterable[str] = (),
     progress: bool | None = None,
@@ -43,6 +45,7 @@ def load(
         model: a torch.nn.Module with the checkpoint's names, or with those to which transformers maps them. Its
             parameters may be on the meta device.
         path: as in `kachel.load`.
+        activations: as in `convert`. A linear layer takes the checkpoint's static scale for them, if it has one.
         device: where the model ends up. By default all stays where it is, but goes from meta to the CPU.
         ignore: parts of the checkpoint that the model does not run, such as a draft head, in the form of `convert`'s
             skip.
@@ -51,24 +54,28 @@ def load(
     _model.check_model(model)
     home = None if device is None else parse_device(device, TORCH.current_gpu)
     ignored = _model.parse_patterns("ignore", ignore)
-    plan = LoadPlan(model, Checkpoint(path), ignored)
+    parse_activations(activations)
+    plan = LoadPlan(model, Checkpoint(path), ignored, activations)
     weights = {(name, "weight"): _Weight(model, name, "weight", layer, home) for name, layer in plan.layers.items()}
     for stored, (name, *_) in plan.experts:
         weights |= {(name, part): _Weight(model, name, part, stored.weights[part], home) for part in WEIGHTS}
     # Only packing shows whether a layer's values are good, so all are packed before the first change.
     for weight in _model.with_progress(list(weights.values()), "Loading", progress):
         weight.pack_ahead()
+    for name in plan.packed_already:
+        model.get_submodule(name)._check_static_scale(weights[name, "weight"].layer)
 
     _load_in_place({each.store: each.layer for each in weights.values() if each.store is not None})
     for name in plan.layers:
         if not isinstance(dense := model.get_submodule(name), Linear):
             _model.replace(model, {name: _model.packed_like(dense, weights[name, "weight"].take())})
-        _set_activations(model.get_submodule(name), plan.layers[name])
+        model.get_submodule(name)._take_activations(weights[name, "weight"].layer)
         set_input_scales(model.get_submodule(name), plan.input_scales.get(name))
     for stored, names in plan.experts:
         _replace_experts(model, names, [weights[names[0], part] for part in WEIGHTS])
         for name in names:
-            _set_activations(model.get_submodule(name), stored.weights["w1"])
+            experts = model.get_submodule(name)
+            experts.activations = stored.weights["w1"].activations or experts.activations
             for part, bias in stored.biases.items():
                 _copy(model, bias, [f"{name}.{part}"], CPU if home is None else home)
     for name, bias in plan.new_biases.items():
@@ -107,6 +114,9 @@ class _Weight:
     def pack_ahead(self) -> None:
         """It is packed again later if that is in place, or since a GPU may lack the room for two of every weight."""
         packed = self.take()
+        _load_activations.check_kernel(self.layer, packed)
+        if not _load_activations.scale_suits(self.layer, packed):
+            self.layer = dataclasses.replace(self.layer, static_scale=None)
         if self.store is None and not self._replaces_memory:
             self._packed = packed
 
@@ -119,10 +129,6 @@ def _replace_experts(model: Any, names: list[str], weights: list[_Weight]) -> No
     if weights[0].store is None:
         w1, w2 = (each.take() for each in weights)
         _model.replace(model, _model_experts.tied_like(model, names, w1, w2))
-
-
-def _set_activations(module: Any, layer: Layer) -> None:
-    module.activations = layer.activations or module.activations
 
 
 def _load_in_place(layers: dict[Store, Layer]) -> None:

@@ -18,12 +18,13 @@ from . import _model, _model_experts, _scaled
 from ._experts import Experts
 from ._float_experts import WEIGHTS
 from ._linear import Linear
+from ._load_activations import with_activations
 from ._load_experts import StoredExperts, experts_in, places_of, take_experts
 from ._model import OTHER_MODEL
 from ._renaming import Contents, rename
 from ._tensors import from_array
 
-# Scales for activations and caches that stay unquantised here, and constants that models now compute.
+# Scales of activations and caches, which the model can do without, and constants that models now compute.
 _NOT_NEEDED = re.compile(
     r"[._]((input|output)_(global_scale|scale(_2|_ub)?|zero_point)|activation_scale|qscale_act)$"
     r"|\.((q|k|v|kv)_(scale|zero_point)|rotary_emb\.inv_freq|position_ids|attn\.(masked_)?bias)$"
@@ -43,7 +44,7 @@ class LoadPlan:
         copies: each other tensor, and its names, which are several if it is tied.
     """
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, ignored: list[str]) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, ignored: list[str], activations: str | None = None) -> None:
         self._model, self._origin, self._ignored = model, str(checkpoint.file), ignored
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._held = dict(model.named_parameters(remove_duplicate=False))
@@ -66,6 +67,10 @@ class LoadPlan:
         self.copies = self._take_copies()
         self._refuse_the_rest()
         self._refuse_to_outgrow_a_graph()
+        others = checkpoint.other_tensors
+        self.layers = {name: with_activations(layer, activations, others) for name, layer in self.layers.items()}
+        for stored, _ in self.experts:  # A token is quantised once for all its experts, so their scales cannot serve.
+            stored.weights["w1"] = with_activations(stored.weights["w1"], activations, {})
 
     def _refuse_offloading(self) -> None:
         for name, module in self._modules.items():

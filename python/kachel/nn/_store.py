@@ -50,9 +50,17 @@ class Store(torch.nn.Module):
         """What a layer with these `activations` quantises so many rows to."""
         return activations if activations is not None and rows >= self._rows_worth_quantising else None
 
-    def multiply(self, x: Any, bias: Any, activation: str | None, out_dtype: Any, activations: str | None) -> Any:
+    def multiply(
+        self,
+        x: Any,
+        bias: Any,
+        activation: str | None,
+        out_dtype: Any,
+        activations: str | None,
+        static_scale: float | None = None,
+    ) -> Any:
         x_format = activations and self.x_format(activations, math.prod(x.shape[:-1]))
-        return multiply(x, self.memory, self.form, bias, activation, out_dtype, x_format)
+        return multiply(x, self.memory, self.form, bias, activation, out_dtype, x_format, static_scale)
 
     def load(self, layer: Layer) -> None:
         self.load_plain(layer.read())

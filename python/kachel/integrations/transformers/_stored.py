@@ -13,8 +13,6 @@ import torch
 from transformers.integrations.accelerate import get_device
 
 from ..._checkpoints._checkpoint import Checkpoint
-from ...nn._experts import Experts
-from ...nn._linear import Linear
 from ...nn._load import load
 from ...nn._load_plan import LoadPlan, owner_of
 from ._loading import Loading, stand_in
@@ -63,7 +61,4 @@ class Stored(Loading):
         self._hiding.remove()
         model._keys_to_ignore_on_load_unexpected = self._unused
         del model._weight_conversions  # It is empty, and save_pretrained should reverse the usual ones.
-        load(model, self._entry)
-        for layer in model.modules():
-            if isinstance(layer, Linear | Experts):
-                layer.activations = self._activations or layer.activations
+        load(model, self._entry, activations=self._activations)
