@@ -18,7 +18,7 @@ _MARKS = (".qweight", ".qzeros", ".g_idx")
 _SIGN_BIT = 0x80
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 # Which of a word's nibbles holds each of its eight columns.
-_AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
+AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])
 
 
 class _Kind(NamedTuple):
@@ -157,5 +157,5 @@ def read_interleaved(words: Tensor) -> Array:
     rows, columns = words.shape
     codes = np.empty((rows, columns, 8), np.uint8)
     for where, piece in words.pieces(columns):
-        codes[where] = _nibbles.split(piece).reshape(-1, columns, 8)[..., _AWQ_NIBBLES]
+        codes[where] = _nibbles.split(piece).reshape(-1, columns, 8)[..., AWQ_NIBBLES]
     return codes.reshape(rows, columns * 8)
