@@ -1,4 +1,4 @@
-"""Linear layers on packed weights and matrix products, for the arrays of PyTorch, CuPy, NumPy and JAX.
+"""Linear layers on packed weights, attention, experts and more, for the arrays of PyTorch, CuPy, NumPy and JAX.
 
     w = kachel.pack(weight, "int4")
     y = kachel.linear(x, w, bias)
