@@ -140,8 +140,13 @@ std::vector<Trial> large_trials(const Subject& subject, const Scale& scale, std:
     for (int tries = 0; tries < 2000 && trials.size() < count; ++tries) {
       const Trial sample(*subject.entry, random_bits(subject.seed(), tries));
       if (sample.extents.empty()) continue;
-      const auto trial = stretched(sample, tries % sample.extents.size(), with_result, scale, *subject.target);
-      if (trial) trials.push_back(*trial);
+      try {
+        const auto trial = stretched(sample, tries % sample.extents.size(), with_result, scale, *subject.target);
+        if (trial) trials.push_back(*trial);
+      } catch (const BadCall& refusal) {
+        // Dimensions that an operator takes as one, such as those of a reduction, share the limit of one.
+        if (std::string_view(refusal.what()).find("2^31 or more") == std::string_view::npos) throw;
+      }
     }
   }
   EXPECT_EQ(trials.size(), count) << subject.entry->name() << " has too few samples that can be stretched";

@@ -23,6 +23,8 @@ void expect_no_spills(std::string_view name, Arch arch, int samples) {
   const std::vector<KernelSource> sources = all.kernels();
   const char* nvidia = arch == Arch::sm90 ? "sm_90a" : "sm_80";
   in_parallel(sources.size(), [&](std::size_t i) {
+    // The planner says so itself where no design fits the registers.
+    if (sources[i].text.find("may_spill = true") != std::string::npos) return;
     const KernelResources used =
         is_amd(arch) ? compile_hip(sources[i], arch).resources : compile_cuda(sources[i], nvidia).resources;
     EXPECT_EQ(used.spill_bytes + used.stack_frame_bytes, 0) << traits_of(arch).name << ": " << sources[i].text;

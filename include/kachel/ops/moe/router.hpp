@@ -104,7 +104,8 @@ struct RouterKernel {
     for (int e = 0; e < C.elements; ++e) best = greater(best, ranks[e] < limit ? ranks[e] : 0);
     if constexpr (Lanes == kLanes && !is_amd(kArch)) {
       const u32 value = arch::largest_in_warp(static_cast<u32>(best >> 32));
-      return u64{value} << 32 | arch::largest_in_warp(best >> 32 == value ? static_cast<u32>(best) : 0);
+      const u32 column = arch::largest_in_warp(best >> 32 == value ? static_cast<u32>(best) : 0);
+      return u64{value} << 32 | column;
     } else {
       return reduce_lanes<Lanes>(best, Greater{});
     }
