@@ -18,6 +18,8 @@ struct Threads : WarpSplit {
 /// A producer needs the first number of registers to issue TMA loads, and the second to make copies of its own.
 inline constexpr int kFewestProducerRegisters = 32;
 inline constexpr int kCopyingProducerRegisters = 56;
+/// Through a descriptor it also holds a cursor for each of its rows.
+inline constexpr int kDescriptorProducerRegisters = 120;
 
 /// Returns the bytes that one part of a packed weight has in a tile's rows and `k` columns.
 KACHEL_CONSTEXPR int packed_bytes(const Config& c, Part part, int k) {
@@ -47,6 +49,10 @@ KACHEL_CONSTEXPR int staging_registers(const Config& c) {
                 (!is_specialised(c) && stages_weights(c) ? packed_bytes(c, Part::codes, c.tile.k) : 0);
   const int load = lesser(c.vector_bytes, 4);
   return a / greater(load, bits_of(c.a) / 8) + b / greater(load, bits_of(c.b) / 8);
+}
+
+KACHEL_CONSTEXPR bool loads_by_cursors(const Config& c) {
+  return c.traits.a_has_descriptor || c.traits.b_has_descriptor;
 }
 
 /// The compiler keeps an offset of 64 bits for each row that a thread gathers.
@@ -80,7 +86,7 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   const int loads = staging / greater(c.vector_bytes / 4, 1);
   const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
   return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging +
-         loads * (c.unstable.buffers ? 1 : 2);
+         loads * (c.unstable.buffers && !loads_by_cursors(c) ? 1 : 2);
 }
 
 /// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
@@ -147,7 +153,9 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   // registers over.
   const int fewest = !is_specialised(c) ? 0 : all_by_tma(c) && !scales_have_own_warps(c) ? 64 : 128;
   const bool reallocates = is_specialised(c) && c.async && needed > registers_for(c.arch, consumers + fewest, blocks);
-  const int kept = all_by_tma(c) ? kFewestProducerRegisters : kCopyingProducerRegisters;
+  const int kept = all_by_tma(c)         ? kFewestProducerRegisters
+                   : loads_by_cursors(c) ? kDescriptorProducerRegisters
+                                         : kCopyingProducerRegisters;
   return {
       reallocates ? split_warps(c.arch, consumers, 128, blocks, kept) : split_warps(c.arch, consumers, fewest, blocks),
       wave_group, wave_group * c.wave_groups, needed};
