@@ -65,6 +65,11 @@ WalkOrder BrickShape::grid() const {
     if (next != order.end() && std::ranges::count(grid, *next) == 0) grid.push_back(*next);
   };
   std::ranges::for_each(orders_, add_next_of);
+  // After so many bricks along the first walk, the neighbours along the second would have left the L2.
+  constexpr std::int64_t kMostApart = 256;
+  if (grid.size() > 1 && bricks_along(grid[0]) > std::max(kMostApart, bricks_along(grid[1]))) {
+    std::swap(grid[0], grid[1]);
+  }
   for (const std::size_t walk : orders_[0]) add_next_of({walk});
   return grid;
 }

@@ -5,6 +5,7 @@
 
 #include "kachel/ops/elementwise/brick_arguments.hpp"
 #include "kachel/ops/elementwise/mapped.hpp"
+#include "kachel/tile/async.hpp"
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
@@ -48,13 +49,22 @@ template <BrickConfig C, class Function, int... Inputs>
 struct BrickKernel {
   using Arguments = BrickArguments<sizeof...(Inputs)>;
   static constexpr int kThreads = C.threads;
-  static constexpr int kBlocksPerSm = 1024 / C.threads;
+  /// Gathering single bytes takes so many instructions that it pays to have more threads, for which cp.async leaves the
+  /// registers. Wider types are faster without it.
+  static constexpr bool kIsAsync =
+      !is_amd(kArch) && sizeof...(Inputs) <= 2 &&
+      ((bits_of(C.inputs[Inputs].type) == 8 && C.inputs[Inputs].stage_bytes == kBrickLoadBytes) && ...);
+  static constexpr int kBlocksPerSm = (kIsAsync ? 1536 : 1024) / C.threads;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
     const Brick brick = own_brick(arguments);
     wait_for_previous_kernel();
     let_next_kernel_start();
     (fill_stage<Inputs>(arguments.inputs[Inputs], brick), ...);
+    if constexpr (kIsAsync) {
+      commit_async_loads();
+      wait_async_loads<0>();
+    }
     sync_shared(kThreads);
     store_vectors(arguments, brick);
     store_ends(arguments, brick);
@@ -99,6 +109,13 @@ struct BrickKernel {
     return shared_memory() + (input.stage + phase_of(first, 0, kBrickLoadBytes));
   }
 
+  /// One of the aligned vectors that cover an input's runs.
+  struct Vector {
+    SharedAddress to;
+    char* from;
+    bool is_whole;  ///< It is wanted, and lies in the array's memory. One that lies there in part has been copied.
+  };
+
   template <int Input>
   static KACHEL_DEVICE void fill_stage(const BrickInput& input, const Brick& brick) {
     constexpr int kBytes = bits_of(C.inputs[Input].type) / 8;
@@ -108,28 +125,46 @@ struct BrickKernel {
     const int length = runs.length.in(brick.lasts) * kBytes;
     const auto lowest = static_cast<int>(greater(input.lowest - (first - runs.data), -kFar));
     const auto end = static_cast<int>(lesser(input.end - (first - runs.data), kFar));
-    KACHEL_NO_UNROLL
-    for (int start = 0; start < runs.count * runs.vectors.value; start += kBrickLoads * kThreads) {
-      Packet<kBrickLoadBytes> vectors[kBrickLoads] = {};
-      SharedAddress places[kBrickLoads];
-      bool loaded[kBrickLoads] = {};
-      KACHEL_UNROLL
-      for (int i = 0; i < kBrickLoads; ++i) {
-        const int item = start + i * kThreads + thread_index();
-        if (item >= runs.count * runs.vectors.value) break;
-        const int index = runs.vectors.quotient(item);
-        const BrickRun<C.inputs[Input].digits> run(runs, index, brick.lasts);
-        const int along =
-            (item - index * runs.vectors.value) * kBrickLoadBytes - phase_of(first, run.offset, kBrickLoadBytes);
-        const int offset = run.offset + along;
-        const bool is_wanted = run.exists && along < length;
-        places[i] = stage_of(input, first) + (run.along(input.own_strides) + along);
-        loaded[i] = is_wanted && offset >= lowest && offset + kBrickLoadBytes <= end;
-        vectors[i] = Global::read<kBrickLoadBytes>(first + offset, loaded[i]);
-        if (is_wanted && !loaded[i]) copy_within<kBytes>(places[i], first + offset, lowest - offset, end - offset);
+    const auto vector_at = [&](int item) KACHEL_INLINE_LAMBDA {
+      const int index = runs.vectors.quotient(item);
+      const BrickRun<C.inputs[Input].digits> run(runs, index, brick.lasts);
+      const int along =
+          (item - index * runs.vectors.value) * kBrickLoadBytes - phase_of(first, run.offset, kBrickLoadBytes);
+      const int offset = run.offset + along;
+      const bool is_wanted = run.exists && along < length;
+      const Vector vector{stage_of(input, first) + (run.along(input.own_strides) + along), first + offset,
+                          is_wanted && offset >= lowest && offset + kBrickLoadBytes <= end};
+      if (is_wanted && !vector.is_whole) copy_within<kBytes>(vector.to, vector.from, lowest - offset, end - offset);
+      return vector;
+    };
+    copy_vectors<C.inputs[Input].stage_bytes>(runs.count * runs.vectors.value, vector_at);
+  }
+
+  template <int StageBytes, class VectorAt>
+  static KACHEL_DEVICE void copy_vectors(int count, const VectorAt& vector_at) {
+    if constexpr (kIsAsync) {
+      KACHEL_NO_UNROLL
+      for (int item = thread_index(); item < count; item += kThreads) {
+        const Vector vector = vector_at(item);
+        if (vector.is_whole) arch::copy_async<kBrickLoadBytes>(vector.to, vector.from, true);
       }
-      KACHEL_UNROLL
-      for (int i = 0; i < kBrickLoads; ++i) put_in_stage<C.inputs[Input].stage_bytes>(places[i], vectors[i], loaded[i]);
+    } else {
+      KACHEL_NO_UNROLL
+      for (int start = thread_index(); start < count; start += kBrickLoads * kThreads) {
+        Packet<kBrickLoadBytes> values[kBrickLoads] = {};
+        SharedAddress places[kBrickLoads] = {};
+        bool loaded[kBrickLoads] = {};
+        KACHEL_UNROLL
+        for (int i = 0; i < kBrickLoads; ++i) {
+          if (start + i * kThreads >= count) continue;
+          const Vector vector = vector_at(start + i * kThreads);
+          places[i] = vector.to;
+          loaded[i] = vector.is_whole;
+          values[i] = Global::read<kBrickLoadBytes>(vector.from, vector.is_whole);
+        }
+        KACHEL_UNROLL
+        for (int i = 0; i < kBrickLoads; ++i) put_in_stage<StageBytes>(places[i], values[i], loaded[i]);
+      }
     }
   }
 
