@@ -55,7 +55,9 @@ KACHEL_DEVICE void topk_softmax_row(const RowArguments& arguments, Row<C>& row) 
   if (!arguments.renormalize) return;
   sum = team.reduce(sum, 0.0F, Plus{});
   // Each thread reads back only what it wrote.
-  for (i64 place = team.member(); place < k; place += team.size()) {
+  const int members = members_with_places(row);
+  if (team.member() >= members) return;
+  for (i64 place = team.member(); place < k; place += members) {
     const Coord where{row.span().row, static_cast<int>(place)};
     Tile<Type::fp32, Distribution{}> value;
     load_tile(value, window_at<Type::fp32>(arguments.out, where));

@@ -189,28 +189,32 @@ class TopBatch {
   int count_;
 };
 
-/// Calls visit(place, element) for each of the row's k largest, in the member whose number is the place modulo the
-/// team's size. Each round takes the highest ranks below the last one, so nothing has to be marked as taken.
+/// Returns how many of a team's members share out the places of the top.
+template <RowConfig C>
+KACHEL_DEVICE int members_with_places(const Row<C>& row) {
+  return C.top_in_batches ? kTopBatch : row.team().size();
+}
+
+/// Calls visit(place, element) for each of the row's k largest, in the member whose number is the place modulo
+/// members_with_places. Each round takes the highest ranks below the last one, so nothing has to be marked as taken.
 template <RowConfig C, class Visit>
 KACHEL_DEVICE void for_each_of_the_top(const RowArguments& arguments, Row<C>& row, int k, const Visit& visit) {
   auto& team = row.team();
   u64 last = ~0ULL;
-  int own = team.member();
+  [[maybe_unused]] int own = team.member();
   KACHEL_NO_UNROLL
   for (int first = 0; first < k;) {
     const int count = C.top_in_batches ? lesser(k - first, int{kTopBatch}) : 1;
-    const bool has_one = below(own - first, count);
-    u64 rank = 0;
     if constexpr (C.top_in_batches) {
       const TopBatch<C> batch(arguments, row, last, count);
-      rank = batch.best(has_one ? own - first : 0);
+      if (team.member() < count) visit(first + team.member(), element_of(batch.best(team.member())));
       last = batch.best(count - 1);
     } else {
       const auto candidate = [&](Element e) KACHEL_INLINE_LAMBDA { return rank_of(e) < last ? rank_of(e) : 0; };
-      rank = last = row.fold(0ULL, candidate, Greater{});
+      last = row.fold(0ULL, candidate, Greater{});
+      if (first == own) visit(first, element_of(last));
+      if (first == own && k - own > team.size()) own += team.size();
     }
-    if (has_one) visit(own, element_of(rank));
-    if (has_one && k - own > team.size()) own += team.size();
     first += count;
   }
 }

@@ -210,6 +210,18 @@ struct Topk {
 
   void launch(Launcher& launcher) const { launch_top(x, values, indices, launcher); }
 
+  /// Few and many long rows have different kernels.
+  std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view constraints) const {
+    std::vector<KernelSource> sources;
+    for (const std::int64_t rows : {2, hardware.sm_count}) {
+      Topk sized{x, k};
+      sized.x.shape = {rows, x.shape.back()};
+      sized.x.strides = {x.rank() > 1 ? x.strides[x.rank() - 2] : x.shape.back(), x.strides.back()};
+      std::ranges::move(rehearse(sized, hardware, constraints).kernels(), std::back_inserter(sources));
+    }
+    return sources;
+  }
+
   ExpectedRow reference(const Array& result, const Extents& index) const {
     const std::vector<double> row = row_at(x, index);
     std::vector<double> top = expected_top_columns(row, k);

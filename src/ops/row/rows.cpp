@@ -96,6 +96,30 @@ int group_length(const RowCall& call, std::int64_t cols) {
 /// The others take maxima, which are the same in any order.
 bool has_sums(RowOp op) { return op != RowOp::quantize && op != RowOp::max && op != RowOp::min && op != RowOp::topk; }
 
+/// Returns the blocks that hold a row to select from, with so many vectors a thread.
+int blocks_to_select(const RowProblem& problem, int vectors) {
+  const int each = kRowMaxThreads * vectors * kRowVectorBytes / bytes_of(problem.facts.x);
+  return power_of_two_from(ceil_div(problem.length, each));
+}
+
+/// Whether it would with kLongSelectionVectors. Other kernels have no registers for so many.
+bool may_select_in_fewer_blocks(const RowProblem& problem, const ArchTraits& arch) {
+  return problem.facts.op == RowOp::topk && problem.large_k && problem.facts.fit == RowFit::aligned &&
+         arch.max_cluster > 1 && blocks_to_select(problem, RowTuning{}.vectors) > 1 &&
+         blocks_to_select(problem, kLongSelectionVectors) <= arch.max_cluster;
+}
+
+/// Whether the rows would leave most SMs idle, or for a selection whether all its blocks run at once. The other
+/// operators keep their split, as it decides their sums' order.
+bool has_few_rows(const RowProblem& problem, std::int64_t teams, const Hardware& hardware) {
+  const ArchTraits arch = traits_of(hardware.arch);
+  if (may_select_in_fewer_blocks(problem, arch)) {
+    const int blocks = blocks_to_select(problem, RowTuning{}.vectors);
+    return blocks <= arch.max_cluster && teams * blocks <= hardware.slots(blocks, 1);
+  }
+  return problem.facts.op == RowOp::quantize && problem.facts.group == 0 && teams * 4 <= hardware.sm_count;
+}
+
 RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher& launcher) {
   const int group = group_of(call, m.x.cols);
   const std::int64_t length = group > 0 ? m.x.cols : group_length(call, m.x.cols);
@@ -103,32 +127,33 @@ RowProblem problem_of(const RowCall& call, const RowMatrices& m, const Launcher&
   constexpr std::int64_t kStep = 128;
   const RowFit fit = fit_of(call.op, m, group);
   const bool shifts = fit != RowFit::aligned && has_sums(call.op) && launcher.batch_invariant();
-  return {.facts = {.op = call.op,
-                    .x = m.x.type,
-                    .out = m.out.type,
-                    .weight = call.weight ? call.weight->type : m.x.type,
-                    .bias = call.bias ? call.bias->type : m.x.type,
-                    .weighted = call.weight.has_value(),
-                    .biased = call.bias.has_value(),
-                    .by_ids = m.ids.rows > 0,
-                    .fit = shifts ? RowFit::shifted : fit,
-                    .writing_fit = shifts && writes_rows(call.op) ? fit : RowFit::aligned,
-                    .group = group},
-          .length = static_cast<int>(length <= kStep ? length : std::min(round_up(length, kStep), kLargestDimension)),
-          // Few rows would leave most SMs idle. The other operators keep their split, as it decides their sums' order.
-          .few_rows = call.op == RowOp::quantize && group == 0 && length > 0 &&
-                      m.x.rows * ceil_div(m.x.cols, length) * 4 <= launcher.hardware().sm_count,
-          .large_k = selects(call.op) && m.out.cols >= kLeastTopInBatches,
-          .has_tail = shifts && m.x.cols * bytes_of(m.x.type) % kRowVectorBytes != 0};
+  RowProblem problem{
+      .facts = {.op = call.op,
+                .x = m.x.type,
+                .out = m.out.type,
+                .weight = call.weight ? call.weight->type : m.x.type,
+                .bias = call.bias ? call.bias->type : m.x.type,
+                .weighted = call.weight.has_value(),
+                .biased = call.bias.has_value(),
+                .by_ids = m.ids.rows > 0,
+                .fit = shifts ? RowFit::shifted : fit,
+                .writing_fit = shifts && writes_rows(call.op) ? fit : RowFit::aligned,
+                .group = group},
+      .length = static_cast<int>(length <= kStep ? length : std::min(round_up(length, kStep), kLargestDimension)),
+      .large_k = selects(call.op) && m.out.cols >= kLeastTopInBatches,
+      .has_tail = shifts && m.x.cols * bytes_of(m.x.type) % kRowVectorBytes != 0};
+  problem.few_rows = length > 0 && has_few_rows(problem, m.x.rows * ceil_div(m.x.cols, length), launcher.hardware());
+  return problem;
 }
 
 /// It is halved where the weights would not fit in the registers beside x.
 int usual_vectors(const RowProblem& problem, int lanes, std::int64_t vectors, const ArchTraits& arch) {
   const RowConfig& c = problem.facts;
   const RowTuning tuning = row_tuning(c.op == RowOp::quantize && c.weighted ? RowOp::add_norm_quantize : c.op, c.x,
-                                      problem.large_k && problem.length > 1024);
+                                      problem.large_k && vectors > lanes * RowTuning{}.vectors);
   // A reduction of two half-empty warps is over sooner than the GPU can start blocks.
   if (is_reduction(c.op) && vectors > tuning.vectors * lanes && vectors <= 6 * lanes) return 6;
+  if (!problem.few_rows && may_select_in_fewer_blocks(problem, arch)) return kLongSelectionVectors;
   const bool wider = (c.weighted && bits_of(c.weight) > bits_of(c.x)) || (c.biased && bits_of(c.bias) > bits_of(c.x));
   const int usual = c.fit == RowFit::ragged ? tuning.ragged_vectors : tuning.vectors;
   if (wider) return std::max(usual / 2, 1);

@@ -17,6 +17,7 @@ constexpr bool selects(RowOp op) { return op == RowOp::topk_softmax || op == Row
 
 constexpr RowTuning row_tuning(RowOp op, Type x, bool top_in_batches) {
   if (top_in_batches) return {};
+  if (x == Type::fp32 && op == RowOp::topk) return {.vectors = 2};
   if (x == Type::fp32 && (op == RowOp::add_norm_quantize || selects(op))) return {.ragged_vectors = 2};
   if (x == Type::fp32) return {.vectors = op < RowOp::topk_softmax ? 8 : 4};
   switch (op) {
@@ -48,8 +49,11 @@ inline constexpr int kLongestOddRowInLanes = 128;
 /// From this k on, a block finds the top k by a threshold, and not by a reduction for each.
 inline constexpr int kLeastTopInBatches = 5;
 
+/// A thread of topk then holds so many vectors of a long row, if its blocks would otherwise take several waves.
+inline constexpr int kLongSelectionVectors = 8;
+
 /// For a larger k, topk sorts. A short row is one that a block sorts at once.
-inline constexpr int kMostSelected = 512;
+inline constexpr int kMostSelected = 1024;
 inline constexpr int kMostSelectedOfShortRows = 64;
 
 /// A reduction cuts a longer row than this into segments, which a second launch combines.
