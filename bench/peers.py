@@ -11,6 +11,7 @@ import timing
 from kachel.nn._operators import ACTIVATIONS as UNFUSED
 from kachel.nn._operators import GATES
 
+COPY_CALLS = 4
 CODES = {"fp8": (torch.float8_e4m3fn, 448), "bf8": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
 REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
@@ -33,6 +34,12 @@ class NoPeerError(Exception):
 def device_copies(x: Any, calls: int) -> dict[str, timing.Walk]:
     """The driver's copy and an elementwise kernel's. The faster one counts."""
     return {copy.__name__: timing.Walk(copy, [x], calls) for copy in (torch.clone, torch.neg)}
+
+
+def copy_bytes_a_second() -> float:
+    x = timing.random_bf16(timing.FEWEST_BYTES // 2)
+    times = timing.race({key: walk.microseconds for key, walk in device_copies(x, COPY_CALLS).items()})
+    return float(2e6 * x.nbytes / min(times.values()))
 
 
 def quantize(x: Any, format: str, group_size: int, smooth: Any = None, ids: Any = None) -> kachel.Quantized:

@@ -17,7 +17,6 @@ from kachel._call import OPERATORS
 from samples import CommandCase, OperatorCase
 
 PEAK_OPERATIONS = 780e12  # a second, which an H100's tensor cores sustain in bf16
-COPY_CALLS = 4
 MOST_WEIGHTS = 2**27
 EXPERT_FORMATS = ["bf16", "fp8", "int4", "mxfp4"]
 INTERFACES = ["python", "nn", "c++"]
@@ -92,12 +91,6 @@ def one_round(number: int, options: argparse.Namespace) -> Iterator[Case]:
         yield experts_case(format, draw("grouped_linear", format))
 
 
-def copy_bytes_a_second() -> float:
-    x = timing.random_bf16(timing.FEWEST_BYTES // 2)
-    times = timing.race({key: walk.microseconds for key, walk in peers.device_copies(x, COPY_CALLS).items()})
-    return float(2e6 * x.nbytes / min(times.values()))
-
-
 def list_of_calls(results: Sequence[Result], copy_rate: float) -> str:
     rows = []
     for result in results:
@@ -144,7 +137,7 @@ def main() -> None:
     if options.compile_only:
         print(f"The kernels of {sum(1 for _ in cases.compiled(drawn))} calls are in the cache. --seed {options.seed}")
         return
-    copy_rate = math.inf if options.cpu else copy_bytes_a_second()
+    copy_rate = math.inf if options.cpu else peers.copy_bytes_a_second()
     print(f"{machine}. A copy moves {copy_rate / 1e12:.2f} TB/s. --seed {options.seed}\n", flush=True)
     faults: list[str] = []
     with torch.no_grad():

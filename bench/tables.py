@@ -25,6 +25,7 @@ RUNS = {
     "attention": "attention.py",
     "operators": "ops.py",
     "tutorial": "tutorial.py",
+    "calls": "calls.py",
     "random": "table.py",
     "host": "overheads.py --host",
 }
@@ -165,6 +166,8 @@ TABLES = {
     "paged-decoding": Table("attention", "Decoding"),
     "operators": Table("operators", "Row length"),
     "tutorial": Table("tutorial", "Step"),
+    "small-operators": Table("calls", "Small operator"),
+    "odd-shapes": Table("calls", "Odd shape"),
     "random": Table("random", "Over the best peer"),
     "worst": Table("random", "Call", lambda rows: rows[: 1 + WORST_CALLS]),
     "host": Table("host", "Host microseconds"),

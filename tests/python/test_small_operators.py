@@ -75,6 +75,13 @@ def test_windows_at_the_edges(device):
     small.check_max_pool(x, 2, return_indices=True)
 
 
+def test_strips_of_pixels_that_do_not_divide_the_height(device):
+    x = integers((2, 4, 9, 5, 8), BF16, device, most=100).movedim(-1, 1)
+    x[0, 3, 1, 4, 2], x[1, :, :, :3] = math.nan, -math.inf
+    theirs = functional.max_pool3d(wide(x), 3, 1, 1)
+    assert_rounded(kachel.pool(x, "max", 3, stride=1, padding=1, config={"strip": 4}), theirs)
+
+
 def test_a_pool_follows_its_inputs_layout_under_torch_compile(torch_library):
     def pooled(x):
         return kachel.pool(x, "max", 3, stride=2, padding=[(0, 1), 1], ceil_mode=True)
@@ -90,11 +97,11 @@ def test_a_pool_follows_its_inputs_layout_under_torch_compile(torch_library):
 
 
 def test_topk_of_any_k(device):
-    sizes = [(2, 4200, 600), (5, 100, 100), (1, 2049, 2049)]
+    sizes = [(2, 4200, 1100), (5, 100, 100), (1, 2049, 2049)]
     if device == "cuda" or small.EVERYTHING:
         sizes += [(3, 9000, 50), (9, 70, 3), (2, 1500, 64), (1, 1, 1), (3, 5, 0)]
     if device == "cuda":
-        sizes += [(64, 128256, 50), (100, 151936, 1000), (3, 50257, 50257), (70000, 130, 65)]
+        sizes += [(64, 128256, 50), (100, 151936, 1500), (7, 50257, 1000), (3, 50257, 50257), (70000, 130, 65)]
     for rows, cols, k in sizes:
         x = integers((rows, cols), BF16, device, most=200)
         x[0, ::7], x[-1, cols // 2 :], x[-1, 0] = math.nan, -math.inf, -0.0
@@ -128,6 +135,14 @@ def test_contractions(device):
         dtypes = [draw.choice([BF16, BF16, torch.float32])]
         a, b = (any_layout(draw, [extents[letter] for letter in term], device, dtypes) for term in terms)
         small.check_einsum(",".join(terms) + draw.choice([f"->{result}", f" -> {result}", ""]), a, b)
+
+
+def test_a_contraction_whose_operands_have_no_common_order(device):
+    """One operand is copied, as its view would have no vectors."""
+    draws(device)
+    a, b = integers((4, 24, 32, 48), BF16, device, most=2), integers((16, 48, 8, 24), BF16, device, most=2)
+    small.check_einsum("aebf,dfce->abcd", a, b)
+    small.check_einsum("aebf,dfce->cdab", a[..., 1:], b[:, 1:])
 
 
 @pytest.mark.parametrize("result", ["bhqk", "qbhk", "qk", "kbq"])

@@ -33,7 +33,7 @@ struct NoResult {
   X(prefetch_map) X(arrive_after_async_loads) X(ballot) X(byte_distances) X(largest_in_warp)                         \
   X(round_to_fp8_pair) X(shrink_registers) X(store_box) X(store_matrices) X(wait_box_stores) X(wait_copies)          \
   X(wait_for_previous_kernel) X(warp_mma) X(warp_sparse_mma) X(warpgroup_commit) X(warpgroup_fence) X(warpgroup_mma) \
-  X(warpgroup_wait) X(widen_fp8_pair)
+  X(warpgroup_wait) X(widen_fp8_pair) X(max_or_nan_pairs)
 
 #define KACHEL_ONLY_AMD(X)                                                                                \
   X(load_to_shared) X(load_transposed) X(schedule_fence) X(schedule_next) X(wait_loads) \

@@ -315,6 +315,18 @@ KACHEL_DEVICE float max_or_nan(float a, float b) {
   return result;
 }
 
+/// This is max_or_nan on both halves of a word.
+template <Type T>
+KACHEL_DEVICE u32 max_or_nan_pairs(u32 a, u32 b) {
+  u32 result = 0;
+  if constexpr (T == Type::fp16) {
+    asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
 KACHEL_DEVICE float reciprocal(float value) {
   float result = 0;
   asm("rcp.approx.f32 %0, %1;" : "=f"(result) : "f"(value));

@@ -138,6 +138,13 @@ inline float max_or_nan(float a, float b) {
   return a < b ? b : b < a ? a : bit_cast<float>(0x7fffffffU);
 }
 
+template <Type T>
+u32 max_or_nan_pairs(u32 a, u32 b) {
+  const auto widened = [](u32 code) { return T == Type::fp16 ? widen_fp16(code) : bit_cast<float>(code << 16); };
+  return round_to_pair<T>(max_or_nan(widened(a & 0xffffU), widened(b & 0xffffU)),
+                          max_or_nan(widened(a >> 16), widened(b >> 16)));
+}
+
 inline float reciprocal(float value) { return 1 / value; }
 inline float log2(float value) { return sim::current_machine->log2(value); }
 inline float maximum(float a, float b) { return __builtin_fmaxf(a, b); }

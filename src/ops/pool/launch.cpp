@@ -7,15 +7,16 @@ namespace kachel::detail::op {
 
 KACHEL_VALUE_NAMES(WindowOp, "max", "mean", "sum", "absmax", "im2col")
 KACHEL_FIELDS(WindowConfig, KACHEL_FACT(op), KACHEL_FACT(type), KACHEL_FACT(indices), KACHEL_FACT(deep),
-              KACHEL_FACT(vectors), KACHEL_FACT(channels_fastest), KACHEL_FACT(dense_rows), KACHEL_CHOICE(channels),
+              KACHEL_FACT(vectors), KACHEL_FACT(dense_rows), KACHEL_FACT(in_strips), KACHEL_CHOICE(channels),
               KACHEL_CHOICE(pixels), KACHEL_CHOICE(rows), KACHEL_CHOICE(cols), KACHEL_FACT(one_patch),
-              KACHEL_CHOICE(threads))
+              KACHEL_LAUNCH_CHOICE(strip), KACHEL_CHOICE(threads))
 
 namespace {
 
 /// A patch takes at most so many registers, and has at most so many taps.
 constexpr int kPatchRegisters = 36;
 constexpr int kPatchTaps = 16;
+constexpr int kLongestStrip = 4;
 
 struct WindowKernels {
   /// Its channels and pixels are multiples of all that a thread can have. Its rows and columns are the window's.
@@ -38,8 +39,11 @@ struct WindowKernels {
 
   static std::vector<Config> candidates(const Problem& problem, const Hardware& /*hardware*/) {
     std::vector<Config> configs;
+    // With one pixel a warp loads the fewest lines, which counts unless its stores end inside sectors.
+    const int first_bytes =
+        problem.vectors && problem.pixels * bytes_of(problem.type) == 16 ? bytes_of(problem.type) : 4;
     for (const int threads : {128, 256}) {
-      for (const int pixel_bytes : {4, 8, 16, 2, 1}) {
+      for (const int pixel_bytes : {first_bytes, 4, 8, 16, 2, 1}) {
         for (const u8 channels : {16, 8, 4, 3, 2, 1}) {
           Config c = problem;
           c.threads = threads;
@@ -47,9 +51,14 @@ struct WindowKernels {
           c.pixels = static_cast<u8>(pixel_bytes / bytes_of(c.type));
           const bool suits = c.vectors ? channels == problem.channels && c.pixels <= 4 : channels * c.pixels <= 8;
           if (!suits || c.pixels == 0 || problem.pixels % c.pixels != 0 || problem.channels % channels != 0) continue;
-          configs.push_back(with_patch(c));
+          c = with_patch(c);
+          if (std::ranges::count(configs, key_of(c), key_of<Config>) == 0) configs.push_back(c);
         }
       }
+    }
+    if (!problem.in_strips) return configs;
+    for (Config c : std::vector(configs)) {
+      for (c.strip = 1; c.strip <= 2 * kLongestStrip; c.strip *= 2) configs.push_back(c);
     }
     return configs;
   }
@@ -96,6 +105,9 @@ WindowConfig problem_of(const WindowCall& call, const WindowArguments& a, std::i
   const bool is_flat = !pools && call.out.strides.back() == 1;
   const int run = is_flat ? aligned_elements(a.out, bytes, {a.out.channel_stride, a.tap_stride}) : 1;
   const bool channels_fastest = pools && is_channels_last(call.x);
+  // A thread then finds most of a window's rows in the L1. Indices leave no registers for that.
+  const bool in_strips =
+      pools && call.indices == nullptr && a.axes[1].size / 2 >= a.axes[1].stride && a.axes[1].dilation == 1;
   // Beyond this the size no longer matters to a patch.
   const auto capped = [](int size) { return static_cast<u8>(std::min(size, 4 * kPatchTaps)); };
   return {.op = call.op,
@@ -103,14 +115,39 @@ WindowConfig problem_of(const WindowCall& call, const WindowArguments& a, std::i
           .indices = call.indices != nullptr,
           .deep = call.slides.size() == 3,
           .vectors = vector > 1,
-          .channels_fastest = channels_fastest,
           .dense_rows = a.x.strides[2] == bytes && a.axes[2].dilation == 1,
+          .in_strips = in_strips,
           .channels = static_cast<u8>(vector > 1                         ? vector
                                       : channels_fastest && channels > 4 ? 1
-                                                                         : std::gcd(channels, 24)),
+                                                                         : std::gcd(channels, pools ? 12 : 24)),
           .pixels = static_cast<u8>(std::gcd(pixels, run)),
           .rows = capped(a.axes[1].size),
           .cols = capped(a.axes[2].size)};
+}
+
+int best_strip(std::int64_t items, const Hardware& hardware) {
+  constexpr int kThreadsToFillAnSm = 4096;
+  return static_cast<int>(std::clamp<std::int64_t>(items / kThreadsToFillAnSm / hardware.sm_count, 1, kLongestStrip));
+}
+
+/// Returns how many threads in a row should have neighbouring pixels.
+int most_neighbours(const WindowArguments& a, const WindowCall& call) {
+  constexpr int kSectorBytes = 32;
+  constexpr int kStoredTogether = 64;
+  if (!is_channels_last(call.x)) return a.pixel_groups;
+  if (call.op != WindowOp::im2col) return 1;
+  // im2col stores along the pixels, so it is a block's warps that share the lines of x. But runs that end inside
+  // sectors cost more than that saves.
+  return a.tap_stride % kSectorBytes == 0 ? kStoredTogether : a.pixel_groups;
+}
+
+/// Sets the digits that number the pixels of a strip's top.
+void share_out_pixels(WindowArguments& a, const WindowCall& call, int groups) {
+  a.height = a.axes[1].pixels.value;
+  a.axes[1].pixels = Divisor::of(ceil_div(a.height, a.strip));
+  a.pixel_groups = a.strip == 1 ? groups : groups / a.height * a.axes[1].pixels.value;
+  a.neighbours = Divisor::of(std::min(a.pixel_groups, most_neighbours(a, call)));
+  a.pixel_runs = Divisor::of(ceil_div(a.pixel_groups, a.neighbours.value));
 }
 
 }  // namespace
@@ -143,8 +180,11 @@ void launch_windows(Launcher& launcher, const WindowCall& call) {
   const auto& plan = launcher.plan<WindowKernels>(problem_of(call, a, channels.extent, pixels));
   const WindowConfig& config = plan.config();
   a.channel_groups = Divisor::of(narrow(channels.extent / config.channels));
-  a.pixel_groups = Divisor::of(narrow(pixels / config.pixels));
-  a.items = images.extent * a.channel_groups.value * a.pixel_groups.value;
+  const std::int64_t for_each_pixel = images.extent * a.channel_groups.value;
+  if (config.in_strips)
+    a.strip = config.strip > 0 ? config.strip : best_strip(for_each_pixel * pixels, launcher.hardware());
+  share_out_pixels(a, call, narrow(pixels / config.pixels));
+  a.items = for_each_pixel * a.pixel_runs.value * a.neighbours.value;
   launcher.launch(
       plan, {.blocks = ceil_div<std::int64_t>(a.items, config.threads), .threads = config.threads, .overlap = true}, a);
 }

@@ -1,4 +1,4 @@
-// Pooling and im2col. A thread has a few channels of one window, and neighbouring windows share their taps in the L1.
+// Pooling and im2col. A thread has a few channels of a window, and neighbouring windows share their taps in the L1.
 #pragma once
 
 #include "kachel/ops/pool/taps.hpp"
@@ -19,6 +19,38 @@ class Pooler {
 
   KACHEL_DEVICE void add(const Place& tap, const typename Taps<C>::Values& values) {
     if constexpr (C.op == WindowOp::mean) count_ += taps_.is_counted(tap) ? 1 : 0;
+    if constexpr (kInPairs) {
+      add_pairs(taps_.is_inside(tap), values);
+    } else {
+      add_each(tap, values);
+    }
+  }
+
+  KACHEL_DEVICE void store(const WindowArguments& arguments) {
+    const float factor = C.op == WindowOp::mean ? 1 / static_cast<float>(count_) : 1;
+    typename Taps<C>::Values results;
+    if constexpr (kInPairs) {
+      results = totals_;
+    } else {
+      map_tile(results, [=](float total) KACHEL_INLINE_LAMBDA { return total * factor; }, totals_);
+    }
+    store_in(arguments.out, results);
+    if constexpr (C.indices) store_in(arguments.indices, indices_);
+  }
+
+ private:
+  /// One instruction then takes the maxima of two channels, with no conversion.
+  static constexpr bool kInPairs =
+      !is_amd(kArch) && C.op == WindowOp::max && !C.indices && is_half(C.type) && C.channels % 2 == 0;
+
+  KACHEL_DEVICE void add_pairs(bool is_inside, const typename Taps<C>::Values& values) {
+    KACHEL_UNROLL
+    for (int i = 0; i < C.channels / 2; ++i) {
+      if (is_inside) totals_.words[i] = arch::max_or_nan_pairs<C.type>(totals_.words[i], values.words[i]);
+    }
+  }
+
+  KACHEL_DEVICE void add_each(const Place& tap, const typename Taps<C>::Values& values) {
     const bool is_inside = taps_.is_inside(tap);
     KACHEL_UNROLL
     for (int e = 0; e < C.channels; ++e) {
@@ -38,22 +70,13 @@ class Pooler {
     has_any_ |= is_inside;
   }
 
-  KACHEL_DEVICE void store(const WindowArguments& arguments) {
-    const float factor = C.op == WindowOp::mean ? 1 / static_cast<float>(count_) : 1;
-    typename Taps<C>::Values results;
-    map_tile(results, [=](float total) KACHEL_INLINE_LAMBDA { return total * factor; }, totals_);
-    store_in(arguments.out, results);
-    if constexpr (C.indices) store_in(arguments.indices, indices_);
-  }
-
- private:
   template <Type T, Distribution D>
   KACHEL_DEVICE void store_in(const Images& images, const Tile<T, D>& tile) const {
     store_tile(Taps<C>::template channels_at<T>(images, taps_.result_in(images)), tile);
   }
 
   const Taps<C>& taps_;
-  Tile<Type::fp32, Taps<C>::kChannels> totals_;
+  Tile<kInPairs ? C.type : Type::fp32, Taps<C>::kChannels> totals_;
   Tile<Type::int32, Taps<C>::kChannels> indices_;
   int count_ = 0;
   bool has_any_ = false;
@@ -64,24 +87,30 @@ template <WindowConfig C, int... Pixels>
 struct WindowKernel {
   using Arguments = WindowArguments;
   static constexpr int kThreads = C.threads;
-  static constexpr int kBlocksPerSm = 512 / C.threads;
+  /// Given more registers, the compiler spends them on all that a strip's pixels share.
+  static constexpr int kBlocksPerSm =
+      (C.in_strips && C.vectors && C.one_patch && C.rows * C.cols <= 9 && !C.deep && !is_amd(kArch) ? 896 : 512) /
+      C.threads;
 
   static KACHEL_DEVICE void run(const Arguments& arguments) {
-    const i64 index = static_cast<i64>(block_index()) * kThreads + thread_index();
-    const WindowItem item = item_at<C>(arguments, lesser(index, arguments.items - 1));
-    const Taps<C> windows[]{{arguments, {item.image, item.channel, item.pixel + Pixels}}...};
+    const WindowItem item = item_at<C>(arguments, static_cast<i64>(block_index()) * kThreads + thread_index());
+    Taps<C> windows[]{{arguments, item, Pixels}...};
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (index >= arguments.items) return;
+    if (!item.exists) return;
     if constexpr (C.op == WindowOp::im2col) {
       for_each_tap(arguments, windows, [&](const Place& tap, const Values* values) KACHEL_INLINE_LAMBDA {
         if (windows[0].has(tap)) store_tap(arguments, windows[0].result_in(arguments.out), tap, values);
       });
     } else {
-      Pooler<C> pooler(windows[0]);
-      for_each_tap(arguments, windows,
-                   [&](const Place& tap, const Values* values) KACHEL_INLINE_LAMBDA { pooler.add(tap, values[0]); });
-      pooler.store(arguments);
+      KACHEL_NO_UNROLL
+      for (int left = windows[0].pixels_in_strip();; windows[0].step_down()) {
+        Pooler<C> pooler(windows[0]);
+        for_each_tap(arguments, windows,
+                     [&](const Place& tap, const Values* values) KACHEL_INLINE_LAMBDA { pooler.add(tap, values[0]); });
+        pooler.store(arguments);
+        if (!C.in_strips || --left == 0) return;
+      }
     }
   }
 

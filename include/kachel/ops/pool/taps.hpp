@@ -13,6 +13,7 @@ struct Place {
 
 /// The first channel and the first pixel that a thread has.
 struct WindowItem {
+  bool exists = false;
   int image = 0;
   int channel = 0;
   int pixel = 0;
@@ -20,15 +21,19 @@ struct WindowItem {
 
 template <WindowConfig C>
 KACHEL_DEVICE WindowItem item_at(const WindowArguments& arguments, i64 index) {
-  const Divisor& fast = C.channels_fastest ? arguments.channel_groups : arguments.pixel_groups;
-  const Divisor& slow = C.channels_fastest ? arguments.pixel_groups : arguments.channel_groups;
+  if (index >= arguments.items) return {};
   const bool is_short = arguments.items >> 31 == 0;
-  const i64 rest = is_short ? fast.quotient(static_cast<int>(index)) : index / fast.value;
-  const i64 image = is_short ? slow.quotient(static_cast<int>(rest)) : rest / slow.value;
-  const auto first = static_cast<int>(index - rest * fast.value);
-  const auto second = static_cast<int>(rest - image * slow.value);
-  return {static_cast<int>(image), (C.channels_fastest ? first : second) * C.channels,
-          (C.channels_fastest ? second : first) * C.pixels};
+  const auto next_digit = [&](const Divisor& base) KACHEL_INLINE_LAMBDA {
+    const i64 rest = is_short ? base.quotient(static_cast<int>(index)) : index / base.value;
+    const auto digit = static_cast<u32>(index - rest * base.value);
+    index = rest;
+    return digit;
+  };
+  const u32 in_run = next_digit(arguments.neighbours);
+  const u32 channel = next_digit(arguments.channel_groups) * C.channels;
+  const u32 group = next_digit(arguments.pixel_runs) * arguments.neighbours.value + in_run;
+  if (group >= static_cast<u32>(arguments.pixel_groups)) return {};
+  return {true, static_cast<int>(index), static_cast<int>(channel), static_cast<int>(group) * C.pixels};
 }
 
 /// Calls visit(corner) with the first tap of each patch, in row-major order.
@@ -54,14 +59,24 @@ class Taps {
   static constexpr Distribution kChannels = Distribution{}.repeat(Axis::col, C.channels);
   using Values = Tile<C.type, kChannels>;
 
-  KACHEL_DEVICE Taps(const WindowArguments& arguments, const WindowItem& item) : arguments_(arguments), item_(item) {
-    const int row = arguments.axes[2].pixels.quotient(item.pixel);
+  KACHEL_DEVICE Taps(const WindowArguments& arguments, const WindowItem& item, int in_run)
+      : arguments_(arguments), item_(item) {
+    const int pixel = item.pixel + in_run;
+    const int row = arguments.axes[2].pixels.quotient(pixel);
     const int plane = C.deep ? arguments.axes[1].pixels.quotient(row) : 0;
-    pixel_ = {{plane, row - plane * arguments.axes[1].pixels.value, item.pixel - row * arguments.axes[2].pixels.value}};
+    pixel_ = {{plane, row - plane * arguments.axes[1].pixels.value, pixel - row * arguments.axes[2].pixels.value}};
+    if constexpr (C.in_strips) pixel_.at[1] *= arguments.strip;
     KACHEL_UNROLL
     for (int axis = kFirstAxis; axis < 3; ++axis) {
       start_.at[axis] = pixel_.at[axis] * arguments.axes[axis].stride - arguments.axes[axis].before;
     }
+  }
+
+  KACHEL_DEVICE int pixels_in_strip() const { return lesser(arguments_.strip, arguments_.height - pixel_.at[1]); }
+
+  KACHEL_DEVICE void step_down() {
+    ++pixel_.at[1];
+    start_.at[1] += arguments_.axes[1].stride;
   }
 
   /// Returns a patch's `index`-th tap. It may lie beyond the window.
