@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kachel/host/attention.hpp"
+#include "kachel/host/conv.hpp"
 #include "kachel/host/decoder.hpp"
 #include "kachel/host/join.hpp"
 #include "kachel/host/kv_cache.hpp"

@@ -18,6 +18,7 @@ from ._kernel import Kernel, kernel
 from ._native import CompileError, Finding
 from ._normalized import Normalized
 from ._ops.attention import attention
+from ._ops.conv import conv, conv_backward_input, conv_backward_weight
 from ._ops.decoder import linear_add_norm, linear_qkv
 from ._ops.elementwise import elementwise
 from ._ops.kv_cache import append_kv, merge_attention, rope
@@ -45,6 +46,9 @@ __all__ = [
     "ck_shuffle",
     "ck_unshuffle",
     "concat",
+    "conv",
+    "conv_backward_input",
+    "conv_backward_weight",
     "einsum",
     "elementwise",
     "grouped_linear",

@@ -60,6 +60,14 @@ def call(name: str, *arguments: Any, config: Config | None = None) -> Any:
     return _run(OPERATORS[name], arguments, constraints)
 
 
+def wants_gradient(*arrays: Any) -> bool:
+    """Says whether PyTorch's autograd is recording for any of these."""
+    for array in arrays:
+        if getattr(array, "requires_grad", False):
+            return _find_torch() and bool(_torch_core.is_grad_enabled())
+    return False
+
+
 def outside_graphs(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """For a public function that is no operator. torch.compile breaks its graph there, and traces nothing inside."""
 

@@ -53,6 +53,12 @@ Launcher Launcher::within(void* scratch, std::size_t bytes, std::string_view con
   return step;
 }
 
+Launcher Launcher::constrained(std::string_view constraints) const {
+  Launcher step = *this;
+  step.constraints_ = constraints;
+  return step;
+}
+
 void* Launcher::scratch(std::size_t bytes) {
   if (bytes > granted_.bytes) {
     if (!scratch_.allocate || bytes > scratch_.limit) return nullptr;

@@ -62,6 +62,9 @@ class Launcher {
   /// A launcher for one step of a call, whose only scratch is this part of the call's.
   Launcher within(void* scratch, std::size_t bytes, std::string_view constraints) const;
 
+  /// The same launcher with other constraints, for a step of another family.
+  Launcher constrained(std::string_view constraints) const;
+
   const Hardware& hardware() const { return *hardware_; }
   std::string_view constraints() const { return constraints_; }
   bool batch_invariant() const { return asks_for_batch_invariance(constraints_); }

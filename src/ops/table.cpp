@@ -8,11 +8,26 @@ const Operators& all_operators() {
   static Once<Operators> table;
   return table.get([] {
     Operators all;
-    for (const auto family :
-         {linear_operators, matmul_operators, grouped_matmul_operators, row_operators, quantize_operators,
-          elementwise_operators, permute_operators, pool_operators, einsum_operators, ck_shuffle_operators,
-          attention_operators, rope_operators, append_kv_operators, merge_attention_operators, moe_sort_operators,
-          moe_operators, linear_normalized_operators, linear_add_norm_operators, linear_qkv_operators}) {
+    for (const auto family : {linear_operators,
+                              matmul_operators,
+                              grouped_matmul_operators,
+                              row_operators,
+                              quantize_operators,
+                              elementwise_operators,
+                              permute_operators,
+                              pool_operators,
+                              conv_operators,
+                              einsum_operators,
+                              ck_shuffle_operators,
+                              attention_operators,
+                              rope_operators,
+                              append_kv_operators,
+                              merge_attention_operators,
+                              moe_sort_operators,
+                              moe_operators,
+                              linear_normalized_operators,
+                              linear_add_norm_operators,
+                              linear_qkv_operators}) {
       for (const Operator* entry : family()) all.push_back(entry);
     }
     return all;

@@ -25,6 +25,7 @@ Operators row_operators();
 Operators quantize_operators();
 Operators elementwise_operators();
 Operators permute_operators();
+Operators conv_operators();
 Operators pool_operators();
 Operators einsum_operators();
 Operators ck_shuffle_operators();

@@ -97,7 +97,12 @@ struct LaunchConfig {
   X(encode_tensor_map, cuTensorMapEncodeTiled,                                                                       \
     (void* map, ElementType type, std::uint32_t rank, void* data, const std::uint64_t* extents,                      \
      const std::uint64_t* stride_bytes, const std::uint32_t* box, const std::uint32_t* element_strides,              \
-     Interleave interleave, Swizzle swizzle, L2Promotion promotion, OutOfBoundsFill fill))
+     Interleave interleave, Swizzle swizzle, L2Promotion promotion, OutOfBoundsFill fill))                           \
+  X(encode_im2col_map, cuTensorMapEncodeIm2col,                                                                      \
+    (void* map, ElementType type, std::uint32_t rank, void* data, const std::uint64_t* extents,                      \
+     const std::uint64_t* stride_bytes, const int* lower, const int* upper, std::uint32_t channels,                  \
+     std::uint32_t pixels, const std::uint32_t* element_strides, Interleave interleave, Swizzle swizzle,             \
+     L2Promotion promotion, OutOfBoundsFill fill))
 
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator and its parameters

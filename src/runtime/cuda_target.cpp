@@ -46,6 +46,27 @@ cuda::Swizzle swizzle(int bytes) {
   }
 }
 
+Result encode_tiled(const cuda::Api& api, TensorMap& map, const TensorMapSpec& spec) {
+  static constexpr std::array<std::uint32_t, kMaxMapRank> kEveryElement = {1, 1, 1, 1, 1};
+  return api.encode_tensor_map(&map, element_type(spec.element_bytes), spec.rank, const_cast<void*>(spec.data),
+                               spec.extents.data(), spec.stride_bytes.data(), spec.box.data(), kEveryElement.data(),
+                               cuda::Interleave::none, swizzle(spec.swizzle_bytes), cuda::L2Promotion::bytes128,
+                               cuda::OutOfBoundsFill::zeros);
+}
+
+Result encode_im2col(const cuda::Api& api, TensorMap& map, const TensorMapSpec& spec) {
+  std::array<int, kMaxImageDims> lower{};
+  std::array<int, kMaxImageDims> upper{};
+  std::array<std::uint32_t, kMaxMapRank> strides{1, 1, 1, 1, 1};
+  std::ranges::copy(spec.im2col.lower, lower.begin());
+  std::ranges::copy(spec.im2col.upper, upper.begin());
+  std::copy_n(spec.im2col.strides.begin(), spec.rank - 2, strides.begin() + 1);
+  return api.encode_im2col_map(&map, element_type(spec.element_bytes), spec.rank, const_cast<void*>(spec.data),
+                               spec.extents.data(), spec.stride_bytes.data(), lower.data(), upper.data(), spec.box[0],
+                               spec.box[1], strides.data(), cuda::Interleave::none, swizzle(spec.swizzle_bytes),
+                               cuda::L2Promotion::bytes128, cuda::OutOfBoundsFill::zeros);
+}
+
 std::string describe(const TensorMapSpec& spec) {
   return fmt::format(
       "a tensor map of rank {} at {} with {}-byte elements, extents {}, strides {}, box {} and swizzle {}", spec.rank,
@@ -210,16 +231,12 @@ class CudaTarget final : public Target {
   }
 
   TensorMap make_tensor_map(const TensorMapSpec& spec) override {
-    static constexpr std::array<std::uint32_t, kMaxMapRank> kEveryElement = {1, 1, 1, 1, 1};
     if (spec.rank < 1 || spec.rank > kMaxMapRank) {
       throw Error(fmt::format("a tensor map's rank is {}, and must be from 1 to 5", spec.rank));
     }
     alignas(128) TensorMap map = {};  // as CUDA 13 declares its own type
     const ContextScope scope(gpu_.context);
-    const Result result = api_.encode_tensor_map(
-        &map, element_type(spec.element_bytes), spec.rank, const_cast<void*>(spec.data), spec.extents.data(),
-        spec.stride_bytes.data(), spec.box.data(), kEveryElement.data(), cuda::Interleave::none,
-        swizzle(spec.swizzle_bytes), cuda::L2Promotion::bytes128, cuda::OutOfBoundsFill::zeros);
+    const Result result = spec.im2col.exists ? encode_im2col(api_, map, spec) : encode_tiled(api_, map, spec);
     if (result != Result::success) cuda::throw_failure(result, "make " + describe(spec));
     return map;
   }

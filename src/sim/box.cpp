@@ -21,10 +21,27 @@ bool is_inside(std::int64_t coordinate, std::uint64_t extent) {
 
 }  // namespace
 
+std::array<std::int64_t, kMaxMapRank> Box::pixel_of(u32 row) const {
+  const WindowWalk& walk = spec_.im2col;
+  std::array<std::int64_t, kMaxMapRank> pixel = origin_;
+  std::int64_t carry = row;
+  for (int dim = 0; dim < spec_.rank - 2; ++dim) {
+    const std::int64_t last = static_cast<std::int64_t>(spec_.extents[1 + dim]) - 1 + walk.upper[dim];
+    const std::int64_t windows = (last - walk.lower[dim]) / walk.strides[dim] + 1;
+    carry += (origin_[1 + dim] - walk.lower[dim]) / walk.strides[dim];
+    pixel[1 + dim] = walk.lower[dim] + carry % windows * walk.strides[dim] + offsets_[dim];
+    carry /= windows;
+  }
+  pixel[spec_.rank - 1] += carry;
+  return pixel;
+}
+
 std::optional<u64> Box::offset_of(u32 row) const {
+  const bool is_im2col = spec_.im2col.exists;
+  const std::array<std::int64_t, kMaxMapRank> corner = is_im2col ? pixel_of(row) : origin_;
   u64 offset = 0;
   for (std::size_t dimension = 1; std::cmp_less(dimension, spec_.rank); ++dimension) {
-    const std::int64_t coordinate = origin_[dimension] + (row % spec_.box[dimension]);
+    const std::int64_t coordinate = corner[dimension] + (is_im2col ? 0 : row % spec_.box[dimension]);
     if (!is_inside(coordinate, spec_.extents[dimension])) return std::nullopt;
     offset += static_cast<u64>(coordinate) * spec_.stride_bytes[dimension - 1];
     row /= spec_.box[dimension];
@@ -60,7 +77,10 @@ void Box::for_each_chunk(const Copy& copy) const {
 Box::Box(const TensorMap& map, BoxOrigin origin, const GlobalMemory& global, const GlobalAccess& access)
     : spec_(spec_of(map)) {
   std::ranges::copy(origin.at, origin_.begin());
+  std::ranges::copy(origin.offsets, offsets_.begin());
   check_origin(origin.rank, access);
+  if (origin.is_im2col != spec_.im2col.exists) fail("{} and its tensor map differ in their mode", access.instruction);
+  if (origin.is_im2col) check_window(access);
   // An H100 stores the whole of a row's last 16 bytes, also where the array ends inside them.
   if (access.writes) spec_.extents[0] = round_up<std::uint64_t>(spec_.extents[0], kChunkBytes / spec_.element_bytes);
   if (spec_.swizzle_bytes != 0 && row_bytes() != static_cast<u32>(spec_.swizzle_bytes)) {
@@ -81,6 +101,20 @@ void Box::check_origin(int rank, const GlobalAccess& access) const {
   if (access.writes && std::ranges::min(origin_) < 0) {
     fail("{} at ({}): only a load may start at a negative coordinate", access.instruction,
          fmt::join(origin_.begin(), origin_.begin() + rank, ", "));
+  }
+}
+
+void Box::check_window(const GlobalAccess& access) const {
+  const WindowWalk& walk = spec_.im2col;
+  for (int dim = 0; dim < spec_.rank - 2; ++dim) {
+    const std::int64_t distance = origin_[1 + dim] - walk.lower[dim];
+    if (!is_inside(distance, spec_.extents[1 + dim] + walk.upper[dim] - walk.lower[dim]) ||
+        distance % walk.strides[dim] != 0) {
+      fail("{} starts at {} in dimension {}, where no window does", access.instruction, origin_[1 + dim], 1 + dim);
+    }
+    if (offsets_[dim] >> WindowWalk::bits_for(spec_.rank - 2) != 0) {
+      fail("{} has an offset of {}, which is too large for its rank", access.instruction, offsets_[dim]);
+    }
   }
 }
 

@@ -41,7 +41,10 @@ class Box {
   u32 rows() const { return spec_.box[1] * spec_.box[2] * spec_.box[3] * spec_.box[4]; }
   /// From the array's start to one of the box's rows, in bytes, unless that row lies outside the array.
   std::optional<u64> offset_of(u32 row) const;
+  /// In im2col mode, this gives the coordinates of one of the box's rows.
+  std::array<std::int64_t, kMaxMapRank> pixel_of(u32 row) const;
   void check_origin(int rank, const GlobalAccess& access) const;
+  void check_window(const GlobalAccess& access) const;
 
   template <class Visit>
   void for_each_run(const Visit& visit) const;
@@ -50,6 +53,7 @@ class Box {
 
   TensorMapSpec spec_;
   std::array<std::int64_t, kMaxMapRank> origin_ = {};
+  std::array<int, kMaxImageDims> offsets_ = {};
 };
 
 }  // namespace kachel::detail::sim

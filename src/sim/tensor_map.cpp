@@ -1,7 +1,7 @@
 #include "sim/tensor_map.hpp"
 
+#include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "sim/fault.hpp"
 #include "sim/simulator.hpp"
@@ -9,8 +9,9 @@
 namespace kachel::detail::sim {
 namespace {
 
-constexpr u64 kTag = 0x4b61'6368'656c'544dULL;
-static_assert(sizeof kTag + sizeof(TensorMapSpec) <= sizeof(TensorMap));
+/// A spec fills a map, so this goes into the bits that its first extent leaves free.
+constexpr u64 kTag = 0x4b61'6368ULL << 33;
+static_assert(sizeof(TensorMapSpec) == sizeof(TensorMap));
 
 void check_array(const TensorMapSpec& spec) {
   if (spec.rank < 1 || spec.rank > kMaxMapRank) fail("tensor map: the rank is {}, but must be from 1 to 5", spec.rank);
@@ -26,7 +27,7 @@ void check_dimension(const TensorMapSpec& spec, std::size_t dimension) {
   if (const auto extent = spec.extents[dimension]; extent == 0 || extent > u64{1} << 32) {
     fail("tensor map: extent {} is {}, but must be from 1 to 2^32", dimension, extent);
   }
-  if (const auto side = spec.box[dimension]; side == 0 || side > 256) {
+  if (const auto side = spec.box[dimension]; (dimension < 2 || !spec.im2col.exists) && (side == 0 || side > 256)) {
     fail("tensor map: box side {} is {}, but must be from 1 to 256", dimension, side);
   }
   if (dimension == 0) return;
@@ -47,6 +48,22 @@ void check_rows(const TensorMapSpec& spec) {
   }
 }
 
+void check_windows(const TensorMapSpec& spec) {
+  if (spec.rank < 3) fail("tensor map: the rank is {}, but im2col mode needs from 3 to 5", spec.rank);
+  const WindowWalk& walk = spec.im2col;
+  const int reach = 1 << (WindowWalk::bits_for(spec.rank - 2) - 1);
+  for (int dim = 0; dim < spec.rank - 2; ++dim) {
+    const auto [least, most] = std::minmax(walk.lower.at(dim), walk.upper.at(dim));
+    if (least < -reach || most >= reach) fail("tensor map: a corner must be from {} to {}", -reach, reach - 1);
+    if (static_cast<std::int64_t>(spec.extents.at(1 + dim)) + walk.upper.at(dim) <= walk.lower.at(dim)) {
+      fail("tensor map: the corners of dimension {} leave no window", 1 + dim);
+    }
+    if (walk.strides.at(dim) < 1 || walk.strides.at(dim) > WindowWalk::kLongestStride) {
+      fail("tensor map: windows are {} apart, but must be from 1 to 8", walk.strides.at(dim));
+    }
+  }
+}
+
 }  // namespace
 
 TensorMap make_tensor_map(const TensorMapSpec& spec) {
@@ -54,21 +71,22 @@ TensorMap make_tensor_map(const TensorMapSpec& spec) {
   const auto rank = static_cast<std::size_t>(spec.rank);
   for (std::size_t dimension = 0; dimension < rank; ++dimension) check_dimension(spec, dimension);
   check_rows(spec);
+  if (spec.im2col.exists) check_windows(spec);
 
   TensorMapSpec padded = spec;
   for (std::size_t dimension = rank; dimension < padded.box.size(); ++dimension) {
     padded.extents[dimension] = 1;
     padded.box[dimension] = 1;
   }
-  TensorMap map{{kTag}};
-  std::memcpy(&map.opaque[1], &padded, sizeof padded);
-  return map;
+  if (spec.im2col.exists) std::fill(padded.box.begin() + 2, padded.box.end(), 1);
+  padded.extents[0] ^= kTag;
+  return std::bit_cast<TensorMap>(padded);
 }
 
 TensorMapSpec spec_of(const TensorMap& map) {
-  if (map.opaque[0] != kTag) fail("the tensor map was not made by the simulator's make_tensor_map");
-  TensorMapSpec spec;
-  std::memcpy(static_cast<void*>(&spec), &map.opaque[1], sizeof spec);
+  auto spec = std::bit_cast<TensorMapSpec>(map);
+  spec.extents[0] ^= kTag;
+  if (spec.extents[0] >> 33 != 0) fail("the tensor map was not made by the simulator's make_tensor_map");
   return spec;
 }
 

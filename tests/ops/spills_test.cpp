@@ -35,8 +35,9 @@ void expect_no_spills(std::string_view name, Arch arch, int samples) {
 TEST(Samples, DoNotSpill) {
   std::size_t turn = test_seed();
   try {
-    for (const char* name : {"rope", "append_kv", "merge_attention", "moe_sort", "topk_softmax", "topk", "quantize",
-                             "reduce", "pool", "im2col", "einsum", "moe"}) {
+    for (const char* name :
+         {"rope", "append_kv", "merge_attention", "moe_sort", "topk_softmax", "topk", "quantize", "reduce", "pool",
+          "im2col", "einsum", "moe", "conv", "conv_backward_input", "conv_backward_weight"}) {
       const Arch chosen = kAllArchs[turn++ % std::size(kAllArchs)];
       for (const Arch arch : kAllArchs) expect_no_spills(name, arch, test_all() ? 12 : arch == chosen ? 1 : 0);
     }

@@ -77,3 +77,21 @@ def check_reduce(x, reduction, dim):
 
 def check_einsum(equation, a, b):
     assert_rounded(kachel.einsum(equation, a, b), torch.einsum(equation, wide(a), wide(b)))
+
+
+def check_conv(x, w, bias=None, passes="yxw", config=None, **window):
+    """A pair in `padding` has the two sides. The passes are named after what they write."""
+    inputs = [wide(each).requires_grad_() for each in (x, w)]
+    padded, theirs = inputs[0], dict(window)
+    if isinstance(window.get("padding"), list):
+        padded = functional.pad(padded, [side for pair in reversed(theirs.pop("padding")) for side in pair])
+    y = getattr(functional, f"conv{x.ndim - 2}d")(padded, inputs[1], bias if bias is None else wide(bias), **theirs)
+    dy = integers(y.movedim(1, -1).shape, x.dtype, x.device, most=2).movedim(-1, 1)
+    dy = dy if x.stride(1) == 1 else dy.contiguous()
+    dx, dw = torch.autograd.grad(y, inputs, wide(dy))
+    if "y" in passes:
+        assert_rounded(kachel.conv(x, w, bias, **window, config=config), y.detach())
+    if "x" in passes:
+        assert_rounded(kachel.conv_backward_input(dy, w, x.shape[2:], **window, config=config), dx)
+    if "w" in passes:
+        assert_rounded(kachel.conv_backward_weight(x, dy, w.shape[2:], **window, config=config), dw)

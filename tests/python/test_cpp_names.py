@@ -22,6 +22,8 @@ HOST = """
     topk_workspace_bytes
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope
     Normalized QkvSteps linear_add_norm linear_qkv
+    ConvOptions conv conv_backward_input conv_backward_weight conv_workspace_bytes
+    conv_backward_input_workspace_bytes conv_backward_weight_workspace_bytes
     MoeOptions moe moe_workspace_bytes
     ConcatOptions StackOptions MoeSortOptions concat moe_sort moe_sort_workspace_bytes stack Scoring
 """

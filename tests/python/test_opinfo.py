@@ -33,7 +33,19 @@ def check_einsum(operands, equation):
     small.check_einsum(equation, *operands)
 
 
+def check_conv(spatial, x, w, bias, **window):
+    """PyTorch also takes a list for `padding`, which here would have pairs."""
+    window = {name: tuple(value) if isinstance(value, list) else value for name, value in window.items()}
+    small.check_conv(
+        x if x.ndim == spatial + 2 else x[None],
+        like(w, x.device),
+        bias if bias is None else like(bias, x.device),
+        **window,
+    )
+
+
 CHECKS = {
+    **{f"nn.functional.conv{dims}d": functools.partial(check_conv, dims) for dims in (1, 2, 3)},
     **{f"nn.functional.max_pool{dims}d": with_batch(small.check_max_pool, dims) for dims in (1, 2, 3)},
     **{f"nn.functional.avg_pool{dims}d": with_batch(small.check_avg_pool, dims) for dims in (1, 2, 3)},
     **{name: functools.partial(check_reduce, name.removeprefix("a")) for name in ("sum", "mean", "amax", "amin")},

@@ -28,7 +28,7 @@ def test_public_names():
     public = {name for name in dir(kachel) if not name.startswith("_")}
     operators = {"add_rms_norm_quantize", "layer_norm", "reduce", "rms_norm", "softmax", "topk_softmax", "transpose"}
     operators |= {"ck_shuffle", "ck_unshuffle", "elementwise", "permute"}
-    operators |= {"einsum", "im2col", "pool", "topk"}
+    operators |= {"conv", "conv_backward_input", "conv_backward_weight", "einsum", "im2col", "pool", "topk"}
     operators |= {"append_kv", "attention", "merge_attention", "moe", "moe_sort", "rope"}
     weights = {"PackedWeight", "Quantized", "concat", "load", "pack", "quantize", "save", "stack", "warm_up"}
     operators |= {"CompileError", "Finding", "Kernel", "kernel"}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kachel/arch/sm80.hpp"
+#include "kachel/core/im2col.hpp"
 
 namespace kachel::detail::arch {
 
@@ -221,6 +222,39 @@ KACHEL_DEVICE void store_box(const TensorMap& map, const int (&corner)[Rank], Sh
     KACHEL_BOX("global.shared::cta.bulk_group ", ", [%6];", "r"(from.value))}
 #undef KACHEL_BOX
 #undef KACHEL_BOX_OF_RANK
+#undef KACHEL_COORDINATE
+
+// In im2col mode three offsets follow those operands, and then the destination and the barrier.
+#define KACHEL_COORDINATE(i) "r"(corner.at[(i) < Dims + 2 ? (i) : 0])
+#define KACHEL_OFFSET(i) "h"(corner.offsets[(i) < Dims ? (i) : 0])
+#define KACHEL_PIXELS_OF_RANK(rank, coordinates, shifts, qualifier, after, mask)                                      \
+  if constexpr (Dims + 2 == (rank)) {                                                                                 \
+    asm volatile(                                                                                                     \
+        "cp.async.bulk.tensor." #rank "d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" qualifier        \
+        " [%9], [%0, {" coordinates "}], [%10], {" shifts "}" after ::"l"(&map),                                      \
+        KACHEL_COORDINATE(0), KACHEL_COORDINATE(1), KACHEL_COORDINATE(2), KACHEL_COORDINATE(3), KACHEL_COORDINATE(4), \
+        KACHEL_OFFSET(0), KACHEL_OFFSET(1), KACHEL_OFFSET(2), "r"(to.value), "r"(barrier.value), "h"(mask)            \
+        : "memory");                                                                                                  \
+  }
+#define KACHEL_PIXELS(...)                                          \
+  KACHEL_PIXELS_OF_RANK(3, "%1, %2, %3", "%6", __VA_ARGS__)         \
+  KACHEL_PIXELS_OF_RANK(4, "%1, %2, %3, %4", "%6, %7", __VA_ARGS__) \
+  KACHEL_PIXELS_OF_RANK(5, "%1, %2, %3, %4, %5", "%6, %7, %8", __VA_ARGS__)
+
+/// These two take a map in im2col mode, whose box has a row for each of some windows in turn.
+template <int Dims>
+KACHEL_DEVICE
+    void load_box(SharedAddress to, const TensorMap& map, const PixelCorner<Dims>& corner, SharedAddress barrier) {
+  KACHEL_PIXELS("", ";", u16{0})
+}
+
+template <int Dims>
+KACHEL_DEVICE void multicast_box(SharedAddress to, const TensorMap& map, const PixelCorner<Dims>& corner,
+                                 SharedAddress barrier,
+                                 u32 ranks){KACHEL_PIXELS(".multicast::cluster", ", %11;", static_cast<u16>(ranks))}
+#undef KACHEL_PIXELS
+#undef KACHEL_PIXELS_OF_RANK
+#undef KACHEL_OFFSET
 #undef KACHEL_COORDINATE
 
 KACHEL_DEVICE void commit_box_stores() {

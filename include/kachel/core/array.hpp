@@ -43,6 +43,12 @@ KACHEL_CONSTEXPR Distribution interleaved(const Distribution& wide) {
 
 namespace detail {
 
+/// An array of any float type, which is only known at run time. It may be empty.
+struct FloatArray {
+  StridedArray array = {};
+  Type type = Type::fp32;
+};
+
 /// Returns matrix `index` of a batch whose matrices lie `stride` elements apart.
 template <Type T>
 KACHEL_HOST_DEVICE StridedArray in_batch(StridedArray first, i64 stride, int index) {

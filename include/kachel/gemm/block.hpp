@@ -56,7 +56,7 @@ struct Block {
   template <Access A>
   KACHEL_DEVICE auto sink(const Work& work) const {
     if constexpr (C.traits.c_has_descriptor) {
-      return DescriptorView<C.c, Of.c, A>(described().c_descriptor, work.batch);
+      return DescriptorView<C.c, Of.c, A>(described(arguments).c_descriptor, work.batch);
     } else {
       return GlobalView<C.c, A>(work.array_of<C.c>(arguments.c));
     }
@@ -75,16 +75,11 @@ struct Block {
     if constexpr (has_descriptor(C, S)) {
       constexpr DescriptorForm kForm = S == Side::a ? Of.a : Of.b;
       return DescriptorView<kOperand.type, kForm, kAccess>(
-          S == Side::a ? described().a_descriptor : described().b_descriptor, work.batch);
+          S == Side::a ? described(arguments).a_descriptor : described(arguments).b_descriptor, work.batch);
     } else {
       const GlobalView<kOperand.type, kAccess> matrix(work.array_of<kOperand.type>(arguments.input(S)));
       return routed<C, Axis::row>(matrix, arguments, work);
     }
-  }
-
-  KACHEL_DEVICE const DescribedArguments& described() const {
-    return static_cast<const DescribedArguments&>(
-        arguments);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast)
   }
 };
 

@@ -67,6 +67,8 @@ struct ProblemTraits {
   bool a_has_squares = false;  ///< The epilogue finishes the RMS norm of A, from partial sums of squares.
   Tail tail = Tail::none;
   u8 tail_span = 0;  ///< The tail needs this many neighbouring columns of C in one tile: a head, or a sum of squares.
+  u8 a_image_dims = 0;  ///< If it is not 0, A is the patches of such images, which TMA loads in im2col mode.
+  u8 b_image_dims = 0;
 };
 
 }  // namespace detail
@@ -129,6 +131,7 @@ KACHEL_CONSTEXPR ProblemTraits transposed(ProblemTraits traits) {
   exchange(traits.a_k_major, traits.b_k_major);
   exchange(traits.a_inputs, traits.b_inputs);
   exchange(traits.a_has_descriptor, traits.b_has_descriptor);
+  exchange(traits.a_image_dims, traits.b_image_dims);
   exchange(traits.row_scales, traits.a_row_scales);
   traits.a_is_packed = !traits.a_is_packed;
   traits.c_row_major = !traits.c_row_major;

@@ -207,6 +207,9 @@ KACHEL_CONSTEXPR ConfigError error_in_feeds(const Config& c) {
   if ((by_tma(c, Side::a) || by_tma(c, Side::b)) && c.async && tallest_box(c) > kTallestBox) {
     return {"an operand's lines in a stage", tallest_box(c), "TMA moves 256 at most: use a smaller tile, or async=0"};
   }
+  if (has_patches(c) && !(by_tma(c, Side::a) || by_tma(c, Side::b))) {
+    return {"async", c.async ? 1 : 0, "only the specialised loop's TMA loads in im2col mode"};
+  }
   if (u.scaling == Scaling::fine && (c.a != Type::bf16 || !has_groups(c))) {
     return {"unstable.scaling", 1, "the fine way is for bf16 activations, and a weight whose groups have scales"};
   }

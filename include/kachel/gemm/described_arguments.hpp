@@ -1,7 +1,7 @@
 // These are the further arguments of a product on views.
 #pragma once
 
-#include "kachel/core/descriptor.hpp"
+#include "kachel/core/im2col.hpp"
 #include "kachel/gemm/layer_arguments.hpp"
 
 namespace kachel::detail {
@@ -11,6 +11,13 @@ struct DescribedArguments : LayerArguments {
   Descriptor a_descriptor = {};
   Descriptor b_descriptor = {};
   Descriptor c_descriptor = {};
+  Im2colGeometry patches = {};
 };
+
+/// Only a kernel that has descriptors or patches may call this.
+KACHEL_CONSTEXPR const DescribedArguments& described(const GemmArguments& arguments) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast)
+  return static_cast<const DescribedArguments&>(arguments);
+}
 
 }  // namespace kachel::detail

@@ -26,6 +26,12 @@ KACHEL_CONSTEXPR bool has_descriptors(const Config& c) {
   return c.traits.a_has_descriptor || c.traits.b_has_descriptor || c.traits.c_has_descriptor;
 }
 
+KACHEL_CONSTEXPR int image_dims(const Config& c, Side side) {
+  return side == Side::a ? c.traits.a_image_dims : c.traits.b_image_dims;
+}
+
+KACHEL_CONSTEXPR bool has_patches(const Config& c) { return c.traits.a_image_dims + c.traits.b_image_dims > 0; }
+
 /// Whether the rows of A are looked up in a table.
 KACHEL_CONSTEXPR bool gathers_rows(const Config& c) { return c.traits.routing != Routing::by_offsets; }
 

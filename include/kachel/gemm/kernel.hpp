@@ -12,7 +12,7 @@ namespace kachel::detail {
 /// F is a Fusion.
 template <Config C, class F, Forms Of>
 struct OrientedKernel {
-  using Arguments = Conditional<has_descriptors(C), DescribedArguments,
+  using Arguments = Conditional<has_descriptors(C) || has_patches(C), DescribedArguments,
                                 Conditional<has_layer_arguments(C), LayerArguments, typename F::Arguments>>;
   static constexpr int kThreads = detail::kThreads<C>.all;
   static constexpr int kBlocksPerSm = C.unstable.blocks_per_sm;

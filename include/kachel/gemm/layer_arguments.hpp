@@ -21,12 +21,6 @@ struct NextPart {
   int bytes = 0;
 };
 
-/// An array of any float type, which is only known at run time. It may be empty.
-struct FloatArray {
-  StridedArray array = {};
-  Type type = Type::fp32;
-};
-
 struct SquaresOfA {
   StridedArray parts = {};  ///< It is [M, any number].
   float inverse_count = 0;

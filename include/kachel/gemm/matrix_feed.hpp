@@ -1,6 +1,7 @@
 // Feeds an unpacked operand through a ring of shared-memory stages, which either threads or TMA fill.
 #pragma once
 
+#include "kachel/gemm/described_arguments.hpp"
 #include "kachel/gemm/fusion.hpp"
 #include "kachel/gemm/token_scale_feed.hpp"
 
@@ -120,7 +121,7 @@ class TmaFeed : public MatrixStages<C, S> {
   KACHEL_DEVICE TmaFeed(const GemmArguments& arguments, const Work& work, const Role<C>& role)
       : Stages(role),
         rows_(rows_at(arguments, work.first(S))),
-        matrix_(matrix_of(map_for(arguments, rows_), work.index_in(arguments.input(S)))),
+        matrix_(matrix_for(arguments, work, rows_)),
         origin_{work.first(S), work.k} {}
 
   /// Returns the map that the first tile along this side needs.
@@ -161,8 +162,18 @@ class TmaFeed : public MatrixStages<C, S> {
     return rows == kRows ? arguments.input(S).map : arguments.input(S).edge_map;
   }
 
+  using Matrix = Conditional<image_dims(C, S) == 0, MapMatrix<1>, MapPatches<image_dims(C, S)>>;
+
+  static KACHEL_DEVICE Matrix matrix_for(const GemmArguments& arguments, const Work& work, int rows) {
+    if constexpr (image_dims(C, S) > 0) {
+      return {map_for(arguments, rows), described(arguments).patches, work.batch};
+    } else {
+      return matrix_of(map_for(arguments, rows), work.index_in(arguments.input(S)));
+    }
+  }
+
   int rows_;
-  MapMatrix<1> matrix_;
+  Matrix matrix_;
   Coord origin_;
 };
 

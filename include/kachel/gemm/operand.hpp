@@ -62,7 +62,7 @@ KACHEL_CONSTEXPR bool has_load_path(const Config& c, LoadPath path) {
 KACHEL_CONSTEXPR bool has_edge_map(const Config& c, Side side) {
   const Operand operand = operand_of(c, side);
   return by_tma(c, side) && !is_packed(c, side) && operand.contiguous == Axis::col && operand.guard_rows &&
-         !c.traits.experts && (side == Side::b || c.unstable.multicast == 1);
+         !c.traits.experts && image_dims(c, side) == 0 && (side == Side::b || c.unstable.multicast == 1);
 }
 
 /// AMD's waits count loads, so a main loop there makes the same ones in every step: also in its last, where they bring

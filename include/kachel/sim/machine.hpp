@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kachel/core/hardware.hpp"
+#include "kachel/core/im2col.hpp"
 #include "kachel/core/number.hpp"
 
 namespace kachel::detail::sim {
@@ -18,6 +19,8 @@ inline constexpr u32 kRunningSum = 0x7f95a3c7;
 struct BoxOrigin {
   int rank = 0;
   int at[kMaxMapRank] = {};
+  bool is_im2col = false;
+  int offsets[kMaxImageDims] = {};
 };
 
 template <int Rank>
@@ -25,6 +28,14 @@ BoxOrigin box_origin(const int (&corner)[Rank]) {
   static_assert(Rank <= kMaxMapRank, "a tensor map has up to 5 dimensions");
   BoxOrigin origin{.rank = Rank};
   for (int i = 0; i < Rank; ++i) origin.at[i] = corner[i];
+  return origin;
+}
+
+template <int Dims>
+BoxOrigin box_origin(const PixelCorner<Dims>& corner) {
+  BoxOrigin origin = box_origin(corner.at);
+  origin.is_im2col = true;
+  for (int i = 0; i < Dims; ++i) origin.offsets[i] = corner.offsets[i];
   return origin;
 }
 

@@ -117,6 +117,17 @@ void multicast_box(SharedAddress to, const TensorMap& map, const int (&corner)[R
   sim::current_machine->multicast_box(to, map, sim::box_origin(corner), barrier, ranks);
 }
 
+template <int Dims>
+void load_box(SharedAddress to, const TensorMap& map, const PixelCorner<Dims>& corner, SharedAddress barrier) {
+  sim::current_machine->load_box(to, map, sim::box_origin(corner), barrier);
+}
+
+template <int Dims>
+void multicast_box(SharedAddress to, const TensorMap& map, const PixelCorner<Dims>& corner, SharedAddress barrier,
+                   u32 ranks) {
+  sim::current_machine->multicast_box(to, map, sim::box_origin(corner), barrier, ranks);
+}
+
 template <int Rank>
 void store_box(const TensorMap& map, const int (&corner)[Rank], SharedAddress from) {
   sim::current_machine->store_box(map, sim::box_origin(corner), from);

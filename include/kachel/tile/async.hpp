@@ -1,6 +1,7 @@
 // Asynchronous copies move data between global and shared memory, and bypass the registers.
 #pragma once
 
+#include "kachel/core/im2col.hpp"
 #include "kachel/tile/load_store.hpp"
 
 namespace kachel {
@@ -135,6 +136,25 @@ KACHEL_DEVICE auto box_at(const MapMatrix<Outer>& matrix, Coord corner) {
   KACHEL_UNROLL
   for (int i = 0; i < Outer; ++i) box.corner[2 + i] = matrix.indices[Outer - 1 - i];
   return box;
+}
+
+/// Selects one group's patches of a tensor map in im2col mode. It may stand in for a TensorMap in a load.
+template <int Dims>
+struct MapPatches {
+  const TensorMap& map;
+  const Im2colGeometry& geometry;
+  int group;
+};
+
+template <int Dims>
+struct PixelBox {
+  const TensorMap& map;
+  PixelCorner<Dims> corner;
+};
+
+template <int Dims>
+KACHEL_DEVICE auto box_at(const MapPatches<Dims>& patches, Coord corner) {
+  return PixelBox<Dims>{patches.map, corner_of_patches<Dims>(patches.geometry, patches.group, corner)};
 }
 
 }  // namespace detail

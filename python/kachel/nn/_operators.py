@@ -11,6 +11,7 @@ from .._call import OPERATORS
 from .._dtypes import dtype_spelling
 from .._frameworks import _torch_operators  # noqa: F401, since importing it defines the operators
 from .._frameworks._torch import FRAMEWORK as TORCH
+from .._frameworks._torch_activations import PLAIN_ACTIVATIONS
 from .._frameworks._torch_weights import packed_in
 from .._ops.elementwise import elementwise
 from .._ops.linear import parts_of
@@ -41,10 +42,7 @@ GATES: dict[str, Callable[[Any, Any], Any]] = {
 # For where the activation cannot be fused.
 ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda sums: sums,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
-    "silu": functional.silu,
+    **PLAIN_ACTIVATIONS,
     **{name: _of_halves(gate) for name, gate in GATES.items()},
 }
 

@@ -35,10 +35,16 @@ MatrixArguments arguments_for(Target& target, const Matrices& matrices, Axis con
   return arguments;
 }
 
-InputArguments input_arguments(Target& target, const Config& c, Side side, const Matrices& matrices) {
+InputArguments input_arguments(Target& target, const Config& c, Side side, const Matrices& matrices,
+                               const Patches* patches) {
   const Operand operand = operand_of(c, side);
   const int sharers = side == Side::a ? c.unstable.multicast : 1;
   const Coord share{operand.shape.row / sharers, operand.shape.col / sharers};
+  if (image_dims(c, side) > 0) {
+    TensorMapSpec map = patches->map;
+    map.box[1] = share.along(other(operand.contiguous));
+    return {{{strided(matrices)}, target.make_tensor_map(map)}};
+  }
   const auto edge_rows = static_cast<int>(has_edge_map(c, side) ? matrices.rows % operand.shape.row : 0);
   const bool has_whole_boxes = by_tma(c, side) && (edge_rows != matrices.rows || c.unstable.multicast > 1);
   InputArguments arguments{
@@ -110,8 +116,10 @@ void fill_arguments(GemmArguments& arguments, Target& target, const Config& conf
   const bool exchanged = !config.transpose_c;
   arguments.alpha = call.alpha;
   arguments.beta = call.beta;
-  if (!is_packed(c, Side::a)) arguments.a = input_arguments(target, c, Side::a, exchanged ? call.b : call.a);
-  if (!is_packed(c, Side::b)) arguments.b = input_arguments(target, c, Side::b, exchanged ? call.a : call.b);
+  if (!is_packed(c, Side::a))
+    arguments.a = input_arguments(target, c, Side::a, exchanged ? call.b : call.a, call.views.patches);
+  if (!is_packed(c, Side::b))
+    arguments.b = input_arguments(target, c, Side::b, exchanged ? call.a : call.b, call.views.patches);
   if (call.weight != nullptr) {
     add_weight(arguments, boxes, *call.weight);
     add_scales(arguments, call, exchanged);

@@ -72,7 +72,9 @@ void describe_a_scales(ProblemTraits& traits, std::int64_t group_size) {
 
 Problem problem_of(const Call& call) {
   const Views& views = call.views;
-  const Contiguity a = views.a != nullptr ? contiguity_of_view(*views.a, call.a.type) : contiguity_in(call, call.a);
+  const Contiguity a = views.patches != nullptr ? Contiguity{!views.patches->windows_along_k, 16, true}
+                       : views.a != nullptr     ? contiguity_of_view(*views.a, call.a.type)
+                                                : contiguity_in(call, call.a);
   const Contiguity b = views.b != nullptr ? contiguity_of_view(*views.b, call.b.type) : contiguity_of(call.b);
   const Contiguity c = views.c != nullptr ? contiguity_of_view(*views.c, call.c.type) : contiguity_in(call, call.c);
   const bool halves_in_fours = call.weight == nullptr || !call.weight->info.gated || call.weight->info.n % 8 == 0;
@@ -99,7 +101,9 @@ Problem problem_of(const Call& call) {
                   // warm_up foresees a packed weight's plans, and cannot know this.
                   .a_straddles = a.straddles && call.weight == nullptr,
                   .b_straddles = b.straddles,
+                  .a_repeats = views.a_repeats,
                   .batches = call.batches};
+  if (views.patches != nullptr) problem.traits.a_image_dims = static_cast<u8>(views.patches->map.rank - 2);
   problem.traits.a_has_descriptor = views.a != nullptr;
   problem.traits.b_has_descriptor = views.b != nullptr;
   problem.traits.c_has_descriptor = views.c != nullptr;

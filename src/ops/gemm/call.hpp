@@ -1,6 +1,7 @@
 // A product whose arguments have passed the checks, and the Problem that it poses.
 #pragma once
 
+#include "gpu/tensor_map_spec.hpp"
 #include "kachel/gemm/layer_arguments.hpp"
 #include "kachel/host/descriptor.hpp"
 #include "op/check.hpp"
@@ -19,12 +20,21 @@ struct Function {
   int arguments() const { return source.empty() ? 0 : 1 + static_cast<int>(inputs.size()); }
 };
 
+/// The patches of channels-last images, for TMA's im2col mode. Each group is one of a batch.
+struct Patches {
+  TensorMapSpec map;  ///< The plan gives its box the number of windows.
+  Im2colGeometry geometry;
+  bool windows_along_k = false;
+};
+
 /// A view takes the place of an unpacked array, whose Matrices then give only the type and the shape. It has their rows
 /// and columns, after the batch if there is one.
 struct Views {
   const TensorDescriptor* a = nullptr;
   const TensorDescriptor* b = nullptr;
   const TensorDescriptor* c = nullptr;
+  const Patches* patches = nullptr;  ///< It is another kind of view for A.
+  int a_repeats = 1;                 ///< It is as in Problem.
 };
 
 /// What makes a product one of a model's layer. The facts are as in ProblemTraits.

@@ -18,7 +18,7 @@ KACHEL_FIELDS(ProblemTraits, KACHEL_FACT(scale), KACHEL_FACT(scale_group), KACHE
               KACHEL_FACT(grouped), KACHEL_FACT(activation), KACHEL_FACT(a_inputs), KACHEL_FACT(b_inputs),
               KACHEL_FACT(c_inputs), KACHEL_FACT(a_has_descriptor), KACHEL_FACT(b_has_descriptor),
               KACHEL_FACT(c_has_descriptor), KACHEL_FACT(routing), KACHEL_FACT(a_has_squares), KACHEL_FACT(tail),
-              KACHEL_FACT(tail_span))
+              KACHEL_FACT(tail_span), KACHEL_FACT(a_image_dims), KACHEL_FACT(b_image_dims))
 
 // Those names have the scaling as a number.
 KACHEL_FIELDS(Problem, KACHEL_FACT(m), KACHEL_FACT(n), KACHEL_FACT(k), KACHEL_FACT(a), KACHEL_FACT(b), KACHEL_FACT(c),
@@ -26,7 +26,8 @@ KACHEL_FIELDS(Problem, KACHEL_FACT(m), KACHEL_FACT(n), KACHEL_FACT(k), KACHEL_FA
               FieldOf<u8>{"earliest_scaling", offsetof(Problem, earliest_scaling), FieldRole::fact},
               KACHEL_FACT(vector_bytes), KACHEL_FACT(inputs_fit_tma), KACHEL_FACT(c_fits_tma),
               KACHEL_FACT(fits_buffers), KACHEL_FACT(has_workspace), KACHEL_FACT(batches), KACHEL_FACT(experts),
-              KACHEL_FACT(traits), KACHEL_FACT(a_straddles), KACHEL_FACT(b_straddles))
+              KACHEL_FACT(traits), KACHEL_FACT(a_straddles), KACHEL_FACT(b_straddles), KACHEL_FACT(a_repeats),
+              KACHEL_FACT(b_repeats))
 
 KACHEL_FIELDS(Shape, KACHEL_CHOICE(m), KACHEL_CHOICE(n), KACHEL_CHOICE(k))
 

@@ -19,6 +19,7 @@ bool has_experts(const Call& call) { return call.weight != nullptr && call.weigh
 
 bool may_copy(const Call& call, const Matrices& input) {
   if ((&input == &call.a ? call.views.a : call.views.b) != nullptr) return false;
+  if (&input == &call.a && call.views.patches != nullptr) return false;
   // The rows past the experts' last must not be read, and a prologue would make something of the padding.
   if (has_experts(call) || !call.of_a.source.empty() || !call.of_b.source.empty()) return false;
   const auto elements = static_cast<double>(input.rows * input.cols) * static_cast<double>(input.count);

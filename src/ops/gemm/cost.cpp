@@ -202,7 +202,8 @@ RoughCost::Work RoughCost::work_of(const Problem& problem) const {
   const auto n = static_cast<double>(problem.n);
   const auto k = static_cast<double>(problem.k);
   const auto batches = static_cast<double>(problem.batches);
-  const double bits = m * k * bits_of(problem.a) + n * k * bits_of(problem.b) + m * n * bits_of(problem.c);
+  const double bits = m * k * bits_of(problem.a) / problem.a_repeats + n * k * bits_of(problem.b) / problem.b_repeats +
+                      m * n * bits_of(problem.c);
   return {batches * count(problem.m, config_.tile.m * along_m) * count(problem.n, config_.tile.n * along_n) *
               config_.unstable.multicast,
           count(problem.k, config_.tile.k), batches * bits / 8 * cycles_a_byte_};

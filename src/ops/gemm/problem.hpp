@@ -42,6 +42,8 @@ struct Problem {
   bool a_straddles =
       false;  ///< Most of the 128 bytes that TMA loads at a time of an unpacked A lie in two lines of the L2.
   bool b_straddles = false;
+  int a_repeats = 1;  ///< A is a view in which each element of memory stands about this often.
+  int b_repeats = 1;
   std::int64_t batches = 1;  ///< A grouped launch counts its products here.
   std::int64_t experts = 1;  ///< The experts share the M rows.
 
@@ -53,6 +55,7 @@ inline Problem transposed(Problem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.a, problem.b);
   std::swap(problem.a_straddles, problem.b_straddles);
+  std::swap(problem.a_repeats, problem.b_repeats);
   problem.traits = transposed(problem.traits);
   return problem;
 }

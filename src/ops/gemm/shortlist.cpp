@@ -18,7 +18,7 @@ struct Design {
 /// With sizes of one, no tile divides the problem and no K can be split.
 const std::vector<Design>& designs_for(Problem kind, const Hardware& hardware) {
   static Memo<std::tuple<op::FieldKey<Problem>, std::string, int, int>, std::vector<Design>> known;
-  kind.m = kind.n = kind.k = kind.batches = 1;
+  kind.m = kind.n = kind.k = kind.batches = kind.a_repeats = kind.b_repeats = 1;
   const auto key = op::key_of(kind);
   return known.get(std::tie(key, hardware.name, hardware.sm_count, hardware.shared_bytes_per_block), [&] {
     std::vector<Design> designs;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <tuple>
+
 namespace kachel::detail {
 namespace {
 
@@ -17,7 +19,8 @@ std::string describe(Descriptor& descriptor, const TensorDescriptor* view) {
 }  // namespace
 
 std::string add_views(DescribedArguments& arguments, const Call& call, bool transpose_c, std::string functions) {
-  const auto [a, b, c] = call.views;
+  const auto [a, b, c] = std::tie(call.views.a, call.views.b, call.views.c);
+  if (call.views.patches != nullptr) arguments.patches = call.views.patches->geometry;
   if (a == nullptr && b == nullptr && c == nullptr) return functions;
   std::optional<TensorDescriptor> turned;
   if (c != nullptr && transpose_c) turned.emplace(*c).permute(c->rank() == 3 ? Extents{0, 2, 1} : Extents{1, 0});

@@ -132,8 +132,8 @@ void count_memory(Workload& load, const Problem& problem) {
   const auto size = [&](std::int64_t rows, std::int64_t cols) {
     return static_cast<double>(problem.batches) * static_cast<double>(rows) * static_cast<double>(cols);
   };
-  const double of_a = size(problem.m, problem.k) * bytes_each(c, Side::a);
-  const double of_b = busy_experts(problem) * size(problem.n, problem.k) * bytes_each(c, Side::b);
+  const double of_a = size(problem.m, problem.k) * bytes_each(c, Side::a) / problem.a_repeats;
+  const double of_b = busy_experts(problem) * size(problem.n, problem.k) * bytes_each(c, Side::b) / problem.b_repeats;
   load.memory_bytes = of_a + of_b + size(problem.m, problem.n) * bits_of(c.c) / 8;
   const Side larger = of_a > of_b ? Side::a : Side::b;
   load.larger_operand_bytes = c.tile.k * rows_of(c, larger) * bytes_each(c, larger);

@@ -131,6 +131,10 @@ TEST_F(CudaTarget, EncodesTensorMaps) {
               ElementsAre(CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, 100, 200, 3, 208, 41600, 64, 8, 1, 1, 1, 1,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  TensorMapSpec of_patches = spec;
+  of_patches.im2col = {.lower = {2}, .upper = {1}, .strides = {3}, .exists = true};
+  target.make_tensor_map(of_patches);
+  EXPECT_THAT(mock_.tensor_map_call, ElementsAre(64, 8, 2, 1, 1, 3, 1));
   const auto make = [&] { target.make_tensor_map(spec); };
   spec.stride_bytes[0] = 200;
   EXPECT_THAT(make, throws_with<Error>("strides [200, 41600]"));

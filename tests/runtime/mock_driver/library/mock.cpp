@@ -245,4 +245,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   return give(&map->opaque[15], std::bit_cast<cuuint64_t>(data), in_context());
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* /*map*/, CUtensorMapDataType /*type*/, cuuint32_t rank, void* /*data*/,
+                                 const cuuint64_t* /*extents*/, const cuuint64_t* /*strides*/, const int* lower,
+                                 const int* upper, cuuint32_t channels, cuuint32_t pixels,
+                                 const cuuint32_t* element_strides, CUtensorMapInterleave /*interleave*/,
+                                 CUtensorMapSwizzle /*swizzle*/, CUtensorMapL2promotion /*promotion*/,
+                                 CUtensorMapFloatOOBfill /*fill*/) {
+  std::vector<std::uint64_t>& call = mock.tensor_map_call = {channels, pixels};
+  call.insert(call.end(), lower, lower + rank - 2);
+  call.insert(call.end(), upper, upper + rank - 2);
+  call.insert(call.end(), element_strides, element_strides + rank);
+  return in_context();
+}
+
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
