@@ -21,7 +21,9 @@ def measure(run: str, options: argparse.Namespace) -> str | None:
     script, *arguments = RUNS[run].split()
     if run == "linear" and options.floor.exists():
         arguments += ["--floor", str(options.floor)]
-    if options.seed is not None and (script in ("table.py", "attention.py", "moe.py") or "--random" in arguments):
+    if options.seed is not None and (
+        script in ("table.py", "attention.py", "moe.py", "conv.py") or "--random" in arguments
+    ):
         arguments += ["--seed", str(options.seed)]
     print(f"$ python bench/{script} {' '.join(arguments)}", flush=True)
     done = subprocess.run([sys.executable, BENCH / script, *arguments], stdout=subprocess.PIPE, text=True, check=False)

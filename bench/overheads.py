@@ -216,6 +216,25 @@ def kv_cache_pairs() -> list[Pair]:
     ]
 
 
+def conv_pairs() -> list[Pair]:
+    x, w = (timing.random_bf16(*shape).movedim(-1, 1) for shape in [(2, 8, 8, 64), (64, 3, 3, 64)])
+    return [
+        Pair("conv", "", lambda: kachel.conv(x, w, padding=1), lambda: functional.conv2d(x, w, padding=1)),
+        Pair(
+            "conv_backward_input",
+            "",
+            lambda: kachel.conv_backward_input(x, w, (8, 8), padding=1),
+            lambda: torch.nn.grad.conv2d_input(x.shape, w, x, padding=1),
+        ),
+        Pair(
+            "conv_backward_weight",
+            "",
+            lambda: kachel.conv_backward_weight(x, x, 3, padding=1),
+            lambda: torch.nn.grad.conv2d_weight(x, w.shape, x, padding=1),
+        ),
+    ]
+
+
 def decoder_pairs() -> list[Pair]:
     x, gain, weight = timing.random_bf16(4, 512), timing.random_bf16(512), timing.random_bf16(512, 512)
     table, caches = timing.random_bf16(4, 32), timing.random_bf16(2, 4, 16, 2, 64)
@@ -258,7 +277,7 @@ def host_time_row(pair: Pair) -> list[str]:
 
 
 def host_times() -> str:
-    pairs = [*product_pairs(), *row_pairs(), *copy_pairs(), *kv_cache_pairs(), *decoder_pairs()]
+    pairs = [*product_pairs(), *row_pairs(), *copy_pairs(), *kv_cache_pairs(), *decoder_pairs(), *conv_pairs()]
     if missing := OPERATORS.keys() - {pair.operator for pair in pairs}:
         raise SystemExit(f"bench/overheads.py has no Pair for {', '.join(sorted(missing))}")
     with torch.no_grad():

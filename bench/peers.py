@@ -97,6 +97,35 @@ def im2col(x: Any, size: Any, stride: Any, padding: Any, padding_after: Any, dil
     return functional.unfold(x, size, dilation, padding, stride)
 
 
+def convolve(x: Any, w: Any, dy: Any, wanted: int | None, **window: Any) -> Any:
+    """`wanted` is 0 for the gradient of x, 1 for that of w, and None for the result."""
+    if list(window["padding"]) != list(window["padding_after"]):
+        raise NoPeerError
+    settings = [
+        *(window[name] for name in ("stride", "padding", "dilation")),
+        False,
+        [0] * (x.ndim - 2),
+        window["groups"],
+    ]
+    if wanted is None:
+        return ACTIVATIONS[window["activation"]](torch.convolution(x, w, window["bias"], *settings))
+    return torch.ops.aten.convolution_backward(dy, x, w, None, *settings, [wanted == 0, wanted == 1, False])[wanted]
+
+
+def empty_in_layout_of(like: Any, shape: list[int]) -> Any:
+    order = [0, *range(2, like.ndim), 1] if like.stride(1) == 1 else range(like.ndim)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def conv_backward_input(dy: Any, w: Any, input_size: Any, **window: Any) -> Any:
+    x = empty_in_layout_of(dy, [len(dy), w.shape[1] * window["groups"], *input_size])
+    return convolve(x, w, dy, 0, **window)
+
+
+def conv_backward_weight(x: Any, dy: Any, size: Any, **window: Any) -> Any:
+    return convolve(x, empty_in_layout_of(x, [dy.shape[1], x.shape[1] // window["groups"], *size]), dy, 1, **window)
+
+
 def linear(x: Any, w: Any, bias: Any, activation: str | None, **_: Any) -> Any:
     return ACTIVATIONS[activation](functional.linear(x, w, bias))
 
@@ -190,7 +219,7 @@ def linear_qkv(x: Any, w: Any, bias: Any, k_cache: Any, v_cache: Any, slots: Any
 
 def adapted(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes, before any timing, what PyTorch needs: bf16 to multiply a weight by, and no offset past the last row."""
-    if "w" in arguments or "w1" in arguments:
+    if "x_format" in arguments:
         arguments["x"] = arguments["x"].bfloat16()
     if "offsets" in arguments:
         arguments["offsets"] = arguments["offsets"].clamp(max=len(arguments["x"]))
@@ -225,6 +254,9 @@ PEERS: dict[str, Callable[..., Any]] = {
     "merge_attention": merge_attention,
     "moe_sort": moe_sort,
     "moe": moe,
+    "conv": lambda x, w, **rest: convolve(x, w, None, None, **rest),
+    "conv_backward_input": conv_backward_input,
+    "conv_backward_weight": conv_backward_weight,
     "linear_normalized": lambda x, x_squares, x_eps, **rest: linear(normalized(x, x_squares, x_eps), **rest),
     "linear_add_norm": linear_add_norm,
     "linear_qkv": linear_qkv,

@@ -48,10 +48,11 @@ struct LinearAddNorm : DecoderProduct {
          .parts = {.add_norm = {turned(residual), float_column(norm_weight), turned(values), turned(squares)}}});
   }
 
+  /// Each span covers the rows for which it is the faster one.
   std::vector<KernelSource> kernels_for_other_sizes(const Hardware& hardware, std::string_view constraints) const {
     using Self = LinearAddNorm;
     return kernels_for_rows<Self>(*this, {&Self::residual, &Self::out, &Self::values, &Self::squares}, hardware,
-                                  constraints);
+                                  constraints, span == 16 ? 8 : 16, span == 16 ? 8 : 64);
   }
 
   ExpectedRow reference(const Array& result, const Extents& index) const {

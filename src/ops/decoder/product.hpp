@@ -27,10 +27,10 @@ struct DecoderProduct : LinearCall {
   /// Lists the kernels of the entry's call for each planned number of rows. `by_rows` are the arrays that have those.
   template <class Entry>
   static std::vector<KernelSource> kernels_for_rows(const Entry& call, std::initializer_list<Array Entry::*> by_rows,
-                                                    const Hardware& hardware, std::string_view constraints) {
-    constexpr std::int64_t kMostRows = 64;
+                                                    const Hardware& hardware, std::string_view constraints,
+                                                    std::int64_t fewest = 8, std::int64_t most = 64) {
     std::vector<KernelSource> sources;
-    for (std::int64_t rows = 8; rows <= kMostRows; rows += 8) {
+    for (std::int64_t rows = fewest; rows <= most; rows += 8) {
       Entry sized = call;
       for (Array* array : {&sized.x, &sized.x_scales, &sized.x_squares}) give_rows(*array, rows);
       for (Array Entry::* member : by_rows) give_rows(sized.*member, rows);
