@@ -67,19 +67,19 @@ class Layer:
     def __call__(self, x: Any, logits: Any, weights: Any, config: Any = None) -> Any:
         factors, ids = kachel.topk_softmax(logits, self._slots)
         x = kachel.quantize(x, self._x_format, 128) if self._x_format else x
-        return kachel.moe(x, *weights, ids, factors, config=config)
+        return kachel.moe(x, weights[0], weights[1], ids, factors, config=config)
 
     def check(self, x: Any, logits: Any, unpacked: list[Any]) -> None:
         result = self(x, logits, self.copies[0]).float()
         factors, ids = kachel.topk_softmax(logits, self._slots)
-        error = timing.relative_error(result, peers.moe(x, *unpacked, ids, factors, "swiglu").float())
+        error = timing.relative_error(result, peers.moe(x, unpacked[0], unpacked[1], ids, factors, "swiglu").float())
         if not error < ALLOWED_ERROR * (6 if self._x_format else 1):
             raise SystemExit(f"moe has a relative error of {error:.2e} at {len(x)} tokens")
 
 
 def in_pytorch(slots: int, x: Any, logits: Any, weights: Any) -> Any:
     factors, ids = logits.softmax(-1, dtype=torch.float32).topk(slots)
-    return peers.moe(x, *weights, ids.int(), factors, "swiglu")
+    return peers.moe(x, weights[0], weights[1], ids.int(), factors, "swiglu")
 
 
 def timer(layer: Callable[[Any, Any, Any], Any], copies: list[Any], x: Any, logits: list[Any]) -> Callable[[], float]:
@@ -127,11 +127,16 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=timing.TURNS)
     options = parser.parse_args()
     print(f"{timing.describe_machine()}. --seed {options.seed}", end="\n\n", flush=True)
-    rows = [*rows_of(MODELS[0], options.kinds, TOKENS, options.turns), *rows_of(MODELS[1], ["int4"], TOKENS, options.turns)]
+    rows = [
+        *rows_of(MODELS[0], options.kinds, TOKENS, options.turns),
+        *rows_of(MODELS[1], ["int4"], TOKENS, options.turns),
+    ]
     print(timing.markdown_table(["Microseconds, by tokens", *TOKENS], rows), end="\n\n", flush=True)
     draw = random.Random(options.seed)
     counts = [draw.randint(*limits) for limits in [(2, 8), (9, 100), (101, 800), (801, 5000)]]
-    rows = [row for _ in range(options.random) for row in rows_of(random_mixture(draw), ["int4"], counts, options.turns)]
+    rows = [
+        row for _ in range(options.random) for row in rows_of(random_mixture(draw), ["int4"], counts, options.turns)
+    ]
     print(timing.markdown_table(["Drawn at random, by tokens", *counts], [row for row in rows if "*" not in row[0]]))
 
 

@@ -91,14 +91,15 @@ def marlin_mixture(experts: int, slots: int, width: int, hidden: int) -> tuple[A
         tables = locks.new_empty(padded), locks.new_empty(-(-padded // tile)), locks.new_empty(1)
         ops.moe_align_block_size(ids, experts, tile, *tables, None)
 
-        def product(a: Any, codes: Any, scales: Any, is_second: bool) -> Any:
+        def product(a: Any, weight: Any, is_second: bool) -> Any:
+            codes, scales = weight
             n = scales.shape[-1]
             operands = a, a.new_empty(rows, n), codes, None, scales, *[None] * 5, locks, *tables, factors
             sizes = tile, 1 if is_second else slots, is_second, CODES_WITH_A_ZERO_OF_8, len(a), n, a.shape[1]
             return ops.moe_wna16_marlin_gemm(*operands, *sizes, True, False, True, False, -1, -1, -1)
 
-        gate, up = product(x, *weights[0], is_second=False).chunk(2, -1)
-        results = product(kachel.elementwise("silu(a) * b", a=gate, b=up), *weights[1], is_second=True)
+        gate, up = product(x, weights[0], is_second=False).chunk(2, -1)
+        results = product(kachel.elementwise("silu(a) * b", a=gate, b=up), weights[1], is_second=True)
         out = torch.empty_like(x)
         ops.moe_sum(results.view(len(x), slots, width), out)
         return out

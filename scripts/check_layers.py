@@ -18,8 +18,9 @@ DEVICE_FOLDERS_FOR = {
     "op": {"core", "host"},
 }
 
-# A packed weight's order is made for the GEMM. No other family in src/ops may stand on that.
-FAMILIES_ON_THE_GEMM = {"gemm", "weight"}
+# A packed weight's order is made for the GEMM, and the others are views or switches of it. No other family in src/ops
+# may stand on that.
+FAMILIES_ON_THE_GEMM = {"gemm", "weight", "conv", "decoder", "moe"}
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*(?:"([^"]+)"|<(kachel/[^>]+)>)')
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import functional
 
-PLAIN_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+PLAIN_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),

@@ -147,8 +147,9 @@ Matrices k_major_filters(StepLauncher& steps, const Correlation& call, std::int6
   const Operand given(view, call.filters);
   const Contiguity contiguity = contiguity_of(given.matrices());
   if (given.view() == nullptr && contiguity.along_rows && contiguity.fits_tma) return given.matrices();
+  constexpr int kWholeLine = 32;  // TMA is slower where rows straddle the lines of the L2.
   const std::int64_t rows = view.extent(1);
-  Matrix copy = densify(steps, view.merge(0), call.filters, call.filters.type, 8);
+  Matrix copy = densify(steps, view.merge(0), call.filters, call.filters.type, kWholeLine);
   copy.rows = rows;
   return {ConstMatrix(copy), call.groups(), rows * copy.row_stride};
 }

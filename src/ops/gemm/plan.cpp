@@ -114,7 +114,8 @@ class Planner {
   /// Turns off what the problem, or a pinned field, rules out.
   Config with_switches(Config c) const {
     Config::Unstable& u = c.unstable;
-    const bool can_copy = is_specialised(c)
+    // Nothing aligns a view, and cp.async is its next best way.
+    const bool can_copy = is_specialised(c) && !(has_descriptors(c) && c.vector_bytes == 8)
                               ? problem_.inputs_fit_tma && c.vector_bytes == 16 && tallest_box(c) <= kTallestBox
                               : c.vector_bytes >= 4;
     if (open("async")) c.async = can_copy && !is_reworked(c);
