@@ -1,8 +1,9 @@
 // These are the further arguments of the products in a model's layers.
 #pragma once
 
+#include "kachel/core/descriptor.hpp"
+#include "kachel/core/head_array.hpp"
 #include "kachel/gemm/arguments.hpp"
-#include "kachel/ops/kv_cache/arguments.hpp"
 
 namespace kachel::detail {
 

@@ -4,9 +4,10 @@
 #pragma once
 
 #include "kachel/gemm/output.hpp"
-#include "kachel/ops/kv_cache/arithmetic.hpp"
-#include "kachel/ops/kv_cache/heads.hpp"
+#include "kachel/tile/arithmetic.hpp"
+#include "kachel/tile/heads.hpp"
 #include "kachel/tile/prefetch.hpp"
+#include "kachel/tile/rotary.hpp"
 
 namespace kachel::detail {
 

@@ -3,21 +3,9 @@
 
 #include "kachel/core/array.hpp"
 #include "kachel/core/descriptor.hpp"
+#include "kachel/core/head_array.hpp"
 
 namespace kachel::detail {
-
-/// A thread holds so many neighbouring values of a head at a time, which are called a run.
-inline constexpr int kHeadRun = 8;
-
-/// An array [outer, inner, heads, cols]. Its first two dimensions are a batch and a sequence, or pages and their
-/// places.
-struct HeadArray {
-  void* data = nullptr;
-  i64 outer_stride = 0;
-  i64 inner_stride = 0;
-  i64 head_stride = 0;
-  i64 col_stride = 1;
-};
 
 /// Deals out the tokens of a batch, and the work within each, to the threads of a grid.
 struct TokenGrid {

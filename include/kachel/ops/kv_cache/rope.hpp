@@ -1,8 +1,9 @@
 // Rotary position embedding. A thread loads one run of a token's angles, and turns that run of a few heads.
 #pragma once
 
-#include "kachel/ops/kv_cache/arithmetic.hpp"
 #include "kachel/ops/kv_cache/heads.hpp"
+#include "kachel/tile/arithmetic.hpp"
+#include "kachel/tile/rotary.hpp"
 #include "kachel/tile/sync.hpp"
 
 namespace kachel::detail {
