@@ -43,8 +43,8 @@ constexpr std::array kTypesOfA{Type::bf16, Type::fp16, Type::fp32, Type::int8, T
 constexpr std::array kTypesOfB{"bf16", "fp16", "fp32", "int8", "fp8", "bf8", "int4", "mxfp4", "nvfp4"};
 constexpr std::array kTypesOfC{Type::bf16, Type::fp16, Type::fp32, Type::int32};
 constexpr std::array kTypesOfScales{Type::bf16, Type::fp16, Type::fp32};
-constexpr std::array kActivations{Activation::none,      Activation::relu, Activation::gelu,
-                                  Activation::gelu_tanh, Activation::silu, Activation::swiglu, Activation::geglu_tanh, Activation::swiglu_oai};
+constexpr std::array kActivations{Activation::none, Activation::relu,   Activation::gelu,       Activation::gelu_tanh,
+                                  Activation::silu, Activation::swiglu, Activation::geglu_tanh, Activation::swiglu_oai};
 
 /// `read` takes the flag and its text, and returns the value or throws BadCall.
 template <class Value, class Read>

@@ -134,7 +134,8 @@ void check_packed_call(const ProblemOptions& problem) {
   }
   if (problem.c == Type::int32) throw BadCall("--c is int32, which does not go with --preshuffle. Use --c fp32");
   if (is_gated(problem) && problem.n % 2 != 0) {
-    throw BadCall(fmt::format("-n is {}, but {} takes half of it for the gate. Give an even number", problem.n, name_of(problem.activation)));
+    throw BadCall(fmt::format("-n is {}, but {} takes half of it for the gate. Give an even number", problem.n,
+                              name_of(problem.activation)));
   }
   check_scales(problem);
 }

@@ -159,7 +159,8 @@ Trial leading_trial(const Subject& subject, int number) {
     if (!has_several_of_each(trial.described())) continue;
     const Rehearsal rehearsal = trial.rehearsed(*subject.target);
     // Each kernel costs the simulator a run of g++, so the usual run takes calls that need the fewest.
-    const bool is_affordable = test::test_all() || is_gpu(*subject.target) || (!rehearsal.steps.empty() && std::ssize(rehearsal.kernels()) <= 1 + tries / 64);
+    const bool is_affordable = test::test_all() || is_gpu(*subject.target) ||
+                               (!rehearsal.steps.empty() && std::ssize(rehearsal.kernels()) <= 1 + tries / 64);
     if (is_affordable && is_quick(trial, rehearsal, *subject.target)) return trial;
   }
   throw Error(fmt::format("none of {} small samples of {} is quick", kMostTries, subject.entry->name()));

@@ -12,7 +12,7 @@ enum class Activation : detail::u8 {
   gelu,
   gelu_tanh,
   silu,
-  swiglu,  ///< Computes silu(gate) * up from a gated weight's two halves.
+  swiglu,      ///< Computes silu(gate) * up from a gated weight's two halves.
   geglu_tanh,  ///< Computes gelu_tanh(gate) * up, as Gemma does.
   /// Computes g * sigmoid(1.702 g) * (u + 1), as gpt-oss does. g is the gate up to 7, and u is up from -7 to 7.
   swiglu_oai,
@@ -24,7 +24,8 @@ inline constexpr int kActivationCount = static_cast<int>(Activation::swiglu_oai)
 
 /// Whether the activation makes one result of a gated weight's two halves.
 KACHEL_CONSTEXPR bool is_gate(Activation activation) {
-  return activation == Activation::swiglu || activation == Activation::geglu_tanh || activation == Activation::swiglu_oai;
+  return activation == Activation::swiglu || activation == Activation::geglu_tanh ||
+         activation == Activation::swiglu_oai;
 }
 
 KACHEL_CONSTEXPR const char* name_of(Activation activation) {

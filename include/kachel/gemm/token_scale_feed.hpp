@@ -40,8 +40,8 @@ class TokenScaleFeed {
       : group_size_(arguments.a_group_size),
         in_group_(work.k % group_size_),
         copier_(copier),
-        source_(make_window<kLine>(routed<C, Axis::col>(GlobalView<Type::fp32>(arguments.a_scales), arguments, work), {work.k / group_size_, work.first(token_side(C))},
-                                   copier)) {}
+        source_(make_window<kLine>(routed<C, Axis::col>(GlobalView<Type::fp32>(arguments.a_scales), arguments, work),
+                                   {work.k / group_size_, work.first(token_side(C))}, copier)) {}
 
   /// Starts the next step's copy into a stage, which deliver() completes.
   KACHEL_DEVICE void fetch(int slot, int in_registers = 0) {

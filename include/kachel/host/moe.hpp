@@ -25,9 +25,9 @@ struct MoeOptions {
   std::size_t workspace_bytes = 0;
 };
 
-/// A layer of experts: out[t] is the sum over slots s of weights[t, s] * linear(activation(linear(x[t], w1[e])), w2[e]),
-/// where e is ids[t, s]. `ids` is int32, and one outside 0 to E - 1 adds 0. x is as for linear. The call never waits for
-/// the GPU, and one captured graph serves any ids.
+/// A layer of experts: out[t] is the sum over slots s of weights[t, s] * linear(activation(linear(x[t], w1[e])),
+/// w2[e]), where e is ids[t, s]. `ids` is int32, and one outside 0 to E - 1 adds 0. x is as for linear. The call never
+/// waits for the GPU, and one captured graph serves any ids.
 void moe(const ConstTensor& x, const PackedWeight& w1, const PackedWeight& w2, const ConstTensor& ids,
          const ConstTensor& weights, const Tensor& out, const MoeOptions& options = {});
 

@@ -26,14 +26,16 @@ inline constexpr float kOaiLimit = 7;
 /// Returns the factor that a gate's result is multiplied by.
 template <Activation A>
 KACHEL_DEVICE float gated_factor(float up) {
-  if constexpr (A == Activation::swiglu_oai) return (up > kOaiLimit ? kOaiLimit : up < -kOaiLimit ? -kOaiLimit : up) + 1;
+  if constexpr (A == Activation::swiglu_oai) {
+    return (up > kOaiLimit ? kOaiLimit : up < -kOaiLimit ? -kOaiLimit : up) + 1;
+  }
   return up;
 }
 
 }  // namespace detail
 
-/// NaN stays NaN. For a gated activation it is the gate's function. Only a kernel can run it, but a KACHEL_FUNCTION, which is
-/// checked as host code, may name it.
+/// NaN stays NaN. For a gated activation it is the gate's function. Only a kernel can run it, but a KACHEL_FUNCTION,
+/// which is checked as host code, may name it.
 template <Activation A>
 KACHEL_HOST_DEVICE float activate(float x) {
   if constexpr (A == Activation::relu) {

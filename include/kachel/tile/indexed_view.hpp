@@ -5,8 +5,8 @@
 
 namespace kachel::detail {
 
-/// Line i along the axis is the base's line index_of(i). One for which that is negative reads as zeros, and drops writes.
-/// Any other must exist in the base, which is a GlobalView that is not buffered.
+/// Line i along the axis is the base's line index_of(i). One for which that is negative reads as zeros, and drops
+/// writes. Any other must exist in the base, which is a GlobalView that is not buffered.
 template <class Base, Axis Along, class IndexOf>
 struct IndexedView : Base {
   static constexpr Axis kIndexedAxis = Along;
@@ -32,7 +32,8 @@ struct kachel::Window<ViewType, D> {
 
   KACHEL_DEVICE Window(const View& of, Coord first) : view(of), position(first), base_(view.locate(in_line(first))) {
     KACHEL_UNROLL
-    for (int i = 0; i < kCount; ++i) indices_[i] = view.index_of((first + detail::place<kLines.element>(i)).along(kAxis));
+    for (int i = 0; i < kCount; ++i)
+      indices_[i] = view.index_of((first + detail::place<kLines.element>(i)).along(kAxis));
   }
 
   KACHEL_DEVICE Coord position_of(int element) const { return position + detail::place<D.element>(element); }
@@ -57,7 +58,9 @@ struct kachel::Window<ViewType, D> {
   static constexpr int kCount = kLines.elements();
 
   /// Returns the same place in line 0.
-  static KACHEL_DEVICE Coord in_line(Coord where) { return kAxis == Axis::row ? Coord{0, where.col} : Coord{where.row, 0}; }
+  static KACHEL_DEVICE Coord in_line(Coord where) {
+    return kAxis == Axis::row ? Coord{0, where.col} : Coord{where.row, 0};
+  }
 
   KACHEL_DEVICE int index_of(int element) const {
     return indices_[detail::index_at<kLines.element>(detail::place<D.element>(element))];

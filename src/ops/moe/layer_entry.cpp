@@ -123,7 +123,9 @@ Moe Moe::sample(Sampler& draw) {
   second.gated = false;
   const Extents leading = draw.leading({12, 1, 4096});
   const std::int64_t slots = draw.extent({3, 2, 8});
-  Moe call{LinearCall::sample(draw, first, leading), {second}, Sampler::array(Type::int32, leading, {slots}),
+  Moe call{LinearCall::sample(draw, first, leading),
+           {second},
+           Sampler::array(Type::int32, leading, {slots}),
            Sampler::array(draw.pick({Type::fp32, Type::fp32, Type::bf16}), leading, {slots})};
   if (call.bias) call.bias2 = Sampler::array(Type::bf16, {*first.experts, width});
   return call;

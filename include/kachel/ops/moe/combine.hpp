@@ -54,7 +54,8 @@ struct CombineKernel {
     for (int i = 0; i < kInFlight; ++i) {
       // A slot of no expert adds 0 even if its weight is NaN.
       const float weight = counts[i] ? weights.get(i) : 0;
-      map_tile(sums, [weight](float sum, float value) KACHEL_INLINE_LAMBDA { return sum + weight * value; }, sums, runs[i]);
+      map_tile(
+          sums, [weight](float sum, float value) KACHEL_INLINE_LAMBDA { return sum + weight * value; }, sums, runs[i]);
     }
   }
 };
