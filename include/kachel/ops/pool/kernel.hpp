@@ -76,7 +76,7 @@ class Pooler {
   }
 
   const Taps<C>& taps_;
-  Tile<kInPairs ? C.type : Type::fp32, Taps<C>::kChannels> totals_;
+  Tile<kInPairs ? Type{C.type} : Type::fp32, Taps<C>::kChannels> totals_;
   Tile<Type::int32, Taps<C>::kChannels> indices_;
   int count_ = 0;
   bool has_any_ = false;
