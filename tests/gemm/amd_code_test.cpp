@@ -89,7 +89,8 @@ std::string matrix_instruction_of(const Config& c) {
 std::vector<std::string> instructions_of(const Config& c) {
   std::vector<std::string> wanted;
   if (!is_scalar(c)) wanted.push_back(matrix_instruction_of(c));
-  if (c.unstable.buffers) wanted.emplace_back("buffer_store");
+  // A tail stores to arrays of its own, whose strides need not fit a buffer.
+  if (c.unstable.buffers) wanted.emplace_back(c.traits.tail == Tail::none ? "buffer_store" : "buffer_load");
   for (const Side side : {Side::a, Side::b}) {
     const Operand operand = operand_of(c, side);
     const int bits = bits_of(operand.type);
