@@ -80,6 +80,10 @@ bool asks_for_batch_invariance(std::string_view text) {
   return asks.value_or(false);
 }
 
+bool names_field(std::string_view text, std::string_view field) {
+  return std::ranges::any_of(split(text, ','), [&](std::string_view item) { return split(item, '=')[0] == field; });
+}
+
 Pins::Pins(const FieldList& list, std::string_view text)
     : list_(&list), batch_invariant_(asks_for_batch_invariance(text)) {
   if (text.empty()) return;

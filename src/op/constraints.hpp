@@ -12,6 +12,9 @@ inline constexpr std::string_view kBatchInvariant = "batch_invariant";
 /// Whether a caller's config asks for that. The other names are left for the family's Constraints to check.
 bool asks_for_batch_invariance(std::string_view text);
 
+/// Whether a caller's config has this name. An operator with several families chooses among them by that.
+bool names_field(std::string_view text, std::string_view field);
+
 /// It keeps only numbers, so none of the caller's text gets any further.
 class Pins {
  public:

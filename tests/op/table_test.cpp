@@ -32,8 +32,10 @@ TEST(Table, EverySampleIsAValidCallOnEveryTarget) {
       // A call takes any config that it prints.
       if (rehearsal.steps.size() != 1) continue;
       const std::string config = rehearsal.steps[0].plan->config_text();
-      const Rehearsal again = rehearse(call, typical_hardware(kAllArchs[seed % std::size(kAllArchs)]), config);
-      EXPECT_EQ(again.steps.at(0).source().text, rehearsal.steps[0].source().text);
+      EXPECT_NO_THROW({
+        const Rehearsal again = rehearse(call, typical_hardware(kAllArchs[seed % std::size(kAllArchs)]), config);
+        EXPECT_EQ(again.steps.at(0).source().text, rehearsal.steps[0].source().text);
+      });
     }
     EXPECT_GE(launching, 20) << entry->name();
   }

@@ -189,6 +189,7 @@ X = torch.zeros(2, 3, 5, 5)
         (lambda: kachel.reduce(X, "sum", (1, -3)), "each at most once"),
         (lambda: kachel.reduce(X[:0], "max", (0, 1)), "no max or min"),
         (lambda: kachel.reduce(X, "sum", (0, 1), config={"batch_invariant": True}), "a single dimension"),
+        (lambda: kachel.reduce(X, "sum", (0, 2), config={"warps": 1}), "no one stride walks"),
         (lambda: kachel.einsum("abcd->a", X, X), "each of the two operands"),
         (lambda: kachel.einsum("abc,abcd->a", X, X), r"a has shape \(2, 3, 5, 5\)"),
         (lambda: kachel.einsum('abcd,ab";->a', X, X), "two terms of letters"),

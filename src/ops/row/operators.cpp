@@ -150,9 +150,11 @@ struct Reduce {
 
   void launch(Launcher& launcher) const {
     constexpr std::array kOps{RowOp::sum, RowOp::mean, RowOp::max, RowOp::min};
-    if (!launcher.constraints().empty() && x.rank() > out.rank() + 1) {
-      throw BadCall(fmt::format("config is '{}', but only the reduction of a single dimension takes one. Leave it out",
-                                launcher.constraints()));
+    // Whether several dimensions merge into a row depends on their strides, and the order of the sum would too.
+    if (launcher.batch_invariant() && x.rank() > out.rank() + 1) {
+      throw BadCall(
+          fmt::format("config is '{}', but only a single dimension's reduction is batch invariant. Leave it out",
+                      launcher.constraints()));
     }
     launch_reduction(kOps.at(static_cast<std::size_t>(reduction)), x, dims(), out, launcher);
   }
@@ -254,7 +256,9 @@ struct TopkSoftmax : Router {
   }
 
   void launch(Launcher& launcher) const {
-    if (!is_plain() || (is_small() && launcher.constraints().empty())) return launch_router(launcher);
+    // The router's kernel has this one choice, which the row kernel lacks.
+    const bool allows_router = launcher.constraints().empty() || names_field(launcher.constraints(), "threads");
+    if (!is_plain() || (is_small() && allows_router)) return launch_router(launcher);
     launch_rows({.op = RowOp::topk_softmax, .x = &x, .out = &values, .notes = &indices, .renormalize = renormalize},
                 launcher);
   }

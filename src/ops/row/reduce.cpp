@@ -174,6 +174,9 @@ void launch_reduction(RowOp op, const Tensor& x, const DimSet& dims, const Tenso
     const bool is_transposed =
         !walks.reduced.empty() && walks.contiguous_axis() == Axis::col && walks.kept[0].strides[0] != 0;
     if ((!has_rows || is_transposed) && reduce_columns(op, x, walks, out, has_rows, launcher)) return;
+  } else if (walks.reduced.size() > 1) {
+    throw BadCall(fmt::format("config is '{}', but no one stride walks through the reduced dimensions. Leave it out",
+                              launcher.constraints()));
   }
   const RowCall call{.op = op, .x = &x};
   const Walk cols = take_longest(walks.reduced);
