@@ -200,7 +200,8 @@ TEST_P(ManyBatches, TakeFewLaunchesAndAreRight) {
   for (Target* target : is_gpu(*GetParam().target) ? std::vector{GetParam().target} : contract_targets()) {
     for (const Trial& trial : long_trials({target, GetParam().entry})) {
       SCOPED_TRACE(target->name() + ": " + trial.text());
-      EXPECT_THAT(trial.rehearsed(*target).steps.size(), testing::AllOf(testing::Ge(1), testing::Le(16)));
+      EXPECT_THAT(std::ssize(trial.rehearsed(*target).steps),
+                  testing::AllOf(testing::Ge(1), testing::Le(most_launches(trial.described()))));
     }
   }
   if (!is_gpu(*GetParam().target)) return;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "op/call.hpp"
+#include "ops/kv_cache/heads.hpp"
 
 namespace kachel::detail::op::contract {
 
@@ -58,6 +59,13 @@ inline bool applies(Line line, const CallRef& call) {
   return std::ranges::none_of(exceptions(), [&](const Exception& each) {
     return each.line == line && std::ranges::count(each.operators, call.entry().name()) > 0 && each.covers(call);
   });
+}
+
+/// linear_qkv takes its rows in pieces, so that the last row with a slot wins, and may align each before its product.
+inline std::int64_t most_launches(const CallRef& call) {
+  constexpr std::int64_t kUsual = 16;
+  if (call.entry().name() != "linear_qkv") return kUsual;
+  return std::max(kUsual, 2 * ceil_div(std::get<Array*>(call["x"])->shape[0], kMostRowsWithSlots));
 }
 
 }  // namespace kachel::detail::op::contract

@@ -3,6 +3,7 @@
 // Filling and checking so many on the host would take minutes. So the large inputs repeat one stretch of random values,
 // and only some rows of the results come back.
 #include <fmt/format.h>
+#include <gmock/gmock.h>
 #include <sys/mman.h>
 
 #include <deque>
@@ -21,7 +22,10 @@ struct Scale {
   std::int64_t elements;      ///< The large arrays have at least so many.
   std::int64_t least_extent;  ///< Shorter extents would leave most of each tile empty, and the call would be slow.
   std::size_t period_pages;   ///< It is a prime, so an offset that wraps at a power of two finds other values.
+  std::int64_t other_elements = 1 << 20;  ///< The host fills inputs that are not bf16, which may have so many.
 
+  /// A call with ids or factors for each row has many of those, and has room for its scratch only if a row has few.
+  Scale lenient() const { return {elements, 2, period_pages, std::max(other_elements, elements / 8)}; }
   std::size_t pool_bytes() const { return static_cast<std::size_t>(elements) * 8 / 3; }
 };
 
@@ -120,8 +124,9 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
   if (length > kLargestDimension >> 5 || size_at(length) < scale.elements) return std::nullopt;
 
   const Footprint footprint(trial.described());
-  if (2 * footprint.pooled_input > static_cast<std::int64_t>(scale.pool_bytes()) || footprint.other_input > 1 << 20 ||
-      footprint.longest_other_row > 1 << 12 || footprint.work > 0x1p18 * static_cast<double>(footprint.result_rows)) {
+  if (2 * footprint.pooled_input > static_cast<std::int64_t>(scale.pool_bytes()) ||
+      footprint.other_input > scale.other_elements || footprint.longest_other_row > 1 << 12 ||
+      footprint.work > 0x1p18 * static_cast<double>(footprint.result_rows)) {
     return std::nullopt;
   }
   const Rehearsal rehearsal = trial.rehearsed(target);
@@ -132,20 +137,22 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
                                                                                                : std::nullopt;
 }
 
-/// A reduction's result cannot be as large as its input, so calls with only a large input come second.
+/// A reduction's result cannot be as large as its input, so calls with only a large input come second. Those that take
+/// long to set up come last.
 std::vector<Trial> large_trials(const Subject& subject, const Scale& scale, std::size_t count) {
   std::vector<Trial> trials;
   if (!applies(Line::takes_2_to_31_elements, OwnedCall(*subject.entry))) return trials;
-  for (const bool with_result : {true, false}) {
+  for (const auto& [limits, with_result] : {std::pair{scale, true}, {scale, false}, {scale.lenient(), true}}) {
     for (int tries = 0; tries < 2000 && trials.size() < count; ++tries) {
       const Trial sample(*subject.entry, random_bits(subject.seed(), tries));
       if (sample.extents.empty()) continue;
       try {
-        const auto trial = stretched(sample, tries % sample.extents.size(), with_result, scale, *subject.target);
+        const auto trial = stretched(sample, tries % sample.extents.size(), with_result, limits, *subject.target);
         if (trial) trials.push_back(*trial);
       } catch (const BadCall& refusal) {
-        // Dimensions that an operator takes as one, such as those of a reduction, share the limit of one.
-        if (std::string_view(refusal.what()).find("2^31 or more") == std::string_view::npos) throw;
+        // Dimensions that an operator takes as one, such as those of a reduction, share the limit of one. A
+        // filter's taps and channels have a quarter of that.
+        if (!testing::Value(refusal.what(), testing::ContainsRegex("2\\^(29|31) or more"))) throw;
       }
     }
   }

@@ -76,12 +76,14 @@ struct Convolution : Sliding {
     for (const Size& each : shape) values.push_back(each.value);
     // A group's channels may be padded to four times as many.
     const std::int64_t weights = count_elements(with_leading(std::max(filters[0], images.shape[1]), 4, size));
-    if (std::max({pixels(images.shape), pixels(values), weights}) > kLargestDimension) {
-      throw BadCall(
-          fmt::format("x has shape {} and w has shape {}, but the pixels of all images must count under 2^31, and the "
-                      "taps times the channels under 2^29. Split the problem",
-                      shape_text(images.shape), shape_text(filters)));
+    const auto refusal = [&](std::string_view what) {
+      return BadCall(fmt::format("x has shape {} and w has shape {}, so {}. Split the problem",
+                                 shape_text(images.shape), shape_text(filters), what));
+    };
+    if (std::max(pixels(images.shape), pixels(values)) > kLargestDimension) {
+      throw refusal("the pixels of all images are 2^31 or more");
     }
+    if (weights > kLargestDimension) throw refusal("the taps times the channels are 2^29 or more");
     shape[1] = filters[0];
     return shape;
   }
