@@ -21,11 +21,12 @@ Tensor with_phases(Tensor filters) {
   return filters;
 }
 
-/// A config names the GEMM's fields.
+/// A config names the GEMM's fields. It is read first, so that a call with no product also refuses a malformed one.
 bool is_direct(const ConvLayer& layer, const Launcher& launcher) {
+  if (Constraints<Config>(launcher.constraints()).pins_any()) return false;
   const std::int64_t taps = count_elements(each_of(layer.slides, &Slide::size));
   return suits_direct_kernels(layer.groups, layer.w.shape[1], layer.w.shape[0] / layer.groups, taps) &&
-         !has_no_elements(layer.x.shape) && !Constraints<Config>(launcher.constraints()).pins_any();
+         !has_no_elements(layer.x.shape);
 }
 
 /// Calls write(images), where those are `out` if the kernels can write that fast, and else scratch that is then copied.
