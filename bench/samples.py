@@ -38,7 +38,9 @@ class Sample:
         """Gives the arguments in memory of their own."""
         arguments: Arguments = tree_map_only(torch.Tensor, torch.clone, self._arguments)
         for key, values in self._weights.items():
-            arguments[key] = kachel.pack(values, arguments[key].format.name, gated=arguments[key].gated)
+            info = arguments[key]
+            activations = "int8" if info.two_level else None
+            arguments[key] = kachel.pack(values, info.format.name, gated=info.gated, activations=activations)
         return arguments
 
     def theirs(self) -> Arguments:
@@ -54,7 +56,7 @@ class Sample:
             each.name: arguments[each.name].clone() for each in self.operator.parameters if each.role == "updated"
         }
         returned = self.run(arguments | updated)
-        results = tree_leaves(updated or returned)
+        results = [each for each in tree_leaves([updated, returned]) if each is not None]
         values = tuple(arguments.values())
         return *self.operator.work(values), self.operator.find_fault(values, results)
 

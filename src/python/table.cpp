@@ -1,6 +1,7 @@
 // The table of operators as Python sees it: their parameters, the shapes of their results, and their sample calls.
 #include "ops/table.hpp"
 
+#include <fmt/format.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -165,6 +166,10 @@ std::string find_fault(const op::Operator& entry, const nb::tuple& arguments,
     if (!parameter.is_written()) return;
     if (parameter.is_returned() && !array.is_fresh()) {
       throw BadCall("out is given, and its old values are gone. Leave it out");
+    }
+    if (next == results.size()) {
+      throw BadCall(fmt::format("results has {} arrays, and none for {}. Give each that the call writes", next,
+                                array.name.text()));
     }
     const Tensor described = array;
     reader.read_again(array, results[next++]);

@@ -26,20 +26,22 @@ def with_weights(arguments, device):
 
     def packed(info):
         values = torch.randn(info.shape, generator=generator, device=device, dtype=torch.bfloat16)
-        return kachel.pack(values / 8, info.format.name, gated=info.gated)
+        return kachel.pack(
+            values / 8, info.format.name, gated=info.gated, activations="int8" if info.two_level else None
+        )
 
     return tuple(packed(each) if isinstance(each, WeightInfo) else each for each in arguments)
 
 
 def with_updates(function, name):
-    """Makes an operator that updates arrays in place work on copies of them, and return those."""
+    """Makes an operator that updates arrays in place work on copies of them, and return those before its results."""
     roles = [each.role for each in OPERATORS[name].parameters if each.role != "result"]
     places = [place for place, role in enumerate(roles) if role == "updated"]
 
     def on_copies(*arguments):
         own = [each.clone() if place in places else each for place, each in enumerate(arguments)]
-        function(*own)
-        return [own[place] for place in places]
+        returned = function(*own)
+        return [own[place] for place in places] + ([] if returned is None else flat(returned))
 
     return on_copies if places else function
 
@@ -67,6 +69,8 @@ def test_it_is_a_well_formed_operator_and_compiles(name, round, torch_library):
 
     roles = [each.role for each in OPERATORS[name].parameters if each.role != "result"]
     if "output" in roles:
+        if "updated" in roles:
+            (results,) = results[roles.count("updated") :]
         # Of several results, the first is the one that a caller can give.
         blank = [torch.zeros_like(each) for each in flat(results[0] if isinstance(results, tuple) else results)]
         out = blank if isinstance(results, list) else blank[0]
@@ -75,6 +79,12 @@ def test_it_is_a_well_formed_operator_and_compiles(name, round, torch_library):
         assert [each.data_ptr() for each in flat(returned)[: len(blank)]] == [each.data_ptr() for each in blank]
         assert_same(returned, results)
         torch.library.opcheck(*operator_call(name, arguments, ""))
+
+
+def test_the_verifier_wants_each_result():
+    arguments = small_sample("topk", "cpu", 0)
+    with pytest.raises(ValueError, match="none for values"):
+        OPERATORS["topk"].find_fault(arguments, [])
 
 
 def bits(tensor):
