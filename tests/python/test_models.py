@@ -48,9 +48,11 @@ def test_gpt2_as_from_pretrained_leaves_it():
     assert reference.relative_error(values(model(tokens).logits), before) < 0.02
 
 
-def test_the_decoding_benchmark_runs():
-    output = run("bench/decode.py", "--cpu", "--shape", "tiny", "--batches", "3", "--steps", "1", "--context", "8")
-    assert re.search(r"^\| 3 \|( \d+ \(\S+ x\) \|){3} ", output, re.MULTILINE)
+def test_the_benchmark_of_a_model_runs():
+    pytest.importorskip("transformers")
+    sizes = ["--batches", "3", "--context", "4", "--prompt", "4", "--turns", "1"]
+    output = run("bench/model.py", "--cpu", "--shape", "tiny", *sizes)
+    assert re.search(r"^\| int4 \|( \d+ \|){2}$", output, re.MULTILINE)
 
 
 def test_the_benchmark_of_the_table_runs():
