@@ -47,7 +47,8 @@ Equation::Equation(std::string_view text, const Array& a, const Array& b) {
     const Array& operand = i == 0 ? a : b;
     const std::size_t unnamed = operand.rank() - std::min(count_letters(term), operand.rank());
     most_unnamed = std::max(most_unnamed, unnamed);
-    if ((operands_.at(i) = labels_of(text, term, unnamed)).size() == operand.rank()) continue;
+    operands_.at(i) = labels_of(text, term, unnamed);
+    if (operands_.at(i).size() == operand.rank()) continue;
     refuse(text, fmt::format("{} has shape {}, so give it a letter for each of those dimensions", operand.name.text(),
                              shape_text(operand.shape)));
   }
