@@ -23,9 +23,12 @@ struct Scale {
   std::int64_t least_extent;  ///< Shorter extents would leave most of each tile empty, and the call would be slow.
   std::size_t period_pages;   ///< It is a prime, so an offset that wraps at a power of two finds other values.
   std::int64_t other_elements = 1 << 20;  ///< The host fills inputs that are not bf16, which may have so many.
+  std::int64_t widening = 0;              ///< One more extent grows by this.
 
-  /// A call with ids or factors for each row has many of those, and has room for its scratch only if a row has few.
-  Scale lenient() const { return {elements, 2, period_pages, std::max(other_elements, elements / 8)}; }
+  /// Suits a call with ids, factors or blocks for each row. It needs long rows, and little work in each.
+  Scale with_long_rows() const {
+    return {elements, 2, period_pages, std::max(other_elements, elements / 8), 32 * least_extent};
+  }
   std::size_t pool_bytes() const { return static_cast<std::size_t>(elements) * 8 / 3; }
 };
 
@@ -129,6 +132,7 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
       footprint.work > 0x1p18 * static_cast<double>(footprint.result_rows)) {
     return std::nullopt;
   }
+  if (footprint.result_bytes > kMostOtherBytes) return std::nullopt;
   const Rehearsal rehearsal = trial.rehearsed(target);
   std::int64_t blocks = 0;
   for (const Rehearsal::Step& step : rehearsal.steps) blocks += step.shape.blocks;
@@ -142,17 +146,18 @@ std::optional<Trial> stretched(Trial trial, std::size_t which, bool with_result,
 std::vector<Trial> large_trials(const Subject& subject, const Scale& scale, std::size_t count) {
   std::vector<Trial> trials;
   if (!applies(Line::takes_2_to_31_elements, OwnedCall(*subject.entry))) return trials;
-  for (const auto& [limits, with_result] : {std::pair{scale, true}, {scale, false}, {scale.lenient(), true}}) {
+  for (const auto& [limits, with_result] : {std::pair{scale, true}, {scale, false}, {scale.with_long_rows(), true}}) {
     for (int tries = 0; tries < 2000 && trials.size() < count; ++tries) {
-      const Trial sample(*subject.entry, random_bits(subject.seed(), tries));
+      Trial sample(*subject.entry, random_bits(subject.seed(), tries));
       if (sample.extents.empty()) continue;
+      sample.extents[tries / sample.extents.size() % sample.extents.size()] += limits.widening;
       try {
         const auto trial = stretched(sample, tries % sample.extents.size(), with_result, limits, *subject.target);
         if (trial) trials.push_back(*trial);
       } catch (const BadCall& refusal) {
         // Dimensions that an operator takes as one, such as those of a reduction, share the limit of one. A
-        // filter's taps and channels have a quarter of that.
-        if (!testing::Value(refusal.what(), testing::ContainsRegex("2\\^(29|31) or more"))) throw;
+        // filter's taps and channels, and attention's tokens, have a quarter of that.
+        if (!testing::Value(refusal.what(), testing::ContainsRegex("2\\^(29|31) or more|has room for"))) throw;
       }
     }
   }
