@@ -61,11 +61,18 @@ inline bool applies(Line line, const CallRef& call) {
   });
 }
 
-/// linear_qkv takes its rows in pieces, so that the last row with a slot wins, and may align each before its product.
+/// Bounds a call's launches, which must not follow the number of its batches.
 inline std::int64_t most_launches(const CallRef& call) {
   constexpr std::int64_t kUsual = 16;
-  if (call.entry().name() != "linear_qkv") return kUsual;
-  return std::max(kUsual, 2 * ceil_div(std::get<Array*>(call["x"])->shape[0], kMostRowsWithSlots));
+  if (call.entry().name() == "linear_qkv") {
+    // It takes its rows in pieces, so that the last row with a slot wins, and may align each before its product.
+    return std::max(kUsual, 2 * ceil_div(std::get<Array*>(call["x"])->shape[0], kMostRowsWithSlots));
+  }
+  if (call.entry().name() == "conv_backward_input") {
+    // Each phase may copy both operands of its product. dy and the result may be copied too, and the result cleared.
+    return std::max(kUsual, 3 * count_elements(*std::get<Extents*>(call["stride"])) + 3);
+  }
+  return kUsual;
 }
 
 }  // namespace kachel::detail::op::contract
