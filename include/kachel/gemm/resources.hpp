@@ -85,7 +85,9 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   const int staging = c.async ? 0 : staging_registers(c) / consumers;
   const int loads = staging / greater(c.vector_bytes / 4, 1);
   const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
-  return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging +
+  // A descriptor's cursors take more, and beside a ring of direct loads the estimate has no slack to cover that.
+  const int cursors = loads_by_cursors(c) && has_load_path(c, LoadPath::direct) ? 3 * loads : 0;
+  return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging + cursors +
          loads * (c.unstable.buffers && !loads_by_cursors(c) ? 1 : 2);
 }
 
@@ -125,7 +127,7 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                                                                               : 32);
     const int storing = c.unstable.store_buffers > 0 ? registers_to_store(c, sums) : 0;
     const int producing = c.preshuffle ? staging / 128 * 5 / 4 : staging / 128 + 32;
-    const int later_tiles = traits.experts && c.persistent ? 8 : 0;
+    const int later_tiles = !traits.experts || !c.persistent ? 0 : gathers_rows(c) ? 16 : 8;
     return kAddressesAndCounters + later_tiles + greater(greater(held + operands, storing), producing);
   }
   // ptxas gathers more operands ahead of their use where partial sums break up the chains of sums.
@@ -143,6 +145,16 @@ KACHEL_CONSTEXPR int estimate_registers(const Config& c, int consumers) {
                             staging / consumers);
 }
 
+/// Returns what a producer keeps when it hands registers over. One that gathers holds an index and an offset for each
+/// of its rows, and its share of their scales.
+KACHEL_CONSTEXPR int registers_to_produce(const Config& c) {
+  if (all_by_tma(c)) return kFewestProducerRegisters;
+  if (loads_by_cursors(c)) return kDescriptorProducerRegisters;
+  const int gathering = registers_to_gather(c, 128) * 3 / 2 + (c.traits.a_scale_group > 0 ? 16 : 0);
+  return greater(int{kCopyingProducerRegisters},
+                 gathers_rows(c) ? round_up(kFewestProducerRegisters + gathering, 8) : 0);
+}
+
 KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   const Config c = oriented(config);
   const int wave_group = instruction_of(c).warps() * traits_of(c.arch).lanes;
@@ -153,12 +165,9 @@ KACHEL_CONSTEXPR Threads threads_of(const Config& config) {
   // registers over.
   const int fewest = !is_specialised(c) ? 0 : all_by_tma(c) && !scales_have_own_warps(c) ? 64 : 128;
   const bool reallocates = is_specialised(c) && c.async && needed > registers_for(c.arch, consumers + fewest, blocks);
-  const int kept = all_by_tma(c)         ? kFewestProducerRegisters
-                   : loads_by_cursors(c) ? kDescriptorProducerRegisters
-                                         : kCopyingProducerRegisters;
-  return {
-      reallocates ? split_warps(c.arch, consumers, 128, blocks, kept) : split_warps(c.arch, consumers, fewest, blocks),
-      wave_group, wave_group * c.wave_groups, needed};
+  const int kept = reallocates ? registers_to_produce(c) : 0;
+  return {split_warps(c.arch, consumers, reallocates ? 128 : fewest, blocks, kept), wave_group,
+          wave_group * c.wave_groups, needed};
 }
 
 struct SharedPlan {
