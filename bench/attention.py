@@ -47,6 +47,7 @@ class Shape:
     packed: bool = False  # The sequences then have random lengths up to `length`.
     window: int | None = None
     fp8: bool = False
+    trains: bool = False  # The backward pass follows, through autograd.
 
     def lengths(self) -> list[int]:
         draw = random.Random(self.length)
@@ -56,12 +57,12 @@ class Shape:
         return sum(self.lengths()) * self.kv_heads * self.d * (2 if self.fp8 else 4)
 
     def operations(self) -> float:
-        """Counts the products of each query with the keys that it sees."""
+        """Counts the products of each query with the keys that it sees: two forward, and five backward."""
         pairs = 0.0
         for length in self.lengths():
             reach = min(length, math.inf if self.window is None else self.window + 1)
             pairs += reach * (length - (reach - 1) / 2) if self.causal else length * length
-        return 4 * pairs * self.heads * self.d
+        return (14 if self.trains else 4) * pairs * self.heads * self.d
 
     def text(self) -> str:
         flags = {"causal": self.causal, "pages": self.paged and not self.decodes, "packed": self.packed}
@@ -107,8 +108,10 @@ def tables(seed: int, draws: int) -> dict[str, list[Shape]]:
     draw = random.Random(seed)
     forward = FORWARD + [drawn_shape(draw, (2048, 16384), (300, 9000)) for _ in range(draws)]
     decoding = DECODING + [drawn_shape(draw, (1024, 131072), (400, 16384)) for _ in range(draws)]
+    forward = [replace(shape, causal=causal) for shape in forward for causal in (False, True)]
     return {
-        "forward": [replace(shape, causal=causal) for shape in forward for causal in (False, True)],
+        "forward": forward,
+        "training": [replace(shape, trains=True) for shape in forward],
         "features": FEATURES,
         "decoding": [replace(shape, decodes=True, paged=True, fp8=fp8) for shape in decoding for fp8 in (False, True)],
     }
@@ -225,6 +228,16 @@ def ours(config: str) -> Entrant:
     )
 
 
+def with_backward(entrant: Entrant, dy: Any) -> Entrant:
+    """The entrant then returns the gradients of q, k and v."""
+
+    def run(arguments: Arguments) -> Any:
+        leaves = {name: arguments[name].detach().requires_grad_() for name in "qkv"}
+        return torch.autograd.grad(entrant(arguments | leaves), list(leaves.values()), dy)
+
+    return run
+
+
 class Race:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
@@ -232,7 +245,10 @@ class Race:
         self.faults: list[str] = []
 
     def checked_entrants(self, shape: Shape, arguments: Arguments) -> Iterator[tuple[str, Entrant]]:
-        peers = {"cuDNN": cudnn(shape), "FA3": flash3(shape, "cuda") if self.options.flash3 else None}
+        peers = {
+            "cuDNN": cudnn(shape),
+            "FA3": flash3(shape, "cuda") if self.options.flash3 and not shape.trains else None,
+        }
         error_of = checker(shape, arguments)
         flash_result = None
         for name, entrant in (peers | self.variants).items():
@@ -252,12 +268,26 @@ class Race:
             flash_result = result if name == "FA3" and not shape.fp8 else flash_result
             yield name, entrant
 
+    def checked_trainers(self, shape: Shape, arguments: Arguments) -> Iterator[tuple[str, Entrant]]:
+        """Each one's gradients are held against the first one's, which is cuDNN."""
+        dy = torch.randn_like(arguments["q"])
+        expected = None
+        for name, entrant in self.checked_entrants(shape, arguments):
+            trainer = with_backward(entrant, dy)
+            gradients = [each.float() for each in trainer(arguments)]
+            expected = expected or gradients
+            error = max(map(timing.relative_error, gradients, expected))
+            if error <= timing.BASELINE_ERROR:
+                yield name, trainer
+            else:
+                self.faults.append(f"{name} is wrong on {shape.text()}: a gradient is off by {error:.2g} of its norm")
+
     def microseconds(self, shape: Shape) -> dict[str, float]:
         # A forward pass reads its keys many times, so it matters little whether they start in the L2.
         is_long = not shape.decodes and shape.operations() > 3e11
         copies = make_copies(shape, timing.copy_count(shape.cache_bytes()) if shape.decodes else 1, "cuda")
         walks = {}
-        for name, entrant in self.checked_entrants(shape, copies[0]):
+        for name, entrant in (self.checked_trainers if shape.trains else self.checked_entrants)(shape, copies[0]):
             for arguments in copies if name == "FA3" and shape.fp8 else []:
                 entrant(arguments)
             walks[name] = timing.Walk(entrant, copies, 2 if is_long else 8).microseconds
@@ -294,8 +324,12 @@ class Race:
     def compile(self, shapes: Sequence[Shape]) -> None:
         def warm_up(shape: Shape, name: str) -> None:
             (arguments,) = make_copies(shape, 1, "cuda", torch.empty)
+            q = arguments["q"]
+            lse = q.new_empty((shape.batch, shape.heads, shape.length), dtype=torch.float32)
             try:
                 kachel._native.warm_up_calls(lambda: self.variants[name](arguments))
+                if shape.trains:
+                    kachel.warm_up(kachel.attention_backward, q, y=q, lse=lse, **arguments)
             except ValueError as refusal:
                 print(f"{name} refuses {shape.text()}: {refusal}", file=sys.stderr)
 

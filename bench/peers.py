@@ -156,6 +156,19 @@ def attention(q: Any, k: Any, v: Any, causal: bool, window_left: int | None, **_
     )
 
 
+def attention_backward(
+    dy: Any, q: Any, k: Any, v: Any, y: Any, lse: Any, causal: bool, window_left: int | None, **_: Any
+) -> Any:
+    """This is cuDNN's, which PyTorch offers alone only under this name."""
+    if window_left is not None or not q.is_cuda:
+        raise NoPeerError
+    heads, no_seed = (each.transpose(1, 2) for each in (dy, q, k, v, y)), q.new_empty((), dtype=torch.int64)
+    sizes = (None, None, None, q.shape[1], k.shape[1])
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        *heads, lse[..., None], no_seed, no_seed, *sizes, 0.0, causal
+    )
+
+
 def rope(x: Any, cos: Any, sin: Any, positions: Any, interleaved: bool, **_: Any) -> Any:
     turned = 2 * cos.shape[1]
     rows = slice(x.shape[-3]) if positions is None else positions
@@ -249,6 +262,7 @@ PEERS: dict[str, Callable[..., Any]] = {
     "ck_shuffle": lambda x, **_: ck_shuffle(x, shuffles=True),
     "ck_unshuffle": lambda x, **_: ck_shuffle(x, shuffles=False),
     "attention": attention,
+    "attention_backward": attention_backward,
     "rope": rope,
     "append_kv": append_kv,
     "merge_attention": merge_attention,

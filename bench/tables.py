@@ -165,6 +165,7 @@ TABLES = {
     "model-headline": Table("model", "Llama", beside_the_best_peer),
     "mixture": Table("mixture", "Qwen"),
     "prefill": Table("attention", "Forward"),
+    "training": Table("attention", "Training"),
     "prefill-features": Table("attention", "Features"),
     "paged-decoding": Table("attention", "Decoding"),
     "operators": Table("operators", "Row length"),

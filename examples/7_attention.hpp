@@ -71,10 +71,10 @@ struct CausalAttention {
         weigh();
       };
       load_tile(q, make_window<kMma.a()>(queries.acquire(), {first_row, 0}, thread));
-      queries.release_previous();
       // The keys go backwards from the diagonal, so only the first step needs a mask.
       mma<kMma>(scores, q, SharedOperand(keys.acquire(), {}), false);
       finish_mma<kMma>(scores);
+      queries.release_previous();  // Only a use of q shows that its loads have ended.
       keys.release_previous();
       mask_tile(scores, [](Coord at) { return at.col <= at.row; }, -kInfinity, {first_row, 0}, thread);
       fill_tile(top, -kInfinity);

@@ -17,7 +17,7 @@ from ._join import concat, stack
 from ._kernel import Kernel, kernel
 from ._native import CompileError, Finding
 from ._normalized import Normalized
-from ._ops.attention import attention
+from ._ops.attention import attention, attention_backward
 from ._ops.conv import conv, conv_backward_input, conv_backward_weight
 from ._ops.decoder import linear_add_norm, linear_qkv
 from ._ops.elementwise import elementwise
@@ -43,6 +43,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "append_kv",
     "attention",
+    "attention_backward",
     "ck_shuffle",
     "ck_unshuffle",
     "concat",

@@ -77,7 +77,7 @@ void put_one_nan(const Tensor& values, Sampler& draw) {
 
 /// A NaN spoils only the results that depend on it, and indices that fall or lie out of range stay harmless.
 void expect_bad_values_to_be_contained(Workbench& workbench, Sampler& draw) {
-  bool is_first = true;
+  bool is_first = applies(Line::contains_a_nan, workbench.call());
   workbench.call().for_each_array([&](const Parameter& parameter, const Array& array) {
     const bool holds_indices = array.type == Type::int32;
     const bool takes_a_nan = std::exchange(is_first, false) && !is_integer(array.type);

@@ -8,7 +8,7 @@
 
 namespace kachel::detail::op::contract {
 
-enum class Line : std::uint8_t { exact_small_integers, refuses_a_bad_config, takes_2_to_31_elements };
+enum class Line : std::uint8_t { exact_small_integers, contains_a_nan, refuses_a_bad_config, takes_2_to_31_elements };
 
 struct Exception {
   Line line;
@@ -25,7 +25,9 @@ inline std::string_view choice_of(const CallRef& call, std::string_view paramete
 inline std::vector<Exception> exceptions() {
   constexpr Line kExact = Line::exact_small_integers;
   return {
-      {kExact, {"softmax", "topk_softmax", "attention", "merge_attention"}, "an exponential is not exact"},
+      {kExact,
+       {"softmax", "topk_softmax", "attention", "attention_backward", "merge_attention"},
+       "an exponential is not exact"},
       {kExact, {"rms_norm", "layer_norm", "add_rms_norm_quantize"}, "a square root is not exact"},
       {kExact, {"moe"}, "it rounds after each of its products"},
       {kExact, {"linear_normalized", "linear_add_norm", "linear_qkv"}, "they round twice, or take a square root"},
@@ -49,6 +51,15 @@ inline std::vector<Exception> exceptions() {
          const std::string_view activation = choice_of(call, "activation");
          return std::get<WeightArgument*>(call["w"])->info.format != Format::bf16 ||
                 (activation != "none" && activation != "relu");
+       }},
+      {Line::contains_a_nan,
+       {"attention_backward"},
+       "as in the explicit product, a hidden key's weight of 0 times a NaN of q is NaN",
+       [](const CallRef& call) {
+         const auto has = [&](std::string_view side) {
+           return std::get<std::optional<std::int64_t>*>(call[side])->has_value();
+         };
+         return *std::get<bool*>(call["causal"]) || has("window_left") || has("window_right");
        }},
       {Line::refuses_a_bad_config, {"ck_shuffle", "ck_unshuffle"}, "they have one kernel, and take no config"},
       {Line::takes_2_to_31_elements, {"moe_sort"}, "its result counts the ids in int32"},

@@ -105,7 +105,9 @@ TEST_P(Refusals, NameTheArgumentAndChangeNothing) {
     SCOPED_TRACE(parameter.name);
     spoil_value(parameter);
     for (std::size_t i = 0; i < call_.arrays_of(parameter).size(); ++i) {
-      if (call_.arrays_of(parameter)[i]) spoil_array(parameter, i);
+      // A result that is not asked for has no elements, so its address means nothing.
+      const Array& array = call_.arrays_of(parameter)[i];
+      if (array && !has_no_elements(array.shape)) spoil_array(parameter, i);
     }
   }
   spoil_texts();

@@ -39,7 +39,10 @@ std::size_t place_in_table(const Operator* entry) {
 
 bool has_several_of_each(const CallRef& call) {
   bool has_several = true;
-  call.for_each_array([&](const Parameter&, const Array& array) { has_several &= count_elements(array.shape) > 1; });
+  call.for_each_array([&](const Parameter& parameter, const Array& array) {
+    const bool is_unwanted = parameter.role == Parameter::Role::result && array.shape == Extents{0};
+    has_several &= is_unwanted || count_elements(array.shape) > 1;
+  });
   return has_several;
 }
 

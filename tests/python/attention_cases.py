@@ -28,6 +28,7 @@ class Case:
     bias: torch.dtype | None = None
     alibi: str | None = None  # for "heads", or for the "batch" too
     sinks: bool = False
+    dropout: float = 0.0
     lse: bool = True
     layout: str = "dense"
     # These are sizes and values.
@@ -192,6 +193,8 @@ class Builder:
         if case.sinks:
             arrays["sinks"] = 2 + 2 * self.normal(case.heads)
         values = {name: getattr(case, name) for name in ("scale", "causal", "window", "align", "softcap")}
+        if case.dropout:
+            values |= {"dropout": case.dropout, "seed": self.draw.getrandbits(64)}
         return {name: placed(array, case.layout, self.draw) for name, array in arrays.items()} | values
 
 
@@ -264,6 +267,7 @@ def draw_mix(draw):
         bias=None if packed else maybe(0.35, dtype, torch.float32, torch.bool),
         alibi=maybe(0.2, "heads", "batch"),
         sinks=draw.random() < 0.2,
+        dropout=maybe(0.15, 0.1, 0.5) or 0.0,
         lse=draw.random() < 0.7,
         layout=draw.choice(["dense", "transposed", "sliced", *LAYOUTS]),
     )

@@ -82,7 +82,7 @@ def check_case(case, device):
     """Random values hide one key too many in a long row. So a second call, with equal scores, counts the keys."""
     try:
         check(arguments_of(case, device), lse=case.lse, layout=case.layout if case.seed % 2 else None)
-        if case.bias in (None, torch.bool) and not case.alibi and not case.sinks:
+        if case.bias in (None, torch.bool) and not (case.alibi or case.sinks or case.dropout):
             check(arguments_of(case, device, flat=True), lse=case.lse, layout=case.layout, counts=True)
     except Exception as error:
         error.add_note(repr(case))

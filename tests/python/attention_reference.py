@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 MOST_SCORES = 2**23  # at a time, so that many processes can share a GPU
@@ -67,6 +68,26 @@ def bias_of(bias, sequence, head, queries):
     return (bias[queries] if len(bias) > 1 else bias)[:, : len(sequence.k)]
 
 
+def split_mix(x):
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def dropout_words(seed, sequence, heads, queries, keys):
+    """Gives dropout's random words as [heads, queries, keys]. They are the same on every target."""
+
+    def folded_product(a, b):
+        return (a * b >> 32 ^ a * b) % 2**32
+
+    key = split_mix(split_mix(int(seed)) + sequence)
+    of_head = np.array([split_mix(key + head) % 2**32 for head in heads], np.uint64)
+    of_query = (of_head[:, None, None] + np.array(queries, np.uint64)[:, None] * 0x9E3779B1) % 2**32
+    of_key = ((key >> 32) + np.array(keys, np.uint64) * 0x85EBCA77) % 2**32
+    return folded_product(folded_product(of_query, of_key) ^ of_key, 0xC2B2AE3D)
+
+
 def attend(sequence, heads, queries, options, rounded):
     """Gives [heads, queries, Dv] and its log-sum-exp, for heads of one group. Each step goes through `rounded`."""
     kv_head = heads.start * sequence.k.shape[1] // sequence.q.shape[1]
@@ -90,8 +111,16 @@ def attend(sequence, heads, queries, options, rounded):
     sinks = options.get("sinks")
     sink = torch.full((len(q), 1, 1), -math.inf, device=q.device) if sinks is None else sinks[heads, None, None]
     scores = torch.cat([scores, sink.double().expand(-1, q.shape[1], 1)], -1)
-    lse = scores.logsumexp(-1, keepdim=True)
-    weights = rounded(scores.softmax(-1).masked_fill(lse == -math.inf, 0))[..., :-1]
+    # A softmax of nothing would put NaN into the gradients.
+    is_empty = scores.amax(-1, keepdim=True) == -math.inf
+    scores = scores.masked_fill(is_empty, 0)
+    lse = scores.logsumexp(-1, keepdim=True).masked_fill(is_empty, -math.inf)
+    weights = rounded(scores.softmax(-1).masked_fill(is_empty, 0))[..., :-1]
+    if dropout := options.get("dropout"):
+        rows = range(len(sequence.q))[queries]
+        words = dropout_words(options["seed"], sequence.number, range(heads.start, heads.stop), rows, range(len(k)))
+        kept = torch.from_numpy(words >= int(np.float32(dropout) * 2.0**32)).to(q.device)
+        weights = rounded(weights * kept * (1 / (1 - dropout) if dropout < 1 else 0))
     # A key that none of these queries sees may hold anything.
     v = v.masked_fill(~visible.flatten(0, -2).any(0)[:, None], 0)
     return rounded(weights @ rounded(v)), lse

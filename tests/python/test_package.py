@@ -29,7 +29,7 @@ def test_public_names():
     operators = {"add_rms_norm_quantize", "layer_norm", "reduce", "rms_norm", "softmax", "topk_softmax", "transpose"}
     operators |= {"ck_shuffle", "ck_unshuffle", "elementwise", "permute"}
     operators |= {"conv", "conv_backward_input", "conv_backward_weight", "einsum", "im2col", "pool", "topk"}
-    operators |= {"append_kv", "attention", "merge_attention", "moe", "moe_sort", "rope"}
+    operators |= {"append_kv", "attention", "attention_backward", "merge_attention", "moe", "moe_sort", "rope"}
     weights = {"PackedWeight", "Quantized", "concat", "load", "pack", "quantize", "save", "stack", "warm_up"}
     operators |= {"CompileError", "Finding", "Kernel", "kernel"}
     products = {"grouped_linear", "grouped_matmul", "linear", "matmul"}

@@ -47,6 +47,14 @@ def assert_close(actual, expected):
     assert reference.relative_error(values(actual), values(expected)) < ALLOWED_ERROR
 
 
+def assert_same_gradients(*models):
+    for model in models:
+        model(TOKENS[1:], labels=TOKENS[1:]).loss.backward()
+    for (name, expected), actual in zip(models[0].named_parameters(), models[1].parameters(), strict=True):
+        if any(part in name for part in ("q_proj.weight", "k_proj.weight", "v_proj.weight", "sinks")):
+            assert_close(actual.grad, expected.grad)
+
+
 def logits_of_steps(model, rows, **options):
     """Of a prompt and two fixed tokens after it."""
     result = model.generate(
@@ -84,8 +92,8 @@ def test_windows_a_cap_and_sinks_with_and_without_gradients(calls, name, setting
     eager, ours = pair(name, **settings)
     assert_close(logits_of_steps(ours, [0, 1]), logits_of_steps(eager, [0, 1]))
     assert [each[option] is not None for each in calls] == [True] * 6
-    torch.testing.assert_close(ours(TOKENS[1:]).logits, eager(TOKENS[1:]).logits)
-    assert len(calls) == 6
+    assert_same_gradients(eager, ours)
+    assert len(calls) == 8
 
 
 def test_an_encoder_and_a_decoder_with_a_bias_for_positions(calls):
@@ -101,12 +109,47 @@ def test_an_encoder_and_a_decoder_with_a_bias_for_positions(calls):
     assert len(calls) == 3
 
 
-def test_training_takes_pytorchs_attention(calls):
-    models = pair("llama")
-    for model in models:
-        model(TOKENS[1:], labels=TOKENS[1:]).loss.backward()
-    torch.testing.assert_close(*(model.model.embed_tokens.weight.grad for model in models))
+def test_training_has_gradients_and_dropout(calls):
+    assert_same_gradients(*pair("llama"))
+    model = pair("llama", attention_dropout=0.5)[1].train()
+    assert not torch.equal(model(TOKENS[1:]).logits, model(TOKENS[1:]).logits)
+    assert [each["dropout"] for each in calls] == [0, 0, 0.5, 0.5, 0.5, 0.5]
+
+
+def test_attention_weights_come_from_pytorch(calls):
+    weights = [model(TOKENS[1:], output_attentions=True).attentions for model in pair("llama")]
+    torch.testing.assert_close(*weights)
     assert not calls
+
+
+def losses_of_training(implementation):
+    """The model learns to continue a run of random tokens that repeats, which only attention can do."""
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=256, intermediate_size=512, num_hidden_layers=2, **heads
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).cuda().train()
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-4)
+    losses = []
+    for _ in range(200):
+        tokens = torch.randint(64, (16, 8), device="cuda").repeat(1, 25)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.detach())
+    return torch.stack(losses).view(-1, 10).mean(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+def test_training_follows_the_loss_curve_of_pytorchs_attention(calls):
+    expected, actual = losses_of_training("sdpa"), losses_of_training("kachel")
+    assert len(calls) == 400
+    assert expected[-1] < expected[0] / 2
+    torch.testing.assert_close(actual, expected, rtol=0.03, atol=0)
 
 
 def test_a_model_without_the_interface_keeps_its_own_attention_and_says_so(calls, monkeypatch):

@@ -1,4 +1,4 @@
-// Fused attention, for prefill and for decoding. docs/attention.md has the meaning of each option.
+// Fused attention, for prefill, decoding and training. docs/attention.md has the meaning of each option.
 #pragma once
 
 #include <optional>
@@ -30,6 +30,9 @@ struct AttentionOptions {
   std::optional<ConstTensor> k_scale = {};
   std::optional<ConstTensor> v_scale = {};
   std::optional<Tensor> lse = {};  ///< It receives the natural log-sum-exps, as fp32 [B, H, Sq] or [H, T].
+  float dropout = 0;               ///< It needs `seed` or `device_seed`, which add up.
+  std::optional<std::int64_t> seed = {};
+  std::optional<ConstTensor> device_seed = {};  ///< It has one int32, or two with the low word first.
 
   void* workspace = nullptr;  ///< With less than attention_workspace_bytes, few long sequences are slower.
   std::size_t workspace_bytes = 0;
@@ -44,5 +47,31 @@ void attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
 
 std::size_t attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                       const Tensor& out, const AttentionOptions& options = {});
+
+/// These are the results of the forward pass, and the gradients that have reached them.
+struct AttentionResults {
+  ConstTensor y;
+  ConstTensor lse;
+  ConstTensor dy;
+  std::optional<ConstTensor> dlse = {};
+};
+
+/// Each has the shape and type of its input, except that the first three always have q's type.
+struct AttentionGradients {
+  Tensor dq;
+  Tensor dk;
+  Tensor dv;
+  std::optional<Tensor> dbias = {};  ///< It takes a workspace of fp32 [B, H, Sq, Sk].
+  std::optional<Tensor> dsinks = {};
+};
+
+/// It takes the options of the forward pass, whose `lse` it ignores, and cannot do without its workspace.
+void attention_backward(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                        const AttentionResults& results, const AttentionGradients& gradients,
+                        const AttentionOptions& options = {});
+
+std::size_t attention_backward_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                               const AttentionResults& results, const AttentionGradients& gradients,
+                                               const AttentionOptions& options = {});
 
 }  // namespace kachel

@@ -110,6 +110,7 @@ class StageRing {
   KACHEL_DEVICE void wait_until_full() const { detail::arch::barrier_wait(full(slot_), phase_); }
 
   /// Hands back the stage before the current one. The whole warp calls it, when all its lanes have read that stage.
+  /// It does not wait for loads in flight, which TMA can overtake, so use their values first, or fence them.
   KACHEL_DEVICE void release_previous() const {
     const SharedAddress barrier = empty(slot_ == 0 ? Stages - 1 : slot_ - 1);
     const int lane = lane_index();

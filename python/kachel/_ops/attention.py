@@ -1,10 +1,19 @@
-"""Fused attention."""
+"""Fused attention, and its gradients."""
 
+import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._call import call
+from .._call import call, wants_gradient
 from .._config import Config
+
+
+class AttentionGradients(NamedTuple):
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any
+    dsinks: Any
 
 
 def attention(
@@ -26,6 +35,8 @@ def attention(
     block_table: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     return_lse: bool = False,
     out: Any = None,
     config: Config | None = None,
@@ -51,6 +62,9 @@ def attention(
         block_table: int32 [B, pages], the pages of each sequence.
         k_scale: float32, one in all or [Hk], the factor of a cache in fp8.
         v_scale: the same for v.
+        dropout: the probability with which a weight is set to 0. The others are divided by 1 - dropout.
+        seed: of dropout's mask: an integer, or an array with one int64 or int32 that is read on the device. For tensors
+            the default comes from PyTorch's generator.
         return_lse: also returns the natural log-sum-exps, as float32 [B, H, Sq] or [H, T].
         out: of the result's shape, to be written and returned.
         config: constraints on the plan, such as {"batch_invariant": True}.
@@ -58,22 +72,96 @@ def attention(
     Returns:
         q's shape with v's head size, or with `return_lse` that and the log-sum-exps.
     """
-    if window is None:
-        left = right = None
-    elif isinstance(window, tuple | list) and len(window) == 2:
-        left, right = window
-    else:
-        raise ValueError(f"window is {window!r}: pass (left, right), where None is no bound")
-    if bias is not None:
-        bias = _mask_as_bytes(bias)
-    scores = (scale, causal, left, right, align, softcap, bias, alibi_slopes, sinks)
+    if dropout and seed is None and hasattr(q, "requires_grad"):
+        from .._frameworks._torch_attention import draw_seed
+
+        seed = draw_seed(q)
+    scores = (scale, causal, *_sides_of(window), align, softcap, _mask_as_bytes(bias), alibi_slopes, sinks)
     keys = (cu_seqlens_q, cu_seqlens_k, seqlens_k, block_table, k_scale, v_scale)
-    results = call("attention", q, k, v, *scores, *keys, return_lse, out, config=config)
+    inputs = (q, k, v, *scores, *keys, dropout, *_seeds_of(seed))
+    if out is None and wants_gradient(q, k, v, bias, sinks):
+        from .._frameworks._torch_attention import differentiable_attention
+
+        return differentiable_attention(inputs, return_lse, config)
+    results = call("attention", *inputs, return_lse, out, config=config)
     return results if return_lse else results[0]
+
+
+def attention_backward(
+    dy: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    y: Any,
+    lse: Any,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int | None] | None = None,
+    align: str = "bottom_right",
+    softcap: float | None = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    seqlens_k: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    dlse: Any = None,
+    bias_gradient: bool = False,
+    config: Config | None = None,
+) -> AttentionGradients:
+    """The gradients of `attention`, for frameworks other than PyTorch. The same call gives the same bits.
+
+    Args:
+        dy: the gradient of the result y.
+        q: as in the forward call, like all that is not listed here.
+        y: the forward call's result.
+        lse: its log-sum-exps.
+        dlse: their gradient, if they have one.
+        bias_gradient: also gives dbias, which takes scratch of float32 [B, H, Sq, Sk].
+
+    Returns:
+        (dq, dk, dv, dbias, dsinks). The first three have q's type. dbias is None unless it is asked for, and dsinks is
+        None without sinks.
+    """
+    scores = (scale, causal, *_sides_of(window), align, softcap, _mask_as_bytes(bias), alibi_slopes, sinks)
+    keys = (cu_seqlens_q, cu_seqlens_k, seqlens_k, None, k_scale, v_scale)
+    inputs = (q, k, v, *scores, *keys, dropout, *_seeds_of(seed))
+    wanted = (bias_gradient, sinks is not None)
+    dq, dk, dv, dbias, dsinks = call("attention_backward", *inputs, dy, y, lse, dlse, *wanted, config=config)
+    return AttentionGradients(dq, dk, dv, dbias if bias_gradient else None, None if sinks is None else dsinks)
+
+
+def _sides_of(window: Any) -> Sequence[int | None]:
+    if window is None:
+        return None, None
+    if isinstance(window, tuple | list) and len(window) == 2:
+        return window
+    raise ValueError(f"window is {window!r}: pass (left, right), where None is no bound")
+
+
+def _seeds_of(seed: Any) -> tuple[int | None, Any]:
+    """Gives the operator's seed and its device_seed, which is in words of int32."""
+    if seed is None:
+        return None, None
+    if isinstance(seed, numbers.Integral):
+        return (int(seed) + 2**63) % 2**64 - 2**63, None
+    spelling = str(getattr(seed, "dtype", ""))
+    if spelling == "torch.int64":
+        import torch
+
+        return None, seed.reshape(-1).view(torch.int32)
+    return None, seed.reshape(-1).view("int32") if spelling == "int64" else seed
 
 
 def _mask_as_bytes(bias: Any) -> Any:
     """The operator takes a mask as uint8, and every framework can view its bools so."""
+    if bias is None:
+        return None
     spelling = str(getattr(bias, "dtype", ""))
     if spelling == "torch.bool":
         import torch

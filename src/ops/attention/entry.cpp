@@ -1,210 +1,110 @@
-// The parameters of `attention`, its checks and its C++ functions.
+// The parameters and results of attention's two passes, and their C++ functions.
 #include "ops/attention/entry.hpp"
 
 #include "ops/kv_cache/heads.hpp"
 #include "ops/table.hpp"
 
 namespace kachel::detail::op {
-
-KACHEL_VALUE_NAMES(Alignment, "bottom_right", "top_left")
-
 namespace {
 
-constexpr std::int64_t kLargestHead = 256;
-
-/// `because` says what the rank follows from.
-void check_sequences(const Array& array, bool is_packed, std::string_view because) {
-  if (array.rank() != (is_packed ? 3 : 4)) {
-    throw BadCall(fmt::format("{} has shape {}, but {} it must be {}", array.name.text(), shape_text(array.shape),
-                              because, is_packed ? "[T, H, D]" : "[B, S, H, D]"));
-  }
-  if (array.shape.back() > kLargestHead) {
-    throw BadCall(fmt::format("{} has heads of {}, but they must have at most {} values", array.name.text(),
-                              array.shape.back(), kLargestHead));
-  }
+Attention forward_entry(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& out,
+                        const AttentionOptions& options) {
+  return {AttentionInputs::of(q, k, v, options), options.lse.has_value(), out, options.lse};
 }
 
-void check_queries_and_keys(const Attention& call) {
-  const auto& [q, k, v] = std::tie(call.q, call.k, call.v);
-  check_type(q.name, q.type, {Type::bf16, Type::fp16});
-  check_type(k.name, k.type, {q.type, Type::fp8});
-  check_type(v.name, v.type, {k.type});
-  if (call.block_table && call.cu_seqlens_k) {
-    throw BadCall("cu_seqlens_k is given beside block_table. Give the lengths of a paged cache as seqlens_k");
-  }
-  check_sequences(q, static_cast<bool>(call.cu_seqlens_q),
-                  call.cu_seqlens_q ? "with cu_seqlens_q" : "without cu_seqlens_q");
-  for (const Array* each : {&k, &v}) {
-    check_sequences(*each, static_cast<bool>(call.cu_seqlens_k),
-                    call.cu_seqlens_k ? "with cu_seqlens_k" : "without cu_seqlens_k");
-  }
-  check_heads(q.name, q);
-  Extents shape = k.shape;
-  shape.back() = q.shape.back();
-  check_shape(k.name, k, shape, "with the head size of q");
-  shape.back() = v.shape.back();
-  check_shape(v.name, v, shape, "like k but for the head size");
-  if (call.kv_heads() == 0 ? call.heads() != 0 : call.heads() % call.kv_heads() != 0) {
-    throw BadCall(
-        fmt::format("q has {} heads and k has {}, but the first must be a multiple of the second. The heads "
-                    "come after the sequence: transpose arrays that are [B, H, S, D]",
-                    call.heads(), call.kv_heads()));
-  }
+AttentionBackward backward_entry(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                 const AttentionResults& results, const AttentionGradients& gradients,
+                                 const AttentionOptions& options) {
+  return {AttentionInputs::of(q, k, v, options),
+          results.dy,
+          results.y,
+          results.lse,
+          results.dlse,
+          gradients.dbias.has_value(),
+          gradients.dsinks.has_value(),
+          gradients.dq,
+          gradients.dk,
+          gradients.dv,
+          gradients.dbias,
+          gradients.dsinks};
 }
 
-void check_indices(const Array& array, const Extents& shape, std::string_view because) {
-  if (!array) return;
-  check_type(array.name, array.type, {Type::int32});
-  check_shape(array.name, array, shape, because);
-}
-
-void check_lengths(const Attention& call) {
-  if (const Array& ends = call.cu_seqlens_q) {
-    check_rank(ends.name, ends, 1);
-    check_indices(ends, {std::max<std::int64_t>(ends.shape[0], 1)}, "one more than the sequences");
+void check_forward_results(const AttentionBackward& call) {
+  Extents shape = call.q.shape;
+  shape.back() = call.v.shape.back();
+  for (const Array* each : {&call.y, &call.dy}) {
+    check_type(each->name, each->type, {call.q.type});
+    check_shape(each->name, *each, shape, "like the result of attention");
   }
-  const std::int64_t sequences = call.sequences();
-  check_indices(call.cu_seqlens_k, {sequences + 1}, "one more than the sequences");
-  check_indices(call.seqlens_k, {sequences}, "one for each sequence");
-  if (const Array& table = call.block_table) {
-    check_rank(table.name, table, 2);
-    check_indices(table, {sequences, table.shape[1]}, "with a row for each sequence");
-  } else if (!call.cu_seqlens_k) {
-    Extents shape = call.k.shape;
-    shape[0] = sequences;
-    check_shape(call.k.name, call.k, shape, "with as many sequences as q, or else pages with a block_table");
+  for (const Array* each : {&call.lse, &call.dlse}) {
+    if (!*each) continue;
+    check_type(each->name, each->type, {Type::fp32});
+    check_shape(each->name, *each, as_in_lse(shape), "like the log-sum-exps of attention");
   }
-  for (const auto& [name, rows] :
-       {std::pair("q", call.query_rows()), {call.block_table ? "block_table" : "k", call.key_rows()}}) {
-    if (rows > kLongestSequence)
-      throw BadCall(fmt::format("{} has room for {} tokens, but must have at most {}", name, rows, kLongestSequence));
-  }
-}
-
-void check_numbers(const Attention& call) {
-  for (const std::optional<std::int64_t>& side : {call.window_left, call.window_right}) {
-    if (side.value_or(0) < 0)
-      throw BadCall(fmt::format("window has a side of {}. Use 0 or more, or None for no bound", *side));
-  }
-  if (call.softcap && !(*call.softcap >= 0x1p-100F && *call.softcap <= 0x1p100F)) {
-    throw BadCall(fmt::format("softcap is {}. Use a positive number, or None for no cap", *call.softcap));
-  }
-}
-
-void check_per_head(const Attention& call) {
-  for (const Array* each : {&call.alibi_slopes, &call.sinks, &call.k_scale, &call.v_scale}) {
-    if (*each) check_type(each->name, each->type, {Type::fp32});
-  }
-  if (const Array& slopes = call.alibi_slopes) {
-    check_shape(slopes.name, slopes,
-                slopes.rank() == 2 ? Extents{call.sequences(), call.heads()} : Extents{call.heads()},
-                "as [H] or [B, H]");
-  }
-  if (call.sinks) check_shape(call.sinks.name, call.sinks, {call.heads()}, "one for each head");
-  for (const Array* scales : {&call.k_scale, &call.v_scale}) {
-    if (!*scales) continue;
-    if (call.k.type != Type::fp8) {
-      throw BadCall(fmt::format("{} is given, but k is {}. Leave it out, as only a cache in fp8 has scales",
-                                scales->name.text(), name_of(call.k.type)));
-    }
-    if (count_elements(scales->shape) != 1)
-      check_shape(scales->name, *scales, {call.kv_heads()}, "one for each head of k, or one in all");
-  }
-}
-
-/// Only the device knows the lengths of packed sequences and of caches, so there any extent may be right.
-void check_bias(const Attention& call) {
-  const Array& bias = call.bias;
-  if (!bias) return;
-  check_type(bias.name, bias.type, {Type::bf16, Type::fp16, Type::fp32, Type::uint8});
-  const Extents full{call.sequences(), call.heads(), call.query_rows(), call.key_rows()};
-  const std::array is_free{false, false, static_cast<bool>(call.cu_seqlens_q), call.cu_seqlens_k || call.seqlens_k};
-  bool fits = bias.rank() <= 4;
-  for (std::size_t dim = 0; fits && dim < bias.rank(); ++dim) {
-    const std::size_t place = dim + 4 - bias.rank();
-    fits = bias.shape[dim] == 1 || bias.shape[dim] == full[place] || is_free.at(place);
-  }
-  if (!fits) {
-    throw BadCall(fmt::format("bias has shape {}, but it must broadcast to [B, H, Sq, Sk], which is {}",
-                              shape_text(bias.shape), shape_text(full)));
-  }
-}
-
-Attention entry_for(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& out,
-                    const AttentionOptions& o) {
-  return {q,
-          k,
-          v,
-          o.scale,
-          o.causal,
-          o.window_left,
-          o.window_right,
-          o.align,
-          o.softcap,
-          o.bias,
-          o.alibi_slopes,
-          o.sinks,
-          o.cu_seqlens_q,
-          o.cu_seqlens_k,
-          o.seqlens_k,
-          o.block_table,
-          o.k_scale,
-          o.v_scale,
-          o.lse.has_value(),
-          out,
-          o.lse};
 }
 
 }  // namespace
 
 Parameters Attention::parameters() {
   using Self = Attention;
-  return {input("q", &Self::q),
-          input("k", &Self::k),
-          input("v", &Self::v),
-          value("scale", &Self::scale),
-          value("causal", &Self::causal),
-          value("window_left", &Self::window_left),
-          value("window_right", &Self::window_right),
-          value("align", &Self::align),
-          value("softcap", &Self::softcap),
-          input("bias", &Self::bias).optional(),
-          input("alibi_slopes", &Self::alibi_slopes).optional(),
-          input("sinks", &Self::sinks).optional(),
-          input("cu_seqlens_q", &Self::cu_seqlens_q).optional(),
-          input("cu_seqlens_k", &Self::cu_seqlens_k).optional(),
-          input("seqlens_k", &Self::seqlens_k).optional(),
-          input("block_table", &Self::block_table).optional(),
-          input("k_scale", &Self::k_scale).optional(),
-          input("v_scale", &Self::v_scale).optional(),
-          value("return_lse", &Self::return_lse),
-          output("out", &Self::out),
-          result("lse", &Self::lse)};
+  return parameters_before(
+      {value("return_lse", &Self::return_lse), output("out", &Self::out), result("lse", &Self::lse)});
 }
 
 void Attention::check(Results& results) {
-  check_queries_and_keys(*this);
-  check_lengths(*this);
-  check_numbers(*this);
-  check_per_head(*this);
-  check_bias(*this);
-  Sizes shape = results.shape_of(q);
-  shape.back() = results.shape_of(v).back();
+  const Sizes shape = check_inputs(results);
   results.define(out, q.type, shape);
   results.define(lse, Type::fp32, return_lse ? as_in_lse(shape) : Sizes{0});
 }
 
-Operators attention_operators() { return operators_of<Attention>(); }
+Parameters AttentionBackward::parameters() {
+  using Self = AttentionBackward;
+  return parameters_before({input("dy", &Self::dy), input("y", &Self::y), input("lse", &Self::lse),
+                            input("dlse", &Self::dlse).optional(), value("bias_gradient", &Self::bias_gradient),
+                            value("sink_gradient", &Self::sink_gradient), result("dq", &Self::dq),
+                            result("dk", &Self::dk), result("dv", &Self::dv), result("dbias", &Self::dbias),
+                            result("dsinks", &Self::dsinks)});
+}
+
+void AttentionBackward::check(Results& results) {
+  if (block_table) throw BadCall("block_table is given, but a paged cache has no gradients. Gather its pages first");
+  check_inputs(results);
+  check_forward_results(*this);
+  if (bias_gradient && (!bias || bias.type == Type::uint8))
+    throw BadCall("the gradient of bias is asked for, but only a bias of floats has one");
+  if (sink_gradient && !sinks) throw BadCall("the gradient of sinks is asked for, but the call has none");
+  results.define(dq, q.type, results.shape_of(q));
+  results.define(dk, q.type, results.shape_of(k));
+  results.define(dv, q.type, results.shape_of(v));
+  results.define(dbias, bias_gradient ? bias.type : Type::fp32, bias_gradient ? results.shape_of(bias) : Sizes{0});
+  results.define(dsinks, Type::fp32, sink_gradient ? results.shape_of(sinks) : Sizes{0});
+}
+
+Operators attention_operators() { return operators_of<Attention, AttentionBackward>(); }
 
 }  // namespace kachel::detail::op
 
 void kachel::attention(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& out,
                        const AttentionOptions& options) {
-  detail::op::run(detail::op::entry_for(q, k, v, out, options), options);
+  detail::op::run(detail::op::forward_entry(q, k, v, out, options), options);
 }
 
 std::size_t kachel::attention_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
                                               const Tensor& out, const AttentionOptions& options) {
-  detail::op::Attention call = detail::op::entry_for(q, k, v, out, options);
+  detail::op::Attention call = detail::op::forward_entry(q, k, v, out, options);
+  return detail::op::rehearse(call, detail::op::run_options(options)).scratch_bytes;
+}
+
+void kachel::attention_backward(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                const AttentionResults& results, const AttentionGradients& gradients,
+                                const AttentionOptions& options) {
+  detail::op::run(detail::op::backward_entry(q, k, v, results, gradients, options), options);
+}
+
+std::size_t kachel::attention_backward_workspace_bytes(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
+                                                       const AttentionResults& results,
+                                                       const AttentionGradients& gradients,
+                                                       const AttentionOptions& options) {
+  detail::op::AttentionBackward call = detail::op::backward_entry(q, k, v, results, gradients, options);
   return detail::op::rehearse(call, detail::op::run_options(options)).scratch_bytes;
 }

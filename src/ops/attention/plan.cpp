@@ -6,20 +6,23 @@
 namespace kachel::detail::op {
 
 KACHEL_VALUE_NAMES(RowClass, "decoding", "few", "prefill")
+KACHEL_VALUE_NAMES(AttentionPass, "forward", "dq", "dk", "dv", "dkv")
 
 KACHEL_FIELDS(AttentionProblem, KACHEL_FACT(head_size), KACHEL_FACT(value_size), KACHEL_FACT(type),
               KACHEL_FACT(cache_type), KACHEL_FACT(bias_type), KACHEL_FACT(has_bias), KACHEL_FACT(has_alibi),
-              KACHEL_FACT(has_soft_cap), KACHEL_FACT(odd_scale), KACHEL_FACT(aligned), KACHEL_FACT(rows),
-              KACHEL_FACT(mappable), KACHEL_FACT(is_large))
+              KACHEL_FACT(has_soft_cap), KACHEL_FACT(odd_scale), KACHEL_FACT(aligned), KACHEL_FACT(has_dropout),
+              KACHEL_FACT(has_bias_gradient), KACHEL_FACT(pass), KACHEL_FACT(rows), KACHEL_FACT(mappable),
+              KACHEL_FACT(is_large))
 
 KACHEL_FIELDS(AttentionConfig, KACHEL_CHOICE(rows), KACHEL_CHOICE(keys), KACHEL_CHOICE(stages),
               KACHEL_CHOICE(key_warps), KACHEL_CHOICE(blocks_per_sm), KACHEL_CHOICE(query_stages),
               KACHEL_CHOICE(swizzle_bytes), KACHEL_LAUNCH_CHOICE(splits), KACHEL_LAUNCH_CHOICE(cluster),
-              KACHEL_FACT(head_size), KACHEL_FACT(value_size), KACHEL_CHOICE(specialised), KACHEL_CHOICE(tma),
-              KACHEL_CHOICE(query_in_registers), KACHEL_CHOICE(staged_output), KACHEL_CHOICE(ping_pong),
-              KACHEL_FACT(type), KACHEL_FACT(cache_type), KACHEL_FACT(bias_type), KACHEL_FACT(has_bias),
-              KACHEL_FACT(has_alibi), KACHEL_FACT(has_soft_cap), KACHEL_FACT(odd_scale), KACHEL_FACT(aligned),
-              KACHEL_FACT(invariant), KACHEL_LAUNCH_CHOICE(pair_tiles), KACHEL_CHOICE(early_keys))
+              KACHEL_FACT(head_size), KACHEL_FACT(value_size), KACHEL_CHOICE(early_keys), KACHEL_CHOICE(specialised),
+              KACHEL_CHOICE(tma), KACHEL_CHOICE(query_in_registers), KACHEL_CHOICE(staged_output),
+              KACHEL_CHOICE(ping_pong), KACHEL_FACT(type), KACHEL_FACT(cache_type), KACHEL_FACT(bias_type),
+              KACHEL_FACT(has_bias), KACHEL_FACT(has_alibi), KACHEL_FACT(has_soft_cap), KACHEL_FACT(odd_scale),
+              KACHEL_FACT(aligned), KACHEL_FACT(invariant), KACHEL_LAUNCH_CHOICE(pair_tiles), KACHEL_FACT(pass),
+              KACHEL_FACT(has_dropout), KACHEL_FACT(has_bias_gradient))
 
 namespace {
 
@@ -33,14 +36,14 @@ int warp_loop_size(int size) { return round_up(std::max(size, 1), size > 128 ? 6
 /// Each tile comes with less and less shared memory, so that the first that fits is the best.
 Designs specialised_designs(const AttentionProblem& problem, bool tma) {
   Designs designs;
-  const auto add = [&](int rows, int keys, int stages, u8 early_keys) {
+  const auto add = [&](int rows, int keys, int stages, u16 early_keys) {
     const AttentionConfig tile{.rows = rows,
                                .keys = keys,
                                .stages = stages,
+                               .early_keys = early_keys,
                                .specialised = true,
                                .tma = tma,
-                               .staged_output = true,
-                               .early_keys = early_keys};
+                               .staged_output = true};
     if (rows == 128 && problem.head_size <= 128 && tma && !problem.has_bias)
       designs.emplace_back(tile).query_in_registers = true;
     designs.emplace_back(tile).query_stages = 2;
@@ -78,21 +81,51 @@ Designs warp_loop_designs(const AttentionProblem& problem, const Hardware& hardw
   return designs;
 }
 
-AttentionConfig with_facts(AttentionConfig config, const AttentionProblem& problem) {
-  const auto rounded = [&](int size) {
-    return config.specialised ? round_up(std::max(size, 1), 16) : warp_loop_size(size);
-  };
-  config.head_size = rounded(problem.head_size);
-  config.value_size = rounded(problem.value_size);
-  config.type = problem.type;
-  config.cache_type = problem.cache_type;
-  config.bias_type = problem.bias_type;
-  config.has_bias = problem.has_bias;
-  config.has_alibi = problem.has_alibi;
-  config.has_soft_cap = problem.has_soft_cap;
-  config.odd_scale = problem.odd_scale;
-  config.aligned = problem.aligned;
-  return config;
+/// The first that fits is the best. A step's operands serve two turns, so a third stage counts for more than long
+/// steps.
+Designs specialised_gradient_designs() {
+  Designs designs;
+  for (const auto& [query_stages, stages] : {std::pair(2, 3), {1, 3}, {1, 2}}) {
+    for (const int keys : {128, 64, 48, 32}) {
+      // Shorter steps are not worth a second stage of rows.
+      if (query_stages > 1 && keys < 48) continue;
+      for (const bool staged : {true, false}) {
+        designs.push_back({.keys = keys,
+                           .stages = stages,
+                           .query_stages = query_stages,
+                           .specialised = true,
+                           .tma = true,
+                           .staged_output = staged});
+      }
+    }
+  }
+  return designs;
+}
+
+/// Warps hold their rows' operands in registers, unless the heads are wide.
+Designs warp_gradient_designs(const AttentionProblem& problem, const Hardware& hardware) {
+  const int sizes = warp_loop_size(problem.head_size) + warp_loop_size(problem.value_size);
+  const bool is_async = !is_amd(hardware.arch) && problem.aligned;
+  const int most_held = is_gfx9(hardware.arch) ? 256 : hardware.arch == Arch::gfx1201 ? 64 : 128;
+  const bool is_tight = hardware.arch == Arch::gfx1201 ? sizes > 64 : !is_gfx9(hardware.arch) && sizes > 256;
+  return {{.rows = is_tight && !is_amd(hardware.arch) ? 32 : 64,
+           .keys = is_tight ? 16 : 32,
+           .stages = is_async ? 2 : 1,
+           .query_in_registers = sizes <= most_held}};
+}
+
+Designs designs_for(const AttentionProblem& problem, const Hardware& hardware, bool is_pinned) {
+  Designs designs;
+  const auto add = [&](const Designs& more) { designs.insert(designs.end(), more.begin(), more.end()); };
+  if (problem.pass != AttentionPass::forward) {
+    if (problem.mappable) add(specialised_gradient_designs());
+    add(warp_gradient_designs(problem, hardware));
+    return designs;
+  }
+  if (problem.rows == RowClass::prefill) add(specialised_designs(problem, problem.mappable));
+  add(warp_loop_designs(problem, hardware));
+  if (is_pinned) add(specialised_designs(problem, false));
+  return designs;
 }
 
 bool is_one_of(int value, std::initializer_list<int> allowed) { return std::ranges::count(allowed, value) > 0; }
@@ -106,7 +139,9 @@ bool is_valid_specialised(const AttentionConfig& c, const AttentionProblem& prob
     return false;
   }
   if (c.early_keys % 16 != 0 || c.early_keys > c.keys) return false;
-  return c.fragment_registers() + 16 <= AttentionResources(c, hardware.arch).split.consumer_registers;
+  if (c.is_backward() && (!c.tma || c.query_in_registers)) return false;
+  return c.fragment_registers() + (c.has_dropout || c.is_backward() ? 40 : 16) <=
+         AttentionResources(c, hardware.arch).split.consumer_registers;
 }
 
 bool is_valid_warp_loop(const AttentionConfig& c, const Hardware& hardware) {
@@ -128,6 +163,7 @@ bool is_valid(const AttentionConfig& c, const AttentionProblem& problem, const H
       !is_within(c.cluster, 0, c.invariant ? 1 : kMostMergingBlocks) || c.splits % std::max(c.cluster, 1) != 0) {
     return false;
   }
+  if (c.is_backward() && (c.key_warps > 1 || c.cluster > 1)) return false;
   if (!(c.specialised ? is_valid_specialised(c, problem, hardware) : is_valid_warp_loop(c, hardware))) return false;
   const int bytes = AttentionResources(c, hardware.arch).shared_bytes;
   const int reserved = is_amd(hardware.arch) ? 0 : 1024;
@@ -151,13 +187,29 @@ int cluster_in_one_wave(const AttentionConfig& config, const Hardware& hardware,
 
 }  // namespace
 
+AttentionConfig with_facts(AttentionConfig config, const AttentionProblem& problem) {
+  const auto rounded = [&](int size) {
+    return config.specialised ? round_up(std::max(size, 1), 16) : warp_loop_size(size);
+  };
+  config.head_size = rounded(problem.head_size);
+  config.value_size = rounded(problem.value_size);
+  config.type = problem.type;
+  config.cache_type = problem.cache_type;
+  config.bias_type = problem.bias_type;
+  config.has_bias = problem.has_bias;
+  config.has_alibi = problem.has_alibi;
+  config.has_soft_cap = problem.has_soft_cap;
+  config.odd_scale = problem.odd_scale;
+  config.aligned = problem.aligned;
+  config.pass = problem.pass;
+  config.has_dropout = problem.has_dropout;
+  config.has_bias_gradient = problem.has_bias_gradient;
+  return config;
+}
+
 std::vector<AttentionConfig> AttentionKernels::candidates(const Problem& problem, const Hardware& hardware,
                                                           const Constraints<Config>& constraints) {
-  Designs designs;
-  if (problem.rows == RowClass::prefill) designs = specialised_designs(problem, problem.mappable);
-  std::ranges::copy(warp_loop_designs(problem, hardware), std::back_inserter(designs));
-  if (constraints.pins_any()) std::ranges::copy(specialised_designs(problem, false), std::back_inserter(designs));
-
+  const Designs designs = designs_for(problem, hardware, constraints.pins_any());
   std::vector<Config> configs;
   for (Config config : designs) {
     constraints.apply_to(config);
@@ -171,11 +223,16 @@ std::vector<AttentionConfig> AttentionKernels::candidates(const Problem& problem
 }
 
 KernelSource AttentionKernels::source(const Config& config) {
-  return kernel_source(
-      config.specialised
-          ? KernelTemplate{kName, "ops/attention/specialised.hpp", "SpecialisedAttentionKernel<chosen()>"}
-          : KernelTemplate{kName, "ops/attention/warp_loop.hpp", "WarpAttentionKernel<chosen()>"},
-      config);
+  static constexpr std::array<std::string_view, 5> kNames{kName, "attention_dq", "attention_dk", "attention_dv",
+                                                          "attention_dkv"};
+  const std::string_view name = kNames.at(static_cast<std::size_t>(config.pass));
+  const std::array<KernelTemplate, 4> templates{{
+      {name, "ops/attention/warp_loop.hpp", "WarpAttentionKernel<chosen()>"},
+      {name, "ops/attention/specialised.hpp", "SpecialisedAttentionKernel<chosen()>"},
+      {name, "ops/attention/backward/warp_loop.hpp", "WarpGradientKernel<chosen()>"},
+      {name, "ops/attention/backward/specialised.hpp", "SpecialisedGradientKernel<chosen()>"},
+  }};
+  return kernel_source(templates.at((config.is_backward() ? 2 : 0) + (config.specialised ? 1 : 0)), config);
 }
 
 KeySplit split_keys(const AttentionConfig& config, const Hardware& hardware, std::int64_t tiles, std::int64_t steps) {
@@ -197,6 +254,35 @@ KeySplit split_keys(const AttentionConfig& config, const Hardware& hardware, std
   // Small clusters spread more evenly over the SMs, and few parts are quicker to merge.
   const int cluster = std::min(static_cast<int>(std::bit_floor<u32>(ceil_div(splits, 8))), most_in_cluster);
   return {cluster, splits / cluster};
+}
+
+bool fuses_dk_and_dv(const AttentionProblem& problem, const Hardware& hardware) {
+  if (problem.mappable) return round_up(problem.head_size, 16) + round_up(problem.value_size, 16) <= 256;
+  const int sizes = warp_loop_size(problem.head_size) + warp_loop_size(problem.value_size);
+  return sizes * kWarpRows / traits_of(hardware.arch).lanes <= 64;
+}
+
+/// The times are an H100's, in microseconds. Other GPUs are slower in both, so their ratio is much the same.
+int heads_in_job(const AttentionConfig& config, const Hardware& hardware, const GroupWorkload& work) {
+  if (config.splits > 0) return ceil_div(work.group, config.splits);
+  const double elements = config.rows * (config.head_size + config.value_size);
+  const double of_step = elements * config.keys * 4 / 4.8e6;
+  const double of_part = elements * 8 / 2.5e6;
+  const auto time_with = [&](int heads) {
+    const int parts = ceil_div(work.group, heads);
+    const std::int64_t jobs = work.tiles * parts;
+    const std::int64_t slots = std::int64_t{hardware.sm_count} * (config.specialised ? 1 : 2);
+    // Under a causal mask a short job fills up a long one.
+    const std::int64_t waves = ceil_div(jobs, work.is_triangular ? 2 * slots : slots);
+    return static_cast<double>(waves * heads * work.steps) * of_step +
+           (parts > 1 ? 4 + static_cast<double>(jobs) * of_part : 0);
+  };
+  int best = work.group;
+  for (int heads = work.group; heads > 1;) {
+    heads = ceil_div(heads, 2);
+    if (time_with(heads) < time_with(best)) best = heads;
+  }
+  return best;
 }
 
 }  // namespace kachel::detail::op

@@ -22,6 +22,9 @@ struct AttentionProblem {
   bool has_soft_cap = false;
   bool odd_scale = false;
   bool aligned = true;
+  bool has_dropout = false;
+  bool has_bias_gradient = false;
+  AttentionPass pass = AttentionPass::forward;
   RowClass rows = RowClass::prefill;
   bool mappable = false;  ///< TMA can load q, k and v, and a tile of one head's queries is well filled.
   bool is_large = false;  ///< The call fills the GPU several times over, and in prefill its sequences are long.
@@ -42,6 +45,9 @@ struct AttentionKernels {
   static KernelSource source(const Config& config);
 };
 
+/// Fills in what follows from the problem.
+AttentionConfig with_facts(AttentionConfig config, const AttentionProblem& problem);
+
 struct KeySplit {
   int cluster = 1;  ///< So many blocks merge in shared memory.
   int parts = 1;    ///< So many such clusters write partial results, which a second kernel merges.
@@ -49,5 +55,19 @@ struct KeySplit {
 
 /// The call has `tiles` tiles, of at most `steps` steps each.
 KeySplit split_keys(const AttentionConfig& config, const Hardware& hardware, std::int64_t tiles, std::int64_t steps);
+
+/// Says whether a warp has the registers for both sums. Otherwise dk and dv each take a kernel.
+bool fuses_dk_and_dv(const AttentionProblem& problem, const Hardware& hardware);
+
+/// The kernel for dk has so many tiles, each of which takes up to `steps` steps for each of `group` heads.
+struct GroupWorkload {
+  int group = 1;
+  std::int64_t tiles = 0;
+  std::int64_t steps = 0;
+  bool is_triangular = false;
+};
+
+/// With fewer than the whole group, more SMs have work, but their sums must pass through the scratch.
+int heads_in_job(const AttentionConfig& config, const Hardware& hardware, const GroupWorkload& work);
 
 }  // namespace kachel::detail::op

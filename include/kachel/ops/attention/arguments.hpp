@@ -9,6 +9,13 @@ namespace kachel::detail {
 /// A sequence has at most so many queries and keys, so that an int holds any sum of three such counts.
 inline constexpr int kLongestSequence = 1 << 29;
 
+struct DropoutArguments {
+  u32 threshold = 0;  ///< A weight is dropped if its random word is below this.
+  float factor = 1;   ///< The others are multiplied by this.
+  u64 seed = 0;
+  StridedArray seed_words;  ///< These are up to two int32 on the device, the low one first, which add to the seed.
+};
+
 /// An array that the call lacks has no columns. Packed arrays have an outer stride of 0.
 struct AttentionArguments {
   StridedArray query_ends;   ///< This is cu_seqlens_q, as one row.
@@ -24,9 +31,10 @@ struct AttentionArguments {
   int value_size = 0;
 
   int group = 1;            ///< So many heads share a head of k and v.
-  Divisor tile_heads = {};  ///< A tile takes so many of those, for each of its queries.
+  int chunk_heads = 1;      ///< A job takes so many of those, which are called a chunk.
+  Divisor tile_heads = {};  ///< A tile has so many heads side by side: the whole chunk, or one after the other.
   Divisor tile_queries = {};
-  Divisor chunks_in_group = {};  ///< A chunk is the heads of one tile.
+  Divisor chunks_in_group = {};
   Divisor chunks = {};
   Divisor splits = {};
   Divisor cluster = {};
@@ -54,6 +62,7 @@ struct AttentionArguments {
   HeadArray bias;
   int bias_rows = 0;
   int bias_cols = 0;
+  DropoutArguments dropout;
 
   /// Otherwise a job follows from the sizes alone, and can be worked out while the previous kernel still runs.
   KACHEL_CONSTEXPR bool has_lengths() const { return query_ends.cols > 0 || key_ends.cols > 0 || key_lengths.cols > 0; }

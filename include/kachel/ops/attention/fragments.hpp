@@ -13,25 +13,27 @@ namespace kachel::detail {
 /// Stages of fp8 are read as they lie and widened to fp16, which takes one instruction for a pair. A lane then gets
 /// other values of the head than the instruction expects. The queries are loaded in the same order as the keys, and
 /// the sums come out in the order of the values.
-template <AttentionConfig C>
+///
+/// The backward pass takes both products with each of the two stages, and so names the sizes itself.
+template <AttentionConfig C, int HeadSize = C.head_size, int ValueSize = C.value_size>
 class WarpFragments {
   using Stages = AttentionStages<C>;
   static constexpr bool kWidens = Stages::kType == Type::fp8;
   static constexpr int kPiece = 32;
   /// gfx1201 lacks the registers for that, and reads them from its L0 in each step.
-  static constexpr bool kHoldsQueries = kArch != Arch::gfx1201;
+  static constexpr bool kHoldsQueries = C.is_backward() ? C.query_in_registers : kArch != Arch::gfx1201;
 
  public:
   // NVRTC 12.4 takes a const member of a template argument for another type than an enumerator.
   static constexpr Type kType = kWidens ? Type::fp16 : Type{C.type};
   static constexpr int kKeys = C.keys / C.key_warps;
   static constexpr Distribution kScores = kWarpSums<kKeys>;
+  using Source = GatheredRows<C.type, Access{.vector_bytes = C.aligned ? 16 : 0}>;
   using Scores = Tile<Type::fp32, kScores>;
-  using Sums = Tile<Type::fp32, kWarpSums<C.value_size>>;
+  using Sums = Tile<Type::fp32, kWarpSums<ValueSize>>;
 
   /// Each lane supplies the address of one query. The warp takes each stage's keys from `first_key` on.
-  KACHEL_DEVICE WarpFragments(const AttentionArguments& a, char* own_query, int first_key)
-      : source_(own_query, a.head_size, a.q.col_stride), first_key_(first_key) {}
+  KACHEL_DEVICE WarpFragments(const Source& queries, int first_key) : source_(queries), first_key_(first_key) {}
 
   KACHEL_DEVICE int first_key() const { return first_key_; }
 
@@ -43,25 +45,28 @@ class WarpFragments {
   /// Makes operands of the loaded queries. It may change each row's scale by a power of two.
   KACHEL_DEVICE void prepare_queries([[maybe_unused]] Tile<Type::fp32, kScores.one_per_row()>& scales) {
     if constexpr (kType == C.type) {
-      if constexpr (kHoldsQueries) load_queries();
-      queries_ = reinterpreted<kQueries, kType>(loaded_);
+      if constexpr (kHoldsQueries) {
+        load_queries();
+        queries_ = reinterpreted<kQueries, kType>(loaded_);
+      }
     } else {
       queries_ = reinterpreted<kQueries, kType>(in_range_of_fp16(loaded_, scales));
     }
   }
 
-  KACHEL_DEVICE Scores scores(const typename Stages::Keys& keys) const {
+  template <class Stage>
+  KACHEL_DEVICE Scores scores(const Stage& keys) const {
     Scores scores;
     if constexpr (kHoldsQueries) {
       KACHEL_UNROLL
-      for (int col = 0; col < C.head_size; col += kPiece) {
+      for (int col = 0; col < HeadSize; col += kPiece) {
         ScoreProduct::add(scores, part_of<ScoreProduct::kLeft>(queries_, {0, col}), key_fragments(keys, col));
         keep_apart();
       }
     } else {
       auto queries = make_window<ScoreProduct::kLeft>(source_, {}, lane_index());
       KACHEL_NO_UNROLL
-      for (int col = 0; col < C.head_size; col += kPiece) {
+      for (int col = 0; col < HeadSize; col += kPiece) {
         ScoreProduct::add(scores, loaded<ScoreProduct::kLeft>(queries), key_fragments(keys, col));
         queries.move({0, kPiece});
       }
@@ -69,10 +74,10 @@ class WarpFragments {
     return scores;
   }
 
-  KACHEL_DEVICE void add_values(Sums& sums, const Tile<kType, kScores>& weights,
-                                const typename Stages::Values& values) const {
+  template <class Stage>
+  KACHEL_DEVICE void add_values(Sums& sums, const Tile<kType, kScores>& weights, const Stage& values) const {
     KACHEL_UNROLL
-    for (int col = 0; col < C.value_size; col += kPiece) {
+    for (int col = 0; col < ValueSize; col += kPiece) {
       auto piece = part_of<ValueProduct::kSums>(sums, {0, col});
       ValueProduct::add(piece, reinterpreted<ValueProduct::kLeft, kType>(weights), value_fragments(values, col));
       set_part(sums, {0, col}, piece);
@@ -83,9 +88,9 @@ class WarpFragments {
   /// Returns the sums under the distribution that says which value each one is.
   static KACHEL_DEVICE auto results(const Sums& sums) {
     constexpr Distribution kWidened{
-        Digits{}.then(2, {0, 2}).then(2, {8, 0}).then(2, {0, 1}).then(C.value_size / 16, {0, 16}), kFourInLane};
+        Digits{}.then(2, {0, 2}).then(2, {8, 0}).then(2, {0, 1}).then(ValueSize / 16, {0, 16}), kFourInLane};
     if constexpr (kWidens) {
-      return rearranged<kRunsOfFour<C.value_size>>(reinterpreted<kWidened, Type::fp32>(sums));
+      return rearranged<kRunsOfFour<ValueSize>>(reinterpreted<kWidened, Type::fp32>(sums));
     } else {
       return sums;
     }
@@ -94,14 +99,14 @@ class WarpFragments {
  private:
   using ScoreProduct = WarpProduct<kType, kKeys, kPiece>;
   using ValueProduct = WarpProduct<kType, kPiece, kKeys>;
-  static constexpr Distribution kQueries = WarpProduct<kType, kKeys, C.head_size>::kLeft;
+  static constexpr Distribution kQueries = WarpProduct<kType, kKeys, HeadSize>::kLeft;
 
   static constexpr Digits kFourInLane = Digits{}.then(4, {0, 4}).then(8, {1, 0});
   template <int Cols>
   static constexpr Distribution kRunsOfFour{Digits{}.then(4, {0, 1}).then(2, {8, 0}).then(Cols / 16, {0, 16}),
                                             kFourInLane};
   static constexpr Distribution kLoaded =
-      kWidens ? Distribution{Digits{}.then(2, {0, 1}).then(2, {8, 0}).then(2, {0, 2}).then(C.head_size / 16, {0, 16}),
+      kWidens ? Distribution{Digits{}.then(2, {0, 1}).then(2, {8, 0}).then(2, {0, 2}).then(HeadSize / 16, {0, 16}),
                              kFourInLane}
               : kQueries;
 
@@ -132,7 +137,8 @@ class WarpFragments {
     return make_window<D>(stage.from({0, col / kPanel * kPanel}), {first_key_, col % kPanel}, lane_index());
   }
 
-  KACHEL_DEVICE auto key_fragments(const typename Stages::Keys& keys, int col) const {
+  template <class Stage>
+  KACHEL_DEVICE auto key_fragments(const Stage& keys, int col) const {
     if constexpr (kWidens) {
       constexpr Distribution kCodes = TiledMma{mma_sync(Type::fp8), {1, kKeys / 8, 1}}.b();
       Tile<kType, kCodes> widened;
@@ -143,7 +149,8 @@ class WarpFragments {
     }
   }
 
-  KACHEL_DEVICE auto value_fragments(const typename Stages::Values& values, int col) const {
+  template <class Stage>
+  KACHEL_DEVICE auto value_fragments(const Stage& values, int col) const {
     if constexpr (kWidens) {
       return widened_values(values, col);
     } else {
@@ -172,10 +179,10 @@ class WarpFragments {
     return reinterpreted<ValueProduct::kRight, kType>(rearranged<kOperand>(widened));
   }
 
-  GatheredRows<C.type, Access{.vector_bytes = C.aligned ? 16 : 0}> source_;
+  Source source_;
   int first_key_;
-  Tile<C.type, kLoaded> loaded_;
-  Tile<kType, kQueries> queries_;
+  Tile<C.type, kHoldsQueries ? kLoaded : Distribution{}> loaded_;
+  Tile<kType, kHoldsQueries ? kQueries : Distribution{}> queries_;
 };
 
 }  // namespace kachel::detail

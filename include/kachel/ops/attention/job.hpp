@@ -42,6 +42,11 @@ KACHEL_DEVICE int index_in(const StridedArray& indices, Coord where) {
   return static_cast<int>(load_element(GlobalView<Type::int32>(indices), where).code(0));
 }
 
+/// Applies seqlens_k to a sequence that has room for so many keys.
+KACHEL_DEVICE int length_of(const AttentionArguments& a, const AttentionJob& job, int room) {
+  return a.key_lengths.cols > 0 ? clamped(index_in(a.key_lengths, {0, job.sequence}), 0, room) : room;
+}
+
 /// The unit of scheduling is a tile, or a pair of tiles, of one chunk of heads. A run is the units of sequences of one
 /// length: all of them, or one if they are packed.
 struct UnitRun {
@@ -77,8 +82,9 @@ class AttentionJobs {
     return run;
   }
 
-  /// A unit's tiles are counted from the sequence's end, where causal ones take longest. The second of a pair is as
-  /// far from its start. The middle tile has no second, and that job has no queries.
+  /// A unit's tiles are counted from where causal ones take longest: the sequence's end, or in the transposed problem
+  /// its start. The second of a pair is as far from the other end. The middle tile has no second, and that job has no
+  /// queries.
   KACHEL_DEVICE AttentionJob job_without_keys(const UnitRun& run, int unit, bool second, int split) const {
     const auto in_run = static_cast<u32>(unit - run.first_unit);
     const auto chunk = static_cast<int>(in_run / run.units_in_chunk);
@@ -89,6 +95,7 @@ class AttentionJobs {
     const int end_of_queries = run.rows - (second ? mirrored : index) * a_.tile_queries.value;
     job.query = greater(end_of_queries - a_.tile_queries.value, 0);
     job.queries = end_of_queries - job.query;
+    if constexpr (C.is_transposed()) job.query = run.rows - end_of_queries;
     job.query_row = run.first_row;
     job.split = split;
     find_heads(job, run, chunk);
@@ -96,7 +103,8 @@ class AttentionJobs {
   }
 
   KACHEL_DEVICE void add_keys(AttentionJob& job, const UnitRun& run) const {
-    find_visible_keys(job, run.rows, find_keys(job, run.sequence >= 0));
+    const int queries = C.is_transposed() ? length_of(a_, job, run.rows) : run.rows;
+    find_visible_keys(job, queries, find_keys(job, run.sequence >= 0 && (!C.is_transposed() || job.query < queries)));
     find_steps(job);
   }
 
@@ -113,9 +121,9 @@ class AttentionJobs {
     const int chunk = chunk_in_run - later * a_.chunks.value;
     job.sequence = greater(run.sequence, 0) + later;
     job.kv_head = a_.chunks_in_group.quotient(chunk);
-    const int in_group = (chunk - job.kv_head * a_.chunks_in_group.value) * a_.tile_heads.value;
+    const int in_group = (chunk - job.kv_head * a_.chunks_in_group.value) * a_.chunk_heads;
     job.head = job.kv_head * a_.group + in_group;
-    job.heads = lesser(a_.tile_heads.value, a_.group - in_group);
+    job.heads = lesser(a_.chunk_heads, a_.group - in_group);
   }
 
   /// Returns how many keys the sequence has.
@@ -125,7 +133,7 @@ class AttentionJobs {
       job.key_row = clamped(index_in(a_.key_ends, {0, job.sequence}), 0, a_.key_rows);
       length = clamped(index_in(a_.key_ends, {0, job.sequence + 1}), job.key_row, a_.key_rows) - job.key_row;
     }
-    if (a_.key_lengths.cols > 0) length = clamped(index_in(a_.key_lengths, {0, job.sequence}), 0, length);
+    if constexpr (!C.is_transposed()) length = length_of(a_, job, length);
     return exists ? length : 0;
   }
 

@@ -1,7 +1,7 @@
 // Ends a job: normalises one warp's rows, lets the sinks in, and writes the results and their log-sum-exps.
 #pragma once
 
-#include "kachel/ops/attention/scores.hpp"
+#include "kachel/ops/attention/dropout.hpp"
 #include "kachel/ops/attention/softmax.hpp"
 
 namespace kachel::detail {
@@ -39,7 +39,8 @@ KACHEL_DEVICE float weight_below(float score, float top) {
 
 template <AttentionConfig C>
 KACHEL_DEVICE float value_scale(const WarpRows& rows) {
-  return C.cache_type == C.type ? 1 : rows.of_head(rows.a.v_scales, rows.job.kv_head, 1);
+  const float of_cache = C.cache_type == C.type ? 1 : rows.of_head(rows.a.v_scales, rows.job.kv_head, 1);
+  return C.has_dropout ? of_cache * rows.a.dropout.factor : of_cache;
 }
 
 /// D is the distribution of the scores. Of the warps that share a row's keys, one has `with_sinks`.
@@ -63,6 +64,23 @@ KACHEL_DEVICE auto row_ending(const Softmax& softmax, const WarpRows& rows, floa
     ending.top.set(row, top);
   }
   return ending;
+}
+
+/// Stores a warp's accumulator through `staging`, of which the warp owns the first 16 rows.
+template <class View, Distribution D, class Staging>
+KACHEL_DEVICE void store_in_lines(const View& view, const Tile<Type::fp32, D>& values, const Staging& staging) {
+  constexpr int kRuns = D.shape().col / 8;
+  constexpr int kAcross = common_divisor(kRuns, 8);
+  constexpr Distribution kLines = Distribution{}
+                                      .repeat(Axis::col, 8)
+                                      .spread(Axis::col, kAcross)
+                                      .spread(Axis::row, kLanes / kAcross)
+                                      .repeat(Axis::col, kRuns / kAcross)
+                                      .repeat(Axis::row, kWarpRows * kAcross / kLanes);
+  convert_and_store_tile(make_window<D>(staging, {}, lane_index()), values);
+  sync_warp();
+  const auto lines = loaded<kLines>(make_window<kLines>(staging, {}, lane_index()));
+  store_tile(make_window<kLines>(view, {}, lane_index()), lines);
 }
 
 /// Writes rows to the call's results, or to the job's partial ones. The whole warp makes each call, and each lane
@@ -94,18 +112,8 @@ class ResultRows {
   /// Stores a warp's accumulator through `staging`, which the warp owns.
   template <Distribution D, class Staging>
   KACHEL_DEVICE void store(const Tile<Type::fp32, D>& values, const Staging& staging) const {
-    constexpr int kAcross = common_divisor(C.value_size / 8, 8);
-    constexpr Distribution kLines = Distribution{}
-                                        .repeat(Axis::col, 8)
-                                        .spread(Axis::col, kAcross)
-                                        .spread(Axis::row, kLanes / kAcross)
-                                        .repeat(Axis::col, C.value_size / 8 / kAcross)
-                                        .repeat(Axis::row, kWarpRows * kAcross / kLanes);
     if (are_partial()) return store_tile(make_window<D>(view<Type::fp32>(), {}, lane_index()), values);
-    convert_and_store_tile(make_window<D>(staging, {}, lane_index()), values);
-    sync_warp();
-    const auto lines = loaded<kLines>(make_window<kLines>(staging, {}, lane_index()));
-    store_tile(make_window<kLines>(view<C.type>(), {}, lane_index()), lines);
+    store_in_lines(view<C.type>(), values, staging);
   }
 
  private:

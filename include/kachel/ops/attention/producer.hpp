@@ -36,7 +36,13 @@ class TmaLoads {
 
   template <class Ring>
   KACHEL_DEVICE void queries(Ring& ring, const AttentionJob& job) const {
-    load(ring, matrix_of(maps_.q, outer(maps_.call.q, job.sequence), job.head), job.query_row + job.query);
+    rows(ring, job, maps_.q, maps_.call.q);
+  }
+
+  /// Loads the job's rows of any array that has q's shape.
+  template <class Ring>
+  static KACHEL_DEVICE void rows(Ring& ring, const AttentionJob& job, const TensorMap& map, const HeadArray& array) {
+    load(ring, matrix_of(map, outer(array, job.sequence), job.head), job.query_row + job.query);
   }
 
   /// Returns where the step's values lie.
@@ -158,7 +164,7 @@ class JobScheduler {
     return count;
   }
 
-  KACHEL_DEVICE bool has_ended() const { return has_ended_; }
+  KACHEL_DEVICE bool is_running() const { return !has_ended_; }
 
  private:
   /// The rest of the ring is for the jobs that have begun.
@@ -170,6 +176,13 @@ class JobScheduler {
   bool has_ended_ = false;
 };
 
+template <AttentionConfig C>
+KACHEL_DEVICE void schedule_all_jobs(const AttentionArguments& arguments, const JobRing<C>& ring) {
+  if (arguments.has_lengths()) wait_for_previous_kernel();
+  JobScheduler<C> scheduler(arguments, ring);
+  while (scheduler.is_running()) scheduler.publish();
+}
+
 /// Values follow their keys by one step, as the consumers use them, also from one job to the next.
 template <AttentionConfig C, class Loads, class BeforeJob>
 KACHEL_DEVICE void load_jobs(Loads& loads, AttentionRings<C>& rings, const BeforeJob& before_job) {
@@ -179,11 +192,7 @@ KACHEL_DEVICE void load_jobs(Loads& loads, AttentionRings<C>& rings, const Befor
   bool is_pending = false;
   for (;;) {
     before_job();
-    rings.jobs.wait_until_full();
-    const AttentionJob job = read_job(rings.jobs.address());
-    sync_warp();
-    rings.jobs.advance();
-    rings.jobs.release_previous();
+    const AttentionJob job = rings.jobs.take();
     if (job.steps == 0) break;
     if constexpr (!C.tma) loads.begin(job);
     if (kQueriesFirst) loads.queries(rings.queries, job);
@@ -209,9 +218,7 @@ KACHEL_DEVICE void produce_attention(const MappedAttentionArguments& arguments, 
       follow_previous_kernel();
       load_jobs(loads, rings, []() KACHEL_INLINE_LAMBDA {});
     } else if (warp == kScheduler) {
-      if (arguments.call.has_lengths()) wait_for_previous_kernel();
-      JobScheduler<C> scheduler(arguments.call, rings.jobs);
-      while (!scheduler.has_ended()) scheduler.publish();
+      schedule_all_jobs(arguments.call, rings.jobs);
     }
   } else {
     follow_previous_kernel();

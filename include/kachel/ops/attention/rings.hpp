@@ -36,6 +36,16 @@ struct JobRing : StageRing<AttentionResources::kJobStages> {
     return shared_memory() + kJobs.at(slot());
   }
 
+  /// A producer warp takes the next job, and hands its stage back at once.
+  KACHEL_DEVICE AttentionJob take() {
+    wait_until_full();
+    const AttentionJob job = read_job(address());
+    sync_warp();
+    advance();
+    release_previous();
+    return job;
+  }
+
   /// One thread calls it, which fills the stage.
   KACHEL_DEVICE void write(const AttentionJob& job) const {
     const auto words = bit_cast<JobWords>(job);
@@ -51,7 +61,8 @@ template <AttentionConfig C>
 struct AttentionRings {
   using Stages = AttentionStages<C>;
   static constexpr AttentionResources kResources = Stages::kResources;
-  static constexpr int kLoadingWarps = C.tma ? 1 : 4;
+  static constexpr int kLoadingWarps = !C.tma ? 4 : C.is_transposed() ? 2 : 1;
+  static constexpr int kConsumerWarps = C.rows / kWarpRows;
   static constexpr int kQueryBarriers = AttentionResources::kJobStages;
   static constexpr int kKeyBarriers = kQueryBarriers + C.query_stages;
 
@@ -63,7 +74,6 @@ struct AttentionRings {
   /// Each ring has a warp of its own for that, as a call can be as short as a few of these set-ups.
   KACHEL_DEVICE void initialise() const {
     constexpr int kArrivals = C.tma ? 1 : kLoadingWarps * kLanes;
-    constexpr int kConsumerWarps = C.rows / kWarpRows;
     jobs.set_up(1, kConsumerWarps + kLoadingWarps, thread_index());
     queries.set_up(kArrivals, kConsumerWarps, thread_index() - kLanes);
     keys.set_up(kArrivals, kConsumerWarps, thread_index() - 2 * kLanes);
@@ -71,7 +81,7 @@ struct AttentionRings {
     sync_threads(kResources.threads);
   }
 
- private:
+ protected:
   template <int Stage>
   static KACHEL_DEVICE SharedAddress barriers() {
     constexpr int kOffset = kResources.barriers.at(Stage);

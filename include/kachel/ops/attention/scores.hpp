@@ -51,8 +51,18 @@ class ScoreModifiers {
   /// `scales` has the whole factor of each row's products.
   template <class Scales>
   KACHEL_DEVICE void apply(Scores& scores, const Scales& scales) const {
+    scale_and_cap(scores, scales);
+    add_terms(scores);
+  }
+
+  /// These two are the halves of apply(). The cap's gradient needs what lies between them.
+  template <class Scales>
+  KACHEL_DEVICE void scale_and_cap(Scores& scores, const Scales& scales) const {
     if constexpr (C.scales_first()) map_tile(scores, Times{}, scores, scales);
     if constexpr (C.has_soft_cap) cap(scores);
+  }
+
+  KACHEL_DEVICE void add_terms(Scores& scores) const {
     if constexpr (C.has_bias) add_bias(scores);
     if constexpr (C.has_alibi) add_alibi(scores);
   }

@@ -76,6 +76,7 @@ class AttentionConsumer {
     keep_registers_apart(weights);
     softmax_.template weigh<C.early_keys>(weights, scores_);
     softmax_.end(weights, scores_);
+    if constexpr (C.has_dropout) drop_weights(weights);
     if (!begins) softmax_.rescale(sums_);
     weights_ = weights;
   }
@@ -115,6 +116,9 @@ class AttentionConsumer {
     rings_.queries.wait_until_full();
     if constexpr (C.query_in_registers) {
       load_tile(queries_, make_window<kScores.a()>(rings_.queries.stage(), {warp_ * kWarpRows, 0}, lane_index()));
+      // The arrival does not wait for these loads, so without the fence TMA could overwrite what they have yet to read.
+      publish_to_async_units();
+      sync_warp();
       release_queries();
     }
     return true;
@@ -153,8 +157,13 @@ class AttentionConsumer {
     top_ -= C.keys;
   }
 
+  KACHEL_DEVICE void drop_weights(typename Softmax::Weights& weights) const {
+    const AttentionJob job = read_job(rings_.jobs.address());
+    drop_out<C, kScores.c()>({a_, job, warp_ * kWarpRows}, lowest_key<C>(job, top_ + C.keys), weights);
+  }
+
   KACHEL_DEVICE void start_values(bool has_sums) {
-    using Transposed = SharedView<C.type, stage_layout(C, C.type, {kResources.value_width, C.keys}, Axis::row)>;
+    using Transposed = typename Stages::template Transposed<kResources.value_width>;
     mma<kValues>(sums_, weights_, SharedOperand(Transposed(rings_.values.stage().start), {}), has_sums);
     rings_.values.advance();
   }

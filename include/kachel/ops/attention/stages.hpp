@@ -20,11 +20,19 @@ struct AttentionStages {
   static constexpr Type kType = kResources.stage_type;
 
   using Queries = SharedView<C.type, stage_layout(C, C.type, {C.rows, kResources.key_width})>;
-  using Keys = SharedView<kType, stage_layout(C, kType, {C.keys, kResources.key_width})>;
-  /// gfx1201 reads values one by one, and under a swizzle their addresses would take more registers than it has.
-  using Values =
-      SharedView<kType, kArch == Arch::gfx1201 ? Layout::strided(C.keys, kResources.value_width, kResources.value_width)
-                                               : stage_layout(C, kType, {C.keys, kResources.value_width})>;
+  using Seconds = SharedView<C.type, stage_layout(C, C.type, {C.rows, kResources.value_width})>;
+
+  /// gfx1201 reads a transpose value by value, and under a swizzle their addresses would take more registers than it
+  /// has.
+  template <int Width, bool ReadTransposed>
+  using Step = SharedView<kType, kArch == Arch::gfx1201 && ReadTransposed ? Layout::strided(C.keys, Width, Width)
+                                                                          : stage_layout(C, kType, {C.keys, Width})>;
+  using Keys = Step<kResources.key_width, C.is_backward()>;
+  using Values = Step<kResources.value_width, true>;
+
+  /// wgmma reads a step's stage through this view where it sums over the keys.
+  template <int Width>
+  using Transposed = SharedView<C.type, stage_layout(C, C.type, {Width, C.keys}, Axis::row)>;
 };
 
 }  // namespace kachel::detail

@@ -3,58 +3,10 @@
 #pragma once
 
 #include "kachel/ops/attention/fragments.hpp"
+#include "kachel/ops/attention/key_value_feed.hpp"
 #include "kachel/ops/attention/merging.hpp"
-#include "kachel/ops/attention/row_copy.hpp"
-#include "kachel/pipeline/multistage.hpp"
 
 namespace kachel::detail {
-
-/// Brings the keys and the values of one step after another. It looks their pages up a step ahead.
-template <AttentionConfig C>
-class KeyValueFeed : public Feed {
- public:
-  KACHEL_DEVICE KeyValueFeed(const AttentionArguments& arguments, const AttentionJob& job, int warp)
-      : a_(arguments), job_(job), first_row_(warp * kRows), key_(job.top + first_row_ + KeyCopy::own_row()) {
-    look_ahead();
-  }
-
-  KACHEL_DEVICE void fetch(int slot) {
-    char* const key = next_.in<C.cache_type>(a_.k, a_, job_);
-    char* const value = next_.in<C.cache_type>(a_.v, a_, job_);
-    look_ahead();
-    keys_.fetch(keys(slot), first_row_, {key, a_.head_size, a_.k.col_stride});
-    values_.fetch(values(slot), first_row_, {value, a_.value_size, a_.v.col_stride});
-  }
-
-  KACHEL_DEVICE void deliver(int slot) const {
-    keys_.deliver(keys(slot), first_row_);
-    values_.deliver(values(slot), first_row_);
-  }
-
-  static KACHEL_DEVICE auto keys(int slot) { return stage_at<typename Stages::Keys, kResources.keys>(slot); }
-  static KACHEL_DEVICE auto values(int slot) { return stage_at<typename Stages::Values, kResources.values>(slot); }
-
- private:
-  using Stages = AttentionStages<C>;
-  static constexpr AttentionResources kResources = Stages::kResources;
-  static constexpr int kRows = C.keys / (kResources.threads / kLanes);
-  using KeyCopy = RowCopy<C.cache_type, typename Stages::Keys, kRows, kResources.key_width, kResources.path, C.aligned>;
-  using ValueCopy =
-      RowCopy<C.cache_type, typename Stages::Values, kRows, kResources.value_width, kResources.path, C.aligned>;
-
-  KACHEL_DEVICE void look_ahead() {
-    key_ -= C.keys;
-    next_ = KeyRow(a_, job_, key_);
-  }
-
-  const AttentionArguments& a_;
-  const AttentionJob& job_;
-  int first_row_;
-  int key_;
-  KeyRow next_;
-  KeyCopy keys_;
-  ValueCopy values_;
-};
 
 template <AttentionConfig C>
 struct WarpAttentionKernel {
@@ -78,7 +30,7 @@ struct WarpAttentionKernel {
     char* const own_query = computed_here(rows.own().in<C.type>(a.q, job));
 
     if (!is_packed) follow_previous_kernel();
-    Fragments fragments(a, own_query, warp % C.key_warps * Fragments::kKeys);
+    Fragments fragments({own_query, a.head_size, a.q.col_stride}, warp % C.key_warps * Fragments::kKeys);
     jobs.add_keys(job, run);
     const float v_scale = value_scale<C>(rows);
     typename Fragments::Sums sums;
@@ -102,7 +54,6 @@ struct WarpAttentionKernel {
 
   static KACHEL_DEVICE Softmax attend(typename Fragments::Sums& sums, Fragments& fragments, const WarpRows& rows,
                                       int warp) {
-    constexpr Multistage kLoop{.async = kResources.path == CopyPath::async, .stages = C.stages, .threads = kThreads};
     KeyValueFeed<C> feed(rows.a, rows.job, warp);
     Feed nothing;
     fragments.start_loading_queries();
@@ -111,19 +62,21 @@ struct WarpAttentionKernel {
     int top = rows.job.top;
     const auto compute = [&](Slot slot) KACHEL_INLINE_LAMBDA {
       auto scores = fragments.scores(feed.keys(slot.shared));
-      const ScoreModifiers<C, Fragments::kScores> modifiers(rows, top - C.keys + fragments.first_key());
+      const int low = top - C.keys + fragments.first_key();
+      const ScoreModifiers<C, Fragments::kScores> modifiers(rows, low);
       modifiers.apply(scores, scales);
       if (modifiers.needs_mask(top)) modifiers.mask(scores, top);
       typename Softmax::Weights weights;
       softmax.begin(scores);
       softmax.weigh(weights, scores);
       softmax.end(weights, scores);
+      if constexpr (C.has_dropout) drop_out<C, Fragments::kScores>(rows, low, weights);
       if (top != rows.job.top) softmax.rescale(sums);
       fragments.add_values(sums, weights, feed.values(slot.shared));
       top -= C.keys;
     };
-    multistage_loop<kLoop>(feed, nothing, rows.job.steps, compute, DoNothing{},
-                           [&]() KACHEL_INLINE_LAMBDA { fragments.prepare_queries(scales); });
+    multistage_loop<KeyValueFeed<C>::kLoop>(feed, nothing, rows.job.steps, compute, DoNothing{},
+                                            [&]() KACHEL_INLINE_LAMBDA { fragments.prepare_queries(scales); });
     return softmax;
   }
 };

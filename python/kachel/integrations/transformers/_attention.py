@@ -28,7 +28,7 @@ def attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = 
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # A lone query is the last one. Several without a mask are the first ones, also in a cache with room to spare.
     causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)
-    if reason := _why_not(query, key, value, attention_mask, options):
+    if reason := _why_not(query, value, options):
         if not torch.compiler.is_compiling():
             _logger.warning_once(f"Kachel's attention {reason}, so PyTorch's serves such calls.")
         return _by_pytorch(module, query, key, value, attention_mask, causal, options)
@@ -43,7 +43,8 @@ def attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = 
         align="top_left",
         softcap=options.get("softcap"),
         bias=_bias(attention_mask, options.get("position_bias")),
-        sinks=None if sinks is None else sinks.detach().float().reshape(-1),
+        sinks=None if sinks is None else sinks.float().reshape(-1),
+        dropout=options.get("dropout") or 0.0,
     )
     return out.to(out_dtype).contiguous(), None
 
@@ -54,12 +55,7 @@ def _bias(mask: Any, position_bias: Any) -> Any:
     return torch.where(mask, position_bias, -torch.inf) if mask.dtype is torch.bool else position_bias + mask
 
 
-def _why_not(query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> str | None:
-    inputs = (query, key, value, mask, options.get("position_bias"), options.get("s_aux"))
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
-        return "has no gradients (for inference, use torch.no_grad())"
-    if options.get("dropout"):
-        return "has no dropout"
+def _why_not(query: Any, value: Any, options: dict[str, Any]) -> str | None:
     if options.get("output_attentions"):
         return "keeps no weights"
     if options.get("sinks") is not None:
