@@ -99,7 +99,13 @@ class Estimate {
     const double waiting = adding == 0 ? 0 : s.defers_sums ? prices_.wait_for_deferred_sum : prices_.wait_for_sum;
     const double of_all_warps =
         s.fragments * loop_.alone + widening * loop_.alone_widening + waiting * (multiplying + adding) * kSchedulers;
-    const double requesting = resident * (s.lines * prices_.line + s.straddling_lines * prices_.straddling_line);
+    const bool is_across = c_.traits.a_image_dims > 0 && !c_.traits.a_k_major;
+    const double of_patches = s.patch_lines * prices_.patch_line * (1 + (is_across ? prices_.patch_line_of_a : 0));
+    const double gathering =
+        s.gathered_copies > 0 ? prices_.gathered_step + s.gathered_copies * prices_.gathered_copy : 0;
+    const double requesting =
+        std::max(resident * (s.lines * prices_.line + s.straddling_lines * prices_.straddling_line + of_patches),
+                 gathering * (is_specialised(c_) ? 1 : resident));
     const double without_requests =
         soft_max(prices_.sharpness_in_sm,
                  {sharing * arithmetic, of_all_warps / s.warps + loop_.step,

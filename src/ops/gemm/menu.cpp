@@ -92,6 +92,18 @@ std::vector<Config> further_for_16_bit_operands() {
   return designs;
 }
 
+/// A convolution's patches load slowly, so these have more producers on an SM, or more outputs for each patch.
+std::vector<Config> further_for_patches() {
+  Config two_blocks = persistent({128, 64, 64}, 1, 1);
+  two_blocks.unstable.blocks_per_sm = 2;
+  return {two_blocks,
+          persistent({96, 256, 64}, 2, 1),
+          specialised({256, 64, 64}, 1, 1, 1),
+          specialised({64, 64, 128}, 1, 1, 2),
+          specialised({64, 192, 64}, 3, 1, 1),
+          specialised({192, 192, 64}, 3, 1, 1)};
+}
+
 /// Without tensor cores, shared memory keeps up only if each lane has about as many rows of C as columns.
 std::vector<Config> for_true_fp32(Arch arch) {
   std::vector<Config> designs{warp({8, 16, 512}, 1, 8, 4, 2),  warp({8, 32, 256}, 2, 4, 4, 2),
@@ -199,6 +211,10 @@ std::vector<Config> for_amd(Arch arch) {
           on_amd({64, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 32, 4, 1), on_amd({128, 128, 64}, 16, 8, 1)};
 }
 
+bool has_patches_or_descriptor(const ProblemTraits& traits) {
+  return traits.a_image_dims > 0 || traits.b_image_dims > 0 || traits.a_has_descriptor || traits.b_has_descriptor;
+}
+
 std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
   if (problem.a == Type::fp32 && !problem.traits.fast_math) return for_true_fp32(arch);
   const bool is_second = problem.traits.a_is_packed && problem.packed;
@@ -210,6 +226,7 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
   if (!problem.packed && is_half(problem.a) && is_half(problem.b)) add(further_for_16_bit_operands());
+  if (is_half(problem.a) && has_patches_or_descriptor(problem.traits)) add(further_for_patches());
   if (bits == 4 && !problem.traits.experts)
     add({specialised({16, 64, 256}, 1, 1, 4), specialised({8, 64, 256}, 1, 1, 4)});
   if (bits == 4 && !is_half(problem.a)) add(further_for_8_bit_activations());

@@ -56,6 +56,7 @@ StepCounts step_of(const Config& c, const Problem& problem) {
   const auto unpacked = [&](Side side) { return is_packed(c, side) ? 0 : bytes(side); };
   const double readers_of_a = is_specialised(c) ? c.tile.n / 64.0 : c.wave_groups;
   const bool b_is_staged = !c.preshuffle || stages_weights(c);
+  const bool gathers = c.arch == Arch::sm90 && (traits.a_has_descriptor || traits.b_has_descriptor);
   const auto lines = [&](Side side, bool counts) {
     return counts && !c.preshuffle && !is_amd(c.arch)
                ? bytes(side) / kSwizzleBytes / (side == Side::a ? c.unstable.multicast : 1)
@@ -70,6 +71,9 @@ StepCounts step_of(const Config& c, const Problem& problem) {
           .loaded_bytes = bytes(Side::b) + bytes(Side::a) / c.unstable.multicast,
           .lines = lines(Side::a, true) + lines(Side::b, true),
           .straddling_lines = lines(Side::a, problem.a_straddles) + lines(Side::b, problem.b_straddles),
+          .patch_lines =
+              lines(Side::a, traits.a_image_dims > 0) * c.unstable.multicast + lines(Side::b, traits.b_image_dims > 0),
+          .gathered_copies = gathers ? (unpacked(Side::a) + unpacked(Side::b)) / c.vector_bytes / 128 : 0,
           .narrow_bytes = (unpacked(Side::a) + unpacked(Side::b)) * (16.0 / c.vector_bytes - 1),
           // Without async copies only one step's loads are in flight, however many stages there are.
           .in_flight = c.async ? std::max(c.stages - 1.0, 0.5) : 1,

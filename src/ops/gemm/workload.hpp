@@ -16,6 +16,8 @@ struct StepCounts {
   double loaded_bytes = 0;
   double lines = 0;  ///< The block requests this many lines of an unpacked product. A packed one's are not counted.
   double straddling_lines = 0;  ///< So many of those need a second request.
+  double patch_lines = 0;       ///< So many of them are pixels, which TMA finds one by one in im2col mode.
+  double gathered_copies = 0;   ///< Where threads follow a descriptor, each of 128 would make this many copies.
   double narrow_bytes = 0;      ///< Narrow loads add instructions, which as full vectors would bring this many bytes.
   double in_flight = 0;         ///< The loads of this many steps are in flight.
   double warps = 0;             ///< This many warps multiply.
