@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kachel VERSION 0.1.0 DESCRIPTION "GPU kernels in tiles" LANGUAGES CXX)
+project(kachel VERSION 0.2.0 DESCRIPTION "GPU kernels in tiles" LANGUAGES CXX)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Debug, Release, RelWithDebInfo or MinSizeRel" FORCE)
