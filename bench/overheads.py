@@ -196,7 +196,8 @@ def kv_cache_pairs() -> list[Pair]:
     x, table, caches = timing.random_bf16(16, 8, 128), timing.random_bf16(16, 64), timing.random_bf16(2, 4, 16, 8, 128)
     places, lse = torch.arange(16, dtype=torch.int32, device=x.device), torch.zeros(8, 16, device=x.device)
     turned, appended, parts = (x, table, table, places), (x, x, caches[0], caches[1], places), ([x, x], [lse, lse])
-    dy, *heads = (x[None] for _ in range(4))
+    dy = x[None]
+    heads = [dy] * 3
     transposed = [each.transpose(1, 2) for each in heads]
     return [
         Pair(
@@ -208,8 +209,8 @@ def kv_cache_pairs() -> list[Pair]:
         Pair(
             "attention_backward",
             "",
-            lambda: kachel.attention_backward(dy, *heads, dy, lse[None]),
-            lambda: peers.attention_backward(dy, *heads, dy, lse[None], causal=False, window_left=None),
+            lambda: kachel.attention_backward(dy, dy, dy, dy, dy, lse[None]),
+            lambda: peers.attention_backward(dy, dy, dy, dy, dy, lse[None], causal=False, window_left=None),
         ),
         Pair("rope", "", lambda: kachel.rope(*turned), lambda: peers.rope(*turned, interleaved=False)),
         Pair("append_kv", "", lambda: kachel.append_kv(*appended), lambda: peers.append_kv(*appended)),
