@@ -18,6 +18,7 @@ HOST = """
     linear linear_workspace_bytes matmul matmul_workspace_bytes pack quantize reduce rms_norm softmax topk_softmax
     MapOptions NamedNumber NamedTensor TensorDescriptor elementwise permute reduce_workspace_bytes transpose warm_up
     Alignment AttentionOptions attention attention_workspace_bytes
+    AttentionGradients AttentionResults attention_backward attention_backward_workspace_bytes
     EinsumOptions Im2colOptions PoolOptions Pooling einsum einsum_workspace_bytes im2col pool reduce_dims topk
     topk_workspace_bytes
     AppendKvOptions MergeAttentionOptions RopeOptions append_kv merge_attention rope

@@ -75,7 +75,10 @@ class GradientConsumer {
 
   template <TiledMma M, class Rows, class Step>
   KACHEL_DEVICE void start_product(Scores& product, const Rows& rows, const Step& step) {
-    mma<M>(product, SharedOperand(rows, {warp_ / 4 * 64, 0}), SharedOperand(step, {}), false);
+    // With one stage of rows, the compiler would keep each slice's descriptor from step to step, and spill them. A zero
+    // that it does not know has them worked out anew.
+    const int group = warp_ / 4 + (C.query_stages == 1 ? steps_left_ >> 31 : 0);
+    mma<M>(product, SharedOperand(rows, {group * 64, 0}), SharedOperand(step, {}), false);
   }
 
   KACHEL_DEVICE void start_sums(bool has_sums) {
