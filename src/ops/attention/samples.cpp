@@ -90,7 +90,8 @@ AttentionBackward AttentionBackward::sample(Sampler& draw) {
   call.dy = call.y = Sampler::array(call.q.type, shape);
   call.lse = Sampler::array(Type::fp32, as_in_lse(shape));
   if (!draw.is_large() && draw.one_in(3)) call.dlse = call.lse;
-  call.bias_gradient = call.bias && call.bias.type != Type::uint8 && call.query_rows() * call.key_rows() < 1 << 17;
+  call.bias_gradient =
+      call.bias && call.bias.type != Type::uint8 && call.sequences() * call.query_rows() * call.key_rows() < 1 << 19;
   call.sink_gradient = static_cast<bool>(call.sinks);
   return call;
 }
