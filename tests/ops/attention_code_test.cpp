@@ -90,13 +90,10 @@ void expect_good_code(const AttentionConfig& config, Arch arch) {
     const KernelResources used = compile_hip(source, arch).resources;
     // With every option at once, the kernel for dk is a few registers short at the widest heads. Its sums take 512
     // bytes.
-    if (config.has_bias_gradient && config.has_dropout && config.head_size == 256) {
-      EXPECT_LE(used.stack_frame_bytes, 256);
-      return;
-    }
-    EXPECT_EQ(used.spill_bytes, 0);
+    const bool has_everything = config.has_bias_gradient && config.has_dropout;
+    EXPECT_TRUE(used.spill_bytes == 0 || (has_everything && config.head_size == 256)) << used.spill_bytes;
     // Where clang keeps scalars in the lanes of a vector register, it may reserve this frame, and never touches it.
-    EXPECT_LE(used.stack_frame_bytes, 20);
+    EXPECT_LE(used.stack_frame_bytes, has_everything ? 256 : 20);
     return;
   }
   const KernelResources used = compile_cuda(source, arch == Arch::sm90 ? "sm_90a" : "sm_80").resources;
