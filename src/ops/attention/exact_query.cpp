@@ -72,7 +72,7 @@ ExactQuery::Score ExactQuery::score_of(std::int64_t key) const {
   const double slope = slopes ? element_at(slopes, broadcast_index(slopes.shape, {sequence_.number, head_})) : 0;
   const double alibi = slope * static_cast<double>(std::abs(aligned_ - key));
   const double bias = bias_of(key);
-  if (call_.bias && call_.bias.type == Type::uint8 && bias == 0) return {{kNoScore}};
+  if (call_.bias && call_.bias.type == Type::uint8 && bias == 0) return {{kNoScore}, 1 - tanh * tanh};
   const double added = call_.bias && call_.bias.type != Type::uint8 ? bias : 0;
   return {{score + added - alibi, 0x1p-20 * (size + std::abs(alibi) + std::abs(added) + call_.softcap.value_or(0))},
           1 - tanh * tanh};
