@@ -84,7 +84,8 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
   // Each load in flight has an address besides, which without buffers takes two registers.
   const int staging = c.async ? 0 : staging_registers(c) / consumers;
   const int loads = staging / greater(c.vector_bytes / 4, 1);
-  const int temporaries = is_scalar(c) ? 72 : halves_fp8(c) && partial_k(c) > 0 ? 48 : 0;
+  const bool converts_much = halves_fp8(c) || (c.b == Type::fp4 && gathers_rows(c) && c.unstable.wave_tile == 32);
+  const int temporaries = is_scalar(c) ? 72 : converts_much && partial_k(c) > 0 ? 48 : 0;
   // A descriptor's cursors take more, and beside a ring of direct loads the estimate has no slack to cover that.
   const int cursors = loads_by_cursors(c) && has_load_path(c, LoadPath::direct) ? 3 * loads : 0;
   return kAddressesAndCounters + temporaries + held + registers_to_gather(c, consumers) + staging + cursors +
@@ -92,10 +93,10 @@ KACHEL_CONSTEXPR int estimate_registers_on_amd(const Config& c, int consumers) {
 }
 
 /// Returns the temporaries of the warp loop's conversions. Widening fp4 needs some, and so does sm80, which has no bf16
-/// multiply.
+/// multiply. There ptxas widens so early that a tail's values no longer fit beside them.
 KACHEL_CONSTEXPR int registers_to_widen(const Config& c, int slabs) {
   const bool on_sm80 = c.arch == Arch::sm80;
-  if (c.b == Type::fp4) return 4 * slabs + (on_sm80 ? 32 : 0);
+  if (c.b == Type::fp4) return 4 * slabs + (!on_sm80 ? 0 : c.traits.tail == Tail::none ? 32 : 56);
   return on_sm80 && c.b == Type::int4 ? 12 : 0;
 }
 
