@@ -32,11 +32,20 @@ class Estimate {
 
   double cycles() const {
     const double full = load_.full_waves > 0 ? load_.full_waves * wave(load_.full) : 0;
-    return launching() + full + wave(load_.last) + stream_k();
+    return (launching() + full + wave(load_.last) + stream_k()) * (1 + (fits_ill() ? prices_.ill_fitting : 0));
   }
 
  private:
   friend class detail::RoughCost;
+
+  /// In a chain of short kernels, each starts while the one before still holds some slots. Grids that need nearly
+  /// all of them then wait, and a grid that takes only half loads too little in the meantime.
+  bool fits_ill() const {
+    constexpr double kLeastFill = 0.55;
+    constexpr double kMostFill = 0.87;
+    const double fill = load_.tiles / load_.slots;
+    return load_.is_in_decoding_step && (fill < kLeastFill || fill > kMostFill);
+  }
 
   double launching() const {
     // Only a packed weight's loads could have started while the cluster sets itself up.
@@ -99,12 +108,10 @@ class Estimate {
     const double waiting = adding == 0 ? 0 : s.defers_sums ? prices_.wait_for_deferred_sum : prices_.wait_for_sum;
     const double of_all_warps =
         s.fragments * loop_.alone + widening * loop_.alone_widening + waiting * (multiplying + adding) * kSchedulers;
-    const bool is_across = c_.traits.a_image_dims > 0 && !c_.traits.a_k_major;
-    const double of_patches = s.patch_lines * prices_.patch_line * (1 + (is_across ? prices_.patch_line_of_a : 0));
     const double gathering =
         s.gathered_copies > 0 ? prices_.gathered_step + s.gathered_copies * prices_.gathered_copy : 0;
     const double requesting =
-        std::max(resident * (s.lines * prices_.line + s.straddling_lines * prices_.straddling_line + of_patches),
+        std::max(resident * (s.lines * prices_.line + s.straddling_lines * prices_.straddling_line),
                  gathering * (is_specialised(c_) ? 1 : resident));
     const double without_requests =
         soft_max(prices_.sharpness_in_sm,

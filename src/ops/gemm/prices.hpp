@@ -32,10 +32,9 @@ struct Prices {
   double split_bytes_per_cycle;   ///< This limits an SM's loads under split-K, where neighbours share few of them.
   double line;                    ///< An SM takes this long to request a line,
   double straddling_line;         ///< and this much longer for one that lies in two of the L2's.
-  double patch_line;              ///< A line in im2col mode takes this much longer,
-  double patch_line_of_a;         ///< and by this share more if it lies across K in the second operand of wgmma.
   double gathered_step;           ///< Threads that follow a descriptor take this long for a step,
   double gathered_copy;  ///< and this long for each of a thread's copies. Only producers hide those of another block.
+  double ill_fitting;    ///< A decoding step's product takes this share longer if it fills too many slots, or too few.
   double launch;
   double multicast_set_up;
   double expert_search;
@@ -97,10 +96,9 @@ inline constexpr Prices kPrices{
     .split_bytes_per_cycle = 35,
     .line = 2.25,
     .straddling_line = 3.8,
-    .patch_line = 2.75,
-    .patch_line_of_a = 0.2,
     .gathered_step = 1400,
     .gathered_copy = 15,
+    .ill_fitting = 0.15,
     .launch = 2040,
     .multicast_set_up = 5520,
     .expert_search = 3840,

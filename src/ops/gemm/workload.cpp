@@ -71,8 +71,6 @@ StepCounts step_of(const Config& c, const Problem& problem) {
           .loaded_bytes = bytes(Side::b) + bytes(Side::a) / c.unstable.multicast,
           .lines = lines(Side::a, true) + lines(Side::b, true),
           .straddling_lines = lines(Side::a, problem.a_straddles) + lines(Side::b, problem.b_straddles),
-          .patch_lines =
-              lines(Side::a, traits.a_image_dims > 0) * c.unstable.multicast + lines(Side::b, traits.b_image_dims > 0),
           .gathered_copies = gathers ? (unpacked(Side::a) + unpacked(Side::b)) / c.vector_bytes / 128 : 0,
           .narrow_bytes = (unpacked(Side::a) + unpacked(Side::b)) * (16.0 / c.vector_bytes - 1),
           // Without async copies only one step's loads are in flight, however many stages there are.
@@ -159,6 +157,7 @@ Workload::Workload(const Config& chosen, const Problem& problem, const Hardware&
   tiles = std::max(expected_tiles(config, oriented_problem, grid), 1.0);
   slots = grid.slots;
   empty_lines = empty_lines_of(config, oriented_problem);
+  is_in_decoding_step = has_small_steps(config.traits) && bits_of(config.b) == 4 && problem.m > 8 && problem.m <= 16;
   count_waves(*this);
   count_memory(*this, oriented_problem);
   if (config.unstable.stream_k) {

@@ -16,7 +16,6 @@ struct StepCounts {
   double loaded_bytes = 0;
   double lines = 0;  ///< The block requests this many lines of an unpacked product. A packed one's are not counted.
   double straddling_lines = 0;  ///< So many of those need a second request.
-  double patch_lines = 0;       ///< So many of them are pixels, which TMA finds one by one in im2col mode.
   double gathered_copies = 0;   ///< Where threads follow a descriptor, each of 128 would make this many copies.
   double narrow_bytes = 0;      ///< Narrow loads add instructions, which as full vectors would bring this many bytes.
   double in_flight = 0;         ///< The loads of this many steps are in flight.
@@ -44,11 +43,12 @@ struct Workload {
   double full_waves = 0;
   Wave full;
   Wave last;
-  double memory_bytes = 0;          ///< Each byte of the operands and of C counts once.
-  double crossing_bytes = 0;        ///< Blocks on both halves of the L2 want this much of the larger operand.
-  double larger_operand_bytes = 0;  ///< One block loads so many of them in a step.
-  double empty_lines = 0;           ///< TMA fills this many lines with zeros in a tile's last step, past the end of K.
-  double parts = 0;                 ///< Stream-K writes and reads this many partial tiles for a tile.
+  double memory_bytes = 0;           ///< Each byte of the operands and of C counts once.
+  double crossing_bytes = 0;         ///< Blocks on both halves of the L2 want this much of the larger operand.
+  double larger_operand_bytes = 0;   ///< One block loads so many of them in a step.
+  double empty_lines = 0;            ///< TMA fills this many lines with zeros in a tile's last step, past the end of K.
+  double parts = 0;                  ///< Stream-K writes and reads this many partial tiles for a tile.
+  bool is_in_decoding_step = false;  ///< It is one of a decoder's products on 4-bit weights, for 9 to 16 tokens.
 };
 
 }  // namespace kachel::detail
