@@ -203,6 +203,7 @@ def test_a_thousand_repeats_give_the_same_bits(device, d):
         ({"dropout": 1.5, "seed": 1}, "probability from 0 to 1"),
         ({"dropout": 0.5}, "dropout needs a seed"),
         ({"dropout": 0.5, "seed": torch.zeros(2, dtype=torch.int64)}, "device_seed has shape"),
+        ({"dropout": 0.5, "seed": 1.5}, "seed is of type float"),
         ({"bias_gradient": True}, "only a bias of floats"),
         ({"dlse": torch.zeros(2, 37, 2)}, "dlse has shape"),
         ({"dy": torch.zeros(2, 37, 2, 64)}, "dy has type fp32"),
@@ -223,3 +224,14 @@ def test_inputs_that_would_lose_their_gradient_are_refused():
     sloped = arguments_of(Case(alibi="heads"), "cpu")
     with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
         through_autograd(sloped | {"alibi_slopes": sloped["alibi_slopes"].clone().requires_grad_()})
+    plain = arguments_of(PLAIN, "cpu")
+    with pytest.raises(ValueError, match="autograd cannot follow"):
+        through_autograd(plain | {"out": torch.empty_like(plain["q"])})
+
+
+@on_kernels_of(PLAIN)
+def test_gradients_of_gradients_are_refused(device):
+    arguments = arguments_of(PLAIN, device)
+    q = arguments["q"].detach().requires_grad_()
+    with pytest.raises(RuntimeError, match="no gradients of its gradients"):
+        torch.autograd.grad(kachel.attention(**arguments | {"q": q}).sum(), q, create_graph=True)

@@ -36,6 +36,8 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dlse: Any = None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("attention has no gradients of its gradients: leave out create_graph=True")
         y, lse, *arrays = ctx.saved_tensors
         inputs = list(ctx.values)
         for place, array in zip(_ARRAYS, arrays, strict=True):
@@ -46,7 +48,9 @@ class Attention(torch.autograd.Function):
         return dq, dk, dv, dbias if of_bias else None, dsinks if of_sinks else None, None, None, None
 
 
-def differentiable_attention(inputs: tuple[Any, ...], return_lse: bool, config: Any) -> Any:
+def differentiable_attention(inputs: tuple[Any, ...], return_lse: bool, out: Any, config: Any) -> Any:
+    if out is not None:
+        raise ValueError("out is given, but autograd cannot follow it: leave it out, or call under torch.no_grad()")
     if inputs[_PLACES["block_table"]] is not None:
         raise ValueError("a paged cache has no gradients: gather its pages first, or call under torch.no_grad()")
     for name in ("alibi_slopes", "k_scale", "v_scale"):

@@ -79,10 +79,10 @@ def attention(
     scores = (scale, causal, *_sides_of(window), align, softcap, _mask_as_bytes(bias), alibi_slopes, sinks)
     keys = (cu_seqlens_q, cu_seqlens_k, seqlens_k, block_table, k_scale, v_scale)
     inputs = (q, k, v, *scores, *keys, dropout, *_seeds_of(seed))
-    if out is None and wants_gradient(q, k, v, bias, sinks):
+    if wants_gradient(q, k, v, bias, sinks):
         from .._frameworks._torch_attention import differentiable_attention
 
-        return differentiable_attention(inputs, return_lse, config)
+        return differentiable_attention(inputs, return_lse, out, config)
     results = call("attention", *inputs, return_lse, out, config=config)
     return results if return_lse else results[0]
 
@@ -151,6 +151,10 @@ def _seeds_of(seed: Any) -> tuple[int | None, Any]:
     if isinstance(seed, numbers.Integral):
         return (int(seed) + 2**63) % 2**64 - 2**63, None
     spelling = str(getattr(seed, "dtype", ""))
+    if not spelling.endswith(("int32", "int64")):
+        raise TypeError(
+            f"seed is of type {spelling or type(seed).__name__}: pass an integer, or an array of int64 or int32"
+        )
     if spelling == "torch.int64":
         import torch
 
