@@ -4,13 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <memory>
+#include <span>
 #include <system_error>
 #include <utility>
 
 #include "base/interrupt.hpp"
 #include "base/once.hpp"
+#include "base/parallel.hpp"
 #include "runtime/cache.hpp"
 #include "runtime/embedded_headers.hpp"
 #include "runtime/nvrtc_library.hpp"
@@ -94,18 +97,22 @@ std::string exact_version(const Nvrtc& library) {
   return fmt::format("NVRTC {}.{} {}", library.major, library.minor, std::filesystem::file_size(library.path, ignored));
 }
 
-/// NVRTC has locks of its own, which a fork during a compile would leave taken in the child.
+/// Counts a compile against an instance of NVRTC. Each instance runs one front end at a time, which is a third of a
+/// compile, so further cores need further instances. A fork during a compile would leave that lock taken in the child.
 class RunningCompile {
  public:
   RunningCompile() {
+    const auto usable = std::span(counts).first(std::min(ceil_div(parallel_workers(), kCoresOfEach), counts.size()));
     const ProcessLock lock;
-    if (count > 0 && process != getpid()) {
+    if (std::ranges::max(counts) > 0 && process != getpid()) {
       throw Unavailable(
           "this process was forked while NVRTC was compiling, so it cannot compile for the GPU. Start it with spawn or "
           "forkserver, as CUDA needs too.");
     }
     process = getpid();
-    ++count;
+    const auto with_room = std::ranges::find_if(usable, [](std::size_t count) { return count < kCoresOfEach; });
+    instance_ = (with_room != usable.end() ? with_room : std::ranges::min_element(usable)) - usable.begin();
+    ++counts.at(instance_);
   }
 
   RunningCompile(const RunningCompile&) = delete;
@@ -113,16 +120,23 @@ class RunningCompile {
 
   ~RunningCompile() {
     const ProcessLock lock;
-    --count;
+    --counts.at(instance_);
   }
 
+  const Nvrtc& library() const { return nvrtc_instance(static_cast<int>(instance_)); }
+
  private:
-  static inline int count = 0;
-  static inline pid_t process = 0;  ///< in which they run
+  static constexpr std::size_t kCoresOfEach = 3;
+  static constexpr std::size_t kMostInstances = 5;
+
+  static inline std::array<std::size_t, kMostInstances> counts{};
+  static inline pid_t process = 0;  ///< They run in this one.
+  std::size_t instance_ = 0;
 };
 
-Compilation run_compiler(const Nvrtc& library, const KernelSource& source, std::string_view gpu_arch) {
+Compilation run_compiler(const KernelSource& source, std::string_view gpu_arch) {
   const RunningCompile running;
+  const Nvrtc& library = running.library();
   Program program(library, source);
   const int result = program.compile(options_for(library, gpu_arch));
   if (result == Nvrtc::kInvalidOption) {
@@ -137,10 +151,9 @@ Compilation run_compiler(const Nvrtc& library, const KernelSource& source, std::
   return {.binary = program.cubin(), .log = program.log()};
 }
 
-Compilation run_compiler_interruptibly(const Nvrtc& library, const KernelSource& source, std::string_view gpu_arch) {
+Compilation run_compiler_interruptibly(const KernelSource& source, std::string_view gpu_arch) {
   const auto result = std::make_shared<Compilation>();
-  run_or_abandon(
-      [result, &library, source, arch = std::string(gpu_arch)] { *result = run_compiler(library, source, arch); });
+  run_or_abandon([result, source, arch = std::string(gpu_arch)] { *result = run_compiler(source, arch); });
   return std::move(*result);
 }
 
@@ -166,7 +179,7 @@ CompiledKernel compile_cuda(const KernelSource& source, std::string_view gpu_arc
   check_gpu_arch(gpu_arch);
   const Nvrtc& library = nvrtc();
   const std::string key = cache_key(source, exact_version(library), options_for(library, gpu_arch));
-  Compilation result = cached(key, [&] { return run_compiler_interruptibly(library, source, gpu_arch); });
+  Compilation result = cached(key, [&] { return run_compiler_interruptibly(source, gpu_arch); });
   KernelResources resources = parse_resources(result.log);
   return {std::move(result.binary), std::move(result.log), result.seconds, result.from_cache, std::move(resources)};
 }

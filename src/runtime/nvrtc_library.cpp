@@ -11,6 +11,7 @@
 
 #include "base/dynamic_library.hpp"
 #include "base/environment.hpp"
+#include "base/files.hpp"
 #include "base/once.hpp"
 #include "kachel/kachel.hpp"
 #include "runtime/cuda_driver.hpp"
@@ -111,11 +112,29 @@ Nvrtc find() {
   throw Unavailable(fmt::format("no NVRTC, which compiles kernels for the GPU: {}. {}", reason, kHowToGetIt));
 }
 
+/// The loader keeps the file's pages once its folder is gone.
+Nvrtc load_copy_of(const Nvrtc& original) {
+  try {
+    const TemporaryFolder folder;
+    const fs::path copy = folder.path() / original.path.filename();
+    fs::copy_file(original.path, copy);
+    std::string failure;
+    return open(copy, failure).value_or(original);
+  } catch (const std::runtime_error&) {
+    return original;
+  }
+}
+
 }  // namespace
 
 const Nvrtc& nvrtc() {
   static Once<Nvrtc> library;
   return library.get(find);
+}
+
+const Nvrtc& nvrtc_instance(int number) {
+  static Memo<int, Nvrtc> copies;
+  return number == 0 ? nvrtc() : copies.get(number, [] { return load_copy_of(nvrtc()); });
 }
 
 void add_nvrtc_folder(const fs::path& folder) {

@@ -30,4 +30,8 @@ struct Nvrtc {
 /// The first one found serves for the rest of the process. Until then each call searches, and throws Unavailable.
 const Nvrtc& nvrtc();
 
+/// Loads the same library again from a copy of its file, so that it has locks of its own. Number 0 is nvrtc() itself,
+/// which also stands in for a copy that cannot be made.
+const Nvrtc& nvrtc_instance(int number);
+
 }  // namespace kachel::detail

@@ -1,5 +1,7 @@
 #include "runtime/nvrtc.hpp"
 
+#include "runtime/nvrtc_library.hpp"
+
 #include <chrono>
 #include <csignal>
 #include <future>
@@ -70,6 +72,33 @@ TEST_F(NvrtcTest, CompilesForEachArchitectureThroughTheCache) {
     EXPECT_TRUE(warm.binary == cold.binary);
     EXPECT_EQ(warm.resources.registers, cold.resources.registers);
   }
+}
+
+std::string cubin_from(const Nvrtc& library) {
+  Nvrtc::Program program = nullptr;
+  library.create_program(&program, "__global__ void clear(int* p) { *p = 0; }", "kernel.cu", 0, nullptr, nullptr);
+  const char* option = "-arch=sm_80";
+  EXPECT_EQ(library.compile(program, 1, &option), 0);
+  std::size_t size = 0;
+  library.cubin_size(program, &size);
+  std::string cubin(size, '\0');
+  library.cubin(program, cubin.data());
+  library.destroy_program(&program);
+  return cubin;
+}
+
+TEST_F(NvrtcTest, AFurtherInstanceIsSeparateAndGivesTheSameCode) {
+  const Nvrtc& copy = nvrtc_instance(1);
+  EXPECT_NE(copy.compile, nvrtc().compile);
+  EXPECT_FALSE(std::filesystem::exists(copy.path));
+  auto first = std::async(std::launch::async, [] { return cubin_from(nvrtc()); });
+  const std::string second = cubin_from(copy);
+  EXPECT_TRUE(second.starts_with("\177ELF") && second == first.get());
+}
+
+TEST_F(NvrtcTest, TheFirstInstanceStandsInWhereNoCopyCanBeMade) {
+  const ScopedVariable missing("TMPDIR", (folder_.path() / "missing").string());
+  EXPECT_EQ(nvrtc_instance(99).compile, nvrtc().compile);
 }
 
 TEST_F(NvrtcTest, LeavesTheProgramsSignalHandlersAlone) {
