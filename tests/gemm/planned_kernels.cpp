@@ -278,10 +278,6 @@ std::vector<Config> planned_as_last_resort(const Hardware& hardware) {
   return values_of(distinct);
 }
 
-std::string describe(const Config& config) {
-  return fmt::format("{} x {} in groups of {}, K-major {:d}{:d}, fast_math {:d}: {}", name_of(config.a),
-                     name_of(config.b), config.traits.scale_group, config.traits.a_k_major, config.traits.b_k_major,
-                     config.traits.fast_math, to_string(config));
-}
+std::string describe(const Config& config) { return fmt::format("{}: {}", op::facts_text(config), to_string(config)); }
 
 }  // namespace kachel::detail

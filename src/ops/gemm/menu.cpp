@@ -63,7 +63,8 @@ std::vector<Config> further_for_8_bit_activations() {
           specialised({128, 64, 128}, 1, 1, 2),  specialised({128, 128, 256}, 2, 1, 1),
           specialised({128, 256, 128}, 2, 1, 1), specialised({256, 128, 128}, 2, 1, 1),
           specialised({256, 64, 256}, 1, 2, 1),  specialised({256, 64, 128}, 1, 1, 1),
-          specialised({64, 64, 256}, 1, 1, 2),   specialised({64, 64, 512}, 1, 2, 1)};
+          specialised({64, 64, 256}, 1, 1, 2),   specialised({64, 64, 512}, 1, 2, 1),
+          specialised({64, 192, 256}, 3, 1, 1)};
 }
 
 // From here on, a design's K is that for 16-bit types, and menu() scales it for others.
@@ -154,9 +155,10 @@ std::vector<Config> further_for_experts(int bits) {
                               persistent({96, 256, k}, 2, 1),     persistent({160, 128, 64}, 2, 1),
                               persistent({160, 192, 64}, 3, 1, 1)};
   if (bits > 4) return designs;
-  designs.insert(designs.end(),
-                 {persistent({16, 128, 256}, 2, 1), persistent({32, 192, 128}, 3, 1), persistent({80, 256, 128}, 2, 1),
-                  persistent({144, 192, 64}, 3, 1, 1), persistent({224, 128, 64}, 2, 1)});
+  designs.insert(designs.end(), {persistent({16, 128, 256}, 2, 1), persistent({16, 256, 128}, 2, 1),
+                                 specialised({16, 64, 256}, 1, 1, 4), persistent({32, 192, 128}, 3, 1),
+                                 persistent({80, 256, 128}, 2, 1), persistent({144, 192, 64}, 3, 1, 1),
+                                 persistent({224, 128, 64}, 2, 1)});
   return designs;
 }
 
@@ -186,8 +188,12 @@ std::vector<Config> further_for_prefill(const Problem& problem, int bits) {
                                    specialised({m, 128, 64}, 2, 1, 1)});
   }
   for (const int m : {112, 144}) designs.push_back(persistent({m, 192, 64}, 3, 1, 1));
-  // With wider weights this one spills.
+  // With a gate, or with scales for the groups of a wider weight, the largest ones spill.
   if (bits == 4) designs.push_back(persistent({160, 192, 64}, 3, 1, 1));
+  if (!problem.traits.gated && (bits == 4 || problem.traits.scale_group == 0)) {
+    designs.push_back(persistent({176, 192, 64}, 3, 1));
+    if (bits > 4) designs.push_back(persistent({160, 192, 64}, 3, 1));
+  }
   for (const int m : {144, 160}) designs.push_back(specialised({m, 192, 64}, 3, 1, 1));
   for (const int m : {96, 112, 128}) designs.push_back(persistent({m, 128, bits == 4 ? 128 : 64}, 2, 1));
   return designs;
