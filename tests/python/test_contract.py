@@ -47,13 +47,16 @@ def with_updates(function, name):
 
 
 def small_sample(name, device, round):
-    """It has work to do, and no float8, on which opcheck's own comparisons fail."""
+    """It has work to do. It has no float8, and gives no NaN, on which opcheck's own comparisons fail."""
     for seed in range(1000 * (SEED + round), 1000 * (SEED + round + 1)):
         arguments = OPERATORS[name].sample(seed, torch.empty(1, device=device))
         has_float8 = any("float8" in str(each.dtype) for each in tensors_in(arguments))
         makes_float8 = any(each in ("fp8", "bf8") for each in arguments if isinstance(each, str))
         if all(each.numel() > 1 for each in tensors_in(arguments)) and not has_float8 and not makes_float8:
-            return with_weights(arguments, device)
+            arguments = with_weights(arguments, device)
+            results = with_updates(functools.partial(call, name), name)(*arguments)
+            if not any(each.isnan().any() for each in tensors_in(results)):
+                return arguments
     raise AssertionError(f"no sample of {name} suits opcheck")
 
 

@@ -11,6 +11,11 @@ std::int64_t index_in(const Array& indices, const Extents& where) {
   return static_cast<std::int64_t>(element_at(indices, where));
 }
 
+/// A row's reference walks through all the sequences before it, for which element_at would be far too slow.
+std::int64_t end_at(const Array& ends, std::int64_t number) {
+  return static_cast<const std::int32_t*>(ends.data)[number * ends.strides[0]];
+}
+
 double scale_of_head(const Array& scales, std::int64_t head) {
   return !scales ? 1
                  : element_at(scales, count_elements(scales.shape) == 1 ? index_at(scales.shape, 0) : Extents{head});
@@ -19,8 +24,9 @@ double scale_of_head(const Array& scales, std::int64_t head) {
 ExactSequence::Span span_in(const Array& ends, std::int64_t rows, std::int64_t number, bool is_tiled) {
   if (!ends) return {0, rows};
   std::int64_t first = 0;
-  for (std::int64_t i = is_tiled ? 0 : number; i <= number; ++i) first = std::clamp(index_in(ends, {i}), first, rows);
-  return {first, std::clamp(index_in(ends, {number + 1}), first, rows) - first};
+  for (std::int64_t i = is_tiled ? 0 : number; i <= number; ++i) first = std::max(end_at(ends, i), first);
+  first = std::min(first, rows);
+  return {first, std::clamp(end_at(ends, number + 1), first, rows) - first};
 }
 
 }  // namespace
@@ -39,8 +45,9 @@ std::optional<std::pair<ExactSequence, std::int64_t>> ExactSequence::of_row(cons
   std::int64_t number = index[0];
   if (ends) {
     number = -1;
-    while (number < call.sequences() && index_in(ends, {number + 1}) <= index[0]) ++number;
-    if (number < 0 || number == call.sequences()) return std::nullopt;
+    const std::int64_t sequences = call.sequences();
+    while (number < sequences && end_at(ends, number + 1) <= index[0]) ++number;
+    if (number < 0 || number == sequences) return std::nullopt;
   }
   const ExactSequence sequence = numbered(call, number, side);
   const Span& span = side == TiledSide::queries ? sequence.queries : sequence.keys;
