@@ -8,6 +8,8 @@
 
 namespace kachel {
 
+class PackedWeight;
+
 /// Says which key a query is aligned with, where their numbers differ: the last with the last, or the first with the
 /// first.
 enum class Alignment : std::uint8_t { bottom_right, top_left };
@@ -33,6 +35,8 @@ struct AttentionOptions {
   float dropout = 0;               ///< It needs `seed` or `device_seed`, which add up.
   std::optional<std::int64_t> seed = {};
   std::optional<ConstTensor> device_seed = {};  ///< It has one int32, or two with the low word first.
+  /// A step of decoding starts to bring this weight into the L2, for a product that follows. It changes no result.
+  const PackedWeight* prefetch = nullptr;
 
   void* workspace = nullptr;  ///< With less than attention_workspace_bytes, few long sequences are slower.
   std::size_t workspace_bytes = 0;

@@ -1,5 +1,6 @@
 """Attention under PyTorch's autograd."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ import torch
 from .._call import OPERATORS, call
 
 # Both passes start with the same parameters. These are their places.
-_PLACES = {each.name: place for place, each in enumerate(OPERATORS["attention"].parameters)}
-_ARRAYS = tuple(_PLACES[each.name] for each in OPERATORS["attention"].parameters if each.role == "input")
+_SHARED = list(itertools.takewhile(lambda each: each.name != "return_lse", OPERATORS["attention"].parameters))
+_PLACES = {each.name: place for place, each in enumerate(_SHARED)}
+_ARRAYS = tuple(_PLACES[each.name] for each in _SHARED if each.role == "input")
 _BIAS, _SINKS = _PLACES["bias"], _PLACES["sinks"]
 
 
@@ -29,7 +31,7 @@ class Attention(torch.autograd.Function):
     ) -> Any:
         inputs = [q, k, v, *others]
         inputs[_BIAS], inputs[_SINKS] = bias, sinks
-        y, lse = call("attention", *inputs, True, None, config=config)
+        y, lse = call("attention", *inputs, True, None, None, config=config)
         ctx.save_for_backward(y, lse, *(inputs[place] for place in _ARRAYS))
         ctx.values = [None if place in _ARRAYS else each for place, each in enumerate(inputs)]
         return (y, lse) if return_lse else y

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._call import call, wants_gradient
 from .._config import Config
+from .._weight import PackedWeight
 
 
 class AttentionGradients(NamedTuple):
@@ -38,6 +39,7 @@ def attention(
     dropout: float = 0.0,
     seed: Any = None,
     return_lse: bool = False,
+    prefetch: PackedWeight | None = None,
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
@@ -66,6 +68,7 @@ def attention(
         seed: of dropout's mask: an integer, or an array with one int64 or int32 that is read on the device. For tensors
             the default comes from PyTorch's generator.
         return_lse: also returns the natural log-sum-exps, as float32 [B, H, Sq] or [H, T].
+        prefetch: the weight of a large product that follows. A step of decoding starts to bring it into the L2.
         out: of the result's shape, to be written and returned.
         config: constraints on the plan, such as {"batch_invariant": True}.
 
@@ -83,7 +86,7 @@ def attention(
         from .._frameworks._torch_attention import differentiable_attention
 
         return differentiable_attention(inputs, return_lse, out, config)
-    results = call("attention", *inputs, return_lse, out, config=config)
+    results = call("attention", *inputs, return_lse, _memory_of(prefetch, q), out, config=config)
     return results if return_lse else results[0]
 
 
@@ -134,6 +137,14 @@ def attention_backward(
     wanted = (bias_gradient, sinks is not None)
     dq, dk, dv, dbias, dsinks = call("attention_backward", *inputs, dy, y, lse, dlse, *wanted, config=config)
     return AttentionGradients(dq, dk, dv, dbias if bias_gradient else None, None if sinks is None else dsinks)
+
+
+def _memory_of(weight: PackedWeight | None, like: Any) -> Any:
+    if weight is None:
+        return None
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"prefetch is of type {type(weight).__name__}: pass a packed weight, or None")
+    return weight._tensor if hasattr(like, "requires_grad") else weight._packed.allocation
 
 
 def _sides_of(window: Any) -> Sequence[int | None]:

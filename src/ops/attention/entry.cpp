@@ -3,13 +3,21 @@
 
 #include "ops/kv_cache/heads.hpp"
 #include "ops/table.hpp"
+#include "ops/weight/weight.hpp"
 
 namespace kachel::detail::op {
 namespace {
 
+Array memory_of(const PackedWeight* weight) {
+  if (weight == nullptr) return {};
+  return ConstTensor(weight->internals().memory.get(), Type::uint8, weight->device(),
+                     {static_cast<std::int64_t>(weight->bytes())});
+}
+
 Attention forward_entry(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v, const Tensor& out,
                         const AttentionOptions& options) {
-  return {AttentionInputs::of(q, k, v, options), options.lse.has_value(), out, options.lse};
+  return {AttentionInputs::of(q, k, v, options), options.lse.has_value(), out, options.lse,
+          memory_of(options.prefetch)};
 }
 
 AttentionBackward backward_entry(const ConstTensor& q, const ConstTensor& k, const ConstTensor& v,
@@ -47,12 +55,16 @@ void check_forward_results(const AttentionBackward& call) {
 
 Parameters Attention::parameters() {
   using Self = Attention;
-  return parameters_before(
-      {value("return_lse", &Self::return_lse), output("out", &Self::out), result("lse", &Self::lse)});
+  return parameters_before({value("return_lse", &Self::return_lse), input("prefetch", &Self::prefetch).optional(),
+                            output("out", &Self::out), result("lse", &Self::lse)});
 }
 
 void Attention::check(Results& results) {
   const Sizes shape = check_inputs(results);
+  if (prefetch) {
+    check_type(prefetch.name, prefetch.type, {Type::uint8});
+    check_rank(prefetch.name, prefetch, 1);
+  }
   results.define(out, q.type, shape);
   results.define(lse, Type::fp32, return_lse ? as_in_lse(shape) : Sizes{0});
 }

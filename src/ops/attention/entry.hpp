@@ -9,6 +9,7 @@ struct Attention : AttentionInputs {
   bool return_lse = false;
   Array out = {};
   Array lse = {};  ///< It is empty without return_lse.
+  Array prefetch = {};
 
   static constexpr std::string_view kName = "attention";
   static Parameters parameters();

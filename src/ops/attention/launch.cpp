@@ -46,10 +46,25 @@ std::optional<StackedParts> redirect_to_parts(AttentionArguments& a, const Atten
   return parts;
 }
 
+/// More than this share of the L2 would be evicted before its use.
+PrefetchArguments prefetch_of(const Array& bytes, std::int64_t blocks, const Hardware& hardware) {
+  constexpr double kShareOfTheL2 = 0.28;
+  constexpr int kAlignment = 128;
+  if (!bytes || bytes.strides[0] != 1) return {};
+  const auto skipped = static_cast<std::int64_t>((0 - std::bit_cast<std::uintptr_t>(bytes.data)) % kAlignment);
+  const auto most = static_cast<std::int64_t>(kShareOfTheL2 * static_cast<double>(hardware.l2_bytes));
+  const std::int64_t pieces = std::min(bytes.shape[0] - skipped, most) / PrefetchArguments::kPieceBytes;
+  if (pieces <= 0) return {};
+  const std::int64_t sharers = std::min<std::int64_t>(blocks, hardware.sm_count);
+  return {static_cast<const char*>(bytes.data) + skipped, static_cast<int>(pieces), static_cast<int>(blocks - sharers),
+          static_cast<int>(sharers)};
+}
+
 void launch_kernel(Launcher& launcher, const Plan<AttentionKernels>& plan, const Attention& call,
                    MappedAttentionArguments& arguments, std::int64_t jobs) {
   const AttentionConfig& config = plan.config();
   const LaunchShape shape = shape_for_jobs(launcher, config, arguments.call, jobs, call.mean_keys());
+  arguments.call.prefetch = prefetch_of(call.prefetch, shape.blocks, launcher.hardware());
   if (!config.specialised) return launcher.launch(plan, shape, arguments.call);
   if (config.tma) {
     arguments.q = map_of(launcher, call.q, config.rows, config.swizzle_bytes, false);

@@ -74,7 +74,11 @@ AttentionInputs AttentionInputs::sample_inputs(Sampler& draw, bool is_for_infere
   return call;
 }
 
-Attention Attention::sample(Sampler& draw) { return {sample_inputs(draw, true), !draw.is_large()}; }
+Attention Attention::sample(Sampler& draw) {
+  Attention call{sample_inputs(draw, true), !draw.is_large()};
+  if (!draw.is_large() && draw.one_in(4)) call.prefetch = Sampler::array(Type::uint8, {draw.between(1, 40000)});
+  return call;
+}
 
 /// The log-sum-exps are inputs like any other. These keep the weights about as large as true ones are.
 std::optional<double> AttentionBackward::sample_value(const Array& input, std::int64_t index, double uniform) const {

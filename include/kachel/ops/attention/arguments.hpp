@@ -17,6 +17,16 @@ struct DropoutArguments {
 };
 
 /// An array that the call lacks has no columns. Packed arrays have an outer stride of 0.
+/// The grid's last blocks share out a prefetch of bytes that a later kernel will read.
+struct PrefetchArguments {
+  static constexpr int kPieceBytes = 8192;
+
+  const char* first = nullptr;
+  int pieces = 0;
+  int first_block = 0;
+  int blocks = 1;
+};
+
 struct AttentionArguments {
   StridedArray query_ends;   ///< This is cu_seqlens_q, as one row.
   StridedArray key_ends;     ///< This is cu_seqlens_k.
@@ -63,6 +73,7 @@ struct AttentionArguments {
   int bias_rows = 0;
   int bias_cols = 0;
   DropoutArguments dropout;
+  PrefetchArguments prefetch;
 
   /// Otherwise a job follows from the sizes alone, and can be worked out while the previous kernel still runs.
   KACHEL_CONSTEXPR bool has_lengths() const { return query_ends.cols > 0 || key_ends.cols > 0 || key_lengths.cols > 0; }

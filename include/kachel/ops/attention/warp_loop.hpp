@@ -5,6 +5,7 @@
 #include "kachel/ops/attention/fragments.hpp"
 #include "kachel/ops/attention/key_value_feed.hpp"
 #include "kachel/ops/attention/merging.hpp"
+#include "kachel/tile/prefetch.hpp"
 
 namespace kachel::detail {
 
@@ -35,6 +36,7 @@ struct WarpAttentionKernel {
     const float v_scale = value_scale<C>(rows);
     typename Fragments::Sums sums;
     const Softmax softmax = attend(sums, fragments, rows, warp);
+    prefetch_for_later(a.prefetch);
     const auto ending =
         row_ending<C, Fragments::kScores>(softmax, rows, v_scale, job.split == 0 && warp % C.key_warps == 0);
     if constexpr (C.key_warps > 1) {
@@ -51,6 +53,17 @@ struct WarpAttentionKernel {
   using Fragments = WarpFragments<C>;
   /// Weights in fp16 that stand in for bf16 lie high in its range, so that small ones keep their bits.
   using Softmax = OnlineSoftmax<Fragments::kType, Fragments::kScores, Fragments::kType == C.type ? 0 : 10>;
+
+  /// The memory would idle while the parts are merged, and through most of the small product that follows. An earlier
+  /// prefetch would hold up the keys and values.
+  static KACHEL_DEVICE void prefetch_for_later(const PrefetchArguments& p) {
+    if (block_index() < p.first_block) return;
+    KACHEL_NO_UNROLL
+    for (int piece = thread_index() * p.blocks + block_index() - p.first_block; piece < p.pieces;
+         piece += kThreads * p.blocks) {
+      prefetch_bytes(p.first + piece * PrefetchArguments::kPieceBytes, PrefetchArguments::kPieceBytes);
+    }
+  }
 
   static KACHEL_DEVICE Softmax attend(typename Fragments::Sums& sums, Fragments& fragments, const WarpRows& rows,
                                       int warp) {

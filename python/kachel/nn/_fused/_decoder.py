@@ -12,7 +12,7 @@ from ._families import FAMILIES, SIXTEEN_BITS, has_global_hooks, why_changed, wh
 from ._forward import FusedForward
 from ._graph import Replayed
 from ._layer import Layer, norm_of
-from ._steps import Places, Product
+from ._steps import Places, Product, float_product
 
 _EXACT_ATTENTION = ("eager", "sdpa", "flex_attention", "kachel")
 _STEPS_OF_GENERATE = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -81,6 +81,7 @@ class Decoder:
         self._sinks = [None if layer.sinks is None else layer.sinks.float() for layer in self.layers]
         self._table_keys = [(each,) for each in config.layer_types] if family.rope_by_layer_type else None
         self._head = Product([model.lm_head], self.like.dtype)
+        self.has_float_head = type(model.lm_head) is torch.nn.Linear
         self.last_norm = norm_of(stack.norm, family, self._head)
         self._softcap = getattr(model.config, "final_logit_softcapping", None) if family.prefix == "Gemma3" else None
 
@@ -96,7 +97,7 @@ class Decoder:
 
     def attend(self, index: int, q: Any, keys: Any, values: Any, lengths: Any, starts: Any) -> Any:
         """`starts` says where each sequence's queries begin. Without it, each has one."""
-        window = self.windows[index]
+        window, next_product = self.windows[index], self.layers[index].feed_forward.reader
         return attention(
             q[:, None] if starts is None else q,
             keys,
@@ -107,10 +108,12 @@ class Decoder:
             sinks=self._sinks[index],
             cu_seqlens_q=starts,
             seqlens_k=lengths,
+            prefetch=None if next_product is None or next_product.store is None else next_product.weight,
         ).flatten(1)
 
     def logits(self, normed: Any) -> Any:
-        logits = self._head(normed)
+        head = self._head.layers[0]
+        logits = float_product(normed, head.weight, head.bias) if self.has_float_head else self._head(normed)
         return logits if self._softcap is None else (logits / self._softcap).tanh() * self._softcap
 
 

@@ -3,17 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.nn import functional
-
-from ..._ops.matmul import matmul
 from ..._ops.row import topk_softmax
 from ._families import FAMILIES, GATES, Family
-from ._steps import Norm, Places, Product, add_norm, product_add_norm, product_to_cache
+from ._steps import Norm, Places, Product, add_norm, float_product, product_add_norm, product_to_cache
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
-# cuBLAS takes no part in programmatic dependent launch, which costs a small step 3%. But it compiles for no size.
-MOST_ROWS_OF_OWN_ROUTER = 16
 
 
 def norm_of(module: Any, family: Family, reader: Product | None = None) -> Norm:
@@ -46,9 +41,7 @@ class Mixture:
         self.k, self.renormalize = router.top_k, getattr(router, "norm_topk_prob", True)
 
     def logits(self, x: Any) -> Any:
-        if len(x) <= MOST_ROWS_OF_OWN_ROUTER:
-            return matmul(x, self.weight.T, bias=self.bias)
-        return functional.linear(x, self.weight, self.bias)
+        return float_product(x, self.weight, self.bias)
 
     def __call__(self, x: Any, after: Norm | None, residual: Any, next_norm: Norm | None) -> tuple[Any, Any]:
         weights, ids = topk_softmax(self.logits(x), self.k, renormalize=self.renormalize)

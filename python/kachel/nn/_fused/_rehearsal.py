@@ -15,11 +15,12 @@ from ._decoder import Decoder, path_to_layers, why_no_decoder
 from ._families import SIXTEEN_BITS, why_tree_changed
 from ._forward import FusedForward, places_of_their_own
 from ._generate import FastGenerate, likeliest
-from ._layer import MOST_ROWS_OF_OWN_ROUTER, Layer, Mixture
-from ._steps import Norm, Places, product_to_cache
+from ._layer import Layer, Mixture
+from ._steps import MOST_ROWS_OF_OWN_MATMUL, Norm, Places, product_to_cache
 
 _FEW = (1, MOST_ROWS)
 _MANY = (MOST_ROWS + 1,)
+_EACH_OF_A_MATMUL = tuple(range(1, MOST_ROWS_OF_OWN_MATMUL + 1))  # Its rehearsal covers only its own number of rows.
 _QUANTISED = (MOST_ROWS_UNQUANTISED + 1,)
 
 
@@ -40,7 +41,8 @@ def rehearsals_of(module: Any) -> Iterator[tuple[Any, Callable[[], object]]]:
             yield module, functools.partial(_router, layer.feed_forward, like)
     elif isinstance(module, FastGenerate) and not why_no_decoder(module):
         decoder, (*_, stack) = Decoder(module), path_to_layers(module).values()
-        yield from ((module, functools.partial(_head, decoder, rows)) for rows in _FEW + _if_quantising(module))
+        for rows in _FEW + _if_quantising(module) + (_EACH_OF_A_MATMUL if decoder.has_float_head else ()):
+            yield module, functools.partial(_head, decoder, rows)
         for index, each in enumerate(stack.layers):
             yield from ((each, functools.partial(_attention, decoder, index, kind)) for kind in (False, True))
             for rows in _FEW + _if_quantising(each):
@@ -80,8 +82,7 @@ def _into_the_next(decoder: Decoder, index: int, rows: int) -> None:
 
 
 def _router(mixture: Mixture, like: Any) -> None:
-    """The rehearsal of a `matmul` covers only its own number of rows."""
-    for rows in range(1, MOST_ROWS_OF_OWN_ROUTER + 1):
+    for rows in _EACH_OF_A_MATMUL:
         mixture.logits(like.new_empty(rows, len(like)))
 
 

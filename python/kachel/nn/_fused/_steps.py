@@ -10,8 +10,19 @@ from ..._ops.decoder import linear_add_norm, linear_qkv
 from ..._ops.elementwise import elementwise
 from ..._ops.kv_cache import append_kv, rope
 from ..._ops.linear import linear
+from ..._ops.matmul import matmul
 from ..._ops.row import add_rms_norm_quantize, quantize, rms_norm
 from .._joined import joined_store
+
+# For a few rows cuBLAS is slower, and takes no part in programmatic dependent launch. But it compiles for no size.
+MOST_ROWS_OF_OWN_MATMUL = 16
+
+
+def float_product(x: Any, weight: Any, bias: Any) -> Any:
+    """A linear layer whose weight is not packed."""
+    if len(x) <= MOST_ROWS_OF_OWN_MATMUL and type(weight) in (torch.Tensor, torch.nn.Parameter):
+        return matmul(x, weight.T, bias=bias)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 class Product:
