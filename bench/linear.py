@@ -6,7 +6,7 @@ import math
 import random
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from floor import Floor
 # By the ending of a row's name. The default plan overlaps its launches.
 OVERLAPS = {"": True, ", no overlap": False}
 MOST_RANDOM_WEIGHTS = 2**27
+# All the entrants' values in float32 would not fit beside their copies. An odd step meets every place in a tile.
+CHECKED_COLUMNS = slice(None, None, 5)
 
 
 @dataclass
@@ -57,14 +59,18 @@ def overlaps_of(arguments: argparse.Namespace) -> dict[str, bool]:
 
 def entrants_for(weight: Any, arguments: argparse.Namespace) -> dict[str, Entrant]:
     plans = {ending: None if on else {"unstable.overlap": False} for ending, on in overlaps_of(arguments).items()}
-    entrants = {BASELINE: cublas(weight)}
+    entrants = with_checked_values({BASELINE: cublas(weight)})
     for kind in arguments.kinds:
-        entrants |= KINDS[kind].entrants(weight, {kind + ending: config for ending, config in plans.items()})
-        entrants |= dict(KINDS[kind].peers(weight))
-        entrants |= vllm_kernels.entrants(kind, weight)
+        own = KINDS[kind].entrants(weight, {kind + ending: config for ending, config in plans.items()})
+        own |= dict(KINDS[kind].peers(weight)) | vllm_kernels.entrants(kind, weight)
         if arguments.humming and (weight_config := KINDS[kind].in_humming):
-            entrants[f"Humming {kind}"] = humming(weight, weight_config)
+            own[f"Humming {kind}"] = humming(weight, weight_config)
+        entrants |= with_checked_values(own)
     return entrants
+
+
+def with_checked_values(entrants: dict[str, Entrant]) -> dict[str, Entrant]:
+    return {name: replace(each, values=each.values[CHECKED_COLUMNS].clone()) for name, each in entrants.items()}
 
 
 def compile_kernels(entrants: list[Entrant], inputs: list[Any]) -> None:
@@ -79,14 +85,16 @@ def compile_kernels(entrants: list[Entrant], inputs: list[Any]) -> None:
 def checked_walk(name: str, entrant: Entrant, x: Any, fewest_calls: int) -> timing.Walk:
     call, x_values = entrant.prepare(x)
     walk = timing.Walk(call, entrant.copies, fewest_calls)
-    error = timing.relative_error(walk.result(), x_values @ entrant.values.T)
+    error = timing.relative_error(walk.result()[:, CHECKED_COLUMNS], x_values @ entrant.values.T)
     if not error < entrant.allowed_error:
-        raise SystemExit(f"{name} is wrong at M = {len(x)}, (N, K) = {tuple(entrant.values.shape)}: error {error:.1e}")
+        sizes = (*walk.result().shape, x.shape[1])
+        raise SystemExit(f"{name} is wrong at (M, N, K) = {sizes}: error {error:.1e}")
     return walk
 
 
 def measure(entrants: dict[str, Entrant], floors: dict[str, timing.Walk], n: int, x: Any) -> Measurement:
     m, k = x.shape
+    torch.cuda.empty_cache()  # Each graph of the last size had a pool of its own.
     walks = {name: checked_walk(name, each, x, calls_of(entrants)) for name, each in entrants.items() if each.takes(m)}
     return Measurement(n, k, m, timing.race({name: walk.microseconds for name, walk in (walks | floors).items()}))
 

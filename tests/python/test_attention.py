@@ -163,7 +163,7 @@ def test_tma_loads_no_key_that_is_unused(device):
 @on_kernels_of(PAGED)
 def test_a_prefetch_changes_no_bit(device):
     arguments = arguments_of(PAGED.but(q_lengths=(1, 1), k_lengths=(130, 9)), device)
-    weight = kachel.pack(torch.ones(64, 200, device=device), "bf16")
+    weight = kachel.pack(torch.ones(208, 200, device=device), "bf16")
     assert torch.equal(bits_of(kachel.attention(**arguments, prefetch=weight)), bits_of(kachel.attention(**arguments)))
     with pytest.raises(TypeError, match="prefetch is of type Tensor: pass a packed weight"):
         kachel.attention(**arguments, prefetch=arguments["q"])

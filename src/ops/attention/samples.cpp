@@ -76,7 +76,7 @@ AttentionInputs AttentionInputs::sample_inputs(Sampler& draw, bool is_for_infere
 
 Attention Attention::sample(Sampler& draw) {
   Attention call{sample_inputs(draw, true), !draw.is_large()};
-  if (!draw.is_large() && draw.one_in(4)) call.prefetch = Sampler::array(Type::uint8, {draw.between(1, 40000)});
+  if (!draw.is_large() && draw.one_in(4)) call.prefetch = Sampler::array(Type::uint8, {draw.between(1, 100000)});
   return call;
 }
 

@@ -19,7 +19,7 @@ struct DropoutArguments {
 /// An array that the call lacks has no columns. Packed arrays have an outer stride of 0.
 /// The grid's last blocks share out a prefetch of bytes that a later kernel will read.
 struct PrefetchArguments {
-  static constexpr int kPieceBytes = 8192;
+  static constexpr int kPieceBytes = 32768;
 
   const char* first = nullptr;
   int pieces = 0;
