@@ -11,6 +11,7 @@
 #include "ops/gemm/cost.hpp"
 #include "ops/gemm/menu.hpp"
 #include "ops/gemm/shortlist.hpp"
+#include "ops/gemm/spills.hpp"
 #include "ops/gemm/sum_order.hpp"
 
 namespace kachel::detail {
@@ -25,6 +26,12 @@ using Menu = std::vector<Config> (*)(const Problem&, Arch);
 /// Whether its instructions, threads and grid can be worked out.
 bool has_a_shape(const Config& c) {
   return !error_in_types(c).found() && !error_in_ranges(c).found() && !error_in_tile(c).found();
+}
+
+bool pins_a_size(const Constraints& constraints) {
+  return std::ranges::any_of(
+      std::array{"tile.m", "tile.n", "tile.k", "stages", "wave_groups", "unstable.k_groups", "unstable.blocks_per_sm"},
+      [&](const char* field) { return constraints.pins(field); });
 }
 
 /// Turns the menu's designs into Configs, with transpose_c, for one problem. What the caller has pinned stays, and the
@@ -248,6 +255,7 @@ class Planner {
     if (const ConfigError error = error_with_problem(c); error.found()) return error;
     if (const ConfigError error = order_ ? order_->error_in(c) : ConfigError{}; error.found()) return error;
     if (own.found()) return own;
+    if (is_known_to_spill(c) && !pins_a_size(constraints_)) return {"tile.m", c.tile.m, "that kernel spills", true};
     const int bytes = shared_plan_of(c).bytes;
     if (bytes > hardware_.shared_bytes_per_block ||
         (bytes + (is_amd(c.arch) ? 0 : kSystemSharedBytes)) * c.unstable.blocks_per_sm >
@@ -361,10 +369,7 @@ std::optional<Config> from_shortlist(const Problem& problem, const Hardware& har
 std::vector<Config> candidates(const Problem& problem, const Hardware& hardware, const Constraints& constraints) {
   Found found = found_in(menu, problem, hardware, constraints);
   // A caller who has asked for too large a kernel should hear of it, and not get one that spills.
-  const auto pins = [&](const char* field) { return constraints.pins(field); };
-  const bool is_sized = std::ranges::any_of(
-      std::array{"tile.m", "tile.n", "tile.k", "stages", "wave_groups", "unstable.k_groups", "unstable.blocks_per_sm"},
-      pins);
+  const bool is_sized = pins_a_size(constraints);
   for (const Menu designs : {menu_of_last_resort, menu_that_may_spill, specialised_menu_of_last_resort}) {
     if (found.configs.empty() && !is_sized) found.configs = found_in(designs, problem, hardware, constraints).configs;
   }

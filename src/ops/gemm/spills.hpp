@@ -1,0 +1,11 @@
+// The kernels that spill a few registers, although estimate_registers says that they fit.
+#pragma once
+
+#include "kachel/gemm/config.hpp"
+
+namespace kachel::detail {
+
+/// The planner passes these over unless a caller pins their size. `scripts/test --all` finds any that are missing.
+bool is_known_to_spill(const Config& c);
+
+}  // namespace kachel::detail
