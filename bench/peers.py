@@ -113,7 +113,7 @@ def convolve(x: Any, w: Any, dy: Any, wanted: int | None, **window: Any) -> Any:
 
 
 def empty_in_layout_of(like: Any, shape: list[int]) -> Any:
-    order = [0, *range(2, like.ndim), 1] if like.stride(1) == 1 else range(like.ndim)
+    order = [0, *range(2, like.ndim), 1] if like.stride(1) == 1 else list(range(like.ndim))
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
@@ -206,7 +206,7 @@ def moe_sort(ids: Any, experts: int) -> tuple[Any, Any]:
 def moe(x: Any, w1: Any, w2: Any, ids: Any, weights: Any, activation: str | None, **_: Any) -> Any:
     """It has no biases, so PyTorch does less."""
     order, offsets = moe_sort(ids, len(w1))
-    hidden = grouped_linear(x.flatten(0, -2)[order // ids.shape[-1]], w1, offsets, activation)
+    hidden = grouped_linear(x.reshape(-1, x.shape[-1])[order // ids.shape[-1]], w1, offsets, activation)
     rows = grouped_linear(hidden, w2, offsets, None)[order.argsort()]
     return (rows.view(*ids.shape, -1) * weights[..., None].to(rows)).sum(-2)
 

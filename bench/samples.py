@@ -89,7 +89,7 @@ def peer_of(sample: Sample) -> Callable[[Arguments], Any] | None:
         peer(**sample.theirs())
     except peers.NoPeerError:
         return None
-    except (RuntimeError, KeyError) as error:
+    except (RuntimeError, LookupError) as error:
         print(f"PyTorch's {sample.name} fails on {sample.text()}: {str(error).splitlines()[0]}", file=sys.stderr)
         return None
     return lambda arguments: peer(**arguments)

@@ -191,7 +191,7 @@ std::vector<Config> further_for_prefill(const Problem& problem, int bits) {
   // With a gate, or with scales for the groups of a wider weight, the largest ones spill.
   if (bits == 4) designs.push_back(persistent({160, 192, 64}, 3, 1, 1));
   if (!problem.traits.gated && (bits == 4 || problem.traits.scale_group == 0)) {
-    designs.push_back(persistent({176, 192, 64}, 3, 1));
+    for (const int m : {176, 192}) designs.push_back(persistent({m, 192, 64}, 3, 1));
     if (bits > 4) designs.push_back(persistent({160, 192, 64}, 3, 1));
   }
   for (const int m : {144, 160}) designs.push_back(specialised({m, 192, 64}, 3, 1, 1));
