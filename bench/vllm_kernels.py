@@ -169,4 +169,6 @@ def entrants(kind: str, weight: Any) -> dict[str, Entrant]:
     """The peers of one of the KINDS in entrants.py."""
     if kind not in PEERS or operators() is None or any(side % timing.GROUP_SIZE for side in weight.shape):
         return {}
-    return {name: make(weight) for name, make in PEERS[kind].items()}
+    # CUTLASS reorders int4 in unguarded steps of 256 along K, and so leaves the weight's memory for any other K.
+    unsafe = cutlass_int4_by_fp8 if weight.shape[1] % 256 else None
+    return {name: make(weight) for name, make in PEERS[kind].items() if make is not unsafe}

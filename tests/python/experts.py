@@ -16,7 +16,8 @@ ALLOWED_ERROR = 2 * reference.ALLOWED_ERROR[BF16]
 
 
 def swiglu(sums):
-    gate, up = sums.chunk(2, dim=-1)
+    """It rounds nothing itself, as ALLOWED_ERROR has no room for that."""
+    gate, up = sums.to(torch.promote_types(sums.dtype, torch.float32)).chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
 
 

@@ -7,17 +7,18 @@ namespace {
 
 /// A gate's epilogue has two sums in hand for each result, which the fullest tiles have no room for.
 bool gate_spills(const Config& c) {
-  if (!c.traits.gated || !c.persistent) return false;
-  if (gathers_rows(c)) return c.tile.m == 256;
-  if (c.b == Type::fp4 && c.traits.row_scales) return c.wave_groups == 3 && c.tile.m >= 160;
-  const bool widens_bytes = is_half(c.a) && bits_of(c.b) == 8;
-  return widens_bytes && (c.tile.m == 192 || c.tile.m == 208 || (c.tile.m == 256 && c.unstable.multicast > 1));
+  const Config::Unstable& u = c.unstable;
+  if (!is_specialised(c)) return c.b == Type::fp4 && c.traits.a_has_squares && u.k_groups == 8 && u.blocks_per_sm > 1;
+  if (gathers_rows(c)) return c.persistent ? c.tile.m == 256 : c.b == Type::int8 && u.blocks_per_sm == 4;
+  const bool has_costly_widening = is_half(c.a) && (bits_of(c.b) == 8 || (c.b == Type::fp4 && c.traits.row_scales));
+  if (!c.persistent || !has_costly_widening) return false;
+  if (c.wave_groups == 3) return c.tile.m >= 160;
+  return c.tile.m == 192 || c.tile.m == 208 || (c.tile.m == 256 && (u.multicast > 1 || u.stream_k));
 }
 
 bool spills_on_sm90(const Config& c) {
-  if (is_specialised(c)) return gate_spills(c);
-  const bool has_two_levels = c.traits.scale == Type::uint8;
-  return has_two_levels && gathers_rows(c) && c.unstable.blocks_per_sm == 4;
+  const bool gathers_for_two_levels = c.traits.scale == Type::uint8 && gathers_rows(c) && !is_specialised(c);
+  return (c.traits.gated && gate_spills(c)) || (gathers_for_two_levels && c.unstable.blocks_per_sm == 4);
 }
 
 bool spills_on_gfx950(const Config& c) {
