@@ -27,10 +27,16 @@ bool spills_on_gfx950(const Config& c) {
          c.unstable.blocks_per_sm > 1;
 }
 
+/// The last resort, which has one stage, stays.
+bool spills_on_gfx1201(const Config& c) {
+  return is_scalar(c) && c.traits.a_has_descriptor && c.tile.m <= 32 && c.unstable.k_groups == 1 && c.stages > 1;
+}
+
 }  // namespace
 
 bool is_known_to_spill(const Config& c) {
-  return c.arch == Arch::sm90 ? spills_on_sm90(c) : c.arch == Arch::gfx950 && spills_on_gfx950(c);
+  return (c.arch == Arch::sm90 && spills_on_sm90(c)) || (c.arch == Arch::gfx950 && spills_on_gfx950(c)) ||
+         (c.arch == Arch::gfx1201 && spills_on_gfx1201(c));
 }
 
 }  // namespace kachel::detail

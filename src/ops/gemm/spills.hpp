@@ -1,4 +1,4 @@
-// The kernels that spill a few registers, although estimate_registers says that they fit.
+// The kernels that spill, although estimate_registers says that they fit.
 #pragma once
 
 #include "kachel/gemm/config.hpp"
