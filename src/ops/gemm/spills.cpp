@@ -1,6 +1,6 @@
 #include "ops/gemm/spills.hpp"
 
-#include "kachel/gemm/geometry.hpp"
+#include "kachel/gemm/resources.hpp"
 
 namespace kachel::detail {
 namespace {
@@ -29,7 +29,7 @@ bool spills_on_gfx950(const Config& c) {
 
 /// The last resort, which has one stage, stays.
 bool spills_on_gfx1201(const Config& c) {
-  return is_scalar(c) && c.traits.a_has_descriptor && c.tile.m <= 32 && c.unstable.k_groups == 1 && c.stages > 1;
+  return is_scalar(c) && loads_by_cursors(c) && c.tile.m <= 32 && c.unstable.k_groups == 1 && c.stages > 1;
 }
 
 }  // namespace
