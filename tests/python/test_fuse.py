@@ -136,7 +136,7 @@ def test_a_layer_takes_five_launches(monkeypatch):
     )
     generate(fused, prompts(fused, [3]), 2)
     layer = ["linear_qkv", "attention", "linear_add_norm", "linear_normalized", "linear_add_norm"]
-    assert names[-12:] == ["rms_norm", *layer, *layer, "rms_norm"]
+    assert names[-13:] == ["rms_norm", *layer, *layer, "rms_norm", "matmul"]
 
 
 def test_no_weight_is_held_twice(plain):
