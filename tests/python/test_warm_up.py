@@ -77,7 +77,7 @@ def test_all_layers_are_rehearsed_and_nothing_is_written(monkeypatch):
     used = names.copy()
     names.clear()
     monkeypatch.setattr(kachel._native, "warm_up_calls", lambda calls: calls())
-    for name, rows in [("_FEW", (2,)), ("_MANY", ()), ("MOST_ROWS_OF_OWN_ROUTER", 2)]:
+    for name, rows in [("_FEW", (2,)), ("_MANY", ()), ("_EACH_OF_A_MATMUL", (1, 2))]:
         monkeypatch.setattr(kachel.nn._fused._rehearsal, name, rows)
     kachel.nn.warm_up(model)
     assert names >= used >= {"linear_qkv", "attention", "linear_add_norm", "linear_normalized", "moe"}
