@@ -5,7 +5,7 @@
 
 namespace kachel::detail {
 
-/// The planner passes these over unless a caller pins their size. `scripts/test --all` finds any that are missing.
+/// The planner passes these over unless a caller pins their size. The tests find more among the kernels they plan.
 bool is_known_to_spill(const Config& c);
 
 }  // namespace kachel::detail

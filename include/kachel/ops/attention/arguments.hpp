@@ -16,7 +16,6 @@ struct DropoutArguments {
   StridedArray seed_words;  ///< These are up to two int32 on the device, the low one first, which add to the seed.
 };
 
-/// An array that the call lacks has no columns. Packed arrays have an outer stride of 0.
 /// The grid's last blocks share out a prefetch of bytes that a later kernel will read.
 struct PrefetchArguments {
   static constexpr int kPieceBytes = 32768;
@@ -27,6 +26,7 @@ struct PrefetchArguments {
   int blocks = 1;
 };
 
+/// An array that the call lacks has no columns. Packed arrays have an outer stride of 0.
 struct AttentionArguments {
   StridedArray query_ends;   ///< This is cu_seqlens_q, as one row.
   StridedArray key_ends;     ///< This is cu_seqlens_k.
