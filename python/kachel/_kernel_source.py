@@ -4,6 +4,7 @@ Only the source is code. A name must be an identifier, a constant is written ane
 never reaches the compiler.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -13,14 +14,17 @@ import numpy as np
 
 from . import _native
 from ._dtypes import parse_dtype
+from ._kernel_members import IDENTIFIER, member_names
 
-_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]*"
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
-_BRACKETS = [re.compile(pattern) for pattern in (r"\{[^{}]*\}", r"\([^()]*\)", r"\[[^\[\]]*\]", r"<[^<>;]*>")]
 # The compiler takes this for the source's file. The checker leaves out the folder.
 _LABEL = "<source>"
 _PATH = _native.debug_build_folder + _LABEL
 _MEMBERS_LABEL = "<members>"
+_ADVICE = (
+    "write the members of Arguments out, with no macro, #if or base class, and if a template chooses among several "
+    "Arguments, name the right one in the class"
+)
 _PLACE = re.compile(rf"{_LABEL}[:(](\d+)|line (\d+) of {_LABEL}")
 
 
@@ -30,12 +34,12 @@ class KernelSource:
     def __init__(self, source: str, path: str | None, name: str, constants: Mapping[str, object]) -> None:
         code = _COMMENT_OR_STRING.sub(lambda found: found[0] if found[0][0] == '"' else " ", source)
         _check_includes(code)
-        if not isinstance(name, str) or not re.fullmatch(rf"{_IDENTIFIER}(::{_IDENTIFIER})*", name):
+        if not isinstance(name, str) or not re.fullmatch(rf"{IDENTIFIER}(::{IDENTIFIER})*", name):
             raise ValueError(f"name is {name!r}: give a class's name, and pass its constants as keywords")
         if not _mentions(code, name.split("::")[-1]):
             raise ValueError(f"name is {name!r}, which the source lacks: give its text, or a pathlib.Path for a file")
         self.symbol = "kachel_" + name.replace("::", "_")
-        self.members = _member_names(code, name.split("::")[-1])
+        self.members = member_names(code, name)
         definitions = "".join(_definition(code, *constant) for constant in sorted(constants.items()))
         self.text = f'#include "kachel/core/declaration.hpp"\n{definitions}#line 1 "{_PATH}"\n{source}\n\n' + _export(
             name, self.symbol, self.members
@@ -61,7 +65,7 @@ class KernelSource:
         place = f"{_LABEL}:{number}: " if number else ""
         cause = (reason or error)[1]
         if _MEMBERS_LABEL in error[0]:
-            cause += " (write the members of Arguments out, with no macro, #if or base class)"
+            cause += f" ({_ADVICE})"
         return f"{place}{cause}{self._quote(number)}\n{log}".replace(_LABEL, self._path)
 
     def _quote(self, number: int) -> str:
@@ -80,7 +84,7 @@ def _check_includes(code: str) -> None:
 
 
 def _definition(code: str, name: str, value: object) -> str:
-    if not re.fullmatch(_IDENTIFIER, name) or not _mentions(code, name):
+    if not re.fullmatch(IDENTIFIER, name) or not _mentions(code, name):
         raise ValueError(f"the source has no use for the constant {name!r}: spell it as the source does")
     return f"inline constexpr auto {name} = {_literal(name, value)};\n"
 
@@ -99,41 +103,12 @@ def _literal(name: str, value: object) -> str:
     return f"kachel::Type::{parse_dtype(name, value).name}"
 
 
-def _without_brackets(code: str) -> str:
-    """Takes out all that stands in matching brackets, the innermost first."""
-    for pattern in _BRACKETS:
-        count = 1
-        while count:
-            code, count = pattern.subn(" ", code)
-    return code
-
-
-def _arguments_body(code: str, name: str) -> str:
-    """Takes the first Arguments from the class on. For an alias or a subclass, it takes the last one before."""
-    own = re.search(rf"\b(?:struct|class|using)\s+{name}\b(?!\s*;)", code)
-    all_found = list(re.finditer(r"\bstruct\s+Arguments\s*\{|\busing\s+Arguments\s*=\s*(\w+)\s*;", code))
-    start = 0 if own is None else own.start()
-    found = next((each for each in all_found if each.start() > start), all_found[-1] if all_found else None)
-    if found is not None and found[1]:
-        found = re.search(rf"\bstruct\s+{found[1]}\s*\{{", code)
-    if found is None:
-        raise ValueError(f"the source declares no Arguments for {name}: add struct Arguments {{ ... }}; to the class")
-    depth = 1
-    for brace in re.finditer(r"[{}]", code[found.end() :]):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return code[found.end() : found.end() + brace.start()]
-    return ""  # The compiler will say what is unclosed.
-
-
-def _member_names(code: str, name: str) -> list[str]:
-    """C++ cannot list a struct's members, so they are read here. The compiler then confirms the list, and types it."""
-    names = []
-    for statement in _without_brackets(_arguments_body(code, name)).split(";")[:-1]:
-        if not re.match(r"\s*(static|static_assert|using|typedef)\b", statement):
-            for declarator in statement.split(","):
-                names += re.findall(_IDENTIFIER, declarator.split("=")[0])[-1:]
-    return names
+def _order_check(name: str, members: list[str]) -> str:
+    """Another struct's members may have the same names, and a call by position would then exchange its arrays."""
+    offsets = [f"KACHEL_OFFSET_OF(KachelArguments, {member})" for member in members]
+    rises = " && ".join(f"{first} < {second}" for first, second in itertools.pairwise(offsets)) or "true"
+    cause = f"the members ({', '.join(members)}) were read from another struct, as {name}::Arguments has another order"
+    return f'constexpr bool kachel_is_in_order = {rises};\nstatic_assert(kachel_is_in_order, "{cause}");'
 
 
 def _export(name: str, symbol: str, members: list[str]) -> str:
@@ -150,6 +125,7 @@ using KachelClass = {name};
 using KachelArguments = KachelClass::Arguments;
 #line 1 "{_MEMBERS_LABEL}"
 inline void kachel_confirm_members(const KachelArguments& kachel_all) {{ {binding} }}
+{_order_check(name, members)}
 #line 1 "kachel.kernel"
 KACHEL_KEPT_CONSTANT auto kachel_declaration = ::kachel::detail::declaration_of<KachelClass>({declared});
 KACHEL_EXPORT_KERNEL({symbol}, KachelClass)

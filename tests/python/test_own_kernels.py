@@ -216,6 +216,44 @@ def test_a_compile_errors_first_line_has_the_authors_line_and_the_cause(compiler
     assert cause in first, error.value
 
 
+TWO_ORDERS = """#include "kachel/tile/arguments.hpp"
+using namespace kachel;
+struct Idle {
+  static constexpr int kThreads = 32, kBlocksPerSm = 1;
+  static KACHEL_DEVICE void run(const auto&) {}
+};
+namespace fwd { struct K : Idle { struct Arguments { InArray<Type::fp32> x; OutArray<Type::fp32> y; }; }; }
+namespace bwd { struct K : Idle { struct Arguments { InArray<Type::fp32> y; OutArray<Type::fp32> x; }; }; }
+template <int N> struct Fwd : Idle { struct Arguments { InArray<Type::fp32> x; OutArray<Type::fp32> y; }; };
+template <int N> struct Bwd : Idle { struct Arguments { InArray<Type::fp32> y; OutArray<Type::fp32> x; }; };
+"""
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "members"),
+    [
+        ("", "fwd::K", "xy"),
+        ("", "bwd::K", "yx"),
+        ("using Chosen = Fwd<4>;", "Chosen", "xy"),
+        ("using First = Fwd<int{1} << 2>; typedef First Chosen;", "Chosen", "xy"),
+        ("struct Empty {}; struct Chosen final : Empty, public Fwd<int{4}> {};", "Chosen", "xy"),
+        ("struct Chosen : Idle { using Arguments = typename Fwd<4>::Arguments; };", "Chosen", "xy"),
+        ("namespace fwd { using Chosen = K; }", "fwd::Chosen", "xy"),
+        ("namespace a::b { namespace f = ::fwd; using f::K; }", "a::b::K", "xy"),
+        ("using namespace fwd; namespace { using Chosen = K; }", "Chosen", "xy"),
+        ("template <class Base> struct Any : Base {}; using Chosen = Any<Bwd<4>>;", "Chosen", "yx"),
+    ],
+)
+def test_the_members_are_those_of_the_named_class(more, name, members):
+    assert kachel.kernel(TWO_ORDERS + more, name).arguments == tuple(members)
+
+
+def test_members_in_another_structs_order_are_a_compile_error():
+    source = TWO_ORDERS + "template <class Base> struct Any : Base {}; using Chosen = Any<Fwd<4>>;"
+    with pytest.raises(kachel.CompileError, match=r"^.*\(y, x\) were read from another struct"):
+        kachel.kernel(source, "Chosen")(torch.ones(1, 1), torch.ones(1, 1), blocks=1)
+
+
 def test_a_member_that_the_text_hides_is_a_compile_error():
     source = "#define HIDDEN float factor;\n" + TRANSPOSE.replace("Arguments {", "Arguments { HIDDEN")
     with pytest.raises(kachel.CompileError, match=r"^.*no macro"):
