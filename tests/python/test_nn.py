@@ -46,9 +46,31 @@ def test_linear_refuses():
         ({"bias": tensor(BIAS[1:])}, ValueError, r"bias has shape \(47,\)"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         ({"activation": "swiglu"}, ValueError, "gated=True"),
+        ({"activations": "fp8"}, ValueError, "no kernel multiplies the bf16 codes"),
+        ({"weight": kachel.pack(WEIGHT, "int4"), "activations": "int8"}, ValueError, "pack it with activations='int8'"),
     ]:
         with pytest.raises(error, match=message):
             kachel.nn.Linear(**{"weight": w} | arguments)
+
+
+@pytest.mark.parametrize(("activations", "kept"), [("fp8", "fp8"), ("int8", None)])
+def test_a_packed_state_ends_the_static_scale_and_activations_that_do_not_suit_it(activations, kept):
+    layer = kachel.nn.Linear(kachel.pack(WEIGHT, activations), activations=activations)
+    layer.static_scale = 1e-3
+    layer.load_state_dict(kachel.nn.Linear(kachel.pack(WEIGHT, "int4")).state_dict())
+    assert (layer.weight.format, layer.activations, layer.static_scale) == ("int4", kept, None)
+
+
+def test_a_state_with_no_gate_or_another_bias_is_refused_and_changes_nothing():
+    layer = kachel.nn.Linear(kachel.pack(tensor(-WEIGHT), "int4", gated=True), tensor(BIAS), activation="swiglu")
+    before = layer.weight.unpack()
+    ungated = kachel.nn.Linear(kachel.pack(WEIGHT, "int4"), tensor(BIAS)).state_dict()
+    short_bias = {"weight": tensor(WEIGHT), "bias": tensor(BIAS[1:])}
+    for state, message in [(ungated, "is not gated"), (short_bias, r"bias has shape \(47,\)")]:
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(state)
+        assert layer.weight.gated
+        assert torch.equal(layer.weight.unpack(), before)
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])

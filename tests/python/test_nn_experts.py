@@ -118,6 +118,28 @@ def test_a_state_dict_that_does_not_fit_is_refused():
         layer.gate_up_proj = torch.zeros(1)
 
 
+def test_a_state_that_is_refused_for_w2_leaves_w1():
+    layer, state = Case().layer(), Case(seed=1).layer().state_dict()
+    before = layer.w1.unpack()
+    without_w2 = {key: each for key, each in state.items() if not key.startswith("w2")}
+    for bad in (
+        without_w2 | {"down_proj": torch.zeros(1, 2, 3)},
+        without_w2 | {"down_proj": torch.full(layer.w2.shape, torch.nan)},
+        state | {"bias2": torch.zeros(1)},
+    ):
+        with pytest.raises(RuntimeError, match="w2 was not loaded"):
+            layer.load_state_dict(bad)
+        assert np.array_equal(layer.w1.unpack(), before)
+
+
+def test_a_state_ends_activations_that_do_not_suit_it():
+    other = Case().layer()
+    w1 = kachel.pack(torch.zeros(other.w1.shape), "int8", gated=True)
+    layer = kachel.nn.Experts(w1, other.w2, other.bias1, other.bias2, activations="int8")
+    layer.load_state_dict(other.state_dict())
+    assert layer.activations is None
+
+
 def test_bad_arguments():
     case = Case()
     w1, w2 = case.w1.pack(), case.w2.pack()
@@ -127,6 +149,7 @@ def test_bad_arguments():
         ((w2, w1), {}, "w1 is not gated"),
         ((w1, w2), {"activation": "relu"}, "its K must be 192"),
         ((w1, w2), {"activation": "swish"}, "activation is 'swish'"),
+        ((w1, w2), {"activations": "int8"}, "no kernel multiplies the int4 codes and scales of w1"),
         ((w1, w2, torch.zeros(192)), {}, r"bias1 has shape \(192,\)"),
     ]:
         with pytest.raises(ValueError, match=message):

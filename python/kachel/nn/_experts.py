@@ -1,5 +1,6 @@
 """A layer of experts as a module."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from .. import _native
 from .._arguments import parse_activation
 from .._call import OPERATORS
 from .._checkpoints import _stored
+from .._checkpoints._layer import Layer
 from .._dtypes import dtype_spelling
 from .._frameworks._torch import FRAMEWORK as TORCH
 from .._frameworks._torch_weights import packed_in
@@ -17,8 +19,9 @@ from .._ops.row import quantize
 from .._pack_arguments import parse_activations
 from .._weight import PackedWeight, not_packed
 from ._float_experts import BIAS_OF, WEIGHTS, FloatLayout
+from ._load_activations import check_activations, if_suitable
 from ._operators import GATES, narrowed, x_dtype_for
-from ._state import check_shape, save_store, stored_layer
+from ._state import check_bias, check_shape, save_store, stored_layer
 from ._store import Store
 from ._tensors import aligned
 from ._unfused import needs_gradient, unfused
@@ -68,6 +71,7 @@ class Experts(torch.nn.Module):
         self._layout = FloatLayout(w1.gated)
         self._first_expert = 0  # of a rank's share
         self._store1, self._store2 = Store(w1, x_dtype_for(w1)), Store(w2, x_dtype_for(w2))
+        check_activations("w1", self.w1, activations)
         self.register_parameter("bias1", _as_parameter(bias1))
         self.register_parameter("bias2", _as_parameter(bias2))
 
@@ -137,37 +141,50 @@ class Experts(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        rest = dict(state_dict)
-        for name, store in zip(WEIGHTS, self._stores, strict=True):
-            try:
-                if not self._load_weight(name, store, rest, prefix):
-                    missing_keys.append(f"{prefix}{name}.{_stored.DESCRIPTION}")
-            except ValueError as error:
-                error_msgs.append(f"{prefix}{name} was not loaded: {error}")
-                return
-            if (values := rest.pop(prefix + self._layout.float_name(BIAS_OF[name]), None)) is not None:
-                rest[prefix + BIAS_OF[name]] = self._layout.gate_first(name, values, -1)
+        rest, name = dict(state_dict), WEIGHTS[0]
+        try:
+            sources = {}
+            for name, store in zip(WEIGHTS, self._stores, strict=True):
+                self._rename_bias(name, rest, prefix)
+                sources[name] = self._take_weight(name, store, rest, prefix)
+            # Only packing shows whether values are good, so w2 is tried on a copy before w1 is written.
+            _rehearse(self._store2, sources["w2"])
+            for name, store in zip(WEIGHTS, self._stores, strict=True):
+                _write(store, sources[name])
+        except ValueError as error:
+            error_msgs.append(f"{prefix}{name} was not loaded: {error}")
+            return
+        missing_keys += [f"{prefix}{name}.{_stored.DESCRIPTION}" for name in WEIGHTS if sources[name] is None]
+        if isinstance(sources["w1"], Layer):
+            self._take_activations(sources["w1"])
         if any(store.is_captured for store in self._stores):  # then the graph also holds the biases' addresses
             local_metadata = {**local_metadata, "assign_to_params_buffers": False}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
-    def _load_weight(self, name: str, store: Store, state_dict: dict[str, Any], prefix: str) -> bool:
-        """Takes the weight's tensors out of the state_dict, if it has any."""
+    def _rename_bias(self, name: str, state_dict: dict[str, Any], prefix: str) -> None:
+        bias, key = getattr(self, BIAS_OF[name]), prefix + BIAS_OF[name]
+        if (values := state_dict.pop(prefix + self._layout.float_name(BIAS_OF[name]), None)) is not None:
+            state_dict[key] = self._layout.gate_first(name, values, -1)
+        check_bias(bias, key, state_dict.get(key))
+
+    def _take_weight(self, name: str, store: Store, state_dict: dict[str, Any], prefix: str) -> Any:
+        """Takes the weight's tensors out of the state_dict, and gives a stored layer, float values or None."""
         values = state_dict.pop(prefix + self._layout.float_name(name), None)
         if f"{prefix}{name}.{_stored.DESCRIPTION}" in state_dict:
             layer = stored_layer(state_dict, f"{prefix}{name}.")
             check_shape(store, layer.shape)
             if layer.gated != store.weight.gated:
                 raise ValueError(f"gated is {layer.gated} in the state_dict, and {not layer.gated} in the model")
-            store.load(layer)
-            self.activations = layer.activations or self.activations
             for key in layer.tensors:
                 state_dict.pop(key, None)
-            return True
-        if values is not None:
-            check_shape(store, tuple(self._layout.as_rows(values).shape))
-            store.quantise(self._layout.gate_first(name, self._layout.as_rows(values), -2))
-        return values is not None
+            return layer
+        if values is None:
+            return None
+        check_shape(store, tuple(self._layout.as_rows(values).shape))
+        return self._layout.gate_first(name, self._layout.as_rows(values), -2)
+
+    def _take_activations(self, w1: Layer) -> None:
+        self.activations = if_suitable(w1.activations or self.activations, self.w1)
 
     def __repr__(self) -> str:
         optional: dict[str, object] = {
@@ -178,6 +195,21 @@ class Experts(torch.nn.Module):
         optional |= {name: getattr(self, name) is not None for name in BIAS_OF.values()}
         options = "".join(f", {name}={value!r}" for name, value in optional.items() if value)
         return f"kachel.nn.{type(self).__name__}({self.w1!r}, {self.w2!r}{options})"
+
+
+def _write(store: Store, source: Any) -> None:
+    if isinstance(source, Layer):
+        store.load(source)
+    elif source is not None:
+        store.quantise(source)
+
+
+def _rehearse(store: Store, source: Any) -> None:
+    """Raises what `_write` would, and changes nothing."""
+    if isinstance(source, Layer) and store.is_captured:
+        store.check_can_load(source.read())
+    if source is not None:
+        _write(copy.deepcopy(store), source)
 
 
 def _check_weight(name: str, weight: PackedWeight, bias: Any) -> None:

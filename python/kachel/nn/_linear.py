@@ -12,7 +12,9 @@ from .._pack_arguments import parse_activations
 from .._plain import unpack_plain
 from .._weight import PackedWeight, not_packed
 from ._layer_weight import LayerWeight
-from ._operators import GATES, narrowed, x_dtype_for
+from ._load_activations import check_activations, if_suitable
+from ._operators import GATES, narrowed, weight_in, x_dtype_for
+from ._state import check_bias
 from ._store import Store
 from ._tensors import aligned, as_stored, from_array
 
@@ -47,6 +49,7 @@ class Linear(torch.nn.Module):
         self.activation = activation
         # `fuse` may put some `Rows` of a larger store in its place.
         self._store: Any = Store(weight, x_dtype_for(weight) if bias is None else bias.dtype)
+        check_activations("weight", self.weight._weight, activations)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach(), False)
         if bias is not None and (values := aligned(bias)) is not bias:
@@ -91,10 +94,11 @@ class Linear(torch.nn.Module):
     ) -> None:
         taken: list[str] = []
         try:
+            check_bias(self.bias, f"{prefix}bias", state_dict.get(f"{prefix}bias"))
             if prefix + _stored.DESCRIPTION in state_dict:
                 layer = _stored_layer(state_dict, prefix)
                 self._check_shape(layer.shape)
-                self._check_static_scale(layer)
+                self._check_can_take(layer)
                 self._store.load(layer)
                 self._take_activations(layer)
                 taken = [prefix + name.rpartition(".")[2] for name in layer.tensors]
@@ -116,11 +120,17 @@ class Linear(torch.nn.Module):
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
     def _take_activations(self, layer: Layer) -> None:
-        if layer.activations is not None:
-            self.activations, self.static_scale = layer.activations, layer.static_scale
+        """A static scale belongs to the checkpoint that it came with, so it never outlasts that one's weight."""
+        self.activations = if_suitable(layer.activations or self.activations, weight_in(self._store.memory))
+        self.static_scale = layer.static_scale if self.activations else None
 
-    def _check_static_scale(self, layer: Layer) -> None:
-        if self._store.is_captured and layer.activations is not None and layer.static_scale != self.static_scale:
+    def _check_can_take(self, layer: Layer) -> None:
+        if self.activation in GATES and self.weight.gated and not layer.gated:
+            raise ValueError(
+                f"activation is {self.activation!r}, and the stored weight of {layer.name or 'the layer'} is not "
+                "gated: pack it with gated=True"
+            )
+        if self._store.is_captured and layer.static_scale != self.static_scale:
             raise ValueError(
                 f"a CUDA graph has captured the static_scale {self.static_scale}, and {layer.name} has "
                 f"{layer.static_scale}: load into a new model or a copy.deepcopy of this one, and capture that"

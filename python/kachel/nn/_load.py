@@ -63,7 +63,7 @@ def load(
     for weight in _model.with_progress(list(weights.values()), "Loading", progress):
         weight.pack_ahead()
     for name in plan.packed_already:
-        model.get_submodule(name)._check_static_scale(weights[name, "weight"].layer)
+        model.get_submodule(name)._check_can_take(weights[name, "weight"].layer)
 
     _load_in_place({each.store: each.layer for each in weights.values() if each.store is not None})
     for name in plan.layers:
@@ -74,8 +74,7 @@ def load(
     for stored, names in plan.experts:
         _replace_experts(model, names, [weights[names[0], part] for part in WEIGHTS])
         for name in names:
-            experts = model.get_submodule(name)
-            experts.activations = stored.weights["w1"].activations or experts.activations
+            model.get_submodule(name)._take_activations(stored.weights["w1"])
             for part, bias in stored.biases.items():
                 _copy(model, bias, [f"{name}.{part}"], CPU if home is None else home)
     for name, bias in plan.new_biases.items():

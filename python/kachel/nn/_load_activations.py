@@ -1,4 +1,4 @@
-"""8-bit activations for a checkpoint's layers."""
+"""8-bit activations for a checkpoint's layers, and whether they suit a weight."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -38,18 +38,45 @@ def scale_suits(layer: Layer, weight: PackedWeight) -> bool:
 
 
 def check_kernel(layer: Layer, weight: PackedWeight) -> None:
-    """A product of no rows is checked like any other, and launches nothing."""
-    if layer.activations is None:
-        return
-    x = quantize(weight._tensor.new_empty((0, weight.shape[-1]), dtype=torch.bfloat16), layer.activations)
     try:
-        if len(weight.shape) == 2:
-            linear(x, weight)
-        else:
-            grouped_linear(x, weight, x.codes.new_zeros(weight.shape[0], dtype=torch.int32))
+        _multiply_no_rows(weight, layer.activations)
     except ValueError as error:
-        other = " or choose 'fp8'" if layer.activations == "int8" and weight.format != "int8" else ""
-        raise ValueError(
-            f"{layer.origin}: no kernel multiplies the {weight.format} codes and scales of layer {layer.name} exactly "
-            f"by {layer.activations} activations: leave activations out{other}"
-        ) from error
+        cause = _no_kernel(f"layer {layer.name}", weight, layer.activations)
+        raise ValueError(f"{layer.origin}: {cause}") from error
+
+
+def check_activations(name: str, weight: PackedWeight, activations: str | None) -> None:
+    """A layer would otherwise fail only at its first input with enough rows to be quantised."""
+    try:
+        _multiply_no_rows(weight, activations)
+    except ValueError as error:
+        repack = ", or pack it with activations='int8'" if (weight.format, activations) == ("int4", "int8") else ""
+        raise ValueError(_no_kernel(name, weight, activations) + repack) from error
+
+
+def if_suitable(activations: str | None, weight: PackedWeight) -> str | None:
+    """Activations that were chosen for another weight give way to 16 bits where no kernel takes them."""
+    try:
+        _multiply_no_rows(weight, activations)
+    except ValueError:
+        return None
+    return activations
+
+
+def _multiply_no_rows(weight: PackedWeight, activations: str | None) -> None:
+    """Such a product is checked like any other, and launches nothing."""
+    if activations is None:
+        return
+    x = quantize(weight._tensor.new_empty((0, weight.shape[-1]), dtype=torch.bfloat16), activations)
+    if len(weight.shape) == 2:
+        linear(x, weight)
+    else:
+        grouped_linear(x, weight, x.codes.new_zeros(weight.shape[0], dtype=torch.int32))
+
+
+def _no_kernel(name: str, weight: PackedWeight, activations: str | None) -> str:
+    other = " or choose 'fp8'" if activations == "int8" and weight.format not in ("int8", "bf16", "fp16") else ""
+    return (
+        f"no kernel multiplies the {weight.format} codes and scales of {name} exactly by {activations} activations: "
+        f"leave activations out{other}"
+    )

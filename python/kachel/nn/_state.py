@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from .._checkpoints import _stored
 from .._checkpoints._layer import Layer
 from .._frameworks._torch import FRAMEWORK as TORCH
@@ -29,3 +31,11 @@ def stored_layer(state_dict: dict[str, Any], prefix: str) -> Layer:
 def check_shape(store: Store, shape: tuple[int, ...]) -> None:
     if shape != store.weight.shape:
         raise ValueError(f"it has shape {shape} in the state_dict, and {store.weight.shape} in the model")
+
+
+def check_bias(bias: Any, key: str, values: Any) -> None:
+    """PyTorch would refuse the bias only after the weight has been written."""
+    if bias is not None and isinstance(values, torch.Tensor) and values.shape != bias.shape:
+        raise ValueError(
+            f"{key} has shape {tuple(values.shape)} in the state_dict, and {tuple(bias.shape)} in the model"
+        )
