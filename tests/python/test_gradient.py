@@ -67,6 +67,15 @@ def test_a_second_derivative(torch_library):
     assert_rounded(torch_library.read(factors.grad), reference.linear(torch_library.read(x.detach()), weight.values))
 
 
+def test_a_second_derivative_refuses_a_weight_that_has_changed(torch_library):
+    layer = kachel.nn.Linear(formats.make("int4", SHAPE).pack(torch_library))
+    x, factors = (torch_library.make(integers((6, side))).requires_grad_() for side in SHAPE[::-1])
+    (first,) = torch.autograd.grad(layer(x), x, factors, create_graph=True)
+    layer.load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first.backward(x.detach())
+
+
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (1024, 4096), (128256, 4096)])
 def test_a_slab_is_a_bounded_part_of_the_weight(n, k):
     assert 2 * n * _torch_gradient._slab_width(n, k) <= min(n * k, 64 << 20)

@@ -63,9 +63,19 @@ def _(gradient: Any, memory: Any, form: str, k: int) -> Any:
 
 def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _, ctx.memory, ctx.form, _ = inputs
+    ctx.version = ctx.memory._version
+
+
+def _check_unchanged(ctx: Any) -> None:
+    if ctx.memory._version != ctx.version:
+        raise RuntimeError(
+            "this layer's packed weight was modified by an inplace operation, such as update or load_state_dict, "
+            "after the forward pass: run backward first, or run the forward pass again"
+        )
 
 
 def _backward_again(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    _check_unchanged(ctx)
     of_first = torch.ops.kachel.linear(gradient, None, None, None, ctx.memory, ctx.form, None, None, None, False, "")
     return of_first, None, None, None
 
@@ -83,11 +93,7 @@ def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     if ctx.activation is not None:
         raise RuntimeError("kachel::linear has no gradient through a fused activation: use kachel.nn.Linear")
-    if ctx.memory._version != ctx.version:
-        raise RuntimeError(
-            "this layer's packed weight was modified by an inplace operation, such as update or load_state_dict, "
-            "after the forward pass: run backward first, or run the forward pass again"
-        )
+    _check_unchanged(ctx)
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
         of_x = times_weight(gradient.to(ctx.x_dtype), ctx.memory, ctx.form, ctx.k)
