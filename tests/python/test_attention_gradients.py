@@ -129,6 +129,19 @@ def test_autograd_reaches_every_input_also_when_compiled_or_checkpointed(device)
 
 
 @on_kernels_of(PLAIN)
+def test_one_tensor_may_be_both_k_and_v_when_compiled(device):
+    arguments = arguments_of(PLAIN, device)
+    leaves = [arguments[name].detach().requires_grad_() for name in "qk"]
+
+    def shared(q, kv):
+        return kachel.attention(q, kv, kv)
+
+    ways = shared, torch.compile(shared, fullgraph=True, backend="aot_eager")
+    eager, compiled = (torch.autograd.grad(way(*leaves).sum(), leaves) for way in ways)
+    assert all(map(torch.equal, eager, compiled))
+
+
+@on_kernels_of(PLAIN)
 def test_gradients_with_strides_of_zero_reach_both_results(device):
     arguments = arguments_of(PLAIN, device)
     leaves = {name: arguments[name].detach().requires_grad_() for name in "qkv"}

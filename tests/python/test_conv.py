@@ -115,6 +115,19 @@ def test_autograd_also_when_compiled_and_of_gradients(device):
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: kachel.conv(x, x),
+        lambda x: kachel.conv_backward_input(x, x, (5,)),
+        lambda x: kachel.conv_backward_weight(x, x, 1),
+    ],
+)
+def test_one_tensor_may_be_both_inputs_when_compiled(function):
+    x = channels_last((8, 8, 3), "cpu", torch.float32).requires_grad_()
+    assert_same(*(torch.autograd.grad(way(x).sum(), x) for way in (compiled(function), function)))
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"groups": 3}, "groups is 3"),

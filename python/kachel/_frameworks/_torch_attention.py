@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._call import OPERATORS, call
+from ._torch_autograd import distinct
 
 # Both passes start with the same parameters. These are their places.
 _SHARED = list(itertools.takewhile(lambda each: each.name != "return_lse", OPERATORS["attention"].parameters))
@@ -59,4 +60,4 @@ def differentiable_attention(inputs: tuple[Any, ...], return_lse: bool, out: Any
         if getattr(inputs[_PLACES[name]], "requires_grad", False):
             raise ValueError(f"{name} requires a gradient, but only q, k, v, bias and sinks get one: detach it")
     others = tuple(None if place in (_BIAS, _SINKS) else each for place, each in enumerate(inputs))[3:]
-    return Attention.apply(*inputs[:3], inputs[_BIAS], inputs[_SINKS], others, return_lse, config)
+    return Attention.apply(*distinct(*inputs[:3], inputs[_BIAS], inputs[_SINKS]), others, return_lse, config)

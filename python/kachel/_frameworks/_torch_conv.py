@@ -6,6 +6,7 @@ import torch
 
 from .._call import call
 from ._torch_activations import PLAIN_ACTIVATIONS
+from ._torch_autograd import distinct
 
 
 def _remember(ctx: Any, first: Any, second: Any, window: Any, config: Any) -> None:
@@ -72,5 +73,5 @@ def differentiable_conv(x: Any, w: Any, bias: Any, window: Any, activation: str 
     """The activation's gradient needs the plain sum, so PyTorch applies it."""
     if activation is not None and activation not in PLAIN_ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}: use one of {', '.join(map(repr, PLAIN_ACTIVATIONS))} or None")
-    y = Convolution.apply(x, w, bias, window, config)
+    y = Convolution.apply(*distinct(x, w, bias), window, config)
     return y if activation is None else PLAIN_ACTIVATIONS[activation](y)

@@ -96,9 +96,10 @@ def conv_backward_input(
     """The gradient of `conv`'s x, from that of its result. `input_size` has the spatial extents of x."""
     window = _window(_taps(w), stride, padding, dilation, groups, fast_math)
     if out is None and wants_gradient(dy, w):
+        from .._frameworks._torch_autograd import distinct
         from .._frameworks._torch_conv import InputGradient
 
-        return InputGradient.apply(dy, w, per_dimension(input_size), window, config)
+        return InputGradient.apply(*distinct(dy, w), per_dimension(input_size), window, config)
     return call("conv_backward_input", dy, w, per_dimension(input_size), *window, out, config=config)
 
 
@@ -118,7 +119,8 @@ def conv_backward_weight(
     """The gradient of `conv`'s w, from that of its result. `size` has the spatial extents of w, or one for all."""
     window = _window(per_dimension(size), stride, padding, dilation, groups, fast_math)
     if out is None and wants_gradient(x, dy):
+        from .._frameworks._torch_autograd import distinct
         from .._frameworks._torch_conv import WeightGradient
 
-        return WeightGradient.apply(x, dy, per_dimension(size), window, config)
+        return WeightGradient.apply(*distinct(x, dy), per_dimension(size), window, config)
     return call("conv_backward_weight", x, dy, per_dimension(size), *window, out, config=config)
