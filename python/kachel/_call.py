@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from . import _native
 from ._config import Config, config_text
+from ._frameworks._base import ReadOnlyError
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -57,7 +58,11 @@ def call(name: str, *arguments: Any, config: Config | None = None) -> Any:
         from ._frameworks._torch_operators import call_in_graph
 
         return call_in_graph(name, arguments, constraints)
-    return _run(OPERATORS[name], arguments, constraints)
+    try:
+        return _run(OPERATORS[name], arguments, constraints)
+    except ReadOnlyError as error:
+        error.rename(OPERATORS[name], arguments)
+        raise
 
 
 def wants_gradient(*arrays: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import _native
 from ._call import is_in_graph, outside_graphs
+from ._frameworks._base import ReadOnlyError
 from ._kernel_source import KernelSource
 from ._native import CompileError, Finding
 
@@ -105,8 +106,12 @@ class Kernel:
         raise TypeError(f"{self.name} got no array, and so has no device: pass one for each array that it declares")
 
     def _launch(self, values: tuple[Any, ...]) -> None:
+        operator = self._operator_on(self._device_of(values))
         try:
-            _native.run(self._operator_on(self._device_of(values)), values, "")
+            _native.run(operator, values, "")
+        except ReadOnlyError as error:
+            error.rename(operator, values)
+            raise
         except Finding as finding:
             raise Finding(self._source.explain_finding(str(finding))) from None
 

@@ -348,3 +348,10 @@ def test_the_tutorials_attention_agrees_with_pytorch(device, tokens, spread):
     step("CausalAttention")(q, k, v, out, np.log2(np.e) / 128**0.5, blocks=2)
     expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
     torch.testing.assert_close(out.double(), expected, rtol=2**-7, atol=2**-6)
+
+
+def test_a_read_only_array_is_refused_by_its_name():
+    x = np.zeros((4, 4), np.float32)
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match=r"^y is read-only, and the call writes to it: pass a writable array$"):
+        transposer()(x, x, blocks=1)

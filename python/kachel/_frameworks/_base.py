@@ -2,11 +2,32 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
-from .._native import Type, View
+from .._native import Operator, Type, View
 
 DLPACK_VERSION = (1, 0)
+
+
+class ReadOnlyError(ValueError):
+    """The extension passes no name with an array that it is to write, so the message says "out" until it is renamed."""
+
+    array: Any = None
+    cause = ""
+
+    @classmethod
+    def of(cls, array: Any, cause: str, advice: str) -> "ReadOnlyError":
+        error = cls(f"out is {cause}: {advice}")
+        error.array, error.cause = array, cause
+        return error
+
+    def rename(self, operator: Operator, arguments: Sequence[Any]) -> None:
+        """An operator's other outputs are all called "out"."""
+        parameters = [each for each in operator.parameters if each.role != "result"]
+        for parameter, argument in zip(parameters, arguments, strict=False):
+            if argument is self.array and parameter.role == "updated":
+                self.args = (f"{parameter.name} is {self.cause}, and the call writes to it: pass a writable array",)
 
 
 class Framework(ABC):
@@ -69,4 +90,4 @@ class Framework(ABC):
         """Raises ValueError if the caller expects derivatives to flow through the array."""
 
     def refuse_read_only(self, out: Any) -> None:
-        """Raises ValueError if the array must not be written."""
+        """Raises ReadOnlyError if the array must not be written."""

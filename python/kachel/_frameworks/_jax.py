@@ -13,7 +13,7 @@ from .. import _native
 from .._devices import CPU
 from .._dtypes import element_type, numpy_dtype
 from .._native import Type, View
-from ._base import Framework
+from ._base import Framework, ReadOnlyError
 
 _EAGER_ONLY = "Kachel is eager only: call it outside jax.jit, jax.grad and jax.vmap"
 
@@ -56,7 +56,7 @@ class Jax(Framework):
         _native.synchronize(device)
 
     def refuse_read_only(self, out: Any) -> None:
-        raise ValueError("out is a JAX array, which is immutable: leave it out, and use the result")
+        raise ReadOnlyError.of(out, "a JAX array, which is immutable", "leave it out, and use the result")
 
 
 FRAMEWORK = Jax()

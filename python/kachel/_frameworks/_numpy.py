@@ -7,7 +7,7 @@ import numpy as np
 from .._devices import CPU
 from .._dtypes import element_type, numpy_dtype
 from .._native import Type, View
-from ._base import DLPACK_VERSION, Framework
+from ._base import DLPACK_VERSION, Framework, ReadOnlyError
 
 
 class NumPy(Framework):
@@ -39,7 +39,7 @@ class NumPy(Framework):
 
     def refuse_read_only(self, out: Any) -> None:
         if not out.flags.writeable:
-            raise ValueError("out is read-only: pass a writable array, or leave it out")
+            raise ReadOnlyError.of(out, "read-only", "pass a writable array, or leave it out")
 
 
 FRAMEWORK = NumPy()
