@@ -120,6 +120,20 @@ def test_matmul_joins_the_current_stream_and_does_not_wait(shape):
     assert wrong_rounds([out], [expected]) == []
 
 
+@pytest.mark.parametrize("multicast", [2, 4])
+def test_blocks_of_a_multicast_outlive_each_others_arrivals(multicast):
+    """With a short K the stores pile up, and a stage's release waits behind them while the other blocks finish."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper multicasts")
+    a, b = operands((768, 27648, 128))
+    expected = alone(a, b)
+    config = {"tile": (128, 128, 64), "persistent": True, "unstable.multicast": multicast}
+    out = torch.zeros_like(expected)
+    for _ in range(5000):
+        kachel.matmul(a, b, out=out, config=config)
+    assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize(("home", "away"), [("cuda:0", "cpu"), ("cpu", "cuda:0")])
 @pytest.mark.parametrize("name", ["b", "bias", "out"])
 def test_an_array_on_another_device_is_refused(name, home, away):

@@ -63,6 +63,11 @@ std::vector<Planted> races() {
        "if (MENDED) sync_warp();"
        "THREAD(1) barrier_arrive(in_block(BARRIER, 1)); if (block_index() == 1) barrier_wait(BARRIER, 0);",
        "block 1 may end before cluster load at its shared address 0x400|0x400 of rank 1, whose block has ended"},
+      // On an H100 the cluster's barrier overtakes such an arrival, and the launch fails.
+      {"BlockEndsUnderAnArrival", Kind::race,
+       "INIT(1) THREAD(1) barrier_arrive(in_block(BARRIER, 1)); @ SYNC_CLUSTER "
+       "if (MENDED && block_index() == 1) barrier_wait(BARRIER, 0);",
+       "block 1 may end before barrier_arrive at its shared address 0xc00"},
   };
 }
 

@@ -49,9 +49,7 @@ class BufferedEpilogue {
   }
 
   KACHEL_DEVICE void finish() const {
-    if constexpr (C.unstable.multicast > 1) done_with_other_blocks();
     if (kByTma && is_leader()) wait_async_stores<0>();
-    if constexpr (C.unstable.multicast > 1) wait_until_others_are_done();
   }
 
  private:

@@ -76,7 +76,8 @@ KACHEL_DEVICE void consumer_loop(Ring<C>& ring, const A& a, const B& b, Accumula
     }
   });
   sum.finish();
-  if ((C.persistent || C.unstable.serial_segments) && !kFinishesEachStep && steps > 0) ring.release_previous();
+  constexpr bool kAwaitsLastStage = C.persistent || C.unstable.serial_segments || C.unstable.multicast > 1;
+  if (kAwaitsLastStage && !kFinishesEachStep && steps > 0) ring.release_previous();
 }
 
 /// Returns what a cluster would, whose blocks each summed one segment of K.

@@ -23,6 +23,9 @@ KACHEL_DEVICE void produce_by_tma(const Block& block, Ring<C>& ring) {
     producer_loop<kHoldsBack>(
         ring, work.steps, [&](int step) KACHEL_INLINE_LAMBDA { feed.produce(ring, step, block.scheduler.sharers()); });
   });
+  if constexpr (S == Side::a && C.unstable.multicast > 1) {
+    if (elect_lane()) ring.wait_until_drained();
+  }
 }
 
 /// The whole warpgroup copies what TMA cannot, and its last thread also starts TMA's loads.

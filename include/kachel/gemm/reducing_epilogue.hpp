@@ -55,7 +55,7 @@ class ReducingEpilogue {
 
   KACHEL_DEVICE void finish() const {
     if constexpr (kHasClusters) {
-      if (C.unstable.multicast == 1 && !split()) return;
+      if (!split()) return;
       done_with_other_blocks();
       wait_until_others_are_done();
     }

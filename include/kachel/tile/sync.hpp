@@ -21,8 +21,8 @@ KACHEL_DEVICE void sync_cluster() {
   arch::cluster_wait();
 }
 
-/// These two halves of a cluster barrier keep a block alive while others still use its shared memory. They order no
-/// writes, and so do not wait for them.
+/// These two halves of a cluster barrier keep a block alive while others still read its shared memory. They wait for
+/// no write, and for no arrival at another block's mbarrier.
 KACHEL_DEVICE void done_with_other_blocks() { arch::cluster_arrive_relaxed(); }
 KACHEL_DEVICE void wait_until_others_are_done() { arch::cluster_wait(); }
 
@@ -87,6 +87,16 @@ class StageRing {
   }
 
   KACHEL_DEVICE void wait_until_empty() const { detail::arch::barrier_wait(empty(slot_), phase_ ^ 1); }
+
+  /// With a multicast, one producer calls this after its last load, and the consumers release every stage. An arrival
+  /// from another block can wait behind that block's stores, and ends the launch if it then finds this block gone.
+  KACHEL_DEVICE void wait_until_drained() {
+    KACHEL_NO_UNROLL
+    for (int stage = 0; stage < Stages; ++stage) {
+      wait_until_empty();
+      advance();
+    }
+  }
 
   /// Arrives, and announces asynchronous loads of this many bytes. Returns the barrier to give them.
   KACHEL_DEVICE SharedAddress expect(int bytes) const {

@@ -82,8 +82,8 @@ bool Order::knows_warp(const Thread& thread, std::size_t warp, Time time, Reach 
   return threads_[thread.id].known->at(slot_of_warp(warp), reach) >= time;
 }
 
-bool Order::has_ended(const Signal& signal, const Stamp& stamp) const {
-  return covers(signal.gathered_, stamp, Reach::ended);
+bool Order::has_ended(const Signal& signal, const Stamp& stamp, Reach reach) const {
+  return covers(signal.gathered_, stamp, reach);
 }
 
 void Order::meet(const Warp& warp) {

@@ -94,7 +94,7 @@ class Order {
   /// Whether the thread knows what all lanes of a warp did at that time. If not, it may still know it of some.
   bool knows_warp(const Thread& thread, std::size_t warp, Time time, Reach reach) const;
   /// Whether any arrival at the signal knew of it.
-  bool has_ended(const Signal& signal, const Stamp& stamp) const;
+  bool has_ended(const Signal& signal, const Stamp& stamp, Reach reach) const;
 
   /// All lanes are at one instruction.
   void meet(const Warp& warp);

@@ -20,13 +20,13 @@ void SharedRaces::restart() {
 
 // ---- Accesses
 
-void SharedRaces::note_visit(const Current& current) {
+void SharedRaces::note_visit(const Current& current, Reach needed) {
   Block& block = blocks_[current.rank];
   const auto address = static_cast<u32>(current.extent.address);
   if (current.record.writes && current.record.other_proxy) {
     block.loads.push_back({current.record, address});
   } else if (current.rank != current.thread->warp->rank) {
-    block.visits[current.thread->id] = {current.record, address};
+    block.visits[current.thread->id] = {current.record, address, needed};
   }
 }
 
@@ -61,7 +61,8 @@ void SharedRaces::read_pieces(const Thread& thread, std::span<const u32> address
 void SharedRaces::use_atomically(const Thread& thread, const SharedBytes& bytes, Reach reach, Ticket ticket) {
   const Current current = begin(thread, bytes, {});
   // An operation is done with its barrier when it finishes, which end_block checks with the block's loads.
-  if (ticket == kNoTicket) note_visit(current);
+  // A thread's arrival in another block can queue behind its block's global stores, and only what orders those will do.
+  if (ticket == kNoTicket) note_visit(current, Reach::global);
   const u32 used = ((1U << bytes.count) - 1) << (bytes.address % kCellBytes);
   for (const Record& earlier : histories_->writes(blocks_[bytes.rank].cells[bytes.address / kCellBytes])) {
     if ((earlier.bytes & used) == 0 || histories_->is_known(thread, earlier, reach)) continue;
@@ -77,19 +78,17 @@ void SharedRaces::use_atomically(const Thread& thread, const SharedBytes& bytes,
 
 // ---- Ends
 
-void SharedRaces::end_thread(const Thread& thread) {
-  order_->arrive(thread, blocks_[thread.warp->rank].ending, Reach::ended);
-}
+void SharedRaces::end_thread(const Thread& thread) { order_->arrive(thread, blocks_[thread.warp->rank].ending); }
 
 void SharedRaces::end_block(std::size_t rank) {
   const Block& block = blocks_[rank];
   for (const std::vector<Visit>* visits : {&block.loads, &block.visits}) {
-    for (const auto& [record, address] : *visits) {
+    for (const auto& [record, address, needed] : *visits) {
       if (record.lanes == 0) continue;
       const bool copies = record.ticket != kNoTicket;
       const Stamp stamp =
           copies ? order_->stamp_of(record.ticket) : Stamp{histories_->first_of(record, record.lanes).id, record.time};
-      if (order_->has_ended(block.ending, stamp)) continue;
+      if (order_->has_ended(block.ending, stamp, needed)) continue;
       throw Finding(copies ? Finding::Kind::unfinished : Finding::Kind::race,
                     fmt::format("block {} may end before {} at its shared address {:#x}: none of its threads waits for "
                                 "that{}",

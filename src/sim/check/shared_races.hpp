@@ -38,6 +38,7 @@ class SharedRaces {
   struct Visit {
     Record record;
     u32 address = 0;
+    Reach needed = Reach::ended;
   };
 
   struct Block {
@@ -51,7 +52,7 @@ class SharedRaces {
     return histories_->begin(thread, Space::shared, bytes.rank, {bytes.address, bytes.count}, use);
   }
 
-  void note_visit(const Current& current);
+  void note_visit(const Current& current, Reach needed = Reach::ended);
 
   const Scheduler* scheduler_;
   Order* order_;
