@@ -93,16 +93,25 @@ std::vector<Config> further_for_16_bit_operands() {
   return designs;
 }
 
+/// One block's stores then run beside the other's products.
+Config persistent_in_pairs(Shape tile) {
+  Config config = persistent(tile, 1, 1);
+  config.unstable.blocks_per_sm = 2;
+  return config;
+}
+
+/// Rows that straddle the L2's lines load slowly, so four blocks share them. The small tiles are for a short K.
+std::vector<Config> further_for_16_bit_matrices() {
+  return {persistent({128, 64, 64}, 1, 4),   persistent({128, 128, 64}, 2, 4),   persistent({192, 128, 64}, 2, 4),
+          persistent({256, 128, 64}, 2, 4),  persistent({64, 192, 64}, 3, 1),    persistent({96, 192, 64}, 3, 1),
+          persistent_in_pairs({64, 64, 64}), persistent_in_pairs({128, 64, 64}), specialised({192, 192, 64}, 3, 1, 1)};
+}
+
 /// A convolution's patches load slowly, so these have more producers on an SM, or more outputs for each patch.
 std::vector<Config> further_for_patches() {
-  Config two_blocks = persistent({128, 64, 64}, 1, 1);
-  two_blocks.unstable.blocks_per_sm = 2;
-  return {two_blocks,
-          persistent({96, 256, 64}, 2, 1),
-          specialised({256, 64, 64}, 1, 1, 1),
-          specialised({64, 64, 128}, 1, 1, 2),
-          specialised({64, 192, 64}, 3, 1, 1),
-          specialised({192, 192, 64}, 3, 1, 1)};
+  return {persistent_in_pairs({128, 64, 64}),  persistent({96, 256, 64}, 2, 1),
+          specialised({256, 64, 64}, 1, 1, 1), specialised({64, 64, 128}, 1, 1, 2),
+          specialised({64, 192, 64}, 3, 1, 1), specialised({192, 192, 64}, 3, 1, 1)};
 }
 
 /// Without tensor cores, shared memory keeps up only if each lane has about as many rows of C as columns.
@@ -231,7 +240,10 @@ std::vector<Config> for_nvidia(const Problem& problem, int bits, Arch arch) {
   // Nothing else has the registers to transpose unaligned operands of two widths.
   if (!problem.packed && bits_of(problem.a) != bits_of(problem.b)) designs.push_back(warp({64, 128, 64}, 8, 1, 2, 1));
   const auto add = [&](const std::vector<Config>& more) { designs.insert(designs.end(), more.begin(), more.end()); };
-  if (!problem.packed && is_half(problem.a) && is_half(problem.b)) add(further_for_16_bit_operands());
+  if (!problem.packed && is_half(problem.a) && is_half(problem.b)) {
+    add(further_for_16_bit_operands());
+    if (!has_patches_or_descriptor(problem.traits) && !problem.traits.grouped) add(further_for_16_bit_matrices());
+  }
   if (is_half(problem.a) && has_patches_or_descriptor(problem.traits)) add(further_for_patches());
   if (bits == 4 && !problem.traits.experts)
     add({specialised({16, 64, 256}, 1, 1, 4), specialised({8, 64, 256}, 1, 1, 4)});
