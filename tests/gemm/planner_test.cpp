@@ -67,6 +67,12 @@ TEST(Planner, DoesNotSplitKAmongManySmallTiles) {
             1.3 * estimate("tile=128x64x64,split_k=1"));
 }
 
+TEST(Planner, TakesNoTileThatTheL2CannotFeed) {
+  // On an H100, two blocks of 64 x 112 on each SM take twice as long here as cuBLAS.
+  const Config config = plan(as_planned(layer(822, 2176, 13952, Type::bf16)), kHopper, {});
+  EXPECT_GE(config.tile.m * config.tile.n, 128 * 96);
+}
+
 TEST(Planner, AFewDozenKernelsServeAWeightAtEveryM) {
   for (const Type b : {Type::int4, Type::bf16}) {
     for (const auto& [n, k] : {std::pair{4096, 4096}, {18944, 3584}, {768, 3072}, {50257, 768}}) {

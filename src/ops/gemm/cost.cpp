@@ -58,7 +58,7 @@ class Estimate {
     const double blocks = resident(wave);
     const double working = wave.steps * step(blocks) + starting() + adding_segments() + writing();
     const double both = soft_max(prices_.sharpness_against_memory, {working, memory(wave, blocks)});
-    return std::max(both * (1 + prices_.exposed_widening * exposure(wave)), split_loads(wave));
+    return std::max(both * (1 + prices_.exposed_widening * exposure(wave)), loading(wave));
   }
 
   /// A warpgroup widens 4-bit codes more slowly than its SM loads them, so only three or four on each SM keep up with
@@ -74,13 +74,17 @@ class Estimate {
     return std::max(1 - groups / kEnoughGroups, 0.0);
   }
 
-  /// SMs load faster when their neighbours want the same bytes. The blocks of a cluster that splits K never do, and
-  /// other clusters only where an operand has few tiles.
-  double split_loads(const Wave& wave) const {
+  /// SMs load faster when their neighbours want the same bytes at the same time. The blocks of a cluster that splits K
+  /// never do, and blocks that share an SM drift apart. Where an operand has few tiles, all want the same anyway.
+  double loading(const Wave& wave) const {
     constexpr int kFewTiles = 3;
     const Schedule& schedule = load_.grid.schedule;
-    if (schedule.split == 1 || std::min(schedule.jobs_along, schedule.jobs_across) <= kFewTiles) return 0;
-    return wave.blocks * wave.steps * load_.step.loaded_bytes / (hardware_.sm_count * prices_.split_bytes_per_cycle);
+    if (std::min(schedule.jobs_along, schedule.jobs_across) <= kFewTiles) return 0;
+    const double each_sm = wave.blocks * wave.steps * load_.step.loaded_bytes / hardware_.sm_count;
+    if (schedule.split > 1) return each_sm / prices_.split_bytes_per_cycle;
+    // An unpacked product pays for each line instead.
+    if (!c_.preshuffle || !is_specialised(c_) || c_.traits.experts) return 0;
+    return each_sm / (c_.unstable.blocks_per_sm > 1 ? prices_.split_bytes_per_cycle : prices_.loaded_bytes_per_cycle);
   }
 
   /// Returns how many blocks share the SM that decides the wave's time.

@@ -29,7 +29,8 @@ struct Prices {
   double exposed_widening;  ///< A narrow tile of 4-bit weights takes this share longer if nothing hides its widening.
   double shared_bytes_per_cycle;
   double narrow_bytes_per_cycle;  ///< This limits an SM's narrow loads.
-  double split_bytes_per_cycle;   ///< This limits an SM's loads under split-K, where neighbours share few of them.
+  double loaded_bytes_per_cycle;  ///< This limits an SM's loads of a packed product,
+  double split_bytes_per_cycle;   ///< and this those that its neighbours do not share, as under split-K.
   double line;                    ///< An SM takes this long to request a line,
   double straddling_line;         ///< and this much longer for one that lies in two of the L2's.
   double gathered_step;           ///< Threads that follow a descriptor take this long for a step,
@@ -93,6 +94,7 @@ inline constexpr Prices kPrices{
     .exposed_widening = 0.12,
     .shared_bytes_per_cycle = 368,
     .narrow_bytes_per_cycle = 110,
+    .loaded_bytes_per_cycle = 46,
     .split_bytes_per_cycle = 35,
     .line = 2.25,
     .straddling_line = 3.8,
