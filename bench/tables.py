@@ -65,7 +65,9 @@ def printed_table(output: str, start: str) -> Rows:
 
 
 def markdown(rows: Rows) -> str:
-    head, *body = (f"| {' | '.join(row)} |".replace(" x ", f" {TIMES} ").replace("|  ", "| ") for row in rows)
+    lines = (f"| {' | '.join(row)} |".replace("|  ", "| ") for row in rows)
+    # An x that starts a cell or follows a comma is an argument's name.
+    head, *body = (re.sub(r"(?<![|,]) x ", f" {TIMES} ", line) for line in lines)
     return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
