@@ -47,10 +47,12 @@ class Estimate {
     return load_.is_in_decoding_step && (fill < kLeastFill || fill > kMostFill);
   }
 
-  double launching() const {
-    // Only a packed weight's loads could have started while the cluster sets itself up.
-    const bool waits_for_cluster = c_.unstable.multicast > 1 && c_.preshuffle;
-    return prices_.launch + (waits_for_cluster ? prices_.multicast_set_up : 0) + (c_.persistent ? searching() : 0);
+  double launching() const { return prices_.launch + setting_up_cluster() + (c_.persistent ? searching() : 0); }
+
+  /// A packed weight's loads could have started meanwhile. No price has been fitted for a convolution.
+  double setting_up_cluster() const {
+    if (c_.unstable.multicast == 1 || has_patches(c_)) return 0;
+    return c_.preshuffle ? prices_.multicast_set_up : prices_.unpacked_multicast_set_up;
   }
 
   double wave(const Wave& wave) const {

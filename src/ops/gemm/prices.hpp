@@ -38,6 +38,7 @@ struct Prices {
   double ill_fitting;    ///< A decoding step's product takes this share longer if it fills too many slots, or too few.
   double launch;
   double multicast_set_up;
+  double unpacked_multicast_set_up;
   double expert_search;
   double empty_line;
   double stored_element;   ///< The buffered epilogue takes this long for an element.
@@ -103,6 +104,7 @@ inline constexpr Prices kPrices{
     .ill_fitting = 0.15,
     .launch = 2040,
     .multicast_set_up = 5520,
+    .unpacked_multicast_set_up = 600,
     .expert_search = 3840,
     .empty_line = 0.941,
     .stored_element = 0.0948,
