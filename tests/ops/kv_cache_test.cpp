@@ -1,4 +1,4 @@
-// The C++ calls of rope, append_kv and merge_attention. tests/python has their values.
+// The C++ calls of rope, append_kv, merge_attention and a step of decoding. tests/python has their values.
 #include "kachel/host/kv_cache.hpp"
 
 #include <gmock/gmock.h>
@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "kachel/core/number.hpp"
+#include "kachel/kachel.hpp"
 
 namespace kachel::detail::test {
 namespace {
@@ -54,6 +55,19 @@ TEST(KvCache, MergeAttentionTakesItsOptions) {
                   view_of(out, Type::fp32, {1, 1, 1}), view_of(lse, Type::fp32, {1, 1}), {.stacked = true});
   EXPECT_THAT(out, ElementsAre(3));
   EXPECT_THAT(lse, ElementsAre(FloatEq(1 + std::log(2.0F))));
+}
+
+TEST(KvCache, DecodingTakesAWeightToPrefetch) {
+  const auto bf16 = [](float value) { return static_cast<u16>(encode(Type::bf16, value)); };
+  std::vector<u16> q{bf16(0)};
+  std::vector<u16> keys_and_values{bf16(2), bf16(4)};
+  std::vector<u16> out(1);
+  const std::vector<u16> values(std::size_t{16} * 128, bf16(1));
+  const PackedWeight next = pack({values.data(), Type::bf16, Device::cpu(), 16, 128}, Format::bf16);
+  const Tensor cache = view_of(keys_and_values, Type::bf16, {1, 2, 1, 1});
+  attention(view_of(q, Type::bf16, {1, 1, 1, 1}), cache, cache, view_of(out, Type::bf16, {1, 1, 1, 1}),
+            {.prefetch = &next});
+  EXPECT_THAT(out, ElementsAre(bf16(3)));
 }
 
 }  // namespace
